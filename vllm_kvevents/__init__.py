@@ -1,0 +1,1 @@
+"""KV cache events from vLLM that say why each block was stored."""
