@@ -1,0 +1,1 @@
+"""The `vllm-kvevents` command. Each module parses, calls the library and prints."""

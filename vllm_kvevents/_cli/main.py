@@ -1,0 +1,44 @@
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from .._errors import UserError
+from . import demo, sandbox
+
+_COMMANDS = {"demo": demo, "sandbox": sandbox}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="vllm-kvevents", description="KV cache events from vLLM, with their origin."
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("vllm-kvevents"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").splitlines()[0]
+        module.configure(
+            commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
+        )
+    args, rest = parser.parse_known_args(argv)
+    if args.command == "sandbox":
+        args.serve_flags = rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+
+    # Unwind as for Ctrl-C, so that child processes are stopped and files are closed.
+    for signum in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(signum) is signal.SIG_DFL:  # nohup stays in force
+            signal.signal(signum, signal.default_int_handler)
+    try:
+        return int(_COMMANDS[args.command].run(args))
+    except UserError as error:
+        print(f"vllm-kvevents {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `| head`. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

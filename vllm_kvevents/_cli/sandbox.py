@@ -1,0 +1,26 @@
+"""Run the real `vllm serve` with no GPU and no weights.
+
+Only the forward pass is replaced. The model is called "sandbox", and every flag that is not
+listed here goes to `vllm serve`.
+"""
+
+import argparse
+import os
+
+from .._sandbox import launch
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--layout {full,sliding,mamba}] [vllm serve flags]"
+    parser.add_argument(
+        "--layout",
+        choices=launch.LAYOUTS,
+        default="full",
+        help="full attention alone (the default), or with a sliding-window or a Mamba group",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    launch.check_vllm()
+    command = launch.command(args.serve_flags)
+    os.execve(command[0], command, launch.environment(args.layout))

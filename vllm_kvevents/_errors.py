@@ -1,0 +1,2 @@
+class UserError(Exception):
+    """A problem that the user can mend. Commands print its message with no traceback."""

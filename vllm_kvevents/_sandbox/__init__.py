@@ -1,0 +1,1 @@
+"""The real `vllm serve` with only the forward pass replaced."""

@@ -1,0 +1,62 @@
+"""The command line and environment of a sandbox server. Imports nothing from vLLM."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+
+from .._engine.releases import release_of
+from .._errors import UserError
+
+LAYOUTS = ("full", "sliding", "mamba")
+LAYOUT_VARIABLE = "KVEVENTS_SANDBOX_LAYOUT"
+MODEL_NAME = "sandbox"
+MODEL_DIR = Path(__file__).parent / "model"
+
+_RELEASE = "0.35"
+# Holds the platform's entry point. vLLM sees it only when the launcher puts it on the path.
+_SITE_DIR = Path(__file__).parent / "site"
+
+
+def platform_class() -> str:
+    return "vllm_kvevents._sandbox.platform.SandboxPlatform"
+
+
+def check_vllm() -> None:
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        raise UserError(
+            f"the sandbox runs vLLM {_RELEASE}, which is not installed. "
+            "Install this package with its `engine` extra."
+        ) from None
+    if release_of(version) != _RELEASE:
+        raise UserError(f"the sandbox needs vLLM {_RELEASE}, but {version} is installed")
+
+
+def command(flags: Sequence[str]) -> list[str]:
+    """`vllm serve` in this interpreter. Where `flags` repeat a default, they win."""
+    defaults = {"--host": "127.0.0.1", "--served-model-name": MODEL_NAME}
+    given = {flag.split("=")[0].replace("_", "-") for flag in flags}
+    kept = [word for pair in defaults.items() if pair[0] not in given for word in pair]
+    # -P: a `vllm` folder in the working directory must not shadow the installed one.
+    serve = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(MODEL_DIR)]
+    return [*serve, "--enforce-eager", *kept, *flags]
+
+
+def environment(layout: str, base: Mapping[str, str] = os.environ) -> dict[str, str]:
+    variables = {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # spawn would import everything again
+        **base,
+        LAYOUT_VARIABLE: layout,
+        "PYTHONPATH": os.pathsep.join(filter(None, (base.get("PYTHONPATH"), str(_SITE_DIR)))),
+    }
+    variables.pop("VLLM_TARGET_DEVICE", None)  # "cpu" would overrule the platform
+    if "VLLM_PLUGINS" in variables:
+        variables["VLLM_PLUGINS"] += ",kvevents_sandbox"
+    return variables

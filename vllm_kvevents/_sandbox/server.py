@@ -1,0 +1,114 @@
+"""A sandbox server as a child process, with a small HTTP client for it."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from .._errors import UserError
+from . import launch
+
+OFFLOAD_CONNECTOR = {
+    "kv_connector": "SandboxOffloadConnector",
+    "kv_connector_module_path": "vllm_kvevents._sandbox.offload_connector",
+    "kv_role": "kv_both",
+}
+
+_START_SECONDS = 600
+_STOP_SECONDS = 10
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class SandboxServer:
+    """Starts at once, in a process group of its own, which `stop` ends as a whole."""
+
+    def __init__(
+        self,
+        flags: Sequence[str],
+        *,
+        layout: str = "full",
+        env: Mapping[str, str] | None = None,
+        port: int | None = None,
+    ) -> None:
+        launch.check_vllm()
+        self.port = port or free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
+        self._stopped = False
+        self._process = subprocess.Popen(
+            launch.command(["--port", str(self.port), *flags]),
+            env=launch.environment(layout, {**os.environ, **(env or {})}),
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+        self._log.close()
+
+    def log(self) -> str:
+        descriptor = self._log.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def wait_until_ready(self, waiting: Callable[[float], None] = lambda seconds: None) -> Self:
+        started = time.monotonic()
+        while self._process.poll() is None and time.monotonic() - started < _START_SECONDS:
+            with contextlib.suppress(OSError):
+                self.get("/health")
+                return self
+            waiting(time.monotonic() - started)
+            time.sleep(0.25)
+        last_lines = "\n".join(self.log().splitlines()[-40:])
+        raise UserError(f"the sandbox server did not start. Its log ends:\n{last_lines}")
+
+    def get(self, path: str) -> str:
+        with _direct.open(self.url + path, timeout=30) as response:
+            return str(response.read().decode())
+
+    def post(self, path: str, body: Any, headers: Mapping[str, str] | None = None) -> Any:
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        with _direct.open(request, timeout=120) as response:
+            return json.loads(response.read() or "null")
+
+    def counter(self, name: str, label: str = "") -> int:
+        """A counter of /metrics, summed over the series whose labels contain `label`."""
+        lines = self.get("/metrics").splitlines()
+        series = [line for line in lines if line.startswith(f"{name}_total{{") and label in line]
+        if not series:
+            raise LookupError(f"/metrics has no {name} {label}")
+        return round(sum(float(line.rpartition(" ")[2]) for line in series))
+
+    def stop(self, signum: int = signal.SIGTERM) -> None:
+        if self._stopped:
+            return
+        self._stopped = True
+        try:
+            self._signal_group(signum)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_STOP_SECONDS)
+        finally:  # also on a second Ctrl-C
+            self._signal_group(signal.SIGKILL)
+            self._process.wait()
+
+    def _signal_group(self, signum: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signum)

@@ -1,0 +1,132 @@
+"""A worker with real, tiny KV caches and the real connector hooks, but no forward pass."""
+
+import os
+from itertools import chain
+from typing import Any
+
+import torch
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized, ensure_kv_transfer_shutdown
+from vllm.v1.core.single_type_kv_cache_manager import (
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
+from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.cpu.attn_utils import allocate_kv_cache
+from vllm.v1.worker.cpu.kv_connector import get_kv_connector
+from vllm.v1.worker.gpu_worker import Worker
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from .launch import LAYOUT_VARIABLE
+
+# Tokens are bytes, so a reply that comes back in the next turn is tokenized as it was sampled.
+_REPLY = b"no model here. "
+_WINDOW_BLOCKS = 4
+_CACHE_BYTES = 64 << 20
+
+
+class SandboxWorker(WorkerBase):
+    get_kv_connector_handshake_metadata = Worker.get_kv_connector_handshake_metadata
+
+    def init_device(self) -> None:
+        parallel = self.parallel_config
+        init_distributed_environment(
+            parallel.world_size, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        ensure_model_parallel_initialized(
+            parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+        )
+        self._prefill_lengths: dict[str, int] = {}
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBHNC"]
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        block_size = self.cache_config.block_size
+        attention = AttentionSpec(
+            block_size=block_size, num_kv_heads=1, head_size=8, dtype=torch.float16
+        )
+        layers = {"model.layers.0.attn": FullAttentionManager.layer_config(attention)}
+        layout = os.environ[LAYOUT_VARIABLE]
+        if layout == "sliding":
+            layers["model.layers.1.attn"] = SlidingWindowManager.layer_config(
+                attention, sliding_window=_WINDOW_BLOCKS * block_size
+            )
+        elif layout == "mamba":
+            state = MambaSpec(
+                block_size=block_size,
+                shapes=((attention.page_size_bytes // 2,),),
+                dtypes=(torch.float16,),
+            )
+            layers["model.layers.1.mixer"] = MambaManager.layer_config(
+                state, enable_prefix_caching=self.cache_config.enable_prefix_caching
+            )
+        return layers
+
+    def determine_available_memory(self) -> int:
+        """Enough for one request of the longest length, in every layout."""
+        return self.cache_config.kv_cache_memory_bytes or _CACHE_BYTES
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
+        ensure_kv_transfer_initialized(self.vllm_config, kv_cache_config)
+        caches = allocate_kv_cache(
+            kv_cache_config,
+            torch.device("cpu"),
+            self.cache_config.get_resolved_kv_cache_layout(),
+            [group.block_size for group in kv_cache_config.kv_cache_groups],
+        )
+        self._connector = get_kv_connector(self.vllm_config, caches)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        return CompilationTimes(0.0, 0.0)
+
+    def execute_model(self, step: Any) -> ModelRunnerOutput | None:
+        for request_id in step.finished_req_ids:
+            self._prefill_lengths.pop(request_id, None)
+        if not step.total_num_scheduled_tokens:
+            return self._connector.no_forward(step)
+        self._connector.pre_forward(step)
+        sampled = self._forward(step)
+        self._connector.finish_forward()
+        self._output = ModelRunnerOutput(
+            req_ids=list(sampled),
+            sampled_token_ids=list(sampled.values()),
+            kv_connector_output=self._connector.post_forward(step.finished_req_ids),
+        )
+        return None  # vLLM collects the output through sample_tokens
+
+    def sample_tokens(self, grammar_output: Any) -> ModelRunnerOutput:
+        return self._output
+
+    def _forward(self, step: Any) -> dict[str, list[int]]:
+        """Sample the next byte of a fixed reply for each request that is past its prefill."""
+        new, running = step.scheduled_new_reqs, step.scheduled_cached_reqs
+        for request in new:
+            self._prefill_lengths[request.req_id] = len(request.prefill_token_ids)
+        sampled = {}
+        for request_id, num_computed in chain(
+            zip(running.req_ids, running.num_computed_tokens, strict=True),
+            ((request.req_id, request.num_computed_tokens) for request in new),
+        ):
+            length = num_computed + step.num_scheduled_tokens[request_id]
+            position = length - self._prefill_lengths[request_id]
+            sampled[request_id] = [_REPLY[position % len(_REPLY)]] if position >= 0 else []
+        return sampled
+
+    def shutdown(self) -> None:
+        ensure_kv_transfer_shutdown()
+
+    def load_model(self, **kwargs: Any) -> None:
+        """There are no weights."""
+
+    def reset_encoder_cache(self) -> None:
+        """There is no encoder."""
+
+    def execute_dummy_batch(self) -> None:
+        """Data-parallel ranks have no collective to keep in step."""
