@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
 class _Progress:
     def __init__(self) -> None:
-        self._next = _PROGRESS_SECONDS
+        self._next = 0
 
     def __call__(self, seconds: float) -> None:
         if seconds >= self._next:

@@ -1,0 +1,131 @@
+"""The decoder, on each form that has been on the wire and on broken payloads."""
+
+import pytest
+from msgspec.msgpack import encode
+
+from vllm_kvevents.schema import (
+    MAX_PAYLOAD_BYTES,
+    AllBlocksCleared,
+    BlockRemoved,
+    BlockStored,
+    DecodeError,
+    Origin,
+    Promotion,
+    decode,
+)
+
+STORE = dict(block_hashes=[11, 12], parent_block_hash=10, token_ids=[1, 2, 3, 4], block_size=2)
+V0_10 = dict(STORE, lora_id=3, medium="GPU")
+V0_18 = dict(V0_10, lora_name="poet", extra_keys=[("poet", "salt"), None])
+V0_22 = dict(V0_18, group_idx=1, kv_cache_spec_kind="sliding", kv_cache_spec_sliding_window=8)
+V0_33 = dict(V0_22, locality="LOCAL", ownership="o", session_id="s", lookahead_token_ids=[[3], [5]])
+LABELLED = dict(V0_33, origin="PROMOTED", promotion="LOADED", request_id="r", load_seconds=0.5)
+
+
+def only_event(event):
+    (decoded,) = decode(encode([1.5, [event]])).events
+    return decoded
+
+
+def store(**fields):
+    return {"type": "BlockStored", **STORE, **fields}
+
+
+@pytest.mark.parametrize("fields", [STORE, V0_10, V0_18, V0_22])
+def test_array_stores(fields):
+    assert only_event(["BlockStored", *fields.values()]) == BlockStored(**fields)
+
+
+@pytest.mark.parametrize("fields", [STORE, V0_22, V0_33, LABELLED])
+def test_map_stores(fields):
+    assert only_event(store(**fields)) == BlockStored(**fields)
+
+
+@pytest.mark.parametrize(
+    ("event", "expected"),
+    [
+        (["BlockRemoved", [1]], BlockRemoved([1])),
+        (["BlockRemoved", [1], "CPU"], BlockRemoved([1], "CPU")),
+        (["BlockRemoved", [1], "GPU", 2, {"later": 1}], BlockRemoved([1], "GPU", 2)),
+        ({"type": "BlockRemoved", "block_hashes": [1], "later": [1]}, BlockRemoved([1])),
+        (["AllBlocksCleared"], AllBlocksCleared()),
+        ({"type": "AllBlocksCleared", "later": 1}, AllBlocksCleared()),
+        (["BlockStored", *V0_22.values(), 7, {"later": 1}], BlockStored(**V0_22)),
+        (store(cache_salt="s", medium="CPU_PINNED"), BlockStored(**STORE, medium="CPU_PINNED")),
+        (store(token_ids=[], block_size=0), BlockStored([11, 12], 10, [], 0)),
+    ],
+)
+def test_missing_and_unknown_fields(event, expected):
+    assert only_event(event) == expected
+
+
+@pytest.mark.parametrize("block_hash", [0, 2**64 - 1, -(2**63), bytes(range(32))])
+def test_hash_types(block_hash):
+    as_map = store(block_hashes=[block_hash], parent_block_hash=block_hash)
+    for event in map(only_event, (as_map, list(as_map.values()))):
+        assert (event.block_hashes, event.parent_block_hash) == ([block_hash], block_hash)
+
+
+@pytest.mark.parametrize("events", [[], [["AllBlocksCleared"]]])
+@pytest.mark.parametrize("tail", [[], [None], [3], [3, b"i" * 16], [3, b"i" * 16, "later"]])
+def test_batch_forms(events, tail):
+    batch = decode(encode([2, events, *tail]))
+    assert (batch.ts, len(batch.events)) == (2.0, len(events))
+    assert [batch.data_parallel_rank, batch.publisher_id] == [*tail, None, None][:2]
+
+
+def test_known_labels_are_enums_and_others_stay_text():
+    known = only_event(store(**LABELLED))
+    assert known.origin is Origin.PROMOTED
+    assert known.promotion is Promotion.LOADED
+    assert only_event(store(origin="BORROWED")).origin == "BORROWED"
+    assert only_event(store()).origin is None
+
+
+def test_an_unknown_event_type_costs_only_itself():
+    batch = decode(encode([0, [{"type": "BlockMoved"}, store(), ["BlockPinned", 1], store()]]))
+    assert batch.events == [BlockStored(**STORE)] * 2
+    assert batch.unknown_events == ("BlockMoved", "BlockPinned")
+    assert decode(encode([0, [store()]])).unknown_events == ()
+
+
+def test_every_truncation_is_refused():
+    payload = encode([0.5, [store(**LABELLED), ["BlockRemoved", [1]]], 0])
+    for length in range(len(payload)):
+        with pytest.raises(DecodeError, match="truncated"):
+            decode(payload[:length])
+
+
+DEEP = b"\x91" * 100_000 + b"\x00"
+BROKEN = {
+    "Expected `array`, got `object`": encode({"ts": 0}),
+    "Expected `float`": encode(["now", []]),
+    "events: Expected `array`": encode([0, 5]),
+    r"event 1: Expected `int`.*token_ids\[0\]": encode([0, [store(), store(token_ids=["a"])]]),
+    "event 0: .*block_hashes": encode([0, [["BlockRemoved", ["text"]]]]),
+    "event 0: .*missing required field `token_ids`": encode([0, [["BlockStored", [1], None]]]),
+    "event 0: .*missing required field `type`": encode([0, [{}]]),
+    "trailing": encode([0, []]) + b"\x00",
+    "UTF-8": encode([0, [store(medium="xx")]]).replace(b"xx", b"\xff\xfe"),
+    "extra_keys are nested too deeply": encode([0, [store(extra_keys=[[[[[[[[[[1]]]]]]]]]])]]),
+    "payload is nested too deeply": b"\x95\x00\x90\xc0\xc0" + DEEP,
+    "truncated": b"\x92\x00\xdd\xff\xff\xff\xff",
+    "events is over the": encode([0, [None] * (2**20 + 1)]),
+}
+
+
+@pytest.mark.parametrize("cause", BROKEN)
+def test_a_broken_payload_is_refused_with_its_cause(cause):
+    with pytest.raises(DecodeError, match=cause):
+        decode(BROKEN[cause])
+
+
+def test_an_oversized_payload_is_refused():
+    with pytest.raises(DecodeError, match="bytes is over the"):
+        decode(bytes(MAX_PAYLOAD_BYTES + 1))
+
+
+def test_a_repr_hides_the_prompt():
+    text = repr(decode(encode([0, [store(token_ids=[4242] * 4, lookahead_token_ids=[[4242]])]])))
+    assert "4242" not in text
+    assert "block_hashes=[11, 12]" in text

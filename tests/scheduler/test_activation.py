@@ -1,0 +1,105 @@
+"""When the plugin starts, when it leaves the stock events, and when it stops start-up."""
+
+import subprocess
+import sys
+
+import pytest
+import vllm
+from vllm.v1.core import kv_cache_coordinator
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from tests.harness.engine import make_config
+from tests.harness.groups import full
+from vllm_kvevents._engine import plugin
+from vllm_kvevents.block_pool_ext import OriginBlockPool
+
+
+class StrangersPool(BlockPool):
+    pass
+
+
+OBSTACLES = {
+    "vLLM 0.99.0 is not one of the supported releases": lambda patch: patch.setattr(
+        vllm, "__version__", "0.99.0"
+    ),
+    "another plugin's pool is in use, .*StrangersPool": lambda patch: patch.setattr(
+        kv_cache_coordinator, "BlockPool", StrangersPool
+    ),
+    "this vLLM has no Scheduler._update_waiting_for_remote_kv": lambda patch: patch.delattr(
+        Scheduler, "_update_waiting_for_remote_kv"
+    ),
+}
+
+
+def test_one_line_says_that_it_is_active_and_how(start, log):
+    plugin.register()  # vLLM may load a plugin more than once
+    engine = start([full(4)], settings={"report_reuse": "all"})
+    assert type(engine.pools[0]) is OriginBlockPool
+    assert len(log) == 1
+    assert log[0].startswith("INFO kvevents is active")
+    assert "report_reuse=all" in log[0]
+
+
+def test_with_events_off_nothing_is_touched(start, log):
+    engine, stock = start([full(4)], events=False), start([full(4)], events=False, stock=True)
+    assert type(engine.pools[0]) is BlockPool
+    assert log == []
+    for part in (
+        lambda scheduler: scheduler,
+        lambda scheduler: scheduler.kv_cache_manager.coordinator,
+        lambda scheduler: scheduler.kv_cache_manager.block_pool,
+    ):
+        assert vars(part(engine.scheduler)).keys() == vars(part(stock.scheduler)).keys()
+
+
+def test_settings_without_events_get_a_warning(start, log):
+    start([full(4)], events=False, settings={"report_reuse": "all"})
+    assert log == ["WARNING kvevents settings have no effect: KV cache events are off."]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"report_resue": "all"}, "unknown setting 'report_resue'"),
+        ({"report_reuse": "every"}, "report_reuse cannot be 'every'"),
+        ({"report_reuse": ["all"]}, "report_reuse cannot be"),
+        ("all", "expected an object"),
+    ],
+)
+def test_a_bad_setting_stops_start_up_before_the_model_loads(settings, cause):
+    with pytest.raises(ValueError, match=f'{cause}.*Valid settings: report_reuse ."requested"'):
+        make_config(settings=settings)
+
+
+@pytest.mark.parametrize("reason", OBSTACLES)
+def test_an_obstacle_leaves_the_stock_events(start, log, monkeypatch, reason):
+    OBSTACLES[reason](monkeypatch)
+    (stored,) = start([full(4)]).run(range(9))
+    assert (len(stored.block_hashes), stored.origin) == (2, None)
+    pytest.LineMatcher(log).re_match_lines([f"WARNING kvevents is not active.*{reason}"])
+
+
+@pytest.mark.parametrize("reason", OBSTACLES)
+def test_an_obstacle_stops_start_up_if_settings_were_given(start, monkeypatch, reason):
+    OBSTACLES[reason](monkeypatch)
+    with pytest.raises(ValueError, match=reason):
+        start([full(4)], settings={})
+
+
+def test_the_entry_point_imports_nothing_heavy():
+    script = (
+        "import sys; from importlib.metadata import entry_points;"
+        "entry_points(group='vllm.general_plugins')['kvevents'].load()();"
+        "print(sorted({'vllm', 'torch'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_the_pool_works_without_a_scheduler(start):
+    pool = OriginBlockPool(8, True, 4, enable_kv_cache_events=True)
+    request = start([full(4)]).request(range(13))
+    pool.cache_full_blocks(request, pool.get_new_blocks(2), 0, 2, 4, 0)
+    pool.emit_cached_block_events(request, 3, 4, 0)
+    events = [(event.origin, event.token_ids) for event in pool.take_events()]
+    assert events == [("NEW", [*range(8)]), ("REUSED", [*range(8)])]

@@ -1,0 +1,123 @@
+"""The laws of the stream, on every engine path. KVEVENTS_SEEDS=200 searches further."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from tests.harness.connectors import connector, scripted
+from tests.harness.engine import Engine
+from tests.harness.groups import chunked, full, hisparse, mamba, sharded, sliding
+from tests.harness.laws import Twins
+from tests.harness.workload import Workload
+
+SEEDS = int(os.environ.get("KVEVENTS_SEEDS", "4"))
+ALWAYS = {"NEW", "REUSED", "REMOVED"}
+LOADS = {"PROMOTED/LOADED", "abort during a load"}
+GROWS = {"PROMOTED/IN_PLACE"}
+OFFLOADS = {"PROMOTED/LOADED", "connector event"}
+PREEMPTS = {"hit after preemption"}
+
+
+def scenario(groups, sees=frozenset(), *, keyed=False, resumable=True, **engine):
+    """`sees` is what the traffic must have caused, so that no scenario passes by being idle."""
+    loads = "ScriptedConnector" in str(engine.get("connector"))
+    return groups, ALWAYS | sees, dict(loads=loads, keyed=keyed, resumable=resumable), engine
+
+
+def hybrid():
+    return [full(8), mamba(8)]
+
+
+HISPARSE_WITH_LOADS = connector(
+    "MultiConnector", connectors=[connector("HiSparseConnector"), scripted()]
+)
+OFFLOADING = connector("OffloadingConnector", cpu_bytes_to_use=64 * 200)
+SIMPLE_OFFLOAD = connector("SimpleCPUOffloadConnector", cpu_bytes_to_use=64 * 200)
+
+SCENARIOS = {
+    "full": scenario([full(4)], PREEMPTS | {"CLEARED", "resumed"}, blocks=24),
+    "full, async": scenario([full(4)], PREEMPTS, blocks=24, async_scheduling=True),
+    "full, chunked prefill": scenario([full(4)], budget=9, blocks=24),
+    "extra keys": scenario([full(4)], keyed=True),
+    "extra keys, lookahead": scenario([full(4)], keyed=True, draft_tokens=2, resumable=False),
+    "extra keys, partial": scenario(hybrid(), GROWS, keyed=True, hash_size=2),
+    **{
+        algorithm: scenario([full(4)], keyed=True, hash_algorithm=algorithm)
+        for algorithm in ("sha256_cbor", "xxhash", "xxhash_cbor")
+    },
+    "sliding alone": scenario([sliding(4, 8)], blocks=20),
+    "sliding": scenario([full(4), sliding(4, 8)], blocks=40),
+    "sliding, every block kept": scenario([full(4), sliding(4, 6)], retention=None, blocks=40),
+    "sliding, retention interval": scenario([full(4), sliding(4, 4)], retention=12, blocks=40),
+    "chunked-local": scenario([full(4), chunked(4, 12)], blocks=40, budget=16),
+    "mixed block sizes": scenario([full(4), sliding(8, 16), full(8)], blocks=48),
+    "mamba": scenario([full(4), mamba(4)], PREEMPTS),
+    "mamba, async": scenario([full(4), mamba(4)], async_scheduling=True, budget=16),
+    "mamba, retention interval": scenario([full(4), mamba(4)], retention=8, budget=12),
+    "mamba, mixed block sizes": scenario([full(4), mamba(8)], retention=None),
+    "mamba, prefill checkpoints": scenario(
+        [full(8), mamba(8, num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=2)],
+        hash_size=2,
+    ),
+    "match unit": scenario(hybrid(), GROWS, hash_size=2, blocks=24),
+    "match unit, async": scenario(hybrid(), GROWS, hash_size=2, async_scheduling=True),
+    "match unit, shared prefixes": scenario(hybrid(), GROWS, hash_size=2, shared_checkpoints=True),
+    "decode context parallel": scenario([sharded(4)], dcp=2, blocks=16),
+    "decode context parallel, mamba": scenario([sharded(4), mamba(4)], dcp=2),
+    "speculative": scenario([full(4)], draft_tokens=3, blocks=24, resumable=False),
+    "speculative, async, sliding": scenario(
+        [full(4), sliding(4, 8)], draft_tokens=2, async_scheduling=True, blocks=48, resumable=False
+    ),
+    "loads": scenario([full(4)], LOADS | PREEMPTS, connector=scripted(), blocks=24),
+    "loads, async": scenario([full(4)], LOADS, connector=scripted(), async_scheduling=True),
+    "loads that fail requests": scenario([full(4)], LOADS, connector=scripted(policy="fail")),
+    "loads, sliding": scenario([full(4), sliding(4, 8)], LOADS, connector=scripted(), blocks=48),
+    "loads, match unit": scenario(hybrid(), LOADS | GROWS, connector=scripted(), hash_size=2),
+    "loads, divergent hits": scenario(
+        [full(4), mamba(4)], LOADS, connector=scripted(divergent=True)
+    ),
+    "hisparse": scenario(
+        hisparse(4),
+        {"CLEARED"},
+        connector=connector("HiSparseConnector"),
+        host_blocks=40,
+        blocks=48,
+    ),
+    "hisparse, loads": scenario(
+        hisparse(4), LOADS, connector=HISPARSE_WITH_LOADS, host_blocks=40, blocks=48
+    ),
+    "OffloadingConnector": scenario([full(4)], OFFLOADS, connector=OFFLOADING, blocks=20),
+    "SimpleCPUOffloadConnector": scenario([full(4)], OFFLOADS, connector=SIMPLE_OFFLOAD, blocks=20),
+}
+
+
+def play(name, seed):
+    groups, _, traffic, options = SCENARIOS[name]
+    options = {"blocks": 32, "seqs": 4, "max_len": 128, **options}
+    report_all = seed % 2 == 0
+    settings = {"report_reuse": "all"} if report_all else None
+    with (
+        Engine(groups, settings=settings, **options) as ours,
+        Engine(groups, stock=True, **options) as stock,
+    ):
+        twins = Twins(ours, stock, report_all=report_all)
+        try:
+            Workload(twins, seed, **traffic).run(steps=300)
+        except Exception as error:
+            error.add_note(f"scenario {name!r}, seed {seed}")
+            raise
+    return twins.seen
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_the_laws_hold(name):
+    seen = sum((play(name, seed) for seed in range(SEEDS)), Counter())
+    assert SCENARIOS[name][1] <= set(seen)
+
+
+@pytest.mark.parametrize("name", ["extra keys", "match unit"])
+def test_the_laws_hold_with_byte_hashes(name, byte_hashes):
+    with Engine([full(4)]) as engine:
+        assert isinstance(engine.run(range(5))[0].block_hashes[0], bytes)
+    assert set(play(name, 0)) >= ALWAYS

@@ -1,0 +1,87 @@
+"""The schema, the producer and the installed vLLM agree on what is sent."""
+
+import pickle
+import typing
+
+import msgspec
+import pytest
+from vllm.distributed import kv_events as stock
+
+from tests.harness.connectors import Load, scripted
+from tests.harness.groups import full
+from tests.harness.producer import LabelledStored
+from vllm_kvevents import schema
+
+LABEL_FIELDS = ["origin", "promotion", "request_id", "load_seconds"]
+# vLLM always sends these. SGLang and early vLLM releases do not.
+OPTIONAL_HERE = {"lora_id", "medium", "lora_name"}
+
+
+def shape(struct):
+    return [
+        (field.name, field.type, None if field.name in OPTIONAL_HERE else field.default)
+        for field in msgspec.structs.fields(struct)
+    ]
+
+
+def test_the_schema_has_the_producers_fields():
+    expected = shape(schema.BlockStored)
+    if "lookahead_token_ids" not in stock.BlockStored.__struct_fields__:  # vLLM 0.32
+        expected = [field for field in expected if field[0] != "lookahead_token_ids"]
+    assert shape(LabelledStored) == expected
+    assert list(LabelledStored.__struct_fields__[-4:]) == LABEL_FIELDS
+    vllms = shape(stock.BlockStored)
+    assert expected[: len(vllms)] == vllms
+
+
+@pytest.mark.parametrize("name", ["BlockRemoved", "AllBlocksCleared"])
+def test_the_schema_has_vllms_other_events(name):
+    assert shape(getattr(schema, name)) == shape(getattr(stock, name))
+
+
+def test_the_schema_has_vllms_batch_and_tags():
+    def tags(batch):
+        (event,) = typing.get_args(msgspec.structs.fields(batch)[1].type)
+        configs = [member.__struct_config__ for member in typing.get_args(event)]
+        return [(config.tag_field, config.tag, config.array_like) for config in configs]
+
+    assert tags(schema.KVEventBatch) == tags(stock.KVEventBatch)
+    ours, vllms = shape(schema.KVEventBatch), shape(stock.KVEventBatch)
+    assert [ours[0], ours[2]] == [vllms[0], *vllms[2:]]
+    assert schema.KVEventBatch.__struct_fields__[:3] == stock.KVEventBatch.__struct_fields__
+    assert stock.KVEventBatch.__struct_config__.array_like
+
+
+def test_vllms_own_decoder_reads_labelled_batches(start):
+    engine = start([full(4)], blocks=7, connector=scripted(), settings={"report_reuse": "all"})
+    ours = engine.run(range(5)) + engine.run(range(17), loads=[Load(12, steps=0)])
+    ours += engine.run(range(50, 70))
+    assert {getattr(event, "origin", None) for event in ours} == {*schema.Origin, None}
+    decoder = msgspec.msgpack.Decoder(stock.KVEventBatch)
+    vllms = [event for payload in engine.payloads for event in decoder.decode(payload).events]
+    assert [(type(event).__name__, event.block_hashes) for event in vllms] == [
+        (type(event).__name__, event.block_hashes) for event in ours
+    ]
+
+
+def one_event_per_label():
+    labels = [("NEW", None), ("REUSED", None), ("PROMOTED", "LOADED"), ("PROMOTED", "IN_PLACE")]
+    return [
+        LabelledStored([1], None, [5, 6], 2, None, "GPU", None, origin=origin, promotion=promotion)
+        for origin, promotion in labels
+    ]
+
+
+def test_each_label_hashes_differently():
+    events = one_event_per_label()
+    assert len(set(map(hash, events))) == len(events)
+    assert list(map(hash, events)) == list(map(hash, one_event_per_label()))
+    assert [events.count(event) for event in one_event_per_label()] == [1, 1, 1, 1]
+
+
+def test_the_aggregator_keeps_one_event_per_label_across_pickling():
+    aggregator = stock.KVEventAggregator(num_workers=2)
+    for _worker in range(2):
+        aggregator.add_events(pickle.loads(pickle.dumps(one_event_per_label())))
+        aggregator = pickle.loads(pickle.dumps(aggregator))
+    assert aggregator.get_common_events() == one_event_per_label()
