@@ -14,7 +14,7 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock, make_block_hash_with_group
 from vllm.v1.request import Request
 
 from ._engine import vllm_internals
-from ._engine.request_notes import current_load, wire_request_id
+from ._engine.request_notes import MAX_REQUEST_ID_BYTES, current_load, shortened_id
 from ._engine.wire_fields import HashConverter, extra_keys
 
 __all__ = ["OriginBlockPool", "OriginBlockStored"]
@@ -60,6 +60,7 @@ class OriginBlockPool(BlockPool):
         """Set up a new or upgraded pool. `queue_pools` are all the pools on its event queue."""
         self._labelling = self.enable_kv_cache_events
         self._hashes = HashConverter()
+        self._lookahead = vllm_internals.num_lookahead_tokens(self)
         self._queue_pools = queue_pools
         queue_pools.append(self)
         # Keys removed since the last queued event. They become one event, not one each.
@@ -77,21 +78,24 @@ class OriginBlockPool(BlockPool):
         kv_cache_group_id: int,
         block_mask: list[bool] | None = None,
     ) -> None:
-        runs = (
-            _label_runs(request, blocks, num_cached_blocks, num_full_blocks, block_size, block_mask)
-            if self._labelling
-            else ()
-        )
+        first, last = num_cached_blocks, num_full_blocks
+        runs: Sequence[tuple[_Label, int, int]]
+        if not self._labelling:
+            runs = ()
+        elif (
+            last == first + 1
+            and block_mask is None
+            and blocks[first].block_hash is None
+            and not blocks[first].is_null
+            and current_load(request) is None
+        ):
+            runs = ((_NEW, first * block_size, last * block_size),)  # nearly every decode store
+        else:
+            runs = _label_runs(request, blocks, first, last, block_size, block_mask)
         self.enable_kv_cache_events = False
         try:
-            super().cache_full_blocks(
-                request,
-                blocks,
-                num_cached_blocks,
-                num_full_blocks,
-                block_size,
-                kv_cache_group_id,
-                block_mask,
+            BlockPool.cache_full_blocks(
+                self, request, blocks, first, last, block_size, kv_cache_group_id, block_mask
             )
         finally:
             self.enable_kv_cache_events = self._labelling
@@ -139,7 +143,7 @@ class OriginBlockPool(BlockPool):
     def reset_prefix_cache(self) -> bool:
         if not self._labelling:
             return super().reset_prefix_cache()
-        self._queue_removals()
+        self._queue_all_removals()
         if self.medium == MEDIUM_GPU:
             return super().reset_prefix_cache()
         # AllBlocksCleared means the GPU tier, so any other pool has to name what it drops.
@@ -154,8 +158,8 @@ class OriginBlockPool(BlockPool):
         return was_reset
 
     def take_events(self) -> list[KVCacheEvent]:
-        self._queue_removals()
-        return super().take_events()
+        self._queue_all_removals()
+        return BlockPool.take_events(self)
 
     def _report_hit(
         self,
@@ -191,44 +195,65 @@ class OriginBlockPool(BlockPool):
     def _queue_store(
         self, request: Request, label: _Label, start: int, end: int, block_size: int, group_id: int
     ) -> None:
-        """Queue the one event for tokens `start` to `end`, in entries of `block_size`."""
-        self._queue_removals()
+        """Queue the one event for tokens `start` to `end`, in entries of `block_size`.
+
+        Decoding stores one block at a time, and there each call made from here shows in the
+        benchmark. So the common cases are spelt out before any helper is asked.
+        """
+        if self._removed_keys:
+            self._queue_removals()
         # request.block_hashes[i] stands for the first (i + 1) * unit tokens.
-        unit = self.hash_block_size
-        first, step = start // unit, block_size // unit
-        hashes = request.block_hashes
+        digests, unit, convert = request.block_hashes, self.hash_block_size, self._hashes
+        if end - start == block_size:
+            hashes = [convert.one(digests[end // unit - 1])]
+        else:
+            step = block_size // unit
+            hashes = convert.many(digests[start // unit + step - 1 : end // unit : step])
         lora = request.lora_request
-        lookahead = vllm_internals.num_lookahead_tokens(self)
+        if lora or request.mm_features or request.cache_salt or request.prompt_embeds is not None:
+            keys = extra_keys(self, request, start, end, block_size)
+        else:
+            keys = [None] * len(hashes)
+        request_id = request.request_id
+        if len(request_id) > MAX_REQUEST_ID_BYTES or not request_id.isascii():
+            request_id = shortened_id(request)
         event = OriginBlockStored(
-            block_hashes=self._hashes.many(hashes[first + step - 1 : end // unit : step]),
-            parent_block_hash=self._hashes.one(hashes[first - 1]) if first else None,
-            token_ids=request.all_token_ids[start:end],
-            block_size=block_size,
-            lora_id=lora.adapter_id if lora else None,
-            medium=self.medium,
-            lora_name=lora.name if lora else None,
-            extra_keys=extra_keys(self, request, start, end, block_size),
-            group_idx=group_id,
-            session_id=request.session_id,
-            origin=label[0],
-            promotion=label[1],
-            request_id=wire_request_id(request),
+            hashes,
+            convert.one(digests[start // unit - 1]) if start else None,
+            request.all_token_ids[start:end],
+            block_size,
+            lora.adapter_id if lora else None,
+            self.medium,
+            lora.name if lora else None,
+            keys,
+            group_id,
         )
-        if lookahead:
-            event.lookahead_token_ids = [
-                request.all_token_ids[block_end : block_end + lookahead]
-                for block_end in range(start + block_size, end + 1, block_size)
-            ]
+        event.session_id = request.session_id
+        event.origin, event.promotion = label
+        event.request_id = request_id
+        if lookahead := self._lookahead:
+            event.lookahead_token_ids = _tokens_after(request, start, end, block_size, lookahead)
         if label is _LOADED and (load := current_load(request)) is not None:
             event.load_seconds = load.seconds
         self.kv_event_queue.append(event)
 
     def _queue_removals(self) -> None:
+        keys = self._removed_keys
+        for group_id, hashes in self._hashes.by_group(keys):
+            self.kv_event_queue.append(BlockRemoved(hashes, self.medium, group_id))
+        keys.clear()
+
+    def _queue_all_removals(self) -> None:
         for pool in self._queue_pools:
             if pool._removed_keys:
-                for group_id, hashes in pool._hashes.by_group(pool._removed_keys):
-                    pool.kv_event_queue.append(BlockRemoved(hashes, pool.medium, group_id))
-                pool._removed_keys.clear()
+                pool._queue_removals()
+
+
+def _tokens_after(
+    request: Request, start: int, end: int, block_size: int, count: int
+) -> list[list[int]]:
+    ends = range(start + block_size, end + 1, block_size)
+    return [request.all_token_ids[block_end : block_end + count] for block_end in ends]
 
 
 def _label_runs(

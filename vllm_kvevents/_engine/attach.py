@@ -43,6 +43,8 @@ def attach(scheduler: Any) -> None:
     for pool, upgrade in zip(pools, upgrades, strict=True):
         pool.__class__ = upgrade
         pool._start_labelling(queue_pools)
+        # Changing the class leaves CPython with a kind of __dict__ that slows every attribute.
+        pool.__dict__ = dict(vars(pool).items())
     groups = scheduler.kv_cache_manager.coordinator.single_type_managers
     vllm_internals.observe_admissions(scheduler, partial(_admitted, settings, groups))
     vllm_internals.observe_loads(

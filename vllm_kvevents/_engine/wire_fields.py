@@ -4,7 +4,7 @@ vLLM's helpers work block by block, which is most of what stock events cost. Tes
 shortcut here equal to the helper that it replaces.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,44 +15,44 @@ from vllm.v1.request import Request
 from .vllm_internals import GROUP_ID_BYTES, block_extra_keys
 
 _INT_HASH_BYTES = 8  # an integer hash is the end of the digest, big-endian
-_FEW = 8  # below this many hashes, numpy's set-up costs more than it saves
+_from_bytes = int.from_bytes
+_FEW = 16  # below this many hashes, numpy's set-up costs more than it saves
 
 
 class HashConverter:
-    """`maybe_convert_block_hash`, with its environment look-up done once."""
+    """`maybe_convert_block_hash`, with its environment look-up done once.
+
+    An engine has one hash algorithm, so all of its digests have one length.
+    """
 
     def __init__(self) -> None:
         self._as_int = isinstance(maybe_convert_block_hash(bytes(32)), int)
 
     def one(self, digest: bytes) -> bytes | int:
-        return int.from_bytes(digest[-_INT_HASH_BYTES:]) if self._as_int else digest
+        return _from_bytes(digest[-_INT_HASH_BYTES:]) if self._as_int else digest
 
     def many(self, digests: list[bytes]) -> list[Any]:
-        """Convert digests of one hash algorithm, which are all of one length."""
-        if not self._as_int:
-            return digests
-        if len(digests) < _FEW or len(digests[0]) < _INT_HASH_BYTES:
-            return [int.from_bytes(digest[-_INT_HASH_BYTES:]) for digest in digests]
+        if len(digests) < _FEW or not self._as_int:
+            return list(map(self.one, digests))
         return _column(b"".join(digests), len(digests[0]), ">u8", _INT_HASH_BYTES).tolist()
 
-    def by_group(self, keys: list[bytes]) -> Iterator[tuple[int, list[Any]]]:
+    def by_group(self, keys: list[bytes]) -> Iterable[tuple[int, list[Any]]]:
         """Convert pool keys to (group id, hashes), keeping their order within each group."""
-        width = len(keys[0])
-        if self._as_int and len(keys) >= _FEW and width >= _INT_HASH_BYTES + GROUP_ID_BYTES:
-            rows = b"".join(keys)
-            hashes = _column(rows, width, ">u8", _INT_HASH_BYTES + GROUP_ID_BYTES)
-            groups = _column(rows, width, ">u4", GROUP_ID_BYTES)
-            if (groups == groups[0]).all():
-                yield int(groups[0]), hashes.tolist()
-            else:
-                for group_id in dict.fromkeys(groups.tolist()):
-                    yield group_id, hashes[groups == group_id].tolist()
-            return
-        grouped: dict[bytes, list[Any]] = {}
-        for key in keys:
-            grouped.setdefault(key[-GROUP_ID_BYTES:], []).append(self.one(key[:-GROUP_ID_BYTES]))
-        for suffix, converted in grouped.items():
-            yield int.from_bytes(suffix), converted
+        if len(keys) == 1:
+            key = keys[0]
+            return ((_from_bytes(key[-GROUP_ID_BYTES:]), [self.one(key[:-GROUP_ID_BYTES])]),)
+        if len(keys) < _FEW or not self._as_int:
+            grouped: dict[int, list[Any]] = {}
+            for key in keys:
+                group = grouped.setdefault(_from_bytes(key[-GROUP_ID_BYTES:]), [])
+                group.append(self.one(key[:-GROUP_ID_BYTES]))
+            return grouped.items()
+        rows, width = b"".join(keys), len(keys[0])
+        hashes = _column(rows, width, ">u8", _INT_HASH_BYTES + GROUP_ID_BYTES)
+        groups = _column(rows, width, ">u4", GROUP_ID_BYTES)
+        if groups.tobytes() == rows[-GROUP_ID_BYTES:] * len(keys):
+            return ((_from_bytes(rows[-GROUP_ID_BYTES:]), hashes.tolist()),)
+        return [(group, hashes[groups == group].tolist()) for group in set(groups.tolist())]
 
 
 def _column(rows: bytes, width: int, dtype: str, from_end: int) -> "np.ndarray[Any, Any]":
@@ -66,8 +66,6 @@ def extra_keys(
     """The `extra_keys` of the blocks from token `start` to `end`."""
     num_blocks = (end - start) // block_size
     if not request.mm_features and request.prompt_embeds is None:
-        if not request.lora_request and not (request.cache_salt and start == 0):
-            return [None] * num_blocks
         # A salt marks only the first block, and a LoRA name marks every block alike.
         end = min(end, start + 2 * block_size)
     hashed = []

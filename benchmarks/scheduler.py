@@ -1,0 +1,109 @@
+"""What events cost the scheduler: off, stock and labelled, side by side.
+
+python -m benchmarks.scheduler TRACE.jsonl
+"""
+
+import argparse
+import gc
+import logging
+import multiprocessing
+import os
+import random
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from tests.harness.engine import Engine
+from tests.harness.groups import full
+
+from .workloads import Work, decode_heavy, mooncake
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "events off": dict(events=False),
+    "events off, again": dict(events=False),  # its distance from the first is the noise
+    "stock": dict(stock=True),
+    "plugin": {},
+    'plugin, report_reuse "all"': dict(settings={"report_reuse": "all"}),
+}
+CONCURRENCY = 32
+STEPS_PER_TURN = 16
+
+
+def measure(work: Iterator[Work], blocks: int) -> tuple[Counter[str], Counter[str]]:
+    """CPU seconds and bytes sent, by variant.
+
+    Each variant has a process of its own, with its own heap and bytecode caches. They take
+    turns of a few steps, so that a drift in the machine's speed falls on all alike.
+    """
+    fork = multiprocessing.get_context("fork")
+    pipes = {}
+    for name, options in VARIANTS.items():
+        pipes[name], theirs = fork.Pipe()
+        fork.Process(target=_serve, args=(theirs, work, blocks, options), daemon=True).start()
+        theirs.close()
+        pipes[name].recv()
+    seconds: Counter[str] = Counter()
+    sent: Counter[str] = Counter()
+    order, shuffle = list(VARIANTS), random.Random(0).shuffle
+    busy = True
+    while busy:
+        shuffle(order)
+        for name in order:
+            pipes[name].send("go")
+            turn_seconds, turn_bytes, busy = pipes[name].recv()
+            seconds[name] += turn_seconds
+            sent[name] += turn_bytes
+    return seconds, sent
+
+
+def _serve(pipe: Connection, work: Iterator[Work], blocks: int, options: dict[str, Any]) -> None:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # cores differ in speed
+    shape = dict(blocks=blocks, budget=8192, max_len=131_072, seqs=CONCURRENCY)
+    with Engine([full(16)], **shape, **options) as engine:
+        gc.collect()
+        gc.freeze()  # as the engine does after start-up
+        pipe.send("ready")
+        busy = True
+        while busy:
+            pipe.recv()
+            # Building and hashing requests is the same for all, and not on the scheduler's thread.
+            while len(engine.scheduler.requests) < CONCURRENCY and (job := next(work, None)):
+                engine.add(job[0], outputs=job[1], name=f"chatcmpl-{uuid.uuid4().hex}-0123abcd")
+            busy = engine.busy
+            started = time.process_time()
+            for _ in range(STEPS_PER_TURN):
+                engine.advance()
+            engine.wait_for_publisher()
+            seconds = time.process_time() - started
+            pipe.send((seconds, sum(map(len, engine.receive())), busy))
+
+
+def report(title: str, seconds: Counter[str], sent: Counter[str]) -> None:
+    base = (seconds["events off"] + seconds["events off, again"]) / 2
+    print(f"\n{title:<30} {'CPU s':>7} {'added':>7} {'/stock':>7} {'MB sent':>8} {'/stock':>7}")
+    for name in VARIANTS:
+        added = seconds[name] - base
+        print(
+            f"{name:<30} {seconds[name]:7.2f} {added:7.2f} {added / (seconds['stock'] - base):7.2f}"
+            f" {sent[name] / 1e6:8.1f} {sent[name] / sent['stock']:7.2f}",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path, help="a trace in Mooncake's format")
+    parser.add_argument("--requests", type=int, default=1500, help="how many of its first rows")
+    parser.add_argument("--blocks", type=int, default=40_000, help="the pool's size for the trace")
+    args = parser.parse_args()
+    logging.disable(logging.WARNING)
+    report("trace", *measure(mooncake(args.trace, args.requests), args.blocks))
+    report("decode-heavy", *measure(decode_heavy(args.requests // 2), blocks=4000))
+
+
+if __name__ == "__main__":
+    main()
