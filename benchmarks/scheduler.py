@@ -7,7 +7,6 @@ import argparse
 import gc
 import logging
 import multiprocessing
-import os
 import random
 import time
 import uuid
@@ -61,7 +60,6 @@ def measure(work: Iterator[Work], blocks: int) -> tuple[Counter[str], Counter[st
 
 
 def _serve(pipe: Connection, work: Iterator[Work], blocks: int, options: dict[str, Any]) -> None:
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # cores differ in speed
     shape = dict(blocks=blocks, budget=8192, max_len=131_072, seqs=CONCURRENCY)
     with Engine([full(16)], **shape, **options) as engine:
         gc.collect()
@@ -97,12 +95,12 @@ def report(title: str, seconds: Counter[str], sent: Counter[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="a trace in Mooncake's format")
-    parser.add_argument("--requests", type=int, default=1500, help="how many of its first rows")
+    parser.add_argument("--requests", type=int, default=2000, help="how many of its first rows")
     parser.add_argument("--blocks", type=int, default=40_000, help="the pool's size for the trace")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     report("trace", *measure(mooncake(args.trace, args.requests), args.blocks))
-    report("decode-heavy", *measure(decode_heavy(args.requests // 2), blocks=4000))
+    report("decode-heavy", *measure(decode_heavy(args.requests // 4), blocks=4000))
 
 
 if __name__ == "__main__":

@@ -93,6 +93,12 @@ def scripted(**options):
     return connector("ScriptedConnector", **options)
 
 
+OFFLOAD_CONNECTORS = {
+    name: connector(name, cpu_bytes_to_use=64 * 200)
+    for name in ("OffloadingConnector", "SimpleCPUOffloadConnector")
+}
+
+
 def transfer_config(options):
     return options and KVTransferConfig(**copy.deepcopy(options))
 

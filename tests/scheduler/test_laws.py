@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.harness.connectors import connector, scripted
+from tests.harness.connectors import OFFLOAD_CONNECTORS, connector, scripted
 from tests.harness.engine import Engine
 from tests.harness.groups import chunked, full, hisparse, mamba, sharded, sliding
 from tests.harness.laws import Twins
@@ -32,8 +32,6 @@ def hybrid():
 HISPARSE_WITH_LOADS = connector(
     "MultiConnector", connectors=[connector("HiSparseConnector"), scripted()]
 )
-OFFLOADING = connector("OffloadingConnector", cpu_bytes_to_use=64 * 200)
-SIMPLE_OFFLOAD = connector("SimpleCPUOffloadConnector", cpu_bytes_to_use=64 * 200)
 
 SCENARIOS = {
     "full": scenario([full(4)], PREEMPTS | {"CLEARED", "resumed"}, blocks=24),
@@ -87,8 +85,10 @@ SCENARIOS = {
     "hisparse, loads": scenario(
         hisparse(4), LOADS, connector=HISPARSE_WITH_LOADS, host_blocks=40, blocks=48
     ),
-    "OffloadingConnector": scenario([full(4)], OFFLOADS, connector=OFFLOADING, blocks=20),
-    "SimpleCPUOffloadConnector": scenario([full(4)], OFFLOADS, connector=SIMPLE_OFFLOAD, blocks=20),
+    **{
+        name: scenario([full(4)], OFFLOADS, connector=offload, blocks=20)
+        for name, offload in OFFLOAD_CONNECTORS.items()
+    },
 }
 
 
