@@ -1,0 +1,1 @@
+"""Following, mirroring and publishing event streams. Imports neither vLLM nor torch."""

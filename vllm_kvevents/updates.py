@@ -1,0 +1,91 @@
+"""What a subscriber yields: each stream's batches, and a notice for all else that befalls it."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from .schema import KVEventBatch
+
+__all__ = [
+    "Batch",
+    "Gap",
+    "Notice",
+    "Restarted",
+    "Snapshot",
+    "Stale",
+    "StreamId",
+    "Synced",
+    "Trouble",
+    "Update",
+]
+
+
+class StreamId(NamedTuple):
+    """One engine's stream: a data-parallel rank of a source."""
+
+    source: str  # the URL or endpoint, as it was given
+    rank: int = 0
+    topic: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.source} rank {self.rank}" + (f" topic {self.topic}" if self.topic else "")
+
+
+class Batch(msgspec.Struct, frozen=True):
+    """The next batch of a stream. Batches come in order and once. Heartbeats are left out."""
+
+    stream: StreamId
+    seq: int
+    batch: KVEventBatch
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    """The whole cache as of batch `seq`. It replaces all that was known of the stream.
+
+    It stands in for batches that were missed. Its events describe a state, not new work.
+    """
+
+    stream: StreamId
+    seq: int
+    batches: list[KVEventBatch]
+
+
+class Gap(msgspec.Struct, frozen=True):
+    """Batches are lost for good, so any block that was known may be gone.
+
+    `missed` is how many, or None if that is unknown.
+    """
+
+    stream: StreamId
+    missed: int | None
+    reason: str
+
+
+class Restarted(msgspec.Struct, frozen=True):
+    """A new engine process took over the stream, with an empty cache."""
+
+    stream: StreamId
+
+
+class Stale(msgspec.Struct, frozen=True):
+    """The stream is behind, or may be, until its next `Synced`."""
+
+    stream: StreamId
+    reason: str
+
+
+class Synced(msgspec.Struct, frozen=True):
+    """The stream has caught up with its engine. A new stream is stale until its first one."""
+
+    stream: StreamId
+
+
+class Trouble(msgspec.Struct, frozen=True):
+    """A source gives nothing, or gives what cannot be used. `reason` names the likely cause."""
+
+    source: str
+    reason: str
+
+
+Notice = Gap | Restarted | Stale | Synced | Trouble
+Update = Batch | Snapshot | Notice
