@@ -1,6 +1,7 @@
 """Events as lines for a terminal. Text from the wire is untrusted, and token ids are private."""
 
 from .schema import BlockRemoved, BlockStored, Event
+from .updates import Gap, Notice, Restarted, Snapshot, Stale, Synced, Trouble
 
 
 def printable(text: str) -> str:
@@ -32,3 +33,20 @@ def describe(event: Event) -> str:
     if event.load_seconds is not None:
         line += f"  loaded in {event.load_seconds * 1000:.1f} ms"
     return printable(line)
+
+
+def describe_notice(update: Notice | Snapshot) -> str:
+    match update:
+        case Trouble():
+            return printable(f"{update.source}: {update.reason}")
+        case Gap():
+            what = f"LOST {update.missed or 'an unknown number of'} batches: {update.reason}"
+        case Restarted():
+            what = "the engine restarted"
+        case Stale():
+            what = f"stale: {update.reason}"
+        case Synced():
+            what = "in step"
+        case Snapshot():
+            what = f"took a snapshot as of batch {update.seq}, in place of missed batches"
+    return printable(f"{update.stream}: {what}")

@@ -1,5 +1,6 @@
 """The KV cache events as a subscriber sees them. Imports neither vLLM nor torch."""
 
+from collections.abc import Callable
 from enum import StrEnum
 from typing import Any
 
@@ -137,11 +138,27 @@ def decode(payload: bytes | bytearray | memoryview) -> KVEventBatch:
     Raises:
         DecodeError: the payload is truncated, mistyped, too deeply nested or too large.
     """
+    return _decode(payload, _decode_batch)
+
+
+def _decode_without_tokens(payload: bytes) -> KVEventBatch:
+    """`decode`, with each store's `token_ids` left empty. Most of a payload is tokens."""
+    batch = _decode(payload, _decode_lean_batch)
+    if not isinstance(batch, _LeanBatch):  # it took the slow path
+        for event in batch.events:
+            if isinstance(event, BlockStored):
+                event.token_ids, event.lookahead_token_ids = [], None
+    return batch
+
+
+def _decode(
+    payload: bytes | bytearray | memoryview, fast_path: Callable[[Any], KVEventBatch]
+) -> KVEventBatch:
     if len(payload) > MAX_PAYLOAD_BYTES:
         raise DecodeError(f"payload of {len(payload)} bytes is over the {MAX_PAYLOAD_BYTES} limit")
     try:
         try:
-            batch = _decode_batch(payload)
+            batch = fast_path(payload)
         except msgspec.ValidationError:
             return _decode_event_by_event(payload)
         _check_event_count(len(batch.events))
@@ -154,6 +171,16 @@ def decode(payload: bytes | bytearray | memoryview) -> KVEventBatch:
         raise DecodeError("payload holds text that is not UTF-8") from None
     except (msgspec.DecodeError, OverflowError, TypeError, ValueError) as error:
         raise DecodeError(str(error)) from None
+
+
+class _LeanStored(BlockStored, tag="BlockStored", kw_only=True):
+    # Under other names, the wire's keys are unknown ones, which msgspec skips.
+    token_ids: list[int] = msgspec.field(name="-", default_factory=list)
+    lookahead_token_ids: list[list[int]] | None = msgspec.field(name="--", default=None)
+
+
+class _LeanBatch(KVEventBatch):
+    events: list[_LeanStored | BlockRemoved | AllBlocksCleared]  # type: ignore[assignment]
 
 
 class _RawBatch(msgspec.Struct, array_like=True):
@@ -177,6 +204,7 @@ def _array_decoder(event: type[Event], num_fields: int) -> "msgpack.Decoder[Any]
 
 
 _decode_batch = msgpack.Decoder(KVEventBatch).decode
+_decode_lean_batch = msgpack.Decoder(_LeanBatch).decode
 _decode_event = msgpack.Decoder(Event).decode
 
 # Arrays were last sent by vLLM 0.23. Positions past the fields of that release are unknown.

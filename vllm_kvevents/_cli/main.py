@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from .._errors import UserError
-from . import demo, sandbox
+from . import demo, sandbox, tail
 
-_COMMANDS = {"demo": demo, "sandbox": sandbox}
+_COMMANDS = {"demo": demo, "sandbox": sandbox, "tail": tail}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,116 @@
+"""Print events as they arrive, and say why if none do."""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from .._text import describe, describe_notice, printable
+from ..schema import BlockStored, Event, Origin
+from ..updates import Batch, Snapshot, StreamId, Trouble, Update
+from .sources import add_source_arguments, open_subscriber
+
+_QUIET_SECONDS = 8
+_PRIVATE_FIELDS = ("token_ids", "lookahead_token_ids", "extra_keys")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON Lines, notices included")
+    parser.add_argument(
+        "--origin",
+        action="append",
+        type=str.upper,
+        choices=[origin.value for origin in Origin],
+        help="print only stores of this origin (repeatable)",
+    )
+    parser.add_argument("--request", metavar="ID", help="print only stores whose id contains this")
+    parser.add_argument(
+        "--tokens", action="store_true", help="with --json, add token ids: they are users' prompts"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    unlabelled: set[StreamId] = set()
+    for update in _updates(args):
+        if not isinstance(update, Batch):
+            _note(describe_notice(update))
+            if args.json:
+                print(json.dumps(_notice_fields(update)), flush=True)
+            continue
+        if update.stream not in unlabelled and any(map(_lacks_origin, update.batch.events)):
+            unlabelled.add(update.stream)
+            _note(
+                f"{update.stream}: stores carry no origin, so the plugin is not loaded there. "
+                "Is it installed beside vLLM, and does VLLM_PLUGINS, if set, list `kvevents`?"
+            )
+        for event in update.batch.events:
+            if _wanted(event, args):
+                print(_json_line(update, event, args.tokens) if args.json else _line(update, event))
+        sys.stdout.flush()
+    return 0
+
+
+def _updates(args: argparse.Namespace) -> Iterator[Update]:
+    with open_subscriber(args, tokens=args.tokens) as subscriber:
+        deadline = time.monotonic() + _QUIET_SECONDS
+        while (update := subscriber.receive(deadline - time.monotonic())) is not None:
+            yield update
+            if isinstance(update, Batch | Trouble):
+                break
+        else:
+            _note("connected, but no event yet: the engine is idle, or its prefix caching is off")
+        yield from subscriber
+
+
+def _note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def _lacks_origin(event: Event) -> bool:
+    # A connector's own stores never have one.
+    return isinstance(event, BlockStored) and event.origin is None and event.medium in (None, "GPU")
+
+
+def _wanted(event: Event, args: argparse.Namespace) -> bool:
+    if not isinstance(event, BlockStored):
+        return not (args.origin or args.request)
+    return (not args.origin or event.origin in args.origin) and (
+        not args.request or args.request in (event.request_id or "")
+    )
+
+
+def _line(update: Batch, event: Event) -> str:
+    try:
+        clock = datetime.fromtimestamp(update.batch.ts).time().isoformat("milliseconds")
+    except (OverflowError, OSError, ValueError):
+        clock = str(update.batch.ts)
+    return f"{clock}  {printable(str(update.stream))}  {describe(event)}"
+
+
+def _json_line(update: Batch, event: Event, tokens: bool) -> str:
+    fields = {
+        name: value
+        for name, value in msgspec.structs.asdict(event).items()
+        if value is not None and (tokens or name not in _PRIVATE_FIELDS)
+    }
+    head = {"type": event.__struct_config__.tag, **update.stream._asdict(), "seq": update.seq}
+    # ASCII only, so that no control character reaches a terminal.
+    return json.dumps({**head, "ts": update.batch.ts, **fields}, default=_as_text)
+
+
+def _as_text(value: object) -> str:
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def _notice_fields(update: Update) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(update)
+    if isinstance(update, Snapshot):
+        del fields["batches"]
+    stream = fields.pop("stream")._asdict() if "stream" in fields else {}
+    return {"type": type(update).__name__, **stream, **fields}

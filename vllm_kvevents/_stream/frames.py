@@ -1,0 +1,29 @@
+"""The frames and addresses of the live, replay and snapshot sockets."""
+
+END_OF_REPLAY = b"\xff" * 8
+SNAPSHOT_REQUEST = b"snapshot"
+SNAPSHOT_UNAVAILABLE = -2
+PUBLISHER_ID_BYTES = 16
+
+
+def pack_seq(seq: int) -> bytes:
+    return seq.to_bytes(8, signed=True)
+
+
+def unpack_seq(frame: bytes) -> int | None:
+    return int.from_bytes(frame, signed=True) if len(frame) == 8 else None
+
+
+def publisher_binds(endpoint: str) -> bool:
+    """vLLM's rule: bind a wildcard or a local endpoint, and connect to anything else."""
+    return "*" in endpoint or "::" in endpoint or endpoint.startswith(("ipc://", "inproc://"))
+
+
+def for_rank(endpoint: str, rank: int) -> str:
+    """A rank's endpoint. As in vLLM, rank n adds n to a port other than 0."""
+    if rank == 0:
+        return endpoint
+    if not endpoint.startswith("tcp://"):
+        return f"{endpoint}_dp{rank}"
+    address, _, port = endpoint.rpartition(":")
+    return f"{address}:{int(port) + rank}" if port.isdigit() and int(port) else endpoint

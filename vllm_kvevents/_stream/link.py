@@ -1,0 +1,294 @@
+"""The sockets of one endpoint, feeding the trackers of the streams on it. Nothing here blocks."""
+
+import contextlib
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import zmq
+
+from ..schema import MAX_PAYLOAD_BYTES, DecodeError, KVEventBatch
+from ..updates import StreamId, Trouble, Update
+from . import frames
+from .protocol import Message, Request, Tracker
+from .source import Source
+
+Socket: TypeAlias = "zmq.Socket[bytes]"
+
+MAX_STREAMS = 1024
+_MAX_TOPIC_BYTES = 1024
+# A busy link hands over after this much, so that it cannot hold up the others.
+_TURN_MESSAGES = 64
+_TURN_BYTES = 4 << 20
+_CONNECTION_EVENTS = zmq.Event.HANDSHAKE_SUCCEEDED | zmq.Event.DISCONNECTED
+
+
+@dataclass
+class Shared:
+    """What all the links of one subscriber have in common."""
+
+    context: "zmq.Context[Socket]"
+    emit: Callable[[Update], None]
+    decode: Callable[[bytes], KVEventBatch]
+    timeout: float
+    discarded: Counter[str]
+
+
+class Link:
+    def __init__(
+        self, name: str, source: Source, shared: Shared, now: float, stream: StreamId | None = None
+    ) -> None:
+        self.connected = False
+        self._name, self._shared = name, shared
+        self._reported: set[str] = set()
+        self._asking: Socket | None = None
+        self._request: Request | None = None
+        self._reusable_endpoint: str | None = None
+        self._opened_at = now
+        self._open(source)
+        # A replay or snapshot endpoint serves one engine. Without one, many engines may share
+        # the link, and each rank and topic gets a tracker.
+        self._only: Tracker | None = None
+        self._trackers: dict[tuple[int, str], Tracker] = {}
+        if stream is not None or source.replay or source.snapshot:
+            self._only = self._trackers[0, ""] = self._new_tracker(now, stream)
+
+    def sockets(self) -> list[Socket]:
+        return [self._live, self._monitor, *([self._asking] if self._asking else [])]
+
+    def move(self, source: Source, now: float) -> None:
+        """Go on with the same stream at other endpoints."""
+        self.close()
+        self._open(source)
+        self._opened_at, self.connected = now, False
+        self._reported.clear()
+        for tracker in self._trackers.values():
+            tracker.has_replay = source.replay is not None
+            tracker.has_snapshot = self._snapshot_endpoint is not None
+            tracker.request = None
+            tracker.disconnected(now)
+
+    def close(self) -> None:
+        self._close_asking()
+        if not self._live.closed:
+            self._live.disable_monitor()
+        self._monitor.close()
+        self._live.close()
+
+    def pump(self, ready: set[Socket], now: float) -> None:
+        """Take one turn's worth of what has arrived, and send what the tracker asks for."""
+        if self._asking in ready:
+            self._read_replies(now)
+        arrived = list(_receive(self._live)) if self._live in ready else []
+        # Read after the messages and acted on before them: if any of them came over a new
+        # connection, the end of the old one is known by now.
+        if arrived or self._monitor in ready:
+            self._read_monitor(now)
+        for message in arrived:
+            self._on_live(message, now)
+        for tracker in self._trackers.values():
+            tracker.tick(now)
+        if now - self._opened_at > self._shared.timeout and not self.connected:
+            self._on_no_connection(now)
+        if self._only is not None and self._only.request is not self._request:
+            self._send(self._only.request)
+
+    def _new_tracker(self, now: float, stream: StreamId | None = None) -> Tracker:
+        return Tracker(
+            self._name,
+            self._shared.emit,
+            now,
+            timeout=self._shared.timeout,
+            has_replay=self.source.replay is not None,
+            has_snapshot=self._snapshot_endpoint is not None,
+            stream=stream,
+        )
+
+    @property
+    def _snapshot_endpoint(self) -> str | None:
+        # vLLM's discovery has no field for it, so our engines answer on the replay socket too.
+        return self.source.snapshot or self.source.replay
+
+    def _socket(self, kind: int, endpoint: str, *, bind: bool = False) -> Socket:
+        socket = self._shared.context.socket(kind)
+        socket.linger = 0
+        socket.maxmsgsize = MAX_PAYLOAD_BYTES
+        socket.ipv6 = "[" in endpoint
+        # A host that vanishes sends no FIN.
+        socket.tcp_keepalive, socket.tcp_keepalive_cnt = 1, 3
+        socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = 5
+        if kind == zmq.SUB:
+            socket.subscribe(b"")  # filtered here, so that a wrong topic can be named
+            self._monitor = socket.get_monitor_socket(_CONNECTION_EVENTS)
+        try:
+            (socket.bind if bind else socket.connect)(endpoint)
+        except zmq.ZMQError as error:
+            if kind == zmq.SUB:
+                self._monitor.close()
+            socket.close()
+            verb = "bind" if bind else "connect to"
+            raise OSError(f"cannot {verb} {endpoint}: {zmq.strerror(error.errno or 0)}") from None
+        return socket
+
+    def _open(self, source: Source) -> None:
+        for endpoint in filter(None, (source.replay, source.snapshot)):
+            self._socket(zmq.DEALER, endpoint).close()  # refuse a bad one now
+        self._live = self._socket(zmq.SUB, source.address, bind=source.bind)
+        self.source = source
+        self.connected = source.address.startswith("inproc://")  # which has no such events
+
+    # The live socket
+
+    def _read_monitor(self, now: float) -> None:
+        for event, _address in _receive(self._monitor):
+            self.connected = event[:2] != zmq.Event.DISCONNECTED.to_bytes(2, sys.byteorder)
+            self._opened_at = now
+            if self.connected:
+                self._reported.discard("connection")
+            else:
+                for tracker in self._trackers.values():
+                    tracker.disconnected(now)
+
+    def _on_no_connection(self, now: float) -> None:
+        address = self.source.address
+        self._opened_at = now
+        if self.source.bind:
+            if not any(tracker.stream for tracker in self._trackers.values()):
+                self._report(
+                    "connection",
+                    f"no engine has connected to {address}. Are KV cache events on? "
+                    "If the engine's endpoint has a * it binds, and this side must not",
+                )
+            return
+        self._report(
+            "connection",
+            f"nothing listens at {address}. Is the engine up, with KV cache events on? "
+            "If its endpoint has no * it connects, and this side must bind",
+        )
+        # ZMQ does not reconnect after a protocol error, such as an oversized message.
+        self._live.disconnect(address)
+        self._live.connect(address)
+
+    def _on_live(self, parts: list[bytes], now: float) -> None:
+        seq = frames.unpack_seq(parts[1]) if len(parts) == 3 else None
+        if seq is None or seq < 0 or len(parts[0]) > _MAX_TOPIC_BYTES:
+            return self._discard("stray", "a message is not (topic, sequence number, payload)")
+        topic = parts[0].decode(errors="backslashreplace")
+        if not topic.startswith(self.source.topic):
+            wanted = self.source.topic
+            return self._discard("other topic", f"wrong topic? {topic!r} is not {wanted!r}")
+        message = self._decode(seq, parts[2], topic, now, replayed=False)
+        if message is not None and (tracker := self._tracker_for(message, now)) is not None:
+            tracker.live(message, now)
+
+    def _tracker_for(self, message: Message, now: float) -> Tracker | None:
+        rank = message.batch.data_parallel_rank
+        if (only := self._only) is not None:
+            if only.stream is None or rank in (None, only.stream.rank):
+                return only
+            self._discard("stray", f"batches of rank {rank} arrive among those of {only.stream}")
+            return None
+        key = rank or 0, message.topic
+        if key not in self._trackers:
+            if len(self._trackers) >= MAX_STREAMS:
+                self._discard("too many streams", f"over {MAX_STREAMS} streams share the endpoint")
+                return None
+            self._trackers[key] = self._new_tracker(now)
+        return self._trackers[key]
+
+    def _decode(
+        self, seq: int, payload: bytes, topic: str, now: float, *, replayed: bool
+    ) -> Message | None:
+        checksum = zlib.crc32(payload)
+        try:
+            return Message(seq, self._shared.decode(payload), checksum, len(payload), topic)
+        except DecodeError as error:
+            self._discard("undecodable", f"a batch cannot be decoded: {error}")
+            for (_, its_topic), tracker in self._trackers.items():
+                if tracker is self._only or its_topic == topic:
+                    tracker.unreadable(seq, checksum, str(error), now, replayed=replayed)
+            return None
+
+    # The replay and snapshot sockets
+
+    def _send(self, request: Request | None) -> None:
+        is_snapshot = request is not None and request.start is None
+        endpoint = self._snapshot_endpoint if is_snapshot else self.source.replay
+        # Replies carry no request id, so a socket with some still to come is never used again.
+        if endpoint != self._reusable_endpoint:
+            self._close_asking()
+        self._request = request
+        if request is not None and endpoint is not None:
+            self._asking = self._asking or self._socket(zmq.DEALER, endpoint)
+            self._reusable_endpoint = None
+            body = frames.SNAPSHOT_REQUEST if is_snapshot else frames.pack_seq(request.start or 0)
+            # ZMQ refuses only if the endpoint has broken its protocol. The request then times out.
+            with contextlib.suppress(zmq.Again):
+                self._asking.send_multipart((b"", body), zmq.DONTWAIT)
+
+    def _close_asking(self) -> None:
+        if self._asking is not None:
+            self._asking.close()
+        self._asking = self._request = self._reusable_endpoint = None
+
+    def _read_replies(self, now: float) -> None:
+        tracker, request = self._only, self._request
+        assert tracker is not None and self._asking is not None
+        for _delimiter, *parts in _receive(self._asking):
+            if request is None or tracker.request is not request:
+                return
+            if request.start is None:
+                self._on_snapshot(tracker, parts, now)
+            else:
+                self._on_replayed(tracker, parts, now)
+
+    def _on_replayed(self, tracker: Tracker, parts: list[bytes], now: float) -> None:
+        # Before vLLM 0.26, and in SGLang, a reply has no topic frame.
+        seq = frames.unpack_seq(parts[-2]) if len(parts) in (2, 3) else None
+        if seq is None or seq < -1:
+            return self._discard("stray", "a replay reply has the wrong frames")
+        if seq == -1:
+            self._reusable_endpoint = self.source.replay
+            return tracker.replay_ended(now)
+        topic = parts[0].decode(errors="backslashreplace") if len(parts) == 3 else self.source.topic
+        if not topic.startswith(self.source.topic):
+            wanted = self.source.topic
+            return self._discard("other topic", f"wrong topic? {topic!r} is not {wanted!r}")
+        message = self._decode(seq, parts[-1], topic, now, replayed=True)
+        if message is not None and self._tracker_for(message, now) is tracker:
+            tracker.replayed(message, now)
+
+    def _on_snapshot(self, tracker: Tracker, parts: list[bytes], now: float) -> None:
+        seq = frames.unpack_seq(parts[0]) if len(parts) >= 2 else None
+        if seq is None or seq < -1 or len(parts[1]) != frames.PUBLISHER_ID_BYTES:
+            return tracker.snapshot_refused(now)
+        try:
+            batches = [self._shared.decode(payload) for payload in parts[2:]]
+        except DecodeError as error:
+            self._discard("undecodable", f"a snapshot cannot be decoded: {error}")
+            return tracker.snapshot_refused(now)
+        tracker.snapshot(seq, parts[1], batches, now)
+
+    def _discard(self, kind: str, reason: str) -> None:
+        self._shared.discarded[kind] += 1
+        self._report(kind, reason)
+
+    def _report(self, kind: str, reason: str) -> None:
+        if kind not in self._reported:
+            self._reported.add(kind)
+            self._shared.emit(Trouble(self._name, reason))
+
+
+def _receive(socket: Socket) -> Iterator[list[bytes]]:
+    size = 0
+    for _ in range(_TURN_MESSAGES):
+        try:
+            parts = socket.recv_multipart(zmq.DONTWAIT)
+        except zmq.Again:
+            return
+        yield parts
+        if (size := size + len(parts[-1])) > _TURN_BYTES:
+            return

@@ -1,0 +1,65 @@
+"""Keeps a link to each rank of a server, through restarts that move its endpoints."""
+
+import threading
+from concurrent.futures import Future
+
+from ..updates import Gap, Stale, StreamId, Trouble
+from .link import Link, Shared
+from .source import DiscoveryError, Source, discover
+
+# In timeouts. A connected server is still asked now and then, since ranks can be added.
+_WHILE_BROKEN = 0.2
+_WHILE_CONNECTED = 6
+
+
+class ServerWatch:
+    def __init__(self, server: Source, shared: Shared) -> None:
+        self.links: dict[StreamId, Link] = {}
+        self._server, self._shared = server, shared
+        self._lookup: Future[dict[int, Source]] | None = None
+        self._looked_at = float("-inf")
+        self._last_trouble: str | None = None
+
+    def pump(self, now: float) -> None:
+        if self._lookup is None:
+            whole = self.links and all(link.connected for link in self.links.values())
+            wait = _WHILE_CONNECTED if whole and not self._last_trouble else _WHILE_BROKEN
+            if now - self._looked_at >= wait * self._shared.timeout:
+                self._lookup = Future()
+                # Not an executor, whose threads would hold up the interpreter's exit.
+                threading.Thread(target=self._look, args=(self._lookup,), daemon=True).start()
+        elif self._lookup.done():
+            lookup, self._lookup, self._looked_at = self._lookup, None, now
+            try:
+                self._follow(lookup.result(), now)
+                self._last_trouble = None
+            except (DiscoveryError, OSError) as error:
+                if str(error) != self._last_trouble:
+                    self._last_trouble = str(error)
+                    self._shared.emit(Trouble(self._server.address, str(error)))
+
+    def _look(self, lookup: Future[dict[int, Source]]) -> None:
+        try:
+            lookup.set_result(discover(self._server, self._shared.timeout))
+        except Exception as error:
+            lookup.set_exception(error)
+
+    def _follow(self, ranks: dict[int, Source], now: float) -> None:
+        name = self._server.address
+        wanted = {StreamId(name, rank, source.topic): source for rank, source in ranks.items()}
+        for stream in self.links.keys() - wanted.keys():
+            self._drop(stream, "the server no longer has this rank")
+        for stream, source in wanted.items():
+            if (link := self.links.get(stream)) is None:
+                self.links[stream] = Link(name, source, self._shared, now, stream)
+            elif link.source != source:
+                try:
+                    link.move(source, now)
+                except OSError as error:
+                    self._drop(stream, str(error))
+                    raise
+
+    def _drop(self, stream: StreamId, reason: str) -> None:
+        self.links.pop(stream).close()
+        self._shared.emit(Stale(stream, reason))
+        self._shared.emit(Gap(stream, None, reason))
