@@ -11,6 +11,7 @@ from vllm.v1.request import Request
 from ..block_pool_ext import OriginBlockPool
 from . import request_notes, vllm_internals
 from .settings import Settings, decline, events_enabled, logger, read_settings, settings_given
+from .snapshot_publisher import serve_snapshots
 
 
 class _OriginHostPool(OriginBlockPool, vllm_internals.SharedEventQueueBlockPool):
@@ -50,6 +51,8 @@ def attach(scheduler: Any) -> None:
     vllm_internals.observe_loads(
         scheduler, ready=request_notes.note_load_ready, caching=request_notes.note_load_result
     )
+    if settings.snapshot_endpoint is not None:
+        serve_snapshots(scheduler, settings.snapshot_endpoint)
     logger.info("kvevents is active: KV cache events carry their origin (%s).", settings)
 
 

@@ -1,13 +1,15 @@
 """The `kvevents` section of vLLM's `--additional-config`."""
 
 import logging
+import re
 from dataclasses import dataclass, fields
 from typing import Any
 
 # vLLM configures only the loggers under its own name.
 logger = logging.getLogger("vllm.kvevents")
 
-_VALID = 'report_reuse ("requested" or "all")'
+_VALID = 'report_reuse ("requested" or "all"), snapshot_endpoint (such as "tcp://*:5757")'
+_ENDPOINT = re.compile(r"tcp://.+:\d{1,5}|(ipc|inproc)://.+")
 
 
 class StartupError(ValueError):
@@ -17,6 +19,7 @@ class StartupError(ValueError):
 @dataclass(frozen=True)
 class Settings:
     report_reuse: str = "requested"
+    snapshot_endpoint: str | None = None
 
     def __str__(self) -> str:
         return ", ".join(f"{field.name}={getattr(self, field.name)}" for field in fields(self))
@@ -44,6 +47,11 @@ def read_settings(vllm_config: Any) -> Settings:
     settings = Settings(**given)
     if settings.report_reuse not in ("requested", "all"):
         raise _invalid(f"report_reuse cannot be {settings.report_reuse!r}")
+    if (endpoint := settings.snapshot_endpoint) is not None:
+        if not isinstance(endpoint, str) or not _ENDPOINT.fullmatch(endpoint):
+            raise _invalid(f"snapshot_endpoint {endpoint!r} is not a ZMQ endpoint")
+        if events_enabled(vllm_config) and vllm_config.kv_events_config.publisher != "zmq":
+            raise _invalid('snapshot_endpoint needs the "zmq" publisher')
     return settings
 
 

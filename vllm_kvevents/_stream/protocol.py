@@ -105,10 +105,13 @@ class Tracker:
     def disconnected(self, now: float) -> None:
         """The live connection broke. Call this before any message of the next connection."""
         self._reconnecting = self._next > 0
-        self._replay_down = False
+        self._replay_down, self._snapshot_at = False, now
         self._mark_stale("the connection broke")
-        if self.has_replay and self._publisher_id is None:
+        # A request that was under way has probably gone with it.
+        if self.has_replay and (self._publisher_id is None or self._blocked):
             self._ask_replay(now, "the connection broke")
+        elif self._blocked:
+            self._ask_snapshot(now)
 
     def replayed(self, message: Message, now: float) -> None:
         if not (request := self._note_reply(now)):
@@ -175,7 +178,7 @@ class Tracker:
         waited = now - self.request.sent_at if self.request else 0
         self.request = None
         # Live batches wait for each try, so a socket that never answers is tried rarely.
-        self._snapshot_at = now + max(self._timeout / _PROBES_PER_TIMEOUT, 4 * waited)
+        self._snapshot_at = now + max(self._timeout / _PROBES_PER_TIMEOUT, 2 * waited)
         if self._can_replay:
             return self._ask_replay(now, "no snapshot could be had")
         self._release(now)
