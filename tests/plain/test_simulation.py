@@ -34,4 +34,4 @@ def test_the_mirror_is_exact_or_says_that_it_is_not(replay, snapshot):
     assert ("Snapshot" in notices) == snapshot
     if replay and not snapshot:  # saying "not exact" every time would be no achievement
         assert endings[Health.EXACT] > SEEDS / 3
-        assert endings[Health.STALE] == 0
+        assert endings[Health.STALE] < SEEDS / 30

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.helpers import Process, complete, endpoint, flags, listen, serve, tokens
+from tests.server.helpers import Process, complete, flags, listen, serve, tokens
 from vllm_kvevents._sandbox.server import OFFLOAD_CONNECTOR
 
 ROOT = Path(__file__).parents[2]
@@ -12,13 +12,13 @@ ALL = {"report_reuse": "all"}
 
 
 def test_a_spawned_engine_reports_its_hits_and_the_example_prints_every_origin():
-    words = flags(settings=ALL, connector=OFFLOAD_CONNECTOR, blocks=33)
+    words = flags(settings=ALL, connector=OFFLOAD_CONNECTOR, blocks=33, replay_endpoint="tcp://*:0")
     example = [sys.executable, ROOT / "examples/kv_events_subscriber.py"]
     with (
         serve(words, env={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}) as server,
-        Process([*example, endpoint(server)]) as subscriber,
+        Process([*example, server.url]) as subscriber,
     ):
-        subscriber.expect("listening")
+        subscriber.expect("Synced")
         with listen(server) as stores:
             for prompt in (range(100), range(150), range(1000, 1500), range(200)):
                 complete(server, prompt, request_id="\x1b[2J")

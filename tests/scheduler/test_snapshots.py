@@ -1,0 +1,152 @@
+"""The engine's publisher with `snapshot_endpoint` set."""
+
+import itertools
+import threading
+from collections import Counter
+
+import pytest
+import zmq
+from msgspec import msgpack
+from vllm.distributed.kv_events import KVEventBatch, ZmqEventPublisher
+
+from tests.harness.connectors import OFFLOAD_CONNECTORS, connector
+from tests.harness.groups import full, hisparse, mamba, sliding
+from tests.harness.laws import Twins
+from tests.harness.workload import Workload
+from vllm_kvevents.schema import BlockStored, decode
+
+_addresses = (f"inproc://snapshots{number}" for number in itertools.count())
+
+
+@pytest.fixture
+def address():
+    return next(_addresses)
+
+
+def connect(kind, address):
+    socket = zmq.Context.instance().socket(kind)
+    socket.rcvtimeo, socket.linger = 20_000, 0
+    socket.connect(address)
+    return socket
+
+
+def ask(address):
+    with connect(zmq.REQ, address) as socket:
+        socket.send(b"snapshot")
+        seq, publisher_id, *payloads = socket.recv_multipart()
+    for payload in payloads:
+        assert len(msgpack.decode(payload, type=KVEventBatch).events) > 0
+    events = [event for payload in payloads for event in decode(payload).events]
+    return int.from_bytes(seq, signed=True), publisher_id, events
+
+
+def count(events):
+    copies = Counter()
+    for event in events:
+        keys = [(event.medium, event.group_idx, block_hash) for block_hash in event.block_hashes]
+        (copies.update if isinstance(event, BlockStored) else copies.subtract)(keys)
+        assert all(copies[key] >= 0 for key in keys)
+    return +copies
+
+
+def test_unset_the_stock_publisher_runs(start):
+    assert type(start([full(4)]).scheduler.kv_event_publisher) is ZmqEventPublisher
+
+
+def test_the_frames(start, address):
+    engine = start([full(4)], settings={"snapshot_endpoint": address}, publisher={"topic": "kv"})
+    config = engine.scheduler.get_kv_event_publisher_config()
+    with connect(zmq.SUB, config.endpoint) as live, connect(zmq.DEALER, address) as replay:
+        live.subscribe(b"")
+        seq, publisher_id, events = ask(address)
+        assert (seq >= -1, len(publisher_id), events) == (True, 16, [])
+
+        topic, heartbeat_seq, heartbeat = live.recv_multipart()
+        assert (topic, msgpack.decode(heartbeat)[1:]) == (b"kv", [[], 0, publisher_id])
+        replay.send_multipart([b"", heartbeat_seq])
+        assert replay.recv_multipart() == [b"", b"kv", heartbeat_seq, heartbeat]
+        while (reply := replay.recv_multipart())[3]:
+            pass
+        assert reply == [b"", b"", b"\xff" * 8, b""]
+    assert config.replay_endpoint == address
+    assert ask(address)[0] >= int.from_bytes(heartbeat_seq)
+
+
+LAYOUTS = {
+    "full": dict(groups=[full(4)], blocks=24),
+    "sliding": dict(groups=[full(4), sliding(4, 8)], blocks=40),
+    "partial entries": dict(groups=[full(8), mamba(8)], hash_size=2, blocks=24),
+    "hisparse": dict(
+        groups=hisparse(4), connector=connector("HiSparseConnector"), host_blocks=40, blocks=48
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_snapshot_is_exact_with_reuse_reports_on(start, address, layout):
+    options = dict(LAYOUTS[layout], seqs=4, max_len=128)
+    ours = start(**options, settings={"snapshot_endpoint": address, "report_reuse": "all"})
+    twins = Twins(ours, start(**options, stock=True), report_all=True)
+    workload = Workload(twins, seed=1)
+    for _ in range(4):
+        workload.run(steps=150)
+        _, _, events = ask(address)
+        assert count(events) == ours.resident()
+        known = {None}
+        for event in events:
+            if isinstance(event, BlockStored):
+                assert len(event.token_ids) == len(event.block_hashes) * event.block_size
+                assert event.parent_block_hash in known, "parents come first"
+                known.update(event.block_hashes)
+    assert twins.seen["REUSED"] and twins.seen["REMOVED"]
+
+
+def test_an_offloaded_block_keeps_its_tokens_after_the_gpu_drops_it(start, address):
+    offload = OFFLOAD_CONNECTORS["OffloadingConnector"]
+    engine = start([full(4)], blocks=5, connector=offload, settings={"snapshot_endpoint": address})
+    request = engine.add(range(9), outputs=3)
+    engine.drain()
+    engine.run(range(100, 116))
+    _, _, events = ask(address)
+    first = engine.hash_at(request, 4)
+    assert [medium for medium, _, block_hash in count(events) if block_hash == first] == ["CPU"]
+    assert (events[0].block_hashes[0], events[0].token_ids[:4]) == (first, [0, 1, 2, 3])
+
+
+def test_publishing_goes_on_while_a_snapshot_is_being_built(start, address):
+    engine = start(
+        [full(4)], settings={"snapshot_endpoint": address}, publisher={"max_queue_size": 1}
+    )
+    ledger = engine.scheduler.kv_event_publisher._publisher.ledger
+    building, finish = threading.Event(), threading.Event()
+
+    class Slow:
+        def snapshot(self):
+            building.set()
+            finish.wait(60)
+            return []
+
+    ledger.copy = Slow
+    with connect(zmq.REQ, address) as client:
+        client.send(b"snapshot")
+        assert building.wait(20)
+        assert len(engine.run(range(5), outputs=40)) == 11
+        assert not client.poll(0)
+        finish.set()
+        assert len(client.recv_multipart()) == 2
+
+
+def test_after_a_batch_that_cannot_be_encoded_there_is_no_snapshot(start, address):
+    engine = start([full(4)], settings={"snapshot_endpoint": address}, listen=False)
+    publisher = engine.scheduler.kv_event_publisher
+    publisher.publish(KVEventBatch(0.0, [object()]))
+    publisher._event_queue.join()
+    assert ask(address)[0] == -2
+
+
+def test_a_taken_or_malformed_address_stops_start_up(start, address):
+    start([full(4)], settings={"snapshot_endpoint": address})
+    with pytest.raises(ValueError, match=f"cannot bind {address}: Address already in use"):
+        start([full(4)], settings={"snapshot_endpoint": address})
+    with pytest.raises(ValueError, match="snapshot_endpoint 5757 is not a ZMQ endpoint"):
+        start([full(4)], settings={"snapshot_endpoint": 5757})

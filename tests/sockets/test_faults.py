@@ -1,0 +1,171 @@
+"""Each fault, over real sockets, with vLLM's own publisher and with ours."""
+
+import time
+
+import pytest
+from msgspec import msgpack
+
+from tests.sockets.network import Follower, Proxy, Publisher, loopback
+from vllm_kvevents import Health, Source, Subscriber
+from vllm_kvevents.updates import Gap, Restarted, Snapshot, Stale, Trouble
+
+
+@pytest.fixture
+def proxy(use):
+    return use(Proxy())
+
+
+@pytest.fixture
+def follow(use, proxy):
+    def follow(publisher):
+        source = Source(proxy.downstream, replay=publisher.replay, snapshot=publisher.snapshot)
+        follower = Follower(use(Subscriber(source, timeout=2)))
+        follower.until(proxy.subscribed.is_set)
+        return follower
+
+    return follow
+
+
+@pytest.fixture
+def engine(use, proxy):
+    def engine(**options):
+        publisher = use(Publisher(proxy.upstream, **options))
+        time.sleep(0.05)
+        return publisher
+
+    return engine
+
+
+def unheard(proxy, publisher, hashes):
+    proxy.set_open(False)
+    publisher.store(hashes)
+    proxy.set_open(True)
+
+
+both = pytest.mark.parametrize("snapshots", [False, True], ids=["stock", "ours"])
+
+
+@both
+def test_a_late_start_a_gap_and_a_lost_last_batch(engine, follow, proxy, snapshots):
+    publisher = engine(snapshots=snapshots)
+    publisher.store(range(50))
+    follower = follow(publisher)
+    follower.until_mirrors(range(50))
+    unheard(proxy, publisher, range(50, 60))
+    publisher.store(range(60, 70))
+    follower.until_mirrors(range(70))
+    unheard(proxy, publisher, [70])
+    follower.until_mirrors(range(71))
+    assert follower.delivered() == list(range(71))
+    assert follower.of(Gap | Restarted | Snapshot | Trouble) == []
+
+
+def test_a_slow_consumer(engine, follow):
+    publisher = engine()
+    follower = follow(publisher)
+    publisher.store(range(4000), tokens=8000)  # more than every queue and TCP buffer holds
+    follower.until_mirrors(range(4000))
+    assert follower.delivered() == list(range(4000))
+    assert follower.of(Gap | Restarted) == []
+
+
+@both
+@pytest.mark.parametrize("missed", [0, 10, 25], ids=["from 0", "up to the old", "past the old"])
+def test_a_restart_that_breaks_no_connection(engine, follow, proxy, missed, snapshots):
+    publisher = engine(snapshots=snapshots)
+    follower = follow(publisher)
+    publisher.store(range(10))
+    follower.until_mirrors(range(10))
+    publisher.restart()
+    proxy.reconnect()
+    unheard(proxy, publisher, range(100, 100 + missed))
+    publisher.store(range(200, 203))
+    follower.until_mirrors(sorted(publisher.held))
+    assert (len(follower.of(Restarted)), follower.of(Gap)) == (1, [])
+
+
+@pytest.mark.parametrize("stores", [0, 30])
+def test_a_restart_on_a_direct_connection(use, tmp_path, stores):
+    publisher = use(Publisher(f"ipc://{tmp_path}/live"))
+    follower = Follower(use(Subscriber(Source(publisher.live, replay=publisher.replay))))
+    publisher.store(range(10))
+    follower.until_mirrors(range(10))
+    publisher.restart()
+    publisher.store(range(100, 100 + stores))
+    follower.until_mirrors(sorted(publisher.held))
+    assert follower.delivered() == [*range(10), *range(100, 100 + stores)]
+    assert (len(follower.of(Restarted)), follower.of(Gap)) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("options", "missed", "kept"),
+    [({"replay": False}, 20, range(25, 26)), ({"buffer_steps": 6}, 15, range(20, 26))],
+)
+def test_what_cannot_be_recovered_is_reported(engine, follow, proxy, options, missed, kept):
+    publisher = engine(**options)
+    follower = follow(publisher)
+    publisher.store(range(5))
+    follower.until_mirrors(range(5))
+    unheard(proxy, publisher, range(5, 25))
+    publisher.store([25])
+    follower.until_mirrors(kept, Health.PARTIAL)
+    assert [gap.missed for gap in follower.of(Gap)] == [missed]
+
+
+@pytest.mark.parametrize("told_of", ["replay", "snapshot"])
+def test_a_snapshot_mends_a_gap_that_replay_cannot(engine, use, proxy, told_of):
+    publisher = engine(snapshots=True, buffer_steps=3)
+    publisher.store(range(20))
+    source = Source(proxy.downstream, **{told_of: getattr(publisher, told_of)})
+    follower = Follower(use(Subscriber(source)))
+    follower.until_mirrors(range(20))
+    unheard(proxy, publisher, range(20, 40))
+    follower.until_mirrors(range(40))
+    assert (len(follower.of(Snapshot)), follower.of(Gap)) == (2, [])
+
+
+def test_without_replay_or_heartbeats_silence_is_stale(engine, follow, proxy):
+    publisher = engine(replay=False)
+    follower = follow(publisher)
+    publisher.store([0])
+    unheard(proxy, publisher, [1])
+    follower.until(lambda: follower.of(Stale))
+    assert "lost last batch" in follower.of(Stale)[0].reason
+
+
+def test_a_dead_replay_endpoint_costs_one_timeout(engine, use, proxy):
+    publisher = engine(replay=False)
+    publisher.store(range(5))
+    follower = Follower(use(Subscriber(Source(proxy.downstream, replay=loopback()), timeout=0.5)))
+    follower.until(proxy.subscribed.is_set)
+    publisher.store(range(5, 8))
+    follower.until(lambda: follower.delivered() == [5, 6, 7])
+    assert [(gap.missed, gap.reason) for gap in follower.of(Gap)] == [
+        (5, "the replay endpoint fails")
+    ]
+
+
+def test_a_batch_that_the_engine_could_not_encode_is_a_gap(engine, follow):
+    publisher = engine()
+    follower = follow(publisher)
+    publisher.store([0])
+    publisher.publish(object())
+    publisher._publisher._event_queue.task_done()  # vLLM skips this when it fails
+    publisher.store([2])
+    follower.until_mirrors([2], Health.PARTIAL)
+    assert [gap.missed for gap in follower.of(Gap)] == [1]
+
+
+def test_stray_and_undecodable_frames_are_counted_and_survived(engine, follow, proxy):
+    publisher = engine()
+    follower = follow(publisher)
+    publisher.store(range(3))
+    proxy.inject(b"noise")
+    proxy.inject(b"", b"short", b"")
+    proxy.inject(b"", (3).to_bytes(8), b"\xc1")
+    proxy.inject(b"", (3).to_bytes(8), msgpack.encode([time.time(), [], 7]))
+    publisher.store(range(3, 6))
+    follower.until_mirrors(range(6))
+    assert follower.subscriber.discarded == {"stray": 3, "undecodable": 1}
+    assert follower.delivered() == list(range(6))
+    assert (len(follower.of(Trouble)), follower.of(Gap | Restarted)) == (2, [])
