@@ -151,6 +151,11 @@ def _decode_without_tokens(payload: bytes) -> KVEventBatch:
     return batch
 
 
+def _decode_with_raw_tokens(payload: bytes) -> KVEventBatch:
+    """`decode` for passing events on: `token_ids` may be left as encoded, and unchecked."""
+    return _decode(payload, _decode_raw_tokens_batch)
+
+
 def _decode(
     payload: bytes | bytearray | memoryview, fast_path: Callable[[Any], KVEventBatch]
 ) -> KVEventBatch:
@@ -183,6 +188,17 @@ class _LeanBatch(KVEventBatch):
     events: list[_LeanStored | BlockRemoved | AllBlocksCleared]  # type: ignore[assignment]
 
 
+class _RawTokensStored(BlockStored, tag="BlockStored"):
+    token_ids: Raw  # type: ignore[assignment]
+
+
+_RawTokensEvent = _RawTokensStored | BlockRemoved | AllBlocksCleared
+
+
+class _RawTokensBatch(KVEventBatch):
+    events: list[_RawTokensEvent]  # type: ignore[assignment]
+
+
 class _RawBatch(msgspec.Struct, array_like=True):
     ts: float
     events: Raw
@@ -205,6 +221,7 @@ def _array_decoder(event: type[Event], num_fields: int) -> "msgpack.Decoder[Any]
 
 _decode_batch = msgpack.Decoder(KVEventBatch).decode
 _decode_lean_batch = msgpack.Decoder(_LeanBatch).decode
+_decode_raw_tokens_batch = msgpack.Decoder(_RawTokensBatch).decode
 _decode_event = msgpack.Decoder(Event).decode
 
 # Arrays were last sent by vLLM 0.23. Positions past the fields of that release are unknown.

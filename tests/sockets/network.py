@@ -18,7 +18,7 @@ def loopback():
 
 
 class Publisher:
-    """vLLM's own publisher, or with `snapshots` ours. Each batch stores the one hash it is given."""
+    """vLLM's own publisher, or with `snapshots` ours. Each batch stores one hash."""
 
     def __init__(self, live, *, replay=True, snapshots=False, rank=0, **config):
         self.live = live

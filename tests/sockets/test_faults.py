@@ -48,7 +48,7 @@ both = pytest.mark.parametrize("snapshots", [False, True], ids=["stock", "ours"]
 @both
 def test_a_late_start_a_gap_and_a_lost_last_batch(engine, follow, proxy, snapshots):
     publisher = engine(snapshots=snapshots)
-    publisher.store(range(50))
+    unheard(proxy, publisher, range(50))
     follower = follow(publisher)
     follower.until_mirrors(range(50))
     unheard(proxy, publisher, range(50, 60))
@@ -115,7 +115,7 @@ def test_what_cannot_be_recovered_is_reported(engine, follow, proxy, options, mi
 @pytest.mark.parametrize("told_of", ["replay", "snapshot"])
 def test_a_snapshot_mends_a_gap_that_replay_cannot(engine, use, proxy, told_of):
     publisher = engine(snapshots=True, buffer_steps=3)
-    publisher.store(range(20))
+    unheard(proxy, publisher, range(20))
     source = Source(proxy.downstream, **{told_of: getattr(publisher, told_of)})
     follower = Follower(use(Subscriber(source)))
     follower.until_mirrors(range(20))
@@ -135,7 +135,7 @@ def test_without_replay_or_heartbeats_silence_is_stale(engine, follow, proxy):
 
 def test_a_dead_replay_endpoint_costs_one_timeout(engine, use, proxy):
     publisher = engine(replay=False)
-    publisher.store(range(5))
+    unheard(proxy, publisher, range(5))
     follower = Follower(use(Subscriber(Source(proxy.downstream, replay=loopback()), timeout=0.5)))
     follower.until(proxy.subscribed.is_set)
     publisher.store(range(5, 8))

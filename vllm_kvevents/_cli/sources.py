@@ -29,13 +29,13 @@ def add_source_arguments(parser: argparse.ArgumentParser, *, many: bool = True) 
     )
 
 
-def open_subscriber(args: argparse.Namespace, *, tokens: bool = False) -> Subscriber:
+def parse_sources(args: argparse.Namespace) -> list[Source]:
     count = len(args.sources)
     for name in ("replay", "snapshot"):
         if len(getattr(args, name)) not in (0, count):
             raise UserError(f"give --{name} once for each of the {count} sources, in their order")
     try:
-        sources = [
+        return [
             Source(
                 address,
                 replay=args.replay[index] if args.replay else None,
@@ -45,6 +45,12 @@ def open_subscriber(args: argparse.Namespace, *, tokens: bool = False) -> Subscr
             )
             for index, address in enumerate(args.sources)
         ]
-        return Subscriber(sources, tokens=tokens)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def open_subscriber(args: argparse.Namespace, *, tokens: bool = False) -> Subscriber:
+    try:
+        return Subscriber(parse_sources(args), tokens=tokens)
     except (OSError, ValueError) as error:
         raise UserError(str(error)) from None

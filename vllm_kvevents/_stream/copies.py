@@ -1,6 +1,6 @@
 """Physical copies of each hash, by medium and group: the residency law as a data structure."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 GPU = "GPU"
@@ -26,14 +26,21 @@ class Copies:
     def count(self, block_hash: Hash) -> int:
         return 1 + self.extra.get(block_hash, 0) if block_hash in self.hashes else 0
 
-    def add(self, hashes: Sequence[Hash]) -> None:
+    def add_if_all_new(self, hashes: Sequence[Hash]) -> bool:
+        """Add the hashes if this is the first copy of each. Otherwise change nothing."""
         known = self.hashes
         if known.isdisjoint(hashes):
             size = len(known)
             known.update(hashes)
             if len(known) - size == len(hashes):
-                return
+                return True
             known.difference_update(hashes)  # the event names a hash twice
+        return False
+
+    def add(self, hashes: Sequence[Hash]) -> None:
+        if self.add_if_all_new(hashes):
+            return
+        known = self.hashes
         for block_hash in hashes:
             if block_hash in known:
                 self.extra[block_hash] = self.extra.get(block_hash, 0) + 1
@@ -60,12 +67,6 @@ class Copies:
         other = Copies()
         other.hashes, other.extra = self.hashes.copy(), self.extra.copy()
         return other
-
-    def __iter__(self) -> Iterator[Hash]:
-        """Each hash, once for each copy."""
-        yield from self.hashes
-        for block_hash, more in self.extra.items():
-            yield from [block_hash] * more
 
 
 class Tiers(dict[Tier, Copies]):

@@ -24,9 +24,16 @@ class _Run(NamedTuple):
 
 
 class Ledger:
-    """Follows events of any class with vLLM's fields. Not thread-safe: snapshot a `copy`."""
+    """Follows events of any class with vLLM's fields. Not thread-safe: snapshot a `copy`.
 
-    def __init__(self) -> None:
+    With `one_copy`, snapshots show each resident hash once, however many copies it has.
+    """
+
+    def __init__(self, *, one_copy: bool = False) -> None:
+        self._one_copy = one_copy
+        self.clear()
+
+    def clear(self) -> None:
         self.tiers = Tiers()
         self._runs: list[_Run] = []
         self._tokenless: set[Tier] = set()
@@ -56,7 +63,7 @@ class Ledger:
             self._prune()
 
     def copy(self) -> "Ledger":
-        other = Ledger()
+        other = Ledger(one_copy=self._one_copy)
         other.tiers.update((tier, copies.copy()) for tier, copies in self.tiers.items())
         other._runs, other._tokenless = self._runs.copy(), self._tokenless.copy()
         return other
@@ -66,8 +73,14 @@ class Ledger:
         stored = self._prune()
         events = [run.encoded for run in self._runs]
         for tier, copies in stored.items():
-            events += removals(tier, _surplus(copies, self.tiers[tier]))
+            events += removals(tier, _surplus(copies, self._shown(tier)))
         return chunks(events)
+
+    def _shown(self, tier: Tier) -> Copies:
+        shown = Copies()
+        shown.hashes = self.tiers[tier].hashes
+        shown.extra = {} if self._one_copy else self.tiers[tier].extra
+        return shown
 
     def _prune(self) -> Tiers:
         """Drop the stores, and the ends of stores, that no snapshot needs. Counts what is left."""
@@ -85,8 +98,9 @@ class Ledger:
                     ancestors.add(run.parent)
 
         stored, self._runs, self._num_blocks = Tiers(), [], 0
+        shown = {tier: self._shown(tier) for tier in self.tiers}
         for run in reversed(candidates):
-            have, want, hashes = stored[run.tier], self.tiers[run.tier], run.hashes
+            have, want, hashes = stored[run.tier], shown[run.tier], run.hashes
             length = len(hashes)
             while length and have.count(last := hashes[length - 1]) >= (
                 want.count(last) or last in ancestors
@@ -103,10 +117,10 @@ class Ledger:
 
 def slice_store(fields: dict[str, Any], start: int, end: int) -> dict[str, Any] | None:
     """Blocks `start` to `end` of a store, or None if its tokens do not line up with its hashes."""
-    hashes, size = fields["block_hashes"], fields["block_size"]
-    if len(fields["token_ids"]) != len(hashes) * size:
+    hashes, size, tokens = fields["block_hashes"], fields["block_size"], fields["token_ids"]
+    if not isinstance(tokens, list) or len(tokens) != len(hashes) * size:
         return None
-    part = {**fields, "token_ids": fields["token_ids"][start * size : end * size]}
+    part = {**fields, "token_ids": tokens[start * size : end * size]}
     for name in ("block_hashes", "extra_keys", "lookahead_token_ids"):
         if fields.get(name) is not None:
             part[name] = fields[name][start:end]

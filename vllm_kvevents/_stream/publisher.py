@@ -8,9 +8,9 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import zmq
 from msgspec import Raw, msgpack
@@ -52,9 +52,10 @@ class Publisher:
         self.lock = threading.RLock()
         self.next_seq = first_seq
         self.ledger = ledger
-        self._live, self._routers = live, list(serve)
+        self.live, self._routers = live, list(serve)
         self._topic = topic.encode()
         self._id = uuid.uuid4().bytes
+        self._serves_snapshots = ledger is not None
         self._tail = (rank,) if ledger is None else (rank, self._id)
         self._buffer: deque[tuple[int, bytes]] = deque()
         self._buffer_steps = buffer_steps if serve else 0
@@ -75,7 +76,7 @@ class Publisher:
             self._buffer_bytes += len(payload)
             while len(buffer) > self._buffer_steps or self._buffer_bytes > MAX_BUFFER_BYTES:
                 self._buffer_bytes -= len(buffer.popleft()[1])
-        _send(self._live, self._topic, frames.pack_seq(seq), payload)
+        _send(self.live, self._topic, frames.pack_seq(seq), payload)
         self._sent_at = time.monotonic()
 
     def heartbeat(self) -> float:
@@ -90,7 +91,7 @@ class Publisher:
             self._server.join()
         for socket in self._routers:
             socket.close()
-        self._live.close(linger_ms)
+        self.live.close(linger_ms)
 
     def _serve(self) -> None:
         poller = zmq.Poller()
@@ -103,7 +104,7 @@ class Publisher:
             try:
                 for router, _ in poller.poll(50):
                     client, *request = router.recv_multipart()
-                    if self._id in self._tail and request == [b"", frames.SNAPSHOT_REQUEST]:
+                    if self._serves_snapshots and request == [b"", frames.SNAPSHOT_REQUEST]:
                         if len(waiting) < _MAX_WAITING_CLIENTS:
                             waiting[router, client] = None
                         else:
@@ -163,11 +164,15 @@ def _send(socket: Socket, *parts: bytes) -> None:
     socket.send(parts[-1])
 
 
-def open_socket(kind: int, endpoint: str, *, bind: bool, hwm: int) -> Socket:
+def open_socket(
+    kind: int, endpoint: str, *, bind: bool, hwm: int, options: Mapping[Any, int] | None = None
+) -> Socket:
     """A publisher's socket. Raises OSError with the endpoint and the cause."""
     socket: Socket = zmq.Context.instance().socket(kind)
     socket.linger, socket.sndhwm = 0, hwm
     socket.maxmsgsize = _MAX_REQUEST_BYTES
+    for option, value in (options or {}).items():
+        socket.set(option, value)
     socket.ipv6 = "[" in endpoint
     # ZMQ closes in the background, so the address's last owner may not have let go yet.
     deadline = time.monotonic() + _REBIND_SECONDS

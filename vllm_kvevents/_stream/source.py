@@ -35,26 +35,29 @@ class Source:
 
     def __post_init__(self) -> None:
         if not self._is_url:
-            _check_endpoint(self.address, self.bind, "an http(s) URL or a ZMQ endpoint")
+            check_endpoint(
+                self.address, binding=self.bind, expected="an http(s) URL or a ZMQ endpoint"
+            )
         elif not urlsplit(self.address).hostname:
             raise ValueError(f"{self.address!r} names no host")
         for endpoint in filter(None, (self.replay, self.snapshot)):
-            _check_endpoint(endpoint, self._is_url, "a ZMQ endpoint")
+            # With a URL, a wildcard stands for the server's host.
+            check_endpoint(endpoint, binding=self._is_url)
 
     @property
     def _is_url(self) -> bool:
         return self.address.startswith(("http://", "https://"))
 
 
-def _check_endpoint(endpoint: str, wildcard_allowed: bool, expected: str) -> None:
+def check_endpoint(endpoint: str, *, binding: bool, expected: str = "a ZMQ endpoint") -> None:
     scheme, _, address = endpoint.partition("://")
     if scheme not in ("tcp", "ipc", "inproc") or not address:
         raise ValueError(f"{endpoint!r} is not {expected}, such as tcp://127.0.0.1:5557")
     host, _, port = address.rpartition(":")
     if scheme == "tcp" and not (host and port.isdecimal() and 0 < int(port) < 65536):
         raise ValueError(f"{endpoint!r} needs a host and a port")
-    if scheme == "tcp" and host == "*" and not wildcard_allowed:
-        raise ValueError(f"cannot connect to {endpoint!r}: put the engine's host in place of *")
+    if scheme == "tcp" and host == "*" and not binding:
+        raise ValueError(f"cannot connect to {endpoint!r}: put a host in place of *")
 
 
 class DiscoveryError(Exception):

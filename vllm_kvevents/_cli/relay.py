@@ -1,0 +1,50 @@
+"""Republish an engine's events so that llm-d, Dynamo or vllm-router mirrors it exactly.
+
+The output has only stock vLLM's keys: one store when a hash gets its first copy, and one removal
+when it loses its last. Rank n adds n to each port.
+"""
+
+import argparse
+import signal
+import sys
+
+from .._errors import UserError
+from .._relay.feed import Outputs
+from .._relay.relay import relay
+from .._stream.source import check_endpoint
+from .._text import printable
+from .sources import add_source_arguments, parse_sources
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser, many=False)
+    group = parser.add_argument_group("output")
+    group.add_argument("--publish", metavar="ENDPOINT", required=True, help="where routers listen")
+    group.add_argument("--connect", action="store_true", help="connect, for a router that binds")
+    group.add_argument("--serve-replay", metavar="ENDPOINT", help="answer replay requests here")
+    group.add_argument(
+        "--serve-snapshots",
+        metavar="ENDPOINT",
+        help="answer snapshot requests here. Adds heartbeats and a publisher id to the stream, "
+        "which Dynamo, vllm-router and llm-d before 1.0 reject",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    (source,) = parse_sources(args)
+    try:
+        check_endpoint(args.publish, binding=not args.connect)
+        for endpoint in filter(None, (args.serve_replay, args.serve_snapshots)):
+            check_endpoint(endpoint, binding=True)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    signals: list[int] = []
+    for signum in (signal.SIGINT, signal.SIGTERM):  # stop between batches, never inside one
+        signal.signal(signum, lambda signum, frame: signals.append(signum))
+    outputs = Outputs(args.publish, args.connect, args.serve_replay, args.serve_snapshots)
+    relay(source, outputs, _log, lambda: bool(signals))
+    return 0
+
+
+def _log(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)

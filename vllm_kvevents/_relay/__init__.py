@@ -1,0 +1,1 @@
+"""Republishes an engine's events in a form that existing routers mirror exactly."""
