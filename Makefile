@@ -21,6 +21,8 @@ benchmark: $(VENV)/.dev
 	$(if $(TRACE),,$(error Name a trace in Mooncake's format: make benchmark TRACE=trace.jsonl))
 	$(BIN)/python -m benchmarks.scheduler "$(TRACE)"
 	$(BIN)/python -m benchmarks.engine_memory
+	$(BIN)/python -m benchmarks.subscriber "$(TRACE)"
+	$(BIN)/python -m benchmarks.relay "$(TRACE)"
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -32,5 +34,5 @@ $(VENV)/.engine: pyproject.toml constraints.txt | $(BIN)/uv
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.engine
-	$(INSTALL) --python $(VENV) --group lint --group test --group server-test
+	$(INSTALL) --python $(VENV) --group lint --group test --group server-test --group peers
 	@touch $@

@@ -9,7 +9,6 @@ import logging
 import multiprocessing
 import random
 import time
-import uuid
 from collections import Counter
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -19,6 +18,7 @@ from typing import Any
 from tests.harness.engine import Engine
 from tests.harness.groups import full
 
+from .stream import SHAPE, top_up
 from .workloads import Work, decode_heavy, mooncake
 
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -27,8 +27,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "stock": dict(stock=True),
     "plugin": {},
     'plugin, report_reuse "all"': dict(settings={"report_reuse": "all"}),
+    "plugin, snapshots": dict(settings={"snapshot_endpoint": "inproc://snapshots"}),
 }
-CONCURRENCY = 32
 STEPS_PER_TURN = 16
 
 
@@ -60,8 +60,7 @@ def measure(work: Iterator[Work], blocks: int) -> tuple[Counter[str], Counter[st
 
 
 def _serve(pipe: Connection, work: Iterator[Work], blocks: int, options: dict[str, Any]) -> None:
-    shape = dict(blocks=blocks, budget=8192, max_len=131_072, seqs=CONCURRENCY)
-    with Engine([full(16)], **shape, **options) as engine:
+    with Engine([full(16)], blocks=blocks, **SHAPE, **options) as engine:
         gc.collect()
         gc.freeze()  # as the engine does after start-up
         pipe.send("ready")
@@ -69,9 +68,7 @@ def _serve(pipe: Connection, work: Iterator[Work], blocks: int, options: dict[st
         while busy:
             pipe.recv()
             # Building and hashing requests is the same for all, and not on the scheduler's thread.
-            while len(engine.scheduler.requests) < CONCURRENCY and (job := next(work, None)):
-                engine.add(job[0], outputs=job[1], name=f"chatcmpl-{uuid.uuid4().hex}-0123abcd")
-            busy = engine.busy
+            busy = top_up(engine, work)
             started = time.process_time()
             for _ in range(STEPS_PER_TURN):
                 engine.advance()

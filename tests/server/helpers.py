@@ -4,7 +4,9 @@ import contextlib
 import json
 import queue
 import subprocess
+import sys
 import threading
+import time
 
 import zmq
 
@@ -92,3 +94,15 @@ class Process(subprocess.Popen):
         self._reader.join(30)
         self.kill()
         super().__exit__(*exc_info)
+
+
+def relay(source, publish, *words):
+    command = [sys.executable, "-m", "vllm_kvevents", "relay", source, "--publish", publish]
+    return Process([*command, *words])
+
+
+def eventually(read, expected, seconds=30):
+    deadline = time.monotonic() + seconds
+    while (found := read()) != expected and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert found == expected

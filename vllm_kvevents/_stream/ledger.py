@@ -12,6 +12,7 @@ from msgspec import Raw, msgpack
 from .copies import Copies, Hash, Tier, Tiers, tier_of
 
 _CHUNK_BYTES = 4 << 20
+_CHUNK_EVENTS = 1000
 _HASHES_PER_REMOVAL = 50_000
 _SLACK_BLOCKS = 4096
 
@@ -142,10 +143,10 @@ def removals(tier: Tier, hashes: list[Hash]) -> list[Raw]:
 
 
 def chunks(events: list[Raw]) -> Iterator[list[Raw]]:
-    """Split events into batches that any subscriber's size limit lets through."""
+    """Split events into batches that routers' limits let through."""
     start = size = 0
     for index, event_size in enumerate(map(len, events)):
-        if size and size + event_size > _CHUNK_BYTES:
+        if size and (size + event_size > _CHUNK_BYTES or index - start == _CHUNK_EVENTS):
             yield events[start:index]
             start, size = index, 0
         size += event_size

@@ -1,0 +1,84 @@
+"""Dynamo's indexer behind the relay, and beside it on the engine's own stream."""
+
+import itertools
+import random
+import time
+
+import pytest
+
+from tests.harness.engine import Engine
+from tests.harness.groups import full
+from tests.peers.dynamo import BLOCK_SIZE, Dynamo
+from tests.server.helpers import eventually, relay
+from tests.sockets.network import loopback
+
+
+def prompts(seed):
+    """150 prompts that share prefixes. They end on a block, so a repeat makes a second copy."""
+    pick = random.Random(seed)
+    blocks = [[pick.randrange(1000) for _ in range(BLOCK_SIZE)] for _ in range(12)]
+    return [
+        [token for block in pick.choices(blocks, k=pick.randint(2, 6)) for token in block]
+        for _ in range(150)
+    ]
+
+
+def serve(engine, prompts, repeats=3):
+    for index, prompt in enumerate(prompts):
+        for again in (prompt, *prompts[max(0, index - 20) : index : 20 // (repeats - 1)]):
+            engine.run(again)
+    engine.scheduler.kv_event_publisher._event_queue.join()
+
+
+def wrong(indexer, engine, prompts):
+    def overlap(prompt):
+        hashes = engine.request(prompt).block_hashes
+        cached = (engine.pools[0].get_cached_block(block_hash, [0]) for block_hash in hashes)
+        return len(list(itertools.takewhile(bool, cached)))
+
+    assert any(map(overlap, prompts))
+    return sum(indexer.overlap(prompt) != overlap(prompt) for prompt in prompts)
+
+
+@pytest.fixture
+def endpoints(tmp_path):
+    return {"endpoint": f"ipc://{tmp_path}/engine", "replay_endpoint": loopback()}
+
+
+def engine(endpoints, **options):
+    return Engine([full(BLOCK_SIZE)], blocks=120, listen=False, publisher=endpoints, **options)
+
+
+@pytest.mark.parametrize("stock", [False, True], ids=["plugin", "stock vLLM"])
+def test_overlap_is_the_engines_also_after_it_restarts(use, endpoints, stock):
+    source, replay, output = *endpoints.values(), loopback()
+    use(relay(source, output, "--replay", replay))
+    relayed, direct = use(Dynamo(output)), use(Dynamo(source, replay))
+    asked = []
+    for seed, count in ((0, 150), (1, 40)):
+        with engine(endpoints, stock=stock, settings={"report_reuse": "all"}) as running:
+            asked += prompts(seed)[:count]
+            serve(running, asked[-count:])
+            eventually(lambda: wrong(relayed, running, asked), 0)  # noqa: B023
+            time.sleep(0.5)
+            mistakes = wrong(direct, running, asked)
+            print(f"without the relay, {mistakes} of {len(asked)} prompts are wrong")
+            assert mistakes > 0
+        time.sleep(0.2)  # ZMQ lets go of the ports in the background
+
+
+def test_after_the_relay_is_killed_it_recovers_from_a_snapshot(use, endpoints):
+    output, asked = loopback(), prompts(2)
+    settings = {"report_reuse": "all", "snapshot_endpoint": loopback()}
+    running = use(engine({**endpoints, "buffer_steps": 5}, settings=settings))
+    words = (endpoints["endpoint"], output, "--snapshot", settings["snapshot_endpoint"])
+    relayed, direct = use(Dynamo(output)), use(Dynamo(endpoints["endpoint"]))
+    with relay(*words) as first:
+        serve(running, asked[:100])
+        eventually(lambda: wrong(relayed, running, asked), 0)
+        first.kill()
+    serve(running, asked[100:])
+    assert wrong(relayed, running, asked) > 0
+    use(relay(*words)).expect("took a snapshot")
+    eventually(lambda: wrong(relayed, running, asked), 0)
+    assert not any(map(direct.overlap, asked)), "it rejects every batch with a publisher id"

@@ -1,0 +1,85 @@
+import random
+from collections import Counter
+
+import pytest
+from msgspec import msgpack
+
+from vllm_kvevents._relay.first_and_last import FirstAndLast
+from vllm_kvevents.schema import (
+    AllBlocksCleared,
+    BlockRemoved,
+    BlockStored,
+    KVEventBatch,
+    _decode_with_raw_tokens,
+)
+
+
+def chain(first, count, origin="NEW", medium="GPU"):
+    """Block n is the child of block n - 1, holds the token -n and has the extra key n."""
+    hashes = list(range(first, first + count))
+    fields = dict(medium=medium, extra_keys=[(h,) for h in hashes], request_id="r", origin=origin)
+    return BlockStored(hashes, first - 1 if first else None, [-h for h in hashes], 1, **fields)
+
+
+def reduce(relay, *events):
+    batch = _decode_with_raw_tokens(msgpack.encode(KVEventBatch(0, list(events))))
+    return list(map(msgpack.decode, relay.reduce(batch.events)))
+
+
+def follow(router, events):
+    """A router that keeps a set, and would be surprised by anything that needs counting."""
+    for event in events:
+        keys = {(event["medium"], block_hash) for block_hash in event.get("block_hashes", ())}
+        if event["type"] == "BlockStored":
+            first, hashes = event["block_hashes"][0], event["block_hashes"]
+            assert event["parent_block_hash"] == (first - 1 if first else None)
+            assert event["token_ids"] == [-h for h in hashes]
+            assert event["extra_keys"] == [[h] for h in hashes]
+            assert not {"origin", "request_id"} & event.keys()
+            assert keys.isdisjoint(router)
+            router |= keys
+        elif event["type"] == "BlockRemoved":
+            assert keys <= router
+            assert len(keys) == len(event["block_hashes"]) > 0
+            router -= keys
+        else:
+            router -= {key for key in router if key[0] == "GPU"}
+    return router
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_set_keeping_router_mirrors_the_engine(seed):
+    pick, relay, truth, router = random.Random(seed), FirstAndLast(), Counter(), set()
+    for step in range(3000):
+        medium = pick.choice(("GPU", "CPU"))
+        held = [block_hash for where, block_hash in truth.elements() if where == medium]
+        if pick.random() < 0.005:
+            event = AllBlocksCleared()
+            truth = Counter({key: n for key, n in truth.items() if key[0] != "GPU"})
+        elif len(held) > 25:
+            event = BlockRemoved(pick.sample(held, pick.randint(1, 20)), medium)
+            truth -= Counter((medium, block_hash) for block_hash in event.block_hashes)
+        elif held and pick.random() < 0.2:
+            event = chain(pick.choice(held), 1, "REUSED", medium)
+        else:
+            event = chain(pick.randrange(40), pick.randint(1, 9), medium=medium)
+            truth.update((medium, block_hash) for block_hash in event.block_hashes)
+        assert follow(router, reduce(relay, event)) == set(truth)
+        if step % 100 == 0:
+            assert follow(router, map(msgpack.decode, relay.retraction())) == set()
+            assert follow(router, map(msgpack.decode, relay.announcement())) == set(truth)
+
+
+def test_after_a_gap_a_hit_teaches_a_block_once():
+    relay = FirstAndLast()
+    relay.forget(complete=False)
+    hit = chain(0, 2, "REUSED")
+    events = reduce(
+        relay, BlockRemoved([9]), hit, chain(0, 3, "REUSED"), hit, BlockRemoved([0], "GPU")
+    )
+    assert follow(set(), events) == {("GPU", 1), ("GPU", 2)}
+
+
+def test_stock_stores_whose_tokens_do_not_line_up_are_split_without_tokens():
+    _, part = reduce(FirstAndLast(), chain(1, 1), BlockStored([1, 2], None, [5, 6, 7], 1))
+    assert (part["block_hashes"], part["token_ids"], part["block_size"]) == ([2], [], 0)
