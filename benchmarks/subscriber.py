@@ -115,7 +115,7 @@ def memory() -> None:
 def snapshot(stream: list[bytes]) -> None:
     ledger = Ledger()
     for payload in stream:
-        events = schema.decode(payload).events
+        events = msgpack.decode(payload, type=kv_events.KVEventBatch).events
         ledger.record(events, [Raw(msgpack.encode(event)) for event in events])
 
     def build() -> list[bytes]:

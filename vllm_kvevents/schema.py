@@ -87,8 +87,8 @@ class BlockStored(_Event):
             self.origin = _ORIGINS.get(self.origin, self.origin)
         if self.promotion is not None:
             self.promotion = _PROMOTIONS.get(self.promotion, self.promotion)
-        if self.extra_keys and any(self.extra_keys):
-            _check_depth(self.extra_keys)
+        if (keys := self.extra_keys) and keys.count(None) < len(keys):
+            _check_depth(keys)
 
     def __repr__(self) -> str:
         """Leaves out the token ids: they are a user's prompt, and a repr ends up in logs."""

@@ -71,4 +71,4 @@ def test_what_is_kept_stays_in_proportion_to_what_is_resident(traffic):
         event = chain(first, 100)
         record(ledger, event, BlockRemoved(event.block_hashes[traffic.endswith("survivor") :]))
         kept = sum(len(run.hashes) for run in ledger._runs)
-        assert kept <= 2 * ledger.tiers.num_blocks() + 4096 + 300
+        assert kept <= 3 * ledger.tiers.num_blocks() + 4096 + 400

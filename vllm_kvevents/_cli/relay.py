@@ -5,6 +5,7 @@ when it loses its last. Rank n adds n to each port.
 """
 
 import argparse
+import gc
 import signal
 import sys
 
@@ -41,6 +42,8 @@ def run(args: argparse.Namespace) -> int:
     signals: list[int] = []
     for signum in (signal.SIGINT, signal.SIGTERM):  # stop between batches, never inside one
         signal.signal(signum, lambda signum, frame: signals.append(signum))
+    # Each collection walks every hash that the relay holds, and it makes next to no cycles.
+    gc.set_threshold(200_000)
     outputs = Outputs(args.publish, args.connect, args.serve_replay, args.serve_snapshots)
     relay(source, outputs, _log, lambda: bool(signals))
     return 0

@@ -12,7 +12,8 @@ from vllm.utils.network_utils import get_ip, get_tcp_uri
 
 from .._stream import frames
 from .._stream.ledger import Ledger
-from .._stream.publisher import Publisher, Socket, open_router, open_socket
+from .._stream.publisher import Publisher, open_router, open_socket
+from .._stream.sockets import Socket
 from .settings import StartupError, logger
 
 _ANY_PORT = "tcp://*:0"

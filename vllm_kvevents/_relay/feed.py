@@ -10,7 +10,8 @@ from msgspec import Raw
 
 from .._stream import frames
 from .._stream.ledger import chunks
-from .._stream.publisher import Publisher, Socket, open_router, open_socket
+from .._stream.publisher import Publisher, open_router, open_socket
+from .._stream.sockets import Socket
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced
 from .first_and_last import FirstAndLast
 
@@ -72,10 +73,6 @@ class Feed:
         with self._publisher.lock:
             if isinstance(update, Batch):
                 self._send(self._filter.reduce(update.batch.events), update.batch.ts)
-                tiers = self._filter.ledger.tiers
-                if len(tiers) > _MAX_TIERS or tiers.num_blocks() > MAX_BLOCKS:
-                    self._log(f"{self.stream}: over {MAX_BLOCKS} blocks, so all are taken back")
-                    self._start_over(complete=False)
             elif isinstance(update, Stale | Synced):
                 self.synced = isinstance(update, Synced)
             else:
@@ -84,6 +81,11 @@ class Feed:
                     self._send(self._filter.reduce(batch.events))
 
     def tick(self) -> None:
+        tiers = self._filter.ledger.tiers
+        if len(tiers) > _MAX_TIERS or tiers.num_blocks() > MAX_BLOCKS:
+            self._log(f"{self.stream}: too many blocks or tiers, so all are taken back")
+            with self._publisher.lock:
+                self._start_over(complete=False)
         live = self._publisher.live
         for _ in range(_QUEUED_BATCHES):
             if not live.poll(0):

@@ -64,7 +64,7 @@ class FirstAndLast:
                 if event.origin != "REUSED" or not self._complete:
                     self._store(event, tiers[tier_of(event)], reduced)
             elif isinstance(event, BlockRemoved):
-                if gone := _remove(event.block_hashes, tiers[tier_of(event)]):
+                if gone := self._remove(event):
                     removed = _StockRemoved(gone, *msgspec.structs.astuple(event)[1:])
                     reduced.append(Raw(_encode(removed)))
             else:
@@ -92,6 +92,20 @@ class FirstAndLast:
         """Start from empty. If that is not `complete`, hits teach which blocks are there."""
         self.ledger.clear()
         self._complete = complete
+
+    def _remove(self, event: BlockRemoved) -> list[Hash]:
+        """Take one copy of each hash away, and return those that lost their last."""
+        tier, hashes = tier_of(event), event.block_hashes
+        copies = self.ledger.tiers[tier]
+        single = not copies.extra or copies.extra.keys().isdisjoint(hashes)
+        if single and self._complete and tier[0] == GPU:  # the pool removes only what it stored
+            copies.hashes.difference_update(hashes)
+            return hashes
+        present = [
+            block_hash for block_hash in dict.fromkeys(hashes) if block_hash in copies.hashes
+        ]
+        copies.remove(hashes)
+        return [block_hash for block_hash in present if block_hash not in copies.hashes]
 
     def _store(self, event: BlockStored, copies: Copies, reduced: list[Raw]) -> None:
         hashes = event.block_hashes
@@ -128,13 +142,3 @@ def _split(stock: _StockStored, keep: list[bool]) -> list[_StockStored]:
             parts.append(_StockStored(**part or {}))
         start = end
     return parts
-
-
-def _remove(hashes: list[Hash], copies: Copies) -> list[Hash]:
-    """Take one copy of each away, and return the hashes that lost their last."""
-    known = copies.hashes
-    if copies.extra.keys().isdisjoint(hashes) and known.issuperset(hashes):
-        return hashes if copies.remove(hashes) else list(dict.fromkeys(hashes))
-    present = [block_hash for block_hash in dict.fromkeys(hashes) if block_hash in known]
-    copies.remove(hashes)
-    return [block_hash for block_hash in present if block_hash not in known]

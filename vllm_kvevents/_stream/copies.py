@@ -63,6 +63,11 @@ class Copies:
                 known.discard(block_hash)
         return all_known
 
+    def covers(self, other: "Copies") -> bool:
+        return self.hashes >= other.hashes and all(
+            self.extra.get(block_hash, 0) >= more for block_hash, more in other.extra.items()
+        )
+
     def copy(self) -> "Copies":
         other = Copies()
         other.hashes, other.extra = self.hashes.copy(), self.extra.copy()

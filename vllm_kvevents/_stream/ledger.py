@@ -5,19 +5,21 @@ replays them in their first order, which puts parents first, and then removes wh
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from msgspec import Raw, msgpack
+from msgspec import Raw, Struct, msgpack
 
 from .copies import Copies, Hash, Tier, Tiers, tier_of
 
 _CHUNK_BYTES = 4 << 20
 _CHUNK_EVENTS = 1000
 _HASHES_PER_REMOVAL = 50_000
+# A clean-up is due when the stores have grown by this factor, plus the slack.
+_GROWTH = 3
 _SLACK_BLOCKS = 4096
 
 
-class _Run(NamedTuple):
+class _Run(Struct, gc=False):
     tier: Tier
     hashes: list[Hash]
     parent: Hash | None
@@ -85,21 +87,33 @@ class Ledger:
 
     def _prune(self) -> Tiers:
         """Drop the stores, and the ends of stores, that no snapshot needs. Counts what is left."""
+        # vLLM evicts a chain from its end, so a store whose first block is gone is nearly always
+        # gone whole. Looking at every block is the largest cost here, and so the second resort.
+        runs, stored = self._select(thorough=False) or self._select(thorough=True) or ([], Tiers())
+        self._runs, self._num_blocks = runs, sum(len(run.hashes) for run in runs)
+        self._prune_at = _GROWTH * self._num_blocks + _SLACK_BLOCKS
+        return stored
+
+    def _select(self, *, thorough: bool) -> tuple[list[_Run], Tiers] | None:
+        """The stores to keep and their copies. None if a quick look has missed something."""
+        tiers = self.tiers
         # Routers learn the tokens of an offloaded block from its store in another tier.
-        ancestors: set[Hash] = set().union(*(self.tiers[tier].hashes for tier in self._tokenless))
+        ancestors: set[Hash] = set().union(*(tiers[tier].hashes for tier in self._tokenless))
+        thorough |= bool(ancestors)
         candidates = []
         for run in reversed(self._runs):
-            resident, hashes = self.tiers[run.tier].hashes, run.hashes
-            last = hashes[-1]
-            if last in resident or not (
-                resident.isdisjoint(hashes) and ancestors.isdisjoint(hashes)
+            resident, hashes = tiers[run.tier].hashes, run.hashes
+            if (
+                hashes[0] in resident
+                or hashes[-1] in resident
+                or (thorough and not (resident.isdisjoint(hashes) and ancestors.isdisjoint(hashes)))
             ):
                 candidates.append(run)
                 if run.parent is not None:
                     ancestors.add(run.parent)
 
-        stored, self._runs, self._num_blocks = Tiers(), [], 0
-        shown = {tier: self._shown(tier) for tier in self.tiers}
+        kept, stored = [], Tiers()
+        shown = {tier: self._shown(tier) for tier in tiers}
         for run in reversed(candidates):
             have, want, hashes = stored[run.tier], shown[run.tier], run.hashes
             length = len(hashes)
@@ -108,12 +122,14 @@ class Ledger:
             ):
                 length -= 1
             if length:
-                kept = run if length == len(hashes) else _shorten(run, length)
-                have.add(kept.hashes)
-                self._runs.append(kept)
-                self._num_blocks += len(kept.hashes)
-        self._prune_at = 2 * self._num_blocks + _SLACK_BLOCKS
-        return stored
+                orphan = run.parent is not None and run.parent not in have.hashes
+                if orphan and not thorough:
+                    return None
+                kept.append(run if length == len(hashes) else _shorten(run, length))
+                have.add(kept[-1].hashes)
+        if thorough or all(stored[tier].covers(copies) for tier, copies in shown.items()):
+            return kept, stored
+        return None
 
 
 def slice_store(fields: dict[str, Any], start: int, end: int) -> dict[str, Any] | None:

@@ -4,9 +4,8 @@ import contextlib
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import zmq
 
@@ -14,9 +13,8 @@ from ..schema import MAX_PAYLOAD_BYTES, DecodeError, KVEventBatch
 from ..updates import StreamId, Trouble, Update
 from . import frames
 from .protocol import Message, Request, Tracker
+from .sockets import Socket, attach, new_socket, receive
 from .source import Source
-
-Socket: TypeAlias = "zmq.Socket[bytes]"
 
 MAX_STREAMS = 1024
 _MAX_TOPIC_BYTES = 1024
@@ -24,13 +22,20 @@ _MAX_TOPIC_BYTES = 1024
 _TURN_MESSAGES = 64
 _TURN_BYTES = 4 << 20
 _CONNECTION_EVENTS = zmq.Event.HANDSHAKE_SUCCEEDED | zmq.Event.DISCONNECTED
+_OPTIONS = {
+    zmq.MAXMSGSIZE: MAX_PAYLOAD_BYTES,
+    # A host that vanishes sends no FIN.
+    zmq.TCP_KEEPALIVE: 1,
+    zmq.TCP_KEEPALIVE_IDLE: 5,
+    zmq.TCP_KEEPALIVE_INTVL: 5,
+    zmq.TCP_KEEPALIVE_CNT: 3,
+}
 
 
 @dataclass
 class Shared:
     """What all the links of one subscriber have in common."""
 
-    context: "zmq.Context[Socket]"
     emit: Callable[[Update], None]
     decode: Callable[[bytes], KVEventBatch]
     timeout: float
@@ -57,6 +62,7 @@ class Link:
             self._only = self._trackers[0, ""] = self._new_tracker(now, stream)
 
     def sockets(self) -> list[Socket]:
+        """In the order in which a poll has to look at them."""
         return [self._live, self._monitor, *([self._asking] if self._asking else [])]
 
     def move(self, source: Source, now: float) -> None:
@@ -78,14 +84,14 @@ class Link:
         self._monitor.close()
         self._live.close()
 
-    def pump(self, ready: set[Socket], now: float) -> None:
+    def pump(self, ready: Container[Socket], now: float) -> None:
         """Take one turn's worth of what has arrived, and send what the tracker asks for."""
         if self._asking in ready:
             self._read_replies(now)
-        arrived = list(_receive(self._live)) if self._live in ready else []
+        arrived = _receive(self._live) if self._live in ready else []
         # Read after the messages and acted on before them: if any of them came over a new
-        # connection, the end of the old one is known by now.
-        if arrived or self._monitor in ready:
+        # connection, the end of the old one is known by now. For the first, the poll has told.
+        if len(arrived) > 1 or self._monitor in ready:
             self._read_monitor(now)
         for message in arrived:
             self._on_live(message, now)
@@ -112,31 +118,17 @@ class Link:
         # vLLM's discovery has no field for it, so our engines answer on the replay socket too.
         return self.source.snapshot or self.source.replay
 
-    def _socket(self, kind: int, endpoint: str, *, bind: bool = False) -> Socket:
-        socket = self._shared.context.socket(kind)
-        socket.linger = 0
-        socket.maxmsgsize = MAX_PAYLOAD_BYTES
-        socket.ipv6 = "[" in endpoint
-        # A host that vanishes sends no FIN.
-        socket.tcp_keepalive, socket.tcp_keepalive_cnt = 1, 3
-        socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = 5
-        if kind == zmq.SUB:
-            socket.subscribe(b"")  # filtered here, so that a wrong topic can be named
-            self._monitor = socket.get_monitor_socket(_CONNECTION_EVENTS)
-        try:
-            (socket.bind if bind else socket.connect)(endpoint)
-        except zmq.ZMQError as error:
-            if kind == zmq.SUB:
-                self._monitor.close()
-            socket.close()
-            verb = "bind" if bind else "connect to"
-            raise OSError(f"cannot {verb} {endpoint}: {zmq.strerror(error.errno or 0)}") from None
-        return socket
-
     def _open(self, source: Source) -> None:
         for endpoint in filter(None, (source.replay, source.snapshot)):
-            self._socket(zmq.DEALER, endpoint).close()  # refuse a bad one now
-        self._live = self._socket(zmq.SUB, source.address, bind=source.bind)
+            _dealer(endpoint).close()  # refuse a bad one now
+        # Topics are filtered here and not by ZMQ, so that a wrong one can be named.
+        live = new_socket(zmq.SUB, {**_OPTIONS, zmq.SUBSCRIBE: b""})
+        monitor = live.get_monitor_socket(_CONNECTION_EVENTS)
+        try:
+            self._live, self._monitor = attach(live, source.address, bind=source.bind), monitor
+        except OSError:
+            monitor.close()
+            raise
         self.source = source
         self.connected = source.address.startswith("inproc://")  # which has no such events
 
@@ -222,7 +214,7 @@ class Link:
             self._close_asking()
         self._request = request
         if request is not None and endpoint is not None:
-            self._asking = self._asking or self._socket(zmq.DEALER, endpoint)
+            self._asking = self._asking or _dealer(endpoint)
             self._reusable_endpoint = None
             body = frames.SNAPSHOT_REQUEST if is_snapshot else frames.pack_seq(request.start or 0)
             # ZMQ refuses only if the endpoint has broken its protocol. The request then times out.
@@ -282,13 +274,9 @@ class Link:
             self._shared.emit(Trouble(self._name, reason))
 
 
-def _receive(socket: Socket) -> Iterator[list[bytes]]:
-    size = 0
-    for _ in range(_TURN_MESSAGES):
-        try:
-            parts = socket.recv_multipart(zmq.DONTWAIT)
-        except zmq.Again:
-            return
-        yield parts
-        if (size := size + len(parts[-1])) > _TURN_BYTES:
-            return
+def _dealer(endpoint: str) -> Socket:
+    return attach(new_socket(zmq.DEALER, _OPTIONS), endpoint, bind=False)
+
+
+def _receive(socket: Socket) -> list[list[bytes]]:
+    return receive(socket, _TURN_MESSAGES, _TURN_BYTES)

@@ -10,15 +10,14 @@ import uuid
 from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any
 
 import zmq
 from msgspec import Raw, msgpack
 
 from . import frames
 from .ledger import Ledger
-
-Socket: TypeAlias = "zmq.Socket[bytes]"
+from .sockets import Socket, attach, new_socket, send
 
 HEARTBEAT_SECONDS = 1.0
 MAX_BUFFER_BYTES = 256 << 20
@@ -26,7 +25,6 @@ _SNAPSHOT_SPACING_SECONDS = 0.25
 _MAX_WAITING_CLIENTS = 256
 _MAX_UNREAD_SNAPSHOTS = 4
 _MAX_REQUEST_BYTES = 1024
-_REBIND_SECONDS = 2
 
 _logger = logging.getLogger("vllm.kvevents")
 
@@ -76,7 +74,7 @@ class Publisher:
             self._buffer_bytes += len(payload)
             while len(buffer) > self._buffer_steps or self._buffer_bytes > MAX_BUFFER_BYTES:
                 self._buffer_bytes -= len(buffer.popleft()[1])
-        _send(self.live, self._topic, frames.pack_seq(seq), payload)
+        send(self.live, self._topic, frames.pack_seq(seq), payload)
         self._sent_at = time.monotonic()
 
     def heartbeat(self) -> float:
@@ -133,7 +131,7 @@ class Publisher:
                 # Not copied, so clients that do not read share the buffer's own bytes.
                 parts = (client, b"", self._topic, frames.pack_seq(seq), payload)
                 router.send_multipart(parts, copy=False)
-        _send(router, client, b"", b"", frames.END_OF_REPLAY, b"")
+        send(router, client, b"", b"", frames.END_OF_REPLAY, b"")
 
     def _snapshot(self) -> list[bytes | zmq.Frame]:
         self._unread_snapshots = [sent for sent in self._unread_snapshots if not sent.done]
@@ -154,40 +152,12 @@ class Publisher:
         return [frames.pack_seq(frames.SNAPSHOT_UNAVAILABLE), self._id]
 
 
-_MORE = int(zmq.SNDMORE)
-
-
-def _send(socket: Socket, *parts: bytes) -> None:
-    """`send_multipart`, without the checks and enum arithmetic that make it four times slower."""
-    for part in parts[:-1]:
-        socket.send(part, _MORE)
-    socket.send(parts[-1])
-
-
 def open_socket(
     kind: int, endpoint: str, *, bind: bool, hwm: int, options: Mapping[Any, int] | None = None
 ) -> Socket:
     """A publisher's socket. Raises OSError with the endpoint and the cause."""
-    socket: Socket = zmq.Context.instance().socket(kind)
-    socket.linger, socket.sndhwm = 0, hwm
-    socket.maxmsgsize = _MAX_REQUEST_BYTES
-    for option, value in (options or {}).items():
-        socket.set(option, value)
-    socket.ipv6 = "[" in endpoint
-    # ZMQ closes in the background, so the address's last owner may not have let go yet.
-    deadline = time.monotonic() + _REBIND_SECONDS
-    while True:
-        try:
-            (socket.bind if bind else socket.connect)(endpoint)
-            return socket
-        except zmq.ZMQError as error:
-            if error.errno != zmq.EADDRINUSE or time.monotonic() > deadline:
-                socket.close()
-                verb = "bind" if bind else "connect to"
-                raise OSError(
-                    f"cannot {verb} {endpoint}: {zmq.strerror(error.errno or 0)}"
-                ) from None
-            time.sleep(0.05)
+    limits = {zmq.SNDHWM: hwm, zmq.MAXMSGSIZE: _MAX_REQUEST_BYTES}
+    return attach(new_socket(kind, {**limits, **(options or {})}), endpoint, bind=bind)
 
 
 def open_router(endpoint: str, buffer_steps: int) -> Socket:

@@ -5,19 +5,20 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from typing import Self, TypeVar
+from typing import Any, Self
 
 import zmq
 import zmq.asyncio
 
 from ..schema import _decode_without_tokens, decode
 from ..updates import Update
-from .link import Link, Shared, Socket
+from .link import Link, Shared
 from .server_watch import ServerWatch
+from .sockets import Socket
 from .source import Source
 
 _TICK_SECONDS = 0.05
-_Poller = TypeVar("_Poller", bound=zmq.Poller)
+_POLLIN = int(zmq.POLLIN)
 
 
 class _Core:
@@ -47,7 +48,6 @@ class _Core:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
         self._updates: deque[Update] = deque()
         self._shared = Shared(
-            zmq.Context.instance(),  # the one that an inproc:// publisher is in
             self._updates.append,
             decode if tokens else _decode_without_tokens,
             timeout,
@@ -79,17 +79,20 @@ class _Core:
     def _links(self) -> list[Link]:
         return self._endpoints + [link for each in self._servers for link in each.links.values()]
 
-    def _watch(self, poller: _Poller) -> _Poller:
+    def _watched(self) -> list[tuple[Socket, int]]:
         if self._closed:
             raise ValueError("the subscriber is closed")
-        for link in self._links():
-            for socket in link.sockets():
-                poller.register(socket, zmq.POLLIN)
-        return poller
+        return [(socket, _POLLIN) for link in self._links() for socket in link.sockets()]
 
-    def _pump(self, events: list[tuple[Socket, int]]) -> None:
+    def _poll_and_pump(self, wait_ms: int) -> None:
         # Called only when every update has been taken, which bounds them to one turn's worth.
-        ready, now = {socket for socket, _ in events}, time.monotonic()
+        ready: dict[Any, int]
+        if watched := self._watched():
+            ready = dict(zmq.zmq_poll(watched, wait_ms))
+        else:
+            ready = {}
+            time.sleep(wait_ms / 1000)
+        now = time.monotonic()
         for server in self._servers:
             server.pump(now)
         for link in self._links():
@@ -115,7 +118,7 @@ class Subscriber(_Core):
         """The next update, or None if there is none within `timeout` seconds."""
         if not self._updates:
             for wait in _waits(timeout):
-                self._pump(self._watch(zmq.Poller()).poll(wait))
+                self._poll_and_pump(wait)
                 if self._updates:
                     break
         return self._updates.popleft() if self._updates else None
@@ -142,10 +145,13 @@ class AsyncSubscriber(_Core):
                 await asyncio.sleep(0)  # a busy stream never has to wait, and would starve others
                 if self._closed:
                     return None
-                events = await self._watch(zmq.asyncio.Poller()).poll(wait)
+                poller = zmq.asyncio.Poller()
+                for socket, flags in self._watched():
+                    poller.register(socket, flags)
+                await poller.poll(wait)
                 if self._closed:
                     return None
-                self._pump(events)
+                self._poll_and_pump(0)
                 if self._updates:
                     break
         return self._updates.popleft() if self._updates else None

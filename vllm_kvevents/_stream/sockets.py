@@ -1,0 +1,67 @@
+"""Opening ZMQ sockets, and moving multipart messages cheaply.
+
+pyzmq's multipart helpers spend several times longer on checks and enums than on the message.
+"""
+
+import time
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import zmq
+import zmq.backend
+
+Socket: TypeAlias = "zmq.Socket[bytes]"
+
+_REBIND_SECONDS = 2
+_RCVMORE, _POLLIN = zmq.RCVMORE, int(zmq.POLLIN)
+_DONTWAIT, _SNDMORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
+_send = zmq.backend.Socket.send
+_recv: Any = zmq.backend.Socket.recv
+_get: Any = zmq.backend.Socket.get
+
+
+def new_socket(kind: int, options: Mapping[Any, int | bytes]) -> Socket:
+    # The shared context is the one that an inproc:// peer is in.
+    socket: Socket = zmq.Context.instance().socket(kind)
+    socket.linger = 0
+    for option, value in options.items():
+        socket.set(option, value)
+    return socket
+
+
+def attach(socket: Socket, endpoint: str, *, bind: bool) -> Socket:
+    """Bind or connect. On failure, close the socket and raise OSError with the cause."""
+    socket.ipv6 = "[" in endpoint
+    # ZMQ closes in the background, so the address's last owner may not have let go yet.
+    deadline = time.monotonic() + _REBIND_SECONDS
+    while True:
+        try:
+            (socket.bind if bind else socket.connect)(endpoint)
+            return socket
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EADDRINUSE or time.monotonic() > deadline:
+                socket.close()
+                cause = zmq.strerror(error.errno or 0)
+                raise OSError(
+                    f"cannot {'bind' if bind else 'connect to'} {endpoint}: {cause}"
+                ) from None
+            time.sleep(0.05)
+
+
+def send(socket: Socket, *parts: bytes) -> None:
+    for part in parts[:-1]:
+        _send(socket, part, _SNDMORE)
+    _send(socket, parts[-1])
+
+
+def receive(socket: Socket, max_messages: int, max_bytes: int) -> list[list[bytes]]:
+    """The messages that are waiting, up to either limit."""
+    messages: list[list[bytes]] = []
+    watched = [(socket, _POLLIN)]
+    while len(messages) < max_messages and max_bytes > 0 and zmq.zmq_poll(watched, 0):
+        parts = [_recv(socket, _DONTWAIT)]
+        while _get(socket, _RCVMORE):
+            parts.append(_recv(socket))
+        messages.append(parts)
+        max_bytes -= len(parts[-1])
+    return messages
