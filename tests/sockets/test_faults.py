@@ -4,9 +4,11 @@ import time
 
 import pytest
 from msgspec import msgpack
+from vllm.distributed import kv_events
 
 from tests.sockets.network import Follower, Proxy, Publisher, loopback
 from vllm_kvevents import Health, Source, Subscriber
+from vllm_kvevents.schema import MAX_PAYLOAD_BYTES
 from vllm_kvevents.updates import Gap, Restarted, Snapshot, Stale, Trouble
 
 
@@ -154,6 +156,22 @@ def test_a_batch_that_the_engine_could_not_encode_is_a_gap(engine, follow):
     publisher.store([2])
     follower.until_mirrors([2], Health.PARTIAL)
     assert [gap.missed for gap in follower.of(Gap)] == [1]
+
+
+def test_an_oversized_batch_is_a_gap_and_the_stream_goes_on(use, tmp_path):
+    publisher = use(Publisher(f"ipc://{tmp_path}/live"))
+    follower = Follower(use(Subscriber(Source(publisher.live, replay=publisher.replay), timeout=1)))
+    publisher.store([0])
+    follower.until_mirrors([0])
+    publisher.publish(kv_events.BlockRemoved([bytes(MAX_PAYLOAD_BYTES)], "GPU"))
+    for block_hash in range(2, 100):
+        publisher.store([block_hash])
+        follower.settle(0.2)
+        if block_hash in follower.mirror:
+            break
+    assert block_hash in follower.mirror
+    assert follower.of(Gap)
+    assert 0 not in follower.mirror
 
 
 def test_stray_and_undecodable_frames_are_counted_and_survived(engine, follow, proxy):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.server
 import json
+import resource
 import socket
 import threading
 
@@ -11,7 +12,7 @@ import pytest
 
 from tests.sockets.network import Follower, Publisher, loopback
 from vllm_kvevents import AsyncSubscriber, Source, Subscriber
-from vllm_kvevents.updates import Batch, Gap, StreamId, Synced, Trouble
+from vllm_kvevents.updates import Batch, Gap, Restarted, StreamId, Synced, Trouble
 
 
 @contextlib.contextmanager
@@ -79,6 +80,17 @@ def test_discovery_resolves_wildcards_and_follows_ranks_that_move_or_go(use, tmp
     assert [(gap.stream.rank, gap.reason) for gap in follower.of(Gap)] == [
         (1, "the server no longer has this rank")
     ]
+    reply = {"0": moved, "1": {"endpoint": loopback()}}
+    follower.until(lambda: StreamId(url + "/v1", 1) in {n.stream for n in follower.of(Restarted)})
+
+
+def test_more_streams_than_zmqs_default_allows(use, tmp_path):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    publisher = use(Publisher(f"ipc://{tmp_path}/live"))
+    publisher.store(range(5))
+    absent = [Source(f"ipc://{tmp_path}/{n}", replay=f"ipc://{tmp_path}/r{n}") for n in range(300)]
+    sources = [*absent, Source(publisher.live, replay=publisher.replay)]
+    Follower(use(Subscriber(sources))).until_mirrors(range(5))
 
 
 @pytest.mark.parametrize(

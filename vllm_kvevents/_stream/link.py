@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import uuid
 import zlib
 from collections import Counter
 from collections.abc import Callable, Container
@@ -13,7 +14,7 @@ from ..schema import MAX_PAYLOAD_BYTES, DecodeError, KVEventBatch
 from ..updates import StreamId, Trouble, Update
 from . import frames
 from .protocol import Message, Request, Tracker
-from .sockets import Socket, attach, new_socket, receive
+from .sockets import Context, Socket, attach, new_socket, receive
 from .source import Source
 
 MAX_STREAMS = 1024
@@ -36,6 +37,7 @@ _OPTIONS = {
 class Shared:
     """What all the links of one subscriber have in common."""
 
+    context: Context
     emit: Callable[[Update], None]
     decode: Callable[[bytes], KVEventBatch]
     timeout: float
@@ -118,12 +120,25 @@ class Link:
         # vLLM's discovery has no field for it, so our engines answer on the replay socket too.
         return self.source.snapshot or self.source.replay
 
+    def _new_socket(self, kind: int, endpoint: str) -> Socket:
+        in_process = endpoint.startswith("inproc://")  # its publisher is in the global context
+        context = zmq.Context.instance() if in_process else self._shared.context
+        return new_socket(context, kind, _OPTIONS)
+
+    def _dealer(self, endpoint: str) -> Socket:
+        return attach(self._new_socket(zmq.DEALER, endpoint), endpoint, bind=False)
+
     def _open(self, source: Source) -> None:
         for endpoint in filter(None, (source.replay, source.snapshot)):
-            _dealer(endpoint).close()  # refuse a bad one now
+            self._dealer(endpoint).close()  # refuse a bad one now
         # Topics are filtered here and not by ZMQ, so that a wrong one can be named.
-        live = new_socket(zmq.SUB, {**_OPTIONS, zmq.SUBSCRIBE: b""})
-        monitor = live.get_monitor_socket(_CONNECTION_EVENTS)
+        live = self._new_socket(zmq.SUB, source.address)
+        live.subscribe(b"")
+        try:
+            monitor = live.get_monitor_socket(_CONNECTION_EVENTS, f"inproc://{uuid.uuid4()}")
+        except zmq.ZMQError as error:
+            live.close()
+            raise OSError(f"cannot open a socket: {error}") from None
         try:
             self._live, self._monitor = attach(live, source.address, bind=source.bind), monitor
         except OSError:
@@ -161,7 +176,8 @@ class Link:
             "If its endpoint has no * it connects, and this side must bind",
         )
         # ZMQ does not reconnect after a protocol error, such as an oversized message.
-        self._live.disconnect(address)
+        with contextlib.suppress(zmq.ZMQError):
+            self._live.disconnect(address)
         self._live.connect(address)
 
     def _on_live(self, parts: list[bytes], now: float) -> None:
@@ -214,12 +230,13 @@ class Link:
             self._close_asking()
         self._request = request
         if request is not None and endpoint is not None:
-            self._asking = self._asking or _dealer(endpoint)
             self._reusable_endpoint = None
             body = frames.SNAPSHOT_REQUEST if is_snapshot else frames.pack_seq(request.start or 0)
-            # ZMQ refuses only if the endpoint has broken its protocol. The request then times out.
-            with contextlib.suppress(zmq.Again):
+            try:
+                self._asking = self._asking or self._dealer(endpoint)
                 self._asking.send_multipart((b"", body), zmq.DONTWAIT)
+            except (OSError, zmq.Again) as error:  # the request will time out
+                self._report("request", f"cannot ask {endpoint}: {error}")
 
     def _close_asking(self) -> None:
         if self._asking is not None:
@@ -272,10 +289,6 @@ class Link:
         if kind not in self._reported:
             self._reported.add(kind)
             self._shared.emit(Trouble(self._name, reason))
-
-
-def _dealer(endpoint: str) -> Socket:
-    return attach(new_socket(zmq.DEALER, _OPTIONS), endpoint, bind=False)
 
 
 def _receive(socket: Socket) -> list[list[bytes]]:

@@ -370,7 +370,7 @@ class Tracker:
         if not self._held:
             return
         # An engine that is down says nothing at all. Give up only on one that is talking.
-        if request.answered or now - self._held[0][0] < self._timeout:
+        if request.advanced or now - self._held[0][0] < self._timeout:
             return self._ask_replay(now, "the replay endpoint does not answer")
         self._replay_down = True
         self._release(now)

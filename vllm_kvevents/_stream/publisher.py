@@ -25,6 +25,7 @@ _SNAPSHOT_SPACING_SECONDS = 0.25
 _MAX_WAITING_CLIENTS = 256
 _MAX_UNREAD_SNAPSHOTS = 4
 _MAX_REQUEST_BYTES = 1024
+_REBIND_SECONDS = 2
 
 _logger = logging.getLogger("vllm.kvevents")
 
@@ -157,7 +158,8 @@ def open_socket(
 ) -> Socket:
     """A publisher's socket. Raises OSError with the endpoint and the cause."""
     limits = {zmq.SNDHWM: hwm, zmq.MAXMSGSIZE: _MAX_REQUEST_BYTES}
-    return attach(new_socket(kind, {**limits, **(options or {})}), endpoint, bind=bind)
+    socket = new_socket(zmq.Context.instance(), kind, {**limits, **(options or {})})
+    return attach(socket, endpoint, bind=bind, patience=_REBIND_SECONDS)
 
 
 def open_router(endpoint: str, buffer_steps: int) -> Socket:

@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import Future
 
-from ..updates import Gap, Stale, StreamId, Trouble
+from ..updates import Gap, Restarted, Stale, StreamId, Trouble
 from .link import Link, Shared
 from .source import DiscoveryError, Source, discover
 
@@ -16,6 +16,7 @@ class ServerWatch:
     def __init__(self, server: Source, shared: Shared) -> None:
         self.links: dict[StreamId, Link] = {}
         self._server, self._shared = server, shared
+        self._dropped: set[StreamId] = set()
         self._lookup: Future[dict[int, Source]] | None = None
         self._looked_at = float("-inf")
         self._last_trouble: str | None = None
@@ -52,6 +53,9 @@ class ServerWatch:
         for stream, source in wanted.items():
             if (link := self.links.get(stream)) is None:
                 self.links[stream] = Link(name, source, self._shared, now, stream)
+                if stream in self._dropped:  # it is followed from its start again
+                    self._dropped.remove(stream)
+                    self._shared.emit(Restarted(stream))
             elif link.source != source:
                 try:
                     link.move(source, now)
@@ -61,5 +65,6 @@ class ServerWatch:
 
     def _drop(self, stream: StreamId, reason: str) -> None:
         self.links.pop(stream).close()
+        self._dropped.add(stream)
         self._shared.emit(Stale(stream, reason))
         self._shared.emit(Gap(stream, None, reason))

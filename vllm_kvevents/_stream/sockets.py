@@ -11,8 +11,8 @@ import zmq
 import zmq.backend
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
+Context: TypeAlias = "zmq.Context[Socket]"
 
-_REBIND_SECONDS = 2
 _RCVMORE, _POLLIN = zmq.RCVMORE, int(zmq.POLLIN)
 _DONTWAIT, _SNDMORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
 _send = zmq.backend.Socket.send
@@ -20,26 +20,30 @@ _recv: Any = zmq.backend.Socket.recv
 _get: Any = zmq.backend.Socket.get
 
 
-def new_socket(kind: int, options: Mapping[Any, int | bytes]) -> Socket:
-    # The shared context is the one that an inproc:// peer is in.
-    socket: Socket = zmq.Context.instance().socket(kind)
+def new_socket(context: Context, kind: int, options: Mapping[Any, int | bytes]) -> Socket:
+    try:
+        socket = context.socket(kind)
+    except zmq.ZMQError as error:
+        raise OSError(f"cannot open a socket: {error}") from None
     socket.linger = 0
     for option, value in options.items():
         socket.set(option, value)
     return socket
 
 
-def attach(socket: Socket, endpoint: str, *, bind: bool) -> Socket:
-    """Bind or connect. On failure, close the socket and raise OSError with the cause."""
+def attach(socket: Socket, endpoint: str, *, bind: bool, patience: float = 0) -> Socket:
+    """Bind or connect. On failure, close the socket and raise OSError with the cause.
+
+    ZMQ closes in the background, so an address's last owner may need `patience` to let go.
+    """
     socket.ipv6 = "[" in endpoint
-    # ZMQ closes in the background, so the address's last owner may not have let go yet.
-    deadline = time.monotonic() + _REBIND_SECONDS
+    deadline = time.monotonic() + patience
     while True:
         try:
             (socket.bind if bind else socket.connect)(endpoint)
             return socket
         except zmq.ZMQError as error:
-            if error.errno != zmq.EADDRINUSE or time.monotonic() > deadline:
+            if error.errno != zmq.EADDRINUSE or time.monotonic() >= deadline:
                 socket.close()
                 cause = zmq.strerror(error.errno or 0)
                 raise OSError(

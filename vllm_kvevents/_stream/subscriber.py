@@ -14,10 +14,11 @@ from ..schema import _decode_without_tokens, decode
 from ..updates import Update
 from .link import Link, Shared
 from .server_watch import ServerWatch
-from .sockets import Socket
+from .sockets import Context, Socket
 from .source import Source
 
 _TICK_SECONDS = 0.05
+_MAX_SOCKETS = 32_000  # four to a stream. ZMQ's default would stop at 255 streams.
 _POLLIN = int(zmq.POLLIN)
 
 
@@ -47,7 +48,10 @@ class _Core:
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
         self._updates: deque[Update] = deque()
+        context: Context = zmq.Context()
+        context.max_sockets = _MAX_SOCKETS
         self._shared = Shared(
+            context,
             self._updates.append,
             decode if tokens else _decode_without_tokens,
             timeout,
@@ -75,6 +79,7 @@ class _Core:
         self._closed = True
         for link in self._links():
             link.close()
+        self._shared.context.destroy(linger=0)
 
     def _links(self) -> list[Link]:
         return self._endpoints + [link for each in self._servers for link in each.links.values()]
