@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 import zmq
 from msgspec import Raw
@@ -69,16 +70,20 @@ class Feed:
         verb = "connected to" if outputs.connect else "publishing on"
         log(f"{stream}: {verb} {self._for_rank(outputs.publish)}")
 
-    def apply(self, update: Batch | Snapshot | Gap | Restarted | Stale | Synced) -> None:
+    def forward(self, updates: list[Batch]) -> None:
+        """Batches that waited together leave as one, so the relay gets cheaper as it lags."""
+        events = chain.from_iterable(update.batch.events for update in updates)
         with self._publisher.lock:
-            if isinstance(update, Batch):
-                self._send(self._filter.reduce(update.batch.events), update.batch.ts)
-            elif isinstance(update, Stale | Synced):
-                self.synced = isinstance(update, Synced)
-            else:
-                self._start_over(complete=not isinstance(update, Gap))
-                for batch in update.batches if isinstance(update, Snapshot) else ():
-                    self._send(self._filter.reduce(batch.events))
+            self._send(self._filter.reduce(events), updates[-1].batch.ts)
+
+    def notify(self, update: Snapshot | Gap | Restarted | Stale | Synced) -> None:
+        if isinstance(update, Stale | Synced):
+            self.synced = isinstance(update, Synced)
+            return
+        with self._publisher.lock:
+            self._start_over(complete=not isinstance(update, Gap))
+            for batch in update.batches if isinstance(update, Snapshot) else ():
+                self._send(self._filter.reduce(batch.events))
 
     def tick(self) -> None:
         tiers = self._filter.ledger.tiers

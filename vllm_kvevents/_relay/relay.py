@@ -1,17 +1,23 @@
 """Follows one source and keeps a feed for each of its ranks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from typing import cast
 
 from .._errors import UserError
 from .._stream.source import Source
 from .._stream.subscriber import Subscriber
 from .._text import describe_notice
 from ..schema import _decode_with_raw_tokens
-from ..updates import Batch, StreamId, Trouble
+from ..updates import Batch, Notice, Snapshot, StreamId, Trouble, Update
 from .feed import Feed, Outputs
 
 _TICK_SECONDS = 0.05
+
+
+def _stream_of_batch(update: Update) -> StreamId | None:
+    return update.stream if isinstance(update, Batch) else None
 
 
 def relay(
@@ -36,11 +42,15 @@ def relay(
             subscriber._shared.decode = _decode_with_raw_tokens
             tick_at = 0.0
             while not stopping():
-                if (update := subscriber.receive(_TICK_SECONDS)) is not None:
-                    if not isinstance(update, Batch):
-                        log(describe_notice(update))
-                    if not isinstance(update, Trouble):
-                        feed_for(update.stream).apply(update)
+                updates = subscriber._receive_all(_TICK_SECONDS)
+                for stream, run in groupby(updates, _stream_of_batch):
+                    if stream is not None:
+                        feed_for(stream).forward(cast("list[Batch]", list(run)))
+                        continue
+                    for notice in cast("Iterable[Notice | Snapshot]", run):
+                        log(describe_notice(notice))
+                        if not isinstance(notice, Trouble):
+                            feed_for(notice.stream).notify(notice)
                 if (now := time.monotonic()) >= tick_at:
                     tick_at = now + _TICK_SECONDS
                     for feed in feeds.values():

@@ -128,6 +128,13 @@ class Subscriber(_Core):
                     break
         return self._updates.popleft() if self._updates else None
 
+    def _receive_all(self, timeout: float) -> list[Update]:
+        """One turn's updates, which may be none."""
+        self._poll_and_pump(math.ceil(1000 * timeout))
+        updates = list(self._updates)
+        self._updates.clear()
+        return updates
+
     def __iter__(self) -> Iterator[Update]:
         while not self._closed:
             if (update := self.receive(_TICK_SECONDS)) is not None:
