@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from .._errors import UserError
-from . import demo, relay, sandbox, tail
+from . import demo, patch, relay, sandbox, tail
 
-_COMMANDS = {"demo": demo, "sandbox": sandbox, "tail": tail, "relay": relay}
+_COMMANDS = {"demo": demo, "sandbox": sandbox, "patch": patch, "tail": tail, "relay": relay}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

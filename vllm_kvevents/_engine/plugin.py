@@ -6,12 +6,13 @@ Importing the scheduler there costs seconds, so nothing here imports it.
 
 from collections.abc import Callable
 from functools import wraps
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 from .after_import import after_import
 from .releases import unsupported
-from .settings import decline, events_enabled, read_settings, settings_given
+from .settings import decline, events_enabled, logger, read_settings, settings_given
 
 
 def register() -> None:
@@ -44,7 +45,7 @@ def _run_after(owner: type, name: str, then: Callable[[Any], None]) -> None:
 
 def _check_config(config: Any) -> None:
     """Refuse bad settings now, and not minutes later when the model has loaded."""
-    if settings_given(config):
+    if settings_given(config) and not _vllm_has_origin():
         read_settings(config)
         if reason := _obstacle():
             decline(config, reason)
@@ -54,6 +55,8 @@ def _attach(scheduler: Any) -> None:
     config = scheduler.vllm_config
     if not events_enabled(config) and not settings_given(config):
         return
+    if _vllm_has_origin():
+        return _step_aside(config)
     if reason := _obstacle():
         return decline(config, reason)
     try:
@@ -61,6 +64,27 @@ def _attach(scheduler: Any) -> None:
     except ImportError as error:
         return decline(config, f"this vLLM differs from the release that it claims to be ({error})")
     attach(scheduler)
+
+
+def _vllm_has_origin() -> bool:
+    """True of a patched vLLM, and of any release that has taken the feature in."""
+    try:
+        from vllm.distributed.kv_events import BlockStored
+    except ImportError:
+        return False
+    return "origin" in getattr(BlockStored, "__struct_fields__", ())
+
+
+def _step_aside(config: Any) -> None:
+    if find_spec("vllm._kvevents") is not None:
+        logger.info("The kvevents plugin steps aside: this vLLM has the kvevents patch.")
+    elif settings_given(config):
+        logger.warning(
+            "The kvevents plugin steps aside, and its settings have no effect: "
+            "this vLLM's BlockStored has its own origin."
+        )
+    else:
+        logger.info("The kvevents plugin steps aside: this vLLM's BlockStored has its own origin.")
 
 
 def _obstacle() -> str | None:

@@ -2,7 +2,7 @@
 
 import re
 
-SUPPORTED = ("0.35",)
+SUPPORTED = ("0.32", "0.33", "0.34", "0.35")
 
 
 def release_of(version: str) -> str:

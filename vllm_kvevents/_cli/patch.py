@@ -1,0 +1,81 @@
+"""Put the labelling into vLLM's own source, so that it needs no plugin."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from .._engine.releases import SUPPORTED
+from .._errors import UserError
+from .._patch import patcher, tree
+from .._patch.patcher import State
+
+_ADVICE = {
+    State.PARTLY_APPLIED: "`patch apply` completes it, and `patch revert` removes it.",
+    State.OUTDATED: "`patch apply` updates it, and `patch revert` removes it.",
+    State.EDITED: "`patch apply` and `patch revert` will not overwrite these edits:",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "action",
+        choices=_ACTIONS,
+        help="`diff` prints the patch for `git apply`. It and `status` change nothing",
+    )
+    parser.add_argument(
+        "--vllm-root",
+        type=Path,
+        metavar="PATH",
+        help="a vLLM checkout, or a vllm package's folder (default: the installed vLLM)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        return _ACTIONS[args.action](tree.find_package(args.vllm_root))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(str(error)) from None
+
+
+def _apply(package: Path) -> int:
+    changed = patcher.apply(package)
+    _warn_of_unknown_release(package)
+    print(f"Patched {package}." if changed else f"{package} is already patched.")
+    return 0
+
+
+def _revert(package: Path) -> int:
+    if patcher.revert(package):
+        print(f"Removed the patch from {package}. Any edit outside its marked lines is kept.")
+    else:
+        print(f"{package} is not patched.")
+    return 0
+
+
+def _status(package: Path) -> int:
+    state, places = patcher.status(package)
+    print(f"{state}: {package} (vLLM {tree.version_of(package) or 'of unknown version'})")
+    if state in _ADVICE:
+        print(_ADVICE[state], *places, sep="\n  ")
+    return int(state in _ADVICE)
+
+
+def _diff(package: Path) -> int:
+    sys.stdout.buffer.write(patcher.diff(package))
+    sys.stdout.buffer.flush()
+    _warn_of_unknown_release(package)
+    return 0
+
+
+def _warn_of_unknown_release(package: Path) -> None:
+    if tree.version_of(package) is None:
+        print(
+            "This tree does not say which release it is. "
+            f"The patch fits it, but is tested only on {', '.join(SUPPORTED)}.",
+            file=sys.stderr,
+        )
+
+
+_ACTIONS = {"apply": _apply, "revert": _revert, "status": _status, "diff": _diff}

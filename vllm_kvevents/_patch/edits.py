@@ -1,0 +1,111 @@
+"""The lines that the patch adds to vLLM's own files. It changes and removes none.
+
+Anchors are found in the syntax tree, so they hold when a release or a fork rewords its code.
+"""
+
+import ast
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from .._errors import UserError
+from . import modules
+from .marks import marked_block
+
+_ENGINE = f"vllm.{modules.PACKAGE}._engine"
+
+
+class _Insertion(NamedTuple):
+    """New lines that follow `anchor`, indented as it is."""
+
+    anchor: ast.stmt | ast.expr
+    lines: list[str]
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def _edit_config(module: ast.Module) -> Iterator[_Insertion]:
+    lines = [
+        f"from {_ENGINE}.settings import read_settings",
+        "",
+        "read_settings(self)  # refuse bad settings before the model loads",
+    ]
+    yield _Insertion(_last_statement(module, "VllmConfig", "__post_init__"), lines)
+
+
+def _edit_events(module: ast.Module) -> Iterator[_Insertion]:
+    body, fields = _class(module, "BlockStored").body, modules.added_fields()
+    declared = [node for node in body if isinstance(node, ast.AnnAssign)]
+    if taken := [name for node in declared if (name := ast.unparse(node.target)) in fields]:
+        raise _MismatchError(f"BlockStored already has `{taken[0]}`")
+    if not declared:
+        raise _MismatchError("BlockStored declares no fields")
+    yield _Insertion(declared[-1], [line for lines in fields.values() for line in lines])
+
+    match _method(module, "BlockStored", "__hash__").body[-1]:
+        case ast.Return(ast.Call(ast.Name("hash"), [ast.Tuple([*_, last]) as items])) if (
+            items.end_lineno != last.end_lineno
+        ):
+            yield _Insertion(last, [f"self.{name}," for name in modules.hashed_fields()])
+        case _:
+            raise _MismatchError("BlockStored.__hash__ does not hash a tuple of one item a line")
+
+
+def _edit_scheduler(module: ast.Module) -> Iterator[_Insertion]:
+    last = _last_statement(module, "Scheduler", "__init__")
+    above = module.body[: module.body.index(_class(module, "Scheduler"))]
+    imports = [node for node in above if isinstance(node, ast.Import | ast.ImportFrom)]
+    if not imports:
+        raise _MismatchError("there is no import above Scheduler")
+    yield _Insertion(imports[-1], [f"from {_ENGINE}.attach import attach as attach_kvevents"])
+    yield _Insertion(last, ["attach_kvevents(self)"])
+
+
+# In the order of writing. Each needs only those before it, so vLLM runs at every stage.
+_EDITS: dict[str, Callable[[ast.Module], Iterator[_Insertion]]] = {
+    "config/vllm.py": _edit_config,
+    "distributed/kv_events.py": _edit_events,
+    "v1/core/sched/scheduler.py": _edit_scheduler,
+}
+EDITED_FILES = tuple(_EDITS)
+
+
+def edited(path: str, stock: bytes) -> bytes:
+    """One of `EDITED_FILES`, with the marked lines added."""
+    lines = stock.splitlines(keepends=True)
+    newline = b"\r\n" if b"\r\n" in stock else b"\n"
+    try:
+        insertions = list(_EDITS[path](ast.parse(stock)))
+        for anchor, added in insertions:
+            assert anchor.end_lineno is not None
+            first, last = lines[anchor.lineno - 1], lines[anchor.end_lineno - 1]
+            if first[: anchor.col_offset].strip(b" ") or not last.endswith(b"\n"):
+                raise _MismatchError(f"no line can be added after line {anchor.end_lineno}")
+            if isinstance(anchor, ast.expr) and not last[anchor.end_col_offset :].startswith(b","):
+                raise _MismatchError(f"line {anchor.end_lineno} has no comma after its item")
+            lines[anchor.end_lineno - 1] += marked_block(added, anchor.col_offset, newline)
+    except (_MismatchError, SyntaxError, ValueError) as error:
+        raise UserError(f"the patch does not fit vllm/{path}: {error}") from None
+    return b"".join(lines)
+
+
+def _class(module: ast.Module, name: str) -> ast.ClassDef:
+    for node in reversed(module.body):
+        if isinstance(node, ast.ClassDef) and node.name == name:
+            return node
+    raise _MismatchError(f"there is no class {name}")
+
+
+def _method(module: ast.Module, owner: str, name: str) -> ast.FunctionDef:
+    for node in reversed(_class(module, owner).body):
+        if isinstance(node, ast.FunctionDef) and node.name == name:
+            return node
+    raise _MismatchError(f"there is no {owner}.{name}")
+
+
+def _last_statement(module: ast.Module, owner: str, name: str) -> ast.stmt:
+    last = _method(module, owner, name).body[-1]
+    if isinstance(last, ast.Return | ast.Raise):
+        raise _MismatchError(f"a line at the end of {owner}.{name} would never run")
+    return last

@@ -1,0 +1,90 @@
+"""What the patch takes from the plugin's own source."""
+
+import ast
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from .marks import marked_file
+
+PACKAGE = "_kvevents"  # inside vllm/
+
+_SOURCE = Path(__file__).parents[1]
+_ENTRY = PurePosixPath("_engine/attach.py")
+_POOL = PurePosixPath("block_pool_ext.py")
+_STORE_CLASS = "OriginBlockStored"
+
+
+def copies() -> dict[str, bytes]:
+    """`attach` and all that it imports, by their paths inside vLLM's package."""
+    files: dict[PurePosixPath, bytes] = {}
+    pending = [_ENTRY]
+    while pending:
+        if (path := pending.pop()) not in files:
+            source = _pool_source() if path == _POOL else _read(path)
+            files[path] = marked_file(source.encode())
+            pending += _imported_modules(path, source)
+    # Our own __init__ files would pull in the subscriber and the rest of the library.
+    files |= {folder / "__init__.py": b"" for path in files for folder in path.parents}
+    return {f"{PACKAGE}/{path}": files[path] for path in sorted(files)}
+
+
+def vllm_imports() -> Iterator[tuple[str, str]]:
+    """The (module, name) pairs that the copies import from vLLM."""
+    for source in copies().values():
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.ImportFrom) and not node.level:
+                module = node.module or ""
+                if module.partition(".")[0] == "vllm":
+                    yield from ((module, alias.name) for alias in node.names)
+
+
+def added_fields() -> dict[str, list[str]]:
+    """Each field that `OriginBlockStored` declares, as its lines with the comment above it."""
+    source = _read(_POOL)
+    lines = [line.strip() for line in source.splitlines()]
+    fields = {}
+    for node in _store_class(source).body:
+        if isinstance(node, ast.AnnAssign):
+            first = node.lineno - 1
+            while lines[first - 1].startswith("#"):
+                first -= 1
+            fields[ast.unparse(node.target)] = [*lines[first : node.lineno - 1], ast.unparse(node)]
+    return fields
+
+
+def hashed_fields() -> list[str]:
+    """Those of the added fields that `OriginBlockStored.__hash__` reads."""
+    body = _store_class(_read(_POOL)).body
+    (method,) = (node for node in body if getattr(node, "name", None) == "__hash__")
+    used = {node.attr for node in ast.walk(method) if isinstance(node, ast.Attribute)}
+    return [name for name in added_fields() if name in used]
+
+
+def _read(path: PurePosixPath) -> str:
+    return (_SOURCE / path).read_text(encoding="utf-8")
+
+
+def _store_class(source: str) -> ast.ClassDef:
+    classes = (node for node in ast.parse(source).body if isinstance(node, ast.ClassDef))
+    return next(node for node in classes if node.name == _STORE_CLASS)
+
+
+def _pool_source() -> str:
+    """The pool's module, made to send vLLM's own `BlockStored`."""
+    source = _read(_POOL)
+    lines, node = source.splitlines(keepends=True), _store_class(source)
+    lines[node.lineno - 1 : node.end_lineno] = [
+        f"{_STORE_CLASS} = BlockStored  # which has the fields itself in a patched vLLM\n"
+    ]
+    return "".join(lines)
+
+
+def _imported_modules(path: PurePosixPath, source: str) -> Iterator[PurePosixPath]:
+    """The files that a module imports relatively, at its top or inside a function."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            target = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            if (_SOURCE / target).is_dir():  # from . import a_module
+                yield from (target / f"{alias.name}.py" for alias in node.names)
+            else:
+                yield target.with_suffix(".py")
