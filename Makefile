@@ -4,13 +4,34 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --constraints constraints.txt
 
-.PHONY: demo test lint benchmark
+# Oldest first. The newest is installed in $(VENV), and each other one in $(VENV)-RELEASE.
+RELEASES = 0.32 0.33 0.34 0.35
+OLDEST = $(firstword $(RELEASES))
+NEWEST = $(lastword $(RELEASES))
+venv_of = $(if $(filter $(NEWEST),$1),$(VENV),$(VENV)-$1)
+
+.PHONY: demo test test-releases lint benchmark
+.PRECIOUS: $(VENV)-%/.dev
+.SECONDEXPANSION:
 
 demo: $(VENV)/.engine
 	$(BIN)/vllm-kvevents demo
 
 test: lint
 	$(BIN)/pytest
+	$(MAKE) test-patch-$(NEWEST) test-plugin-$(OLDEST) test-patch-$(OLDEST)
+
+test-releases: $(foreach release,$(RELEASES),test-plugin-$(release) test-patch-$(release))
+
+test-plugin-%: $$(call venv_of,$$*)/.dev
+	$(<D)/bin/pytest tests/scheduler tests/patch
+
+# Patches a hard-linked copy, so that the environment's own vLLM stays stock.
+test-patch-%: $$(call venv_of,$$*)/.dev
+	rm -rf $(<D)/patched && mkdir $(<D)/patched
+	cp -al $(<D)/lib/python*/site-packages/vllm $(<D)/patched/
+	$(<D)/bin/vllm-kvevents patch apply --vllm-root $(<D)/patched
+	VLLM_PLUGINS= PYTHONPATH="$(abspath $(<D))/patched" $(<D)/bin/pytest tests/scheduler
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -30,9 +51,15 @@ $(BIN)/uv:
 
 $(VENV)/.engine: pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing vLLM and torch into $(VENV): about 9 GB and a few minutes."
-	$(INSTALL) --python $(VENV) --editable '.[engine]' vllm==0.35.0
+	$(INSTALL) --python $(VENV) --editable '.[engine]' vllm==$(NEWEST).0
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.engine
 	$(INSTALL) --python $(VENV) --group lint --group test --group server-test --group peers
+	@touch $@
+
+$(VENV)-%/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+	@echo "Installing vLLM $* and torch into $(@D): up to 9 GB."
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(INSTALL) --python $(@D) --editable '.[engine]' --group test vllm==$*.0
 	@touch $@

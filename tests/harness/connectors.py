@@ -1,6 +1,7 @@
 """Connectors for tests, and the answers that a connector's workers would give."""
 
 import copy
+import mmap
 from dataclasses import dataclass, field
 
 from vllm.config import KVTransferConfig
@@ -10,6 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 from vllm.v1.outputs import KVConnectorOutput
+
+from .producer import RELEASE
 
 
 @dataclass
@@ -93,9 +96,13 @@ def scripted(**options):
     return connector("ScriptedConnector", **options)
 
 
+# Before 0.35, OffloadingConnector pads each block to a page of memory.
+_BLOCK_BYTES = {
+    "OffloadingConnector": mmap.PAGESIZE if RELEASE < "0.35" else 64,
+    "SimpleCPUOffloadConnector": 64,
+}
 OFFLOAD_CONNECTORS = {
-    name: connector(name, cpu_bytes_to_use=64 * 200)
-    for name in ("OffloadingConnector", "SimpleCPUOffloadConnector")
+    name: connector(name, cpu_bytes_to_use=200 * size) for name, size in _BLOCK_BYTES.items()
 }
 
 

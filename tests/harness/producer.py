@@ -1,5 +1,19 @@
-"""The store event that the engine sends."""
+"""The form of the labelling under test, and the classes that the engine then uses."""
 
-from vllm_kvevents.block_pool_ext import OriginBlockStored as LabelledStored
+from importlib.util import find_spec
 
-__all__ = ["LabelledStored"]
+import vllm
+
+from vllm_kvevents._engine.releases import release_of
+
+RELEASE = release_of(vllm.__version__)
+PATCHED = find_spec("vllm._kvevents") is not None
+
+if PATCHED:
+    from vllm._kvevents.block_pool_ext import OriginBlockPool as LabellingPool
+    from vllm.distributed.kv_events import BlockStored as LabelledStored
+else:
+    from vllm_kvevents.block_pool_ext import OriginBlockPool as LabellingPool
+    from vllm_kvevents.block_pool_ext import OriginBlockStored as LabelledStored
+
+__all__ = ["PATCHED", "RELEASE", "LabelledStored", "LabellingPool"]

@@ -1,18 +1,19 @@
-"""When the plugin starts, when it leaves the stock events, and when it stops start-up."""
+"""When the labelling starts, when it leaves the stock events, and when it stops start-up."""
 
 import subprocess
 import sys
 
 import pytest
 import vllm
+from vllm.distributed import kv_events
 from vllm.v1.core import kv_cache_coordinator
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from tests.harness.engine import make_config
 from tests.harness.groups import full
+from tests.harness.producer import PATCHED, RELEASE, LabelledStored, LabellingPool
 from vllm_kvevents._engine import plugin
-from vllm_kvevents.block_pool_ext import OriginBlockPool
 
 
 class StrangersPool(BlockPool):
@@ -20,9 +21,6 @@ class StrangersPool(BlockPool):
 
 
 OBSTACLES = {
-    "vLLM 0.99.0 is not one of the supported releases": lambda patch: patch.setattr(
-        vllm, "__version__", "0.99.0"
-    ),
     "another plugin's pool is in use, .*StrangersPool": lambda patch: patch.setattr(
         kv_cache_coordinator, "BlockPool", StrangersPool
     ),
@@ -30,12 +28,19 @@ OBSTACLES = {
         Scheduler, "_update_waiting_for_remote_kv"
     ),
 }
+if not PATCHED:  # `patch apply` checks the release, and a fork may then call itself what it likes
+    OBSTACLES["vLLM 0.99.0 is not one of the supported releases"] = lambda patch: patch.setattr(
+        vllm, "__version__", "0.99.0"
+    )
+
+plugin_only = pytest.mark.skipif(PATCHED, reason="the patched form is tested without the plugin")
 
 
 def test_one_line_says_that_it_is_active_and_how(start, log):
-    plugin.register()  # vLLM may load a plugin more than once
+    if not PATCHED:
+        plugin.register()  # vLLM may load a plugin more than once
     engine = start([full(4)], settings={"report_reuse": "all"})
-    assert type(engine.pools[0]) is OriginBlockPool
+    assert type(engine.pools[0]) is LabellingPool
     assert len(log) == 1
     assert log[0].startswith("INFO kvevents is active")
     assert "report_reuse=all" in log[0]
@@ -87,6 +92,35 @@ def test_an_obstacle_stops_start_up_if_settings_were_given(start, monkeypatch, r
         start([full(4)], settings={})
 
 
+@plugin_only
+@pytest.mark.parametrize("version", [vllm.__version__, "0.99.0"])
+@pytest.mark.parametrize(
+    ("settings", "line"),
+    [
+        (None, "INFO The kvevents plugin steps aside"),
+        ({}, "WARNING The kvevents plugin steps aside, and its settings have no effect"),
+    ],
+)
+def test_the_plugin_steps_aside_for_vllms_own_origin(
+    start, log, monkeypatch, version, settings, line
+):
+    monkeypatch.setattr(vllm, "__version__", version)
+    monkeypatch.setattr(kv_events, "BlockStored", LabelledStored)
+    assert type(start([full(4)], settings=settings).pools[0]) is BlockPool
+    assert log == [f"{line}: this vLLM's BlockStored has its own origin."]
+
+
+@pytest.mark.skipif(RELEASE == "0.35", reason="tests/server runs the sandbox on this release")
+@pytest.mark.parametrize("name", ["sandbox", "demo"])
+def test_on_an_older_release_the_sandbox_says_what_it_needs(name):
+    command = [sys.executable, "-m", "vllm_kvevents", name]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (
+        1,
+        f"vllm-kvevents {name}: the sandbox needs vLLM 0.35, but {vllm.__version__} is installed\n",
+    )
+
+
 def test_the_entry_point_imports_nothing_heavy():
     script = (
         "import sys; from importlib.metadata import entry_points;"
@@ -97,7 +131,7 @@ def test_the_entry_point_imports_nothing_heavy():
 
 
 def test_the_pool_works_without_a_scheduler(start):
-    pool = OriginBlockPool(8, True, 4, enable_kv_cache_events=True)
+    pool = LabellingPool(8, True, 4, enable_kv_cache_events=True)
     request = start([full(4)]).request(range(13))
     pool.cache_full_blocks(request, pool.get_new_blocks(2), 0, 2, 4, 0)
     pool.emit_cached_block_events(request, 3, 4, 0)

@@ -64,6 +64,13 @@ def test_vllms_own_decoder_reads_labelled_batches(start):
     ]
 
 
+def test_the_pool_sends_the_labelled_class(start):
+    engine = start([full(4)])
+    (pool,) = engine.pools
+    pool.cache_full_blocks(engine.request(range(5)), pool.get_new_blocks(1), 0, 1, 4, 0)
+    assert [type(event) for event in pool.take_events()] == [LabelledStored]
+
+
 def one_event_per_label():
     labels = [("NEW", None), ("REUSED", None), ("PROMOTED", "LOADED"), ("PROMOTED", "IN_PLACE")]
     return [
