@@ -3,6 +3,7 @@
 from collections import Counter
 
 import msgspec
+import pytest
 from vllm.distributed import kv_events
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
@@ -13,6 +14,10 @@ from .oracle import Oracle
 from .spans import span
 
 _vllm_decoder = msgspec.msgpack.Decoder(kv_events.KVEventBatch)
+
+
+class PoolOverdrawnError(Exception):
+    """vLLM took more blocks than it had, in the labelled and the stock scheduler alike."""
 
 
 class Twins:
@@ -34,7 +39,7 @@ class Twins:
         ]
 
     def step(self):
-        events, stock_events = self.ours.step(), self.stock.step()
+        events, stock_events = self._step_ours(), self.stock.step()
         assert _schedule(self.ours) == _schedule(self.stock), "law 1"
         assert self.ours.resident() == self.stock.resident(), "law 1"
         for payload in self.ours.payloads:
@@ -55,6 +60,16 @@ class Twins:
         self._check_labels(events)
         if self._plain:
             assert _blocks(events) == _blocks(stock_events)
+
+    def _step_ours(self):
+        try:
+            return self.ours.step()
+        except ValueError as error:
+            if "free blocks from the pool" not in str(error):
+                raise
+            with pytest.raises(ValueError, match=str(error)):  # law 1
+                self.stock.step()
+            raise PoolOverdrawnError from error
 
     def _check_residency(self, events):
         copies = self._copies

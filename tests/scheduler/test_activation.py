@@ -14,6 +14,7 @@ from tests.harness.engine import make_config
 from tests.harness.groups import full
 from tests.harness.producer import PATCHED, RELEASE, LabelledStored, LabellingPool
 from vllm_kvevents._engine import plugin
+from vllm_kvevents._engine.releases import SUPPORTED
 
 
 class StrangersPool(BlockPool):
@@ -110,7 +111,9 @@ def test_the_plugin_steps_aside_for_vllms_own_origin(
     assert log == [f"{line}: this vLLM's BlockStored has its own origin."]
 
 
-@pytest.mark.skipif(RELEASE == "0.35", reason="tests/server runs the sandbox on this release")
+@pytest.mark.skipif(
+    RELEASE == SUPPORTED[-1], reason="tests/server runs the sandbox on this release"
+)
 @pytest.mark.parametrize("name", ["sandbox", "demo"])
 def test_on_an_older_release_the_sandbox_says_what_it_needs(name):
     command = [sys.executable, "-m", "vllm_kvevents", name]

@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from tests.harness.connectors import OFFLOAD_CONNECTORS, connector, scripted
+from tests.harness.connectors import OFFLOAD_CONNECTORS, Load, connector, scripted
 from tests.harness.engine import Engine
 from tests.harness.groups import chunked, full, hisparse, mamba, sharded, sliding
-from tests.harness.laws import Twins
+from tests.harness.laws import PoolOverdrawnError, Twins
 from tests.harness.workload import Workload
 
 SEEDS = int(os.environ.get("KVEVENTS_SEEDS", "4"))
@@ -90,6 +90,8 @@ SCENARIOS = {
         for name, offload in OFFLOAD_CONNECTORS.items()
     },
 }
+# See test_stock_vllm_crashes_on_a_mamba_load_into_a_full_pool. A seed ends where both twins do.
+MAY_OVERDRAW = {"loads, match unit", "loads, divergent hits"}
 
 
 def play(name, seed):
@@ -105,6 +107,8 @@ def play(name, seed):
         try:
             Workload(twins, seed, **traffic).run(steps=300)
         except Exception as error:
+            if isinstance(error, PoolOverdrawnError) and name in MAY_OVERDRAW:
+                return twins.seen
             error.add_note(f"scenario {name!r}, seed {seed}")
             raise
     return twins.seen
@@ -121,3 +125,11 @@ def test_the_laws_hold_with_byte_hashes(name, byte_hashes):
     with Engine([full(4)]) as engine:
         assert isinstance(engine.run(range(5))[0].block_hashes[0], bytes)
     assert set(play(name, 0)) >= ALWAYS
+
+
+def test_stock_vllm_crashes_on_a_mamba_load_into_a_full_pool(start):
+    """It counts one Mamba block for a synchronous load and the step after it, and takes two."""
+    engine = start([full(4), mamba(4)], blocks=5, connector=scripted(), stock=True)
+    engine.add(range(12), loads=[Load(8)])
+    with pytest.raises(ValueError, match="Cannot get 1 free blocks from the pool"):
+        engine.step()

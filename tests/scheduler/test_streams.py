@@ -76,6 +76,18 @@ def test_a_partial_hit_is_reported(start):
     assert events.startswith("REUSED(0:4) REUSED(4:6)")
 
 
+def test_the_tail_of_a_hit_is_not_reported_for_a_group_with_no_entry_there(start):
+    """The documented limit. Full attention holds 8 tokens and Mamba 6, so the hit is 6."""
+    engine = start([full(8), mamba(8)], hash_size=2, blocks=9, settings=ALL)
+    for tokens in (range(7), range(19), [100]):  # the last evicts full attention's entry at 6
+        engine.run(tokens)
+    request = engine.add(range(9))
+    events = engine.step()
+    assert engine.scheduled.scheduled_new_reqs[0].num_computed_tokens == 6
+    assert show(engine, request, events, group=0) == "NEW(0:8)"
+    assert show(engine, request, events, group=1) == "REUSED(0:6) NEW(0:8)"
+
+
 def test_a_partial_block_fills_up(start):
     # vLLM does put the 6-token key back on the full block.
     assert stream(start([full(4), mamba(4)], hash_size=2), range(7), outputs=2) == (

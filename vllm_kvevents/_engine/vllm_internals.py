@@ -20,6 +20,8 @@ BlockPool
     A key is the block hash followed by four bytes of group id.
 HiSparse
     `SharedEventQueueBlockPool` is the only other pool on the scheduler's event queue.
+
+The places where the patch adds lines are in `_patch/edits.py`.
 """
 
 from collections.abc import Callable
