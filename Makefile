@@ -26,12 +26,14 @@ test-releases: $(foreach release,$(RELEASES),test-plugin-$(release) test-patch-$
 test-plugin-%: $$(call venv_of,$$*)/.dev
 	$(<D)/bin/pytest tests/scheduler tests/patch
 
-# Patches a hard-linked copy, so that the environment's own vLLM stays stock.
+# Patches a hard-linked copy, so that the environment's own vLLM stays stock. The labelling is
+# the plugin's code, so fewer seeds do.
 test-patch-%: $$(call venv_of,$$*)/.dev
 	rm -rf $(<D)/patched && mkdir $(<D)/patched
 	cp -al $(<D)/lib/python*/site-packages/vllm $(<D)/patched/
 	$(<D)/bin/vllm-kvevents patch apply --vllm-root $(<D)/patched
-	VLLM_PLUGINS= PYTHONPATH="$(abspath $(<D))/patched" $(<D)/bin/pytest tests/scheduler
+	KVEVENTS_SEEDS=$(or $(KVEVENTS_SEEDS),2) VLLM_PLUGINS= PYTHONPATH="$(abspath $(<D))/patched" \
+		$(<D)/bin/pytest tests/scheduler
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -112,7 +112,7 @@ def test_the_plugin_steps_aside_for_vllms_own_origin(
 
 
 @pytest.mark.skipif(
-    RELEASE == SUPPORTED[-1], reason="tests/server runs the sandbox on this release"
+    SUPPORTED[-1] == RELEASE, reason="tests/server runs the sandbox on this release"
 )
 @pytest.mark.parametrize("name", ["sandbox", "demo"])
 def test_on_an_older_release_the_sandbox_says_what_it_needs(name):
