@@ -12,8 +12,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.outputs import KVConnectorOutput
 
-from .producer import RELEASE
-
 
 @dataclass
 class Load:
@@ -96,11 +94,8 @@ def scripted(**options):
     return connector("ScriptedConnector", **options)
 
 
-# Before 0.35, OffloadingConnector pads each block to a page of memory.
-_BLOCK_BYTES = {
-    "OffloadingConnector": mmap.PAGESIZE if RELEASE < "0.35" else 64,
-    "SimpleCPUOffloadConnector": 64,
-}
+# OffloadingConnector pads each block to a page of memory.
+_BLOCK_BYTES = {"OffloadingConnector": mmap.PAGESIZE, "SimpleCPUOffloadConnector": 64}
 OFFLOAD_CONNECTORS = {
     name: connector(name, cpu_bytes_to_use=200 * size) for name, size in _BLOCK_BYTES.items()
 }
