@@ -8,10 +8,16 @@ from pathlib import Path
 from tests.patch.trees import copy_runnable
 
 SCRIPT = """
+import logging, sys
 from tests.harness.connectors import Load, scripted
 from tests.harness.engine import Engine
 from tests.harness.groups import full
 from tests.harness.spans import show
+
+logger = logging.getLogger("vllm.kvevents")
+logger.setLevel(logging.INFO)
+logger.addHandler(logging.StreamHandler(sys.stdout))
+logger.propagate = False
 
 with Engine([full(4)], connector=scripted(), settings={"report_reuse": "all"}) as engine:
     engine.run(range(5))
@@ -25,7 +31,6 @@ def test_with_both_each_event_is_labelled_once(patch, tmp_path):
     site = copy_runnable(tmp_path / "site")
     assert patch("apply", site).code == 0
     env = {**os.environ, "PYTHONPATH": str(site), "VLLM_PLUGINS": "kvevents"}
-    env["VLLM_LOGGING_LEVEL"] = "INFO"
     output = subprocess.check_output(
         [sys.executable, "-c", SCRIPT], cwd=Path(__file__).parents[2], env=env, text=True
     )
