@@ -116,7 +116,8 @@ def play(name, seed):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_the_laws_hold(name):
-    seen = sum((play(name, seed) for seed in range(SEEDS)), Counter())
+    seeds = max(SEEDS, 4) if name in MAY_OVERDRAW else SEEDS  # some of these end early
+    seen = sum((play(name, seed) for seed in range(seeds)), Counter())
     assert SCENARIOS[name][1] <= set(seen)
 
 
