@@ -258,8 +258,12 @@ class Engine:
 
     def receive(self):
         """Wait for the payloads that were published since the last call."""
-        payloads = [self._socket.recv_multipart()[2] for _ in range(self._unread)]
-        self._unread = 0
+        payloads = []
+        while self._unread:
+            payload = self._socket.recv_multipart()[2]
+            if payload[10] != 0x90:  # after the timestamp, a heartbeat has an empty array
+                payloads.append(payload)
+                self._unread -= 1
         return payloads
 
     def drain(self):

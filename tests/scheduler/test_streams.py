@@ -61,6 +61,15 @@ def test_a_window_hit_names_only_resident_blocks(start):
     assert stream(engine, range(17), after=range(17), group=1, full_report=True) == "REUSED(12:16)"
 
 
+def test_a_hit_that_a_load_pushes_out_of_the_window_is_not_reported(start):
+    engine = start([full(4), sliding(4, 4)], connector=scripted(), settings=ALL)
+    engine.run(range(9))
+    request = engine.add(range(21), loads=[Load(20)])
+    events = engine.drain()
+    assert show(engine, request, events, group=0) == "REUSED(0:8) PROMOTED/LOADED(8:20)"
+    assert show(engine, request, events, group=1) == "PROMOTED/LOADED(16:20)"
+
+
 def test_a_hit_found_for_a_connector_is_reported(start):
     engine = start([full(4), mamba(4)], connector=scripted(divergent=True))
     assert stream(engine, range(17), after=range(17), full_report=True) == "REUSED(0:16)"

@@ -7,6 +7,8 @@ Scheduler
     `_update_from_kv_xfer_finished` learns that asynchronous loads are over.
     `_update_waiting_for_remote_kv` caches a load. A failed one has already cut
     `request.num_computed_tokens` back to the valid prefix.
+    `kv_event_publisher` has sent nothing yet, and may be replaced by one that serves snapshots.
+    `kv_events_config` and `parallel_config.data_parallel_index` are what it was made from.
 KVCacheCoordinator
     `allocate_new_computed_blocks` is called once for each admission with a hit or a load, when
     it can no longer fail and before any of its blocks is cached.
