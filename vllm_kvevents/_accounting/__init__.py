@@ -1,0 +1,1 @@
+"""From streams to blocks and tokens by origin and cause."""

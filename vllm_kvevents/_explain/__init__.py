@@ -1,0 +1,1 @@
+"""One request, explained from a recording or from a request trace."""

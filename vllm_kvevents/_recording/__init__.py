@@ -1,0 +1,1 @@
+"""Recordings of streams. docs/recording-format.md is the specification."""

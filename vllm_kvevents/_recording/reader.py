@@ -1,0 +1,132 @@
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+from msgspec import msgpack
+
+from .._errors import UserError
+from .._files import open_input
+from ..schema import KVEventBatch, decode
+from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble, Update
+from .records import (
+    FRAME,
+    MAGIC,
+    MAX_RECORD_BYTES,
+    MAX_SNAPSHOT_BATCHES,
+    MAX_SNAPSHOT_BYTES,
+    RAW_DEFLATE,
+    VERSION,
+    Record,
+)
+
+_decode_record = msgpack.Decoder(Record).decode
+
+
+def is_recording(path: Path) -> bool:
+    with open_input(path) as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+class Recording:
+    """Each iteration reads the file from its start, up to its first record that is not whole.
+
+    Afterwards `flaws` says why it stopped early, if it did. `progress` gets the fraction read.
+    """
+
+    def __init__(self, path: Path, progress: Callable[[float], None] = lambda done: None) -> None:
+        self.path = path
+        self.has_tokens = False
+        self.flaws: list[str] = []
+        self._progress = progress
+        self._offset = 0
+        with open_input(path) as file:
+            self._check_header(file)
+            self._size = os.fstat(file.fileno()).st_size  # it may still be growing
+
+    def __iter__(self) -> Iterator[Update]:
+        with open_input(self.path) as file:
+            self._check_header(file)
+            try:
+                yield from self._updates(file)
+            except (ValueError, msgspec.DecodeError, zlib.error, RecursionError) as error:
+                self.flaws = [
+                    f"the recording is damaged at byte {self._offset:,} of {self._size:,} "
+                    f"({error}), and the rest was not read"
+                ]
+            except OSError as error:
+                raise UserError(f"cannot read {self.path}: {error.strerror}") from None
+
+    def _check_header(self, file: BinaryIO) -> None:
+        header = file.read(len(MAGIC) + 1)
+        if header[:-1] != MAGIC:
+            what = "not a recording" if header else "empty"
+            raise UserError(f"{self.path} is {what}. `vllm-kvevents record` makes a recording")
+        if header[-1] != VERSION:
+            raise UserError(
+                f"{self.path} is a recording of format {header[-1]}, and this release reads "
+                f"format {VERSION}. Upgrade vllm-kvevents"
+            )
+
+    def _updates(self, file: BinaryIO) -> Iterator[Update]:
+        parts: list[KVEventBatch] = []
+        parts_size = 0
+        for record in self._records(file):
+            stream = StreamId(record.source, record.rank, record.topic)
+            match record.type:
+                case "batch":
+                    yield Batch(stream, record.seq, decode(record.payload))
+                case "snapshot_part":
+                    parts_size += len(record.payload)
+                    if parts_size > MAX_SNAPSHOT_BYTES or len(parts) >= MAX_SNAPSHOT_BATCHES:
+                        raise ValueError("a snapshot is over the size limit")
+                    parts.append(decode(record.payload))
+                case "snapshot":
+                    yield Snapshot(stream, record.seq, parts)
+                    parts, parts_size = [], 0
+                case "gap":
+                    yield Gap(stream, record.missed, record.reason)
+                case "restarted":
+                    yield Restarted(stream)
+                case "stale":
+                    yield Stale(stream, record.reason)
+                case "synced":
+                    yield Synced(stream)
+                case "trouble":
+                    yield Trouble(record.source, record.reason)
+                case "start":
+                    self.has_tokens = record.tokens
+                case "end":
+                    self._offset = file.tell()
+                    if self._offset < self._size:
+                        raise ValueError("data follows its end")
+                    self.flaws = []
+                    return
+        self.flaws = [
+            "the recording has no end mark: its recorder is still running, was killed or ran "
+            "out of space. Every whole record was read"
+        ]
+
+    def _records(self, file: BinaryIO) -> Iterator[Record]:
+        inflate = zlib.decompressobj(RAW_DEFLATE)
+        self._offset = file.tell()
+        while len(frame := file.read(FRAME.size)) == FRAME.size:
+            length, checksum = FRAME.unpack(frame)
+            if not 0 < length <= MAX_RECORD_BYTES:
+                raise ValueError(f"a record claims {length:,} bytes")
+            end = self._offset + FRAME.size + length
+            if end > self._size:
+                return
+            body = file.read(length)
+            if zlib.crc32(body) != checksum:
+                raise ValueError("wrong checksum")
+            plain = inflate.decompress(body, MAX_RECORD_BYTES + 1)
+            if len(plain) > MAX_RECORD_BYTES:
+                raise ValueError(f"a record unpacks to over {MAX_RECORD_BYTES:,} bytes")
+            if inflate.unused_data:
+                raise ValueError("the compressed stream ends early")
+            yield _decode_record(plain)
+            self._offset = end
+            self._progress(end / self._size)

@@ -1,0 +1,133 @@
+import os
+import time
+import zlib
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import msgspec
+from msgspec import msgpack
+
+from .._errors import UserError
+from ..schema import MAX_PAYLOAD_BYTES, BlockStored, Event, KVEventBatch
+from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Trouble, Update
+from .records import (
+    FRAME,
+    MAGIC,
+    MAX_SNAPSHOT_BATCHES,
+    MAX_SNAPSHOT_BYTES,
+    RAW_DEFLATE,
+    VERSION,
+    Record,
+)
+
+_MAX_REASON = 4096
+_TOO_LARGE = "too large to record"
+
+
+class RecordingWriter:
+    """Creates `path`. Each update is with the operating system before `write` returns."""
+
+    def __init__(self, path: Path, *, tokens: bool = False) -> None:
+        self.updates = 0
+        self.size = 0
+        self._path, self._tokens = path, tokens
+        self._deflate = zlib.compressobj(3, wbits=RAW_DEFLATE)
+        self._whole = True  # false from the start of a record to its end
+        try:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+            self._descriptor = os.open(path, flags, 0o600 if tokens else 0o666)
+        except FileExistsError:
+            raise UserError(f"{path} exists. Name another file, or remove it first") from None
+        except OSError as error:
+            raise UserError(f"cannot create {path}: {error.strerror}") from None
+        try:
+            self._append(MAGIC + bytes([VERSION]))
+            self._record("start", tokens=tokens)
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if self._whole and kind in (None, KeyboardInterrupt):
+                self._record("end")
+                os.fsync(self._descriptor)
+        except OSError as failure:
+            raise self._failed(failure) from None
+        finally:
+            os.close(self._descriptor)
+
+    def write(self, update: Update) -> None:
+        if isinstance(update, Trouble):
+            self._record("trouble", source=update.source, reason=update.reason[:_MAX_REASON])
+        elif isinstance(update, Batch):
+            payload = self._encode(update.batch)
+            if len(payload) > MAX_PAYLOAD_BYTES:
+                self._record("gap", update.stream, missed=1, reason=f"a batch was {_TOO_LARGE}")
+            else:
+                self._record("batch", update.stream, seq=update.seq, payload=payload)
+        elif isinstance(update, Snapshot):
+            self._write_snapshot(update)
+        elif isinstance(update, Gap):
+            reason = update.reason[:_MAX_REASON]
+            self._record("gap", update.stream, missed=update.missed, reason=reason)
+        elif isinstance(update, Stale):
+            self._record("stale", update.stream, reason=update.reason[:_MAX_REASON])
+        else:
+            self._record("restarted" if isinstance(update, Restarted) else "synced", update.stream)
+        self.updates += 1
+
+    def _write_snapshot(self, snapshot: Snapshot) -> None:
+        payloads = [self._encode(batch) for batch in snapshot.batches]
+        if (
+            len(payloads) > MAX_SNAPSHOT_BATCHES
+            or sum(map(len, payloads)) > MAX_SNAPSHOT_BYTES
+            or any(len(payload) > MAX_PAYLOAD_BYTES for payload in payloads)
+        ):
+            self._record("gap", snapshot.stream, reason=f"a snapshot was {_TOO_LARGE}")
+            return
+        for payload in payloads:
+            self._record("snapshot_part", payload=payload)
+        self._record("snapshot", snapshot.stream, seq=snapshot.seq)
+
+    def _encode(self, batch: KVEventBatch) -> bytes:
+        events = batch.events if self._tokens else map(_without_prompt, batch.events)
+        unknown = ({"type": name} for name in batch.unknown_events)
+        return msgpack.encode(
+            (batch.ts, [*events, *unknown], batch.data_parallel_rank, batch.publisher_id)
+        )
+
+    def _record(self, kind: str, stream: StreamId | None = None, **fields: Any) -> None:
+        plain = msgpack.encode(Record(kind, time.time(), *(stream or ()), **fields))
+        self._whole = False
+        body = self._deflate.compress(plain) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
+        self._append(FRAME.pack(len(body), zlib.crc32(body)) + body)
+        self._whole = True
+
+    def _append(self, data: bytes) -> None:
+        rest = memoryview(data)
+        try:
+            while rest:
+                rest = rest[os.write(self._descriptor, rest) :]
+        except OSError as error:
+            raise self._failed(error) from None
+        self.size += len(data)
+
+    def _failed(self, error: OSError) -> UserError:
+        return UserError(
+            f"cannot write {self._path}: {error.strerror}. "
+            f"The {self.updates:,} updates before this can still be read"
+        )
+
+
+def _without_prompt(event: Event) -> Event:
+    """Extra keys go too: they hold cache salts and the hashes of images."""
+    if not isinstance(event, BlockStored):
+        return event
+    return msgspec.structs.replace(event, token_ids=[], lookahead_token_ids=None, extra_keys=None)
