@@ -1,0 +1,50 @@
+"""Explain one request's hit or miss, from a recording or a request trace."""
+
+import argparse
+from pathlib import Path
+
+from .._explain import markdown, recorded, traced
+from .._explain.trace_file import Trace
+from .._recording.reader import Recording, is_recording
+from .progress import Progress
+from .reading import add_history_argument, print_json, whole_number
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", metavar="FILE", type=Path, help="a recording, or a request trace in JSON Lines"
+    )
+    parser.add_argument(
+        "request_id",
+        metavar="REQUEST_ID",
+        help="the id that the client saw. In a trace with no request_id, a position from 0",
+    )
+    for flag, default, what in (
+        ("--top-k", 5, "earlier requests to list"),
+        ("--window", 3, "neighbours to list on each side, in a trace"),
+    ):
+        parser.add_argument(
+            flag,
+            metavar="N",
+            type=whole_number(0, 1_000_000),
+            default=default,
+            help=f"{what} (default: %(default)s)",
+        )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of Markdown")
+    add_history_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    found: recorded.RecordedRequest | traced.TracedRequest
+    with Progress("reading") as progress:
+        if is_recording(args.file):
+            file = Recording(args.file, progress)
+            found = recorded.explain(file, args.request_id, top_k=args.top_k, history=args.history)
+        else:
+            trace = Trace(args.file, progress)
+            found = traced.explain(trace, args.request_id, top_k=args.top_k, window=args.window)
+    if args.json:
+        print_json(found)
+    else:
+        print(markdown.render(found))
+    return 0

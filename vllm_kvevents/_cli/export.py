@@ -1,0 +1,49 @@
+"""Serve the report's figures and each stream's health as Prometheus metrics."""
+
+import argparse
+import contextlib
+import threading
+
+from .._accounting.ledger import Ledger
+from .._extras import require
+from .reading import add_history_argument, note, note_if_notice, read_all, recording_path
+from .reading import whole_number
+from .sources import add_source_arguments, open_subscriber
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser, recordings=True)
+    parser.add_argument("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
+    parser.add_argument(
+        "--port",
+        type=whole_number(0, 65535),
+        default=9557,
+        help="to listen on, or 0 for a free one (default: %(default)s)",
+    )
+    add_history_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    require("prometheus_client", extra="export")
+    from .._report.metrics import Exporter
+
+    path = recording_path(args)
+    exporter = Exporter(Ledger(args.history), () if path else args.sources)
+
+    def serve() -> None:
+        host = f"[{args.host}]" if ":" in args.host else args.host
+        note(f"serving http://{host}:{exporter.serve(args.host, args.port)}/metrics")
+
+    if path is not None:
+        for flaw in read_all(path, exporter.apply):
+            note(flaw)
+        with contextlib.suppress(KeyboardInterrupt):
+            serve()
+            threading.Event().wait()
+        return 0
+    with open_subscriber(args) as subscriber, contextlib.suppress(KeyboardInterrupt):
+        serve()
+        for update in subscriber:
+            exporter.apply(update)
+            note_if_notice(update)
+    return 0

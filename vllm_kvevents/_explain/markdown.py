@@ -1,0 +1,157 @@
+"""Explanations as Markdown. Text from a file is always in a code span, where it stays text."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from .._report.tables import duration, moment
+from .._text import printable
+from ..updates import StreamId
+from .recorded import EngineRequest, Hit, RecordedRequest, Step
+from .traced import Related, TracedRequest
+
+
+def render(found: RecordedRequest | TracedRequest) -> str:
+    parts = _recorded(found) if isinstance(found, RecordedRequest) else _traced(found)
+    return "\n\n".join((f"# Request {_code(found.request_id)}", *parts))
+
+
+def _recorded(found: RecordedRequest) -> Iterator[str]:
+    yield from (f"> Incomplete: {_code(reason)}" for reason in found.incomplete)
+    for request in found.requests:
+        stream = StreamId(request.source, request.rank, request.topic)
+        start = request.timeline[0].time
+        yield f"## {_code(request.request_id)} on {_code(str(stream))}"
+        yield _hit(request.hit)
+        yield f"### Timeline, from {moment(start):%Y-%m-%d %H:%M:%S} UTC"
+        yield _table(
+            (">after", "what", ">blocks", ">tokens", "detail"),
+            (
+                (f"{s.time - start:.3f} s", s.what, f"{s.blocks:,}", f"{s.tokens:,}", _detail(s))
+                for s in request.timeline
+            ),
+        )
+        yield "### Earlier requests that share its prefix"
+        yield _overlaps(request, start)
+
+
+def _overlaps(request: EngineRequest, start: float) -> str:
+    return _table(
+        ("request", ">blocks", ">tokens", ">earlier by", "on"),
+        (
+            (
+                _code(other.request_id),
+                f"{other.blocks:,}",
+                f"{other.tokens:,}",
+                duration(max(0.0, start - other.time)),
+                _code(str(StreamId(other.source, other.rank))),
+            )
+            for other in request.overlaps
+        ),
+    )
+
+
+def _hit(hit: Hit) -> str:
+    if hit.tokens is None:
+        where = "Where its hit ended is not known."
+    elif hit.tokens:
+        where = f"Its hit ended after {hit.tokens:,} tokens ({hit.blocks:,} blocks)."
+    else:
+        where = "It had no hit."
+    if hit.ended_by is None:
+        return f"{where} No block after it was stored as computed."
+    why = _why(hit.ended_by, hit.held_by, hit.evicted_seconds)
+    return f"{where} The first block that it computed {why}."
+
+
+def _why(cause: str, held_by: str | None, evicted_seconds: float | None) -> str:
+    if cause == "duplicate":
+        return (
+            "was resident but unusable: vLLM always computes a prompt's last token, and a hit "
+            "has to be in every group of a hybrid model"
+        )
+    if cause == "other_tier":
+        return f"was in {_code(held_by or '')}, but was not loaded"
+    if cause == "other_server":
+        return f"was resident on {_code(held_by or '')}"
+    if cause == "evicted":
+        return f"had been evicted {duration(evicted_seconds or 0)} before"
+    return "was cold: no cache held it, and this one is not known to have evicted it"
+
+
+def _detail(step: Step) -> str:
+    parts = [step.cause] if step.cause else []
+    if step.held_by is not None:
+        parts.append(f"held by {_code(step.held_by)}")
+    if step.evicted_seconds is not None:
+        parts = [f"evicted {duration(step.evicted_seconds)} before"]
+    if step.load_seconds is not None:
+        parts.append(f"took {duration(step.load_seconds)}")
+    if step.own_blocks:
+        parts.append("its own blocks, after a preemption")
+    if step.inferred:
+        parts.append("not reported: inferred from its first store")
+    return ", ".join(parts)
+
+
+def _traced(found: TracedRequest) -> Iterator[str]:
+    facts = {
+        "Position": f"{found.position} (line {found.line})",
+        "Timestamp": found.timestamp,
+        "Input": f"{found.input_length:,} tokens in {found.blocks:,} blocks",
+        "Output": None if found.output_length is None else f"{found.output_length:,} tokens",
+        "Chat": found.chat_id and _code(found.chat_id),
+        "Turn": found.turn,
+        "Type": found.type and _code(found.type),
+    }
+    yield "\n".join(f"- {name}: {value}" for name, value in facts.items() if value is not None)
+    yield from (f"> {_code(note)}" for note in found.notes)
+    yield "## Earlier requests with the longest common prefix"
+    yield _related(found.overlaps)
+    yield "## Neighbours in the file"
+    yield _related(found.neighbors)
+    if found.chat_id is not None or found.parent_chat_id is not None:
+        yield "## Parent chat" + (f" {_code(found.parent_chat_id)}" if found.parent_chat_id else "")
+        yield _related([found.parent] if found.parent else [])
+
+
+def _related(others: list[Related]) -> str:
+    shared = (">common blocks", ">of blocks", ">common tokens", ">of tokens")
+    return _table(
+        ("request", *shared, ">position", ">timestamp", ">its tokens"),
+        (
+            (
+                _code(other.request_id),
+                f"{other.blocks:,}",
+                f"{other.block_fraction:.1%}",
+                f"{other.tokens:,}",
+                f"{other.token_fraction:.1%}",
+                str(other.position),
+                "" if other.timestamp is None else str(other.timestamp),
+                f"{other.input_length:,}",
+            )
+            for other in others
+        ),
+    )
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Padded, to be read in a terminal too. A header that starts with ">" is aligned right."""
+    body = [[re.sub(r"(\\*)\|", r"\1\1\\|", cell) for cell in row] for row in rows]
+    if not body:
+        return "None."
+    right = [header.startswith(">") for header in headers]
+    cells = [[header.lstrip(">") for header in headers], *body]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * (w - r) + ":" * r for w, r in zip(widths, right, strict=True)])
+    padded = (
+        (c.rjust(w) if r else c.ljust(w) for c, w, r in zip(row, widths, right, strict=True))
+        for row in cells
+    )
+    return "\n".join(f"| {' | '.join(row)} |" for row in padded)
+
+
+def _code(text: str) -> str:
+    text = printable(text) or " "
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence, pad = "`" * (longest + 1), " " * bool(longest)
+    return f"{fence}{pad}{text}{pad}{fence}"

@@ -1,0 +1,295 @@
+"""What a recording says of one request. `explain --json` prints these structs."""
+
+import heapq
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from .._accounting.bounded import clip
+from .._accounting.entries import Entry
+from .._accounting.ledger import Ledger
+from .._accounting.summary import incomplete
+from .._errors import UserError
+from .._recording.reader import Recording
+from .._stream.copies import tier_of
+from ..schema import BlockHash, BlockStored
+from ..updates import Batch, Snapshot, StreamId
+from .request_ids import CUT_SHORT, IdMatcher
+
+MAX_MATCHES = 64
+MAX_REQUEST_BLOCKS = 2_000_000
+
+
+class Step(msgspec.Struct):
+    time: float
+    what: str  # reused, loaded, computed, recomputed, in_place or unlabelled
+    blocks: int
+    tokens: int
+    cause: str | None = None
+    held_by: str | None = None
+    evicted_seconds: float | None = None
+    load_seconds: float | None = None
+    own_blocks: bool = False  # the request had these blocks before, so it was preempted
+    inferred: bool = False  # a hit that was not reported, known from the first store's parent
+
+
+class Hit(msgspec.Struct):
+    """What the request did not have to compute when it was first admitted."""
+
+    blocks: int | None
+    tokens: int | None
+    ended_by: str | None  # the cause of its first NEW block
+    held_by: str | None
+    evicted_seconds: float | None
+
+
+class Overlap(msgspec.Struct):
+    request_id: str
+    blocks: int
+    tokens: int
+    source: str
+    rank: int
+    time: float
+
+
+class EngineRequest(msgspec.Struct):
+    request_id: str
+    source: str
+    rank: int
+    topic: str
+    hit: Hit
+    timeline: list[Step]
+    overlaps: list[Overlap]
+
+
+class RecordedRequest(msgspec.Struct, tag_field="kind", tag="recording"):
+    request_id: str
+    requests: list[EngineRequest]
+    incomplete: list[str]
+
+
+class _Run(NamedTuple):
+    parent: BlockHash | None
+    hashes: list[BlockHash]
+    block_size: int
+
+
+class _Past:
+    """The latest runs of blocks, to find a hit that no event of its request names."""
+
+    def __init__(self, max_blocks: int) -> None:
+        self._runs: deque[_Run] = deque()
+        self._room = max_blocks
+
+    def add(self, run: _Run) -> None:
+        self._runs.append(run)
+        self._room -= len(run.hashes)
+        while self._room < 0:
+            self._room += len(self._runs.popleft().hashes)
+
+    def lineage(self, last: BlockHash | None) -> list[_Run]:
+        """The runs that lead up to `last`, as far back as they are known."""
+        found = []
+        for run in reversed(self._runs):
+            if last is None:
+                break
+            if last in run.hashes:
+                found.append(run._replace(hashes=run.hashes[: run.hashes.index(last) + 1]))
+                last = run.parent
+        return found[::-1]
+
+
+@dataclass
+class _Target:
+    request_id: str
+    stream: StreamId
+    position: tuple[int, int]  # of its first event: (update, event)
+    lineage: list[_Run]
+    sparse: bool
+    entries: list[Entry] = field(default_factory=list)
+    # For each of its blocks, the (blocks, tokens) up to that block's end.
+    depths: dict[BlockHash | None, tuple[int, int]] = field(default_factory=dict)
+    overlaps: dict[tuple[StreamId, str], tuple[tuple[int, int], Overlap]] = field(
+        default_factory=dict
+    )
+
+    @property
+    def rooted(self) -> bool:
+        """Whether its blocks are known back to the prompt's start."""
+        return (self.lineage[0] if self.lineage else self.entries[0]).parent is None
+
+
+def explain(recording: Recording, request_id: str, *, top_k: int, history: int) -> RecordedRequest:
+    """Reads the recording twice: for the request's blocks, and for who had them before."""
+    ledger = Ledger(history)
+    targets, flaws = _find(recording, ledger, request_id)
+    flaws = [*recording.flaws, *incomplete(ledger), *flaws]
+    if not targets:
+        raise UserError(
+            f"no event in {recording.path} names the request {request_id!r}. A request leaves "
+            "none if it stored no full block and its reuse was not reported"
+            + (f". The recording is incomplete: {flaws[0]!r}" if flaws else "")
+        )
+    for target in targets:
+        _measure(target)
+        if not target.rooted:
+            flaws.append(
+                f"{target.request_id}: the start of its prefix is not known, so overlaps count "
+                "from the first block that is"
+            )
+    _find_overlaps(recording, targets, top_k)
+    requests = [
+        EngineRequest(
+            target.request_id,
+            *target.stream,
+            _hit(target),
+            _timeline(target),
+            [overlap for _, overlap in heapq.nlargest(top_k, target.overlaps.values(), _rank)],
+        )
+        for target in targets
+    ]
+    return RecordedRequest(request_id, requests, flaws)
+
+
+def _find(recording: Recording, ledger: Ledger, wanted: str) -> tuple[list[_Target], list[str]]:
+    matcher, past = IdMatcher(wanted), _Past(ledger.history)
+    targets: dict[tuple[StreamId, str], _Target] = {}
+    closest, room, left_out = CUT_SHORT, MAX_REQUEST_BLOCKS, False
+    for number, update in enumerate(recording):
+        entries = ledger.apply(update)
+        if isinstance(update, Snapshot) and (book := ledger.books.get(update.stream)) and book.lead:
+            for event in (event for batch in update.batches for event in batch.events):
+                if isinstance(event, BlockStored) and book.tiers.get(tier_of(event)) is book.lead:
+                    past.add(_Run(event.parent_block_hash, event.block_hashes, event.block_size))
+        for entry in (entry for entry in entries if entry.counted):
+            name = entry.request_id or ""
+            distance = matcher.distance(name) if name else None
+            if distance is not None and distance < closest:
+                closest, targets, room, left_out = distance, {}, MAX_REQUEST_BLOCKS, False
+            if distance == closest and isinstance(update, Batch):
+                key = entry.stream, name
+                room -= len(entry.hashes)
+                if room < 0 or (key not in targets and len(targets) >= MAX_MATCHES):
+                    left_out = True
+                elif key in targets:
+                    targets[key].entries.append(entry)
+                else:
+                    lead = ledger.books[entry.stream].lead
+                    position = number, _first_event(update, name)
+                    lineage, sparse = past.lineage(entry.parent), bool(lead and lead.sparse)
+                    targets[key] = _Target(name, entry.stream, position, lineage, sparse, [entry])
+            past.add(_Run(entry.parent, entry.hashes, entry.block_size))
+    flaws = []
+    if left_out:
+        flaws.append(
+            f"only the first {MAX_MATCHES} matching requests and {MAX_REQUEST_BLOCKS:,} blocks "
+            "are shown. Give the engine's own id"
+        )
+    if targets and closest == CUT_SHORT:
+        flaws.append("the engine cut the id short, so others that start alike match too")
+    return list(targets.values()), flaws
+
+
+def _first_event(update: Batch, request_id: str) -> int:
+    return next(
+        index
+        for index, event in enumerate(update.batch.events)
+        if isinstance(event, BlockStored) and clip(event.request_id or "") == request_id
+    )
+
+
+def _measure(target: _Target) -> None:
+    depths, reached = target.depths, (0, 0)
+    runs = [*target.lineage, *(_Run(e.parent, e.hashes, e.block_size) for e in target.entries)]
+    for run in runs:
+        blocks, tokens = (0, 0) if run.parent is None else depths.get(run.parent, reached)
+        for count, block_hash in enumerate(run.hashes, 1):
+            reached = depths.setdefault(block_hash, (blocks + count, tokens + count * run.block_size))
+
+
+def _hit(target: _Target) -> Hit:
+    blocks, tokens = target.depths.get(target.entries[0].parent, (0, 0))
+    first_new = None
+    for entry in target.entries:
+        if entry.origin not in ("reused", "loaded"):
+            first_new = entry if entry.origin == "new" else None
+            break
+        blocks, tokens = target.depths[entry.hashes[-1]]
+    size = (blocks, tokens) if target.rooted and not target.sparse else (None, None)
+    if first_new is None:
+        return Hit(*size, None, None, None)
+    return Hit(*size, first_new.cause, first_new.held_by, first_new.evicted_seconds)
+
+
+def _timeline(target: _Target) -> list[Step]:
+    steps: list[Step] = []
+    first = target.entries[0]
+    if target.lineage and target.rooted and not target.sparse:
+        steps.append(Step(first.time, "reused", *target.depths[first.parent], inferred=True))
+    had = {block_hash for run in target.lineage for block_hash in run.hashes}
+    for entry in target.entries:
+        what = entry.origin
+        if what == "new":
+            what = "recomputed" if entry.recomputed else "computed"
+        seconds = entry.load_seconds
+        step = Step(
+            entry.time,
+            what,
+            len(entry.hashes),
+            entry.tokens,
+            entry.cause,
+            entry.held_by,
+            entry.evicted_seconds,
+            seconds if seconds is not None and 0 <= seconds < math.inf else None,
+            own_blocks=what != "in_place" and entry.hashes[0] in had and entry.tokens > 0,
+        )
+        had.update(entry.hashes)
+        if steps and _kind(steps[-1]) == _kind(step):
+            steps[-1].blocks += step.blocks
+            steps[-1].tokens += step.tokens
+        else:
+            steps.append(step)
+    return steps
+
+
+def _kind(step: Step) -> tuple[object, ...]:
+    return step.what, step.cause, step.held_by, step.load_seconds, step.own_blocks, step.inferred
+
+
+def _find_overlaps(recording: Recording, targets: list[_Target], top_k: int) -> None:
+    """Hashes are chained, so the deepest block that an event names tells the whole overlap."""
+    last = max(target.position[0] for target in targets)
+    order = 0
+    for number, update in zip(range(last + 1), recording, strict=False):
+        if not isinstance(update, Batch):
+            continue
+        for index, event in enumerate(update.batch.events):
+            if not isinstance(event, BlockStored) or not event.request_id:
+                continue
+            order += 1
+            for target in targets:
+                if (number, index) < target.position:
+                    _note_overlap(target, update, event, order)
+                    if len(target.overlaps) > 2 * top_k + 1024:
+                        best = heapq.nlargest(top_k, target.overlaps.items(), lambda i: _rank(i[1]))
+                        target.overlaps = dict(best)
+
+
+def _note_overlap(target: _Target, update: Batch, event: BlockStored, order: int) -> None:
+    depths = target.depths
+    shared = depths.keys() & {event.parent_block_hash, *event.block_hashes}
+    if not shared:
+        return
+    blocks, tokens = max(depths[block_hash] for block_hash in shared)
+    stream, name = update.stream, clip(event.request_id or "")
+    known = target.overlaps.get((stream, name))
+    if known is None or tokens > known[1].tokens:
+        overlap = Overlap(name, blocks, tokens, clip(stream.source), stream.rank, update.batch.ts)
+        target.overlaps[stream, name] = (tokens, order), overlap
+
+
+def _rank(found: tuple[tuple[int, int], Overlap]) -> tuple[int, int]:
+    return found[0]

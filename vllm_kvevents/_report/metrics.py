@@ -1,0 +1,131 @@
+"""A ledger as Prometheus metrics. Needs the `export` extra.
+
+The ledger bounds the streams and their tiers, and so the labels. None names a request or a LoRA.
+"""
+
+import threading
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from .._accounting.bounded import clip
+from .._accounting.ledger import Ledger
+from .._accounting.summary import StreamSummary, summarize
+from .._errors import UserError
+from .._stream.mirror import Health
+from .._text import printable
+from ..updates import Update
+
+_STREAM = ("source", "rank", "topic")
+_TIER = (*_STREAM, "medium", "group")
+
+
+class Exporter(Collector):
+    """`apply` may run on one thread while others scrape."""
+
+    def __init__(self, ledger: Ledger, sources: Iterable[str] = ()) -> None:
+        self._ledger = ledger
+        self._sources = set(map(clip, sources))
+        self._lock = threading.Lock()
+
+    def apply(self, update: Update) -> None:
+        with self._lock:
+            self._ledger.apply(update)
+
+    def serve(self, host: str, port: int) -> int:
+        """Answer scrapes from now on, on other threads. Returns the port."""
+        registry = CollectorRegistry()
+        registry.register(self)
+        try:
+            server, _ = start_http_server(port, host, registry)
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"cannot listen on {host}:{port}: {error}") from None
+        return server.server_port
+
+    def collect(self) -> Iterator[Metric]:
+        with self._lock:
+            streams = summarize(self._ledger).streams
+            sources = self._sources | set(self._ledger.troubles)
+            forgotten = self._ledger.forgotten
+        yield from _work(streams)
+        yield from _tiers(streams)
+        yield from _health(streams)
+        in_step = {stream.source for stream in streams if stream.health != Health.STALE}
+        up = GaugeMetricFamily(
+            "kvevents_source_up", "1 if any stream of the source is not stale.", labels=["source"]
+        )
+        for source in sorted(sources | {stream.source for stream in streams}):
+            up.add_metric([_label(source)], source in in_step)
+        yield up
+        yield CounterMetricFamily(
+            "kvevents_forgotten_evictions", "Evictions that fell out of the history.", forgotten
+        )
+
+
+def _work(streams: list[StreamSummary]) -> Iterator[Metric]:
+    for unit in ("blocks", "tokens"):
+        by_origin = _counter(unit, f"All {unit}, each counted once.", *_STREAM, "origin")
+        by_cause = _counter(f"new_{unit}", f"Computed {unit}, by cause.", *_STREAM, "cause")
+        for stream in streams:
+            for family, counts in ((by_origin, stream.origins), (by_cause, stream.causes)):
+                for name, count in counts.items():
+                    family.add_metric([*_labels(stream), name], getattr(count, unit))
+        yield from (by_origin, by_cause)
+    ages = HistogramMetricFamily(
+        "kvevents_eviction_age_seconds",
+        "Time from a block's eviction until it was computed again.",
+        labels=_STREAM,
+    )
+    for stream in streams:
+        found = stream.eviction_ages
+        bounds = ["+Inf" if bound is None else str(float(bound)) for bound in found.up_to_seconds]
+        buckets = list(zip(bounds, accumulate(found.blocks), strict=True))
+        ages.add_metric(_labels(stream), buckets, found.total_seconds)
+    yield ages
+
+
+def _tiers(streams: list[StreamSummary]) -> Iterator[Metric]:
+    blocks = _counter("tier_blocks", "Blocks of each medium and group.", *_TIER, "origin")
+    tokens = _counter("tier_tokens", "Their tokens. Groups repeat each other's.", *_TIER, "origin")
+    resident = GaugeMetricFamily(
+        "kvevents_resident_blocks", "Distinct hashes known to be resident.", labels=_TIER
+    )
+    for stream in streams:
+        for tier in stream.tiers:
+            labels = [*_labels(stream), _label(tier.medium), str(tier.group)]
+            resident.add_metric(labels, tier.resident_blocks)
+            for origin, count in tier.origins.items():
+                blocks.add_metric([*labels, origin], count.blocks)
+                tokens.add_metric([*labels, origin], count.tokens)
+    yield from (blocks, tokens, resident)
+
+
+def _health(streams: list[StreamSummary]) -> Iterator[Metric]:
+    health = GaugeMetricFamily(
+        "kvevents_stream_health", "1 for the stream's present state.", labels=[*_STREAM, "state"]
+    )
+    gaps = _counter("gaps", "Times that batches were missed.", *_STREAM)
+    restarts = _counter("restarts", "Times that the engine restarted.", *_STREAM)
+    for stream in streams:
+        for state in Health:
+            health.add_metric([*_labels(stream), state.value], stream.health == state)
+        gaps.add_metric(_labels(stream), stream.gaps)
+        restarts.add_metric(_labels(stream), stream.restarts)
+    yield from (health, gaps, restarts)
+
+
+def _counter(name: str, help_text: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"kvevents_{name}", help_text, labels=labels)
+
+
+def _labels(stream: StreamSummary) -> list[str]:
+    return [_label(stream.source), str(stream.rank), _label(stream.topic)]
+
+
+def _label(text: str) -> str:
+    # Backslashes are doubled, or two texts could become one label, and fail the whole scrape.
+    return printable(text.replace("\\", "\\\\"))

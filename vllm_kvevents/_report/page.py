@@ -1,0 +1,72 @@
+"""The report as one HTML page. It has no script and loads nothing."""
+
+from html import escape
+
+from .._accounting.entries import CAUSES
+from .._accounting.summary import Summary
+from .._accounting.timeline import Timeline
+from .._text import printable
+from . import tables
+from .charts import COLOURS, stacked_bars
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_STYLE = """
+:root { color-scheme: light dark; --soft: #5c6672; --line: #d9dee4; --warn: #fff3d6 }
+@media (prefers-color-scheme: dark) { :root { --soft: #9ba6b2; --line: #39414a; --warn: #4a3a10 } }
+body { font: 14px/1.45 system-ui, sans-serif; max-width: 1120px; margin: 24px auto;
+  padding: 0 20px }
+h1 { font-size: 22px; margin: 4px 0 12px }
+h2 { font-size: 16px; margin: 22px 0 6px }
+header p, figcaption, th { color: var(--soft); font-weight: normal; margin: 0 }
+.remark { background: var(--warn); padding: 6px 10px; margin: 6px 0; overflow-wrap: anywhere }
+.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr));
+  gap: 0 40px }
+section { overflow-x: auto }
+figure { margin: 0 0 8px }
+svg text { font-size: 11px; fill: var(--soft) }
+.grid { stroke: var(--line) }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+.pair table { width: 100% }
+th, td { text-align: left; padding: 3px 16px 3px 0; border-bottom: 1px solid var(--line);
+  white-space: nowrap }
+.number { text-align: right }
+.key { display: inline-block; width: 10px; height: 10px; margin-right: 6px }
+"""
+
+
+def render(summary: Summary, timeline: Timeline, name: str) -> str:
+    title = escape(printable(name))
+    origins, causes = tables.origins(summary), tables.causes(summary)
+    stacked = ("reused", "loaded", "in_place", "unlabelled", "new")
+    return "\n".join(
+        (
+            '<!doctype html><html lang="en"><meta charset="utf-8">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f"<title>KV cache report: {title}</title><style>{_STYLE}</style>",
+            f"<header><p>KV cache report of {title}. {tables.period(summary)}.</p>",
+            f"<h1>{tables.headline(summary)}</h1></header>",
+            *(f'<p class="remark">{escape(line)}</p>' for line in tables.remarks(summary)),
+            '<div class="pair">',
+            _section(origins, stacked_bars(timeline, stacked, origins.title), keyed=True),
+            _section(causes, stacked_bars(timeline, CAUSES[::-1], causes.title), keyed=True),
+            "</div>",
+            *map(_section, (tables.streams(summary), *tables.details(summary))),
+            "</html>\n",
+        )
+    )
+
+
+def _section(table: tables.Table, chart: str = "", *, keyed: bool = False) -> str:
+    """With `keyed`, the table's first column is also the chart's legend."""
+    classes = [' class="number"' if header.startswith(">") else "" for header in table.headers]
+
+    def row(tag: str, cells: list[str]) -> str:
+        pairs = zip(classes, cells, strict=True)
+        return "<tr>" + "".join(f"<{tag}{kind}>{cell}</{tag}>" for kind, cell in pairs) + "</tr>"
+
+    rows = [row("th", [header.lstrip(">") for header in table.headers])]
+    for first, *rest in table.rows:
+        key = f'<span class="key" style="background:{COLOURS[first]}"></span>' if keyed else ""
+        rows.append(row("td", [key + escape(first), *map(escape, rest)]))
+    return f"<section><h2>{table.title}</h2>{chart}<table>{''.join(rows)}</table></section>"

@@ -1,0 +1,80 @@
+"""Entries as a flat Parquet table. Needs the `parquet` extra."""
+
+from typing import Any, BinaryIO, Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from .._accounting.entries import Entry
+from .._accounting.summary import hash_text
+
+_ROWS_PER_GROUP = 32_768
+_SCHEMA = pa.schema(
+    {
+        "time": pa.timestamp("us", "UTC"),
+        "source": pa.string(),
+        "rank": pa.int64(),
+        "topic": pa.string(),
+        "medium": pa.string(),
+        "group_idx": pa.int64(),  # "group" is a keyword of SQL
+        "counted": pa.bool_(),
+        "origin": pa.string(),
+        "cause": pa.string(),
+        "blocks": pa.int64(),
+        "tokens": pa.int64(),
+        "first_block": pa.string(),
+        "request_id": pa.string(),
+        "lora_name": pa.string(),
+        "held_by": pa.string(),
+        "evicted_seconds": pa.float64(),
+        "load_seconds": pa.float64(),
+    }
+)
+
+
+class ParquetTable:
+    def __init__(self, file: BinaryIO) -> None:
+        self._writer = pq.ParquetWriter(file, _SCHEMA, compression="zstd")
+        self._rows: list[tuple[Any, ...]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exc_info: object) -> None:
+        try:
+            if kind is None:
+                self._flush()
+        finally:
+            self._writer.close()
+
+    def add(self, entry: Entry) -> None:
+        source, rank, topic = entry.stream
+        self._rows.append(
+            (
+                round(entry.time * 1e6),
+                source,
+                rank if rank < 1 << 63 else None,
+                topic,
+                entry.medium,
+                entry.group,
+                entry.counted,
+                entry.origin,
+                entry.cause,
+                len(entry.hashes),
+                entry.tokens,
+                hash_text(entry.hashes[0]),
+                entry.request_id,
+                entry.lora_name,
+                entry.held_by,
+                entry.evicted_seconds,
+                entry.load_seconds,
+            )
+        )
+        if len(self._rows) >= _ROWS_PER_GROUP:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._rows:
+            columns = [list(column) for column in zip(*self._rows, strict=True)]
+            self._writer.write_table(pa.table(columns, schema=_SCHEMA))
+            self._rows.clear()
