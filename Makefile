@@ -10,7 +10,7 @@ OLDEST = $(firstword $(RELEASES))
 NEWEST = $(lastword $(RELEASES))
 venv_of = $(if $(filter $(NEWEST),$1),$(VENV),$(VENV)-$1)
 
-.PHONY: demo test test-releases lint benchmark
+.PHONY: demo test test-prometheus test-releases lint benchmark
 .PRECIOUS: $(VENV)-%/.dev
 .SECONDEXPANSION:
 
@@ -35,6 +35,10 @@ test-patch-%: $$(call venv_of,$$*)/.dev
 	KVEVENTS_SEEDS=$(or $(KVEVENTS_SEEDS),2) VLLM_PLUGINS= PYTHONPATH="$(abspath $(<D))/patched" \
 		$(<D)/bin/pytest tests/scheduler
 
+# The exception: this one needs prometheus and promtool on PATH.
+test-prometheus: $(VENV)/.dev
+	$(BIN)/pytest -m prometheus
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -46,6 +50,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.engine_memory
 	$(BIN)/python -m benchmarks.subscriber "$(TRACE)"
 	$(BIN)/python -m benchmarks.relay "$(TRACE)"
+	$(BIN)/python -m benchmarks.accounting "$(TRACE)"
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -57,7 +62,8 @@ $(VENV)/.engine: pyproject.toml constraints.txt | $(BIN)/uv
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.engine
-	$(INSTALL) --python $(VENV) --group lint --group test --group server-test --group peers
+	$(INSTALL) --python $(VENV) --editable '.[export,parquet,top]' \
+		--group lint --group test --group report-test --group server-test --group peers
 	@touch $@
 
 $(VENV)-%/.dev: pyproject.toml constraints.txt | $(BIN)/uv

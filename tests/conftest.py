@@ -1,4 +1,5 @@
 import contextlib
+import signal
 
 import pytest
 
@@ -8,3 +9,13 @@ def use():
     """Enters a context manager until the end of the test."""
     with contextlib.ExitStack() as stack:
         yield stack.enter_context
+
+
+@pytest.fixture
+def cli(capsys):
+    from tests.plain.made_up import Commands
+
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+    yield Commands(capsys)
+    for number, handler in handlers.items():  # `main` replaces them
+        signal.signal(number, handler)

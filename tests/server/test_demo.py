@@ -26,7 +26,13 @@ def test_the_demos_totals_match_the_engines_counters(tmp_path):
     totals = {label: (int(events), int(metrics)) for label, events, metrics in rows}
     assert totals["REUSED"][0] == totals["REUSED"][1] > 0
     assert totals["PROMOTED/LOADED"][0] == totals["PROMOTED/LOADED"][1] > 0
-    assert 0 <= totals["NEW"][1] - totals["NEW"][0] <= 5 * 16  # five tails of a block at most
+    assert 0 <= totals["NEW"][1] - totals["NEW"][0] <= 6 * 16  # six tails of a block at most
+    report = dict(
+        re.findall(r"^  (\w+) +\d+ +([\d,]+) +[\d.]+%", "".join(demo.lines), re.MULTILINE)
+    )
+    assert report["reused"] == f"{totals['REUSED'][1]:,}"
+    assert report["evicted"] == "32"
+    assert "Incomplete" not in "".join(demo.lines)
 
 
 @pytest.mark.parametrize("moment", ["waiting for the server", "2. A follow-up"])

@@ -1,27 +1,27 @@
 from collections.abc import Iterable
 
 from ..updates import Update
+from .accountant import DEFAULT_HISTORY, Accountant
 from .entries import Entry
-from .ledger import DEFAULT_HISTORY, Ledger
 from .prefixes import Prefixes
 from .summary import Summary, summarize
 from .timeline import Timeline
 
 
 class Accounts:
-    """A ledger, with all that a report derives from its entries."""
+    """An accountant, with all that a report derives from its entries."""
 
     def __init__(self, history: int = DEFAULT_HISTORY) -> None:
         self.timeline = Timeline()
-        self._ledger = Ledger(history)
+        self._accountant = Accountant(history)
         self._prefixes = Prefixes()
 
     def apply(self, update: Update) -> list[Entry]:
-        entries = self._ledger.apply(update)
+        entries = self._accountant.apply(update)
         for entry in entries:
             self.timeline.add(entry)
             self._prefixes.add(entry)
         return entries
 
     def summary(self, flaws: Iterable[str] = ()) -> Summary:
-        return summarize(self._ledger, self._prefixes, flaws)
+        return summarize(self._accountant, self._prefixes, flaws)

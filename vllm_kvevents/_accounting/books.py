@@ -1,4 +1,4 @@
-"""What a ledger knows of one stream, and of each medium and group in it."""
+"""What an accountant knows of one stream, and of each medium and group in it."""
 
 from collections import Counter
 from dataclasses import dataclass, field

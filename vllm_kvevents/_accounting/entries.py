@@ -1,4 +1,4 @@
-"""The rows that a ledger makes of stores, and their sums."""
+"""The rows that an accountant makes of stores, and their sums."""
 
 from bisect import bisect_left
 from collections import Counter

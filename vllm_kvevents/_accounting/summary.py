@@ -1,13 +1,13 @@
-"""A ledger's figures at one moment. `report --json` prints exactly these structs."""
+"""An accountant's figures at one moment. `report --json` prints exactly these structs."""
 
 from collections.abc import Iterable
 
 import msgspec
 
 from ..schema import BlockHash
+from .accountant import MAX_STREAMS, Accountant
 from .books import StreamBook
 from .entries import AGE_BOUNDS, CAUSES, ORIGINS, Tally
-from .ledger import MAX_STREAMS, Ledger
 from .prefixes import KEPT, Prefixes
 
 TOP_PREFIXES = 10
@@ -72,10 +72,10 @@ class Summary(msgspec.Struct):
 
 
 def summarize(
-    ledger: Ledger, prefixes: Prefixes | None = None, flaws: Iterable[str] = ()
+    accountant: Accountant, prefixes: Prefixes | None = None, flaws: Iterable[str] = ()
 ) -> Summary:
-    """`flaws` are those that the ledger cannot know of, such as a recording's."""
-    books = [ledger.books[stream] for stream in sorted(ledger.books)]
+    """`flaws` are those that the accountant cannot know of, such as a recording's."""
+    books = [accountant.books[stream] for stream in sorted(accountant.books)]
     total = Tally()
     for book in books:
         total.merge(book.tally)
@@ -83,8 +83,8 @@ def summarize(
     if prefixes is not None and prefixes.pruned:
         notes.append(f"Only the {KEPT:,} costliest prefixes were kept: their figures may be low.")
     return Summary(
-        ledger.start,
-        ledger.end,
+        accountant.start,
+        accountant.end,
         _counts(total, ORIGINS),
         _counts(total, CAUSES),
         _ages(total),
@@ -95,25 +95,25 @@ def summarize(
             )
             for p in (prefixes.top(TOP_PREFIXES) if prefixes else ())
         ],
-        [*flaws, *incomplete(ledger)],
+        [*flaws, *incomplete(accountant)],
         notes,
     )
 
 
-def incomplete(ledger: Ledger) -> list[str]:
+def incomplete(accountant: Accountant) -> list[str]:
     """Every reason why work may be missing, or have the wrong cause."""
-    reasons = [f"{source}: {reason}" for source, reason in ledger.troubles.items()]
-    for stream, book in sorted(ledger.books.items()):
+    reasons = [f"{source}: {reason}" for source, reason in accountant.troubles.items()]
+    for stream, book in sorted(accountant.books.items()):
         for flaw, times in book.flaws.items():
             reasons.append(f"{stream}: {flaw}" + (f", {times:,} times" if times > 1 else ""))
         if not book.synced:
             reasons.append(f"{stream}: stale ({book.stale_reason or 'it has not caught up'})")
-    if ledger.too_many_streams:
+    if accountant.too_many_streams:
         reasons.append(f"streams after the first {MAX_STREAMS} were left out")
-    if ledger.forgotten:
+    if accountant.forgotten:
         reasons.append(
-            f"{ledger.forgotten:,} evictions fell out of the history of {ledger.history:,}, "
-            "so some blocks shown as cold may have been evicted. Raise --history"
+            f"{accountant.forgotten:,} evictions fell out of the history, so some blocks shown as "
+            f"cold may have been evicted. Raise --history from {accountant.history}"
         )
     return reasons
 

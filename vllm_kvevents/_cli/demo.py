@@ -1,22 +1,24 @@
-"""Start a sandbox server, chat with it and show the events that arrive."""
+"""Start a sandbox server, chat with it and show the events that arrive and report on them."""
 
 import argparse
 import json
 import sys
-from collections import Counter
 from collections.abc import Iterator
 
-import zmq
-
+from .._accounting.accounts import Accounts
+from .._accounting.summary import Summary
 from .._errors import UserError
+from .._report import text
 from .._sandbox.launch import MODEL_NAME
 from .._sandbox.server import OFFLOAD_CONNECTOR, SandboxServer
-from .._text import describe, label
-from ..schema import BlockStored, Event, decode
+from .._stream.subscriber import Subscriber
+from .._text import describe
+from ..updates import Batch, Update
 
+_EVENTS = {"enable_kv_cache_events": True, "endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
 _FLAGS = (
     *("--block-size", "16", "--num-gpu-blocks-override", "49", "--max-model-len", "768"),
-    *("--kv-events-config", '{"enable_kv_cache_events": true, "endpoint": "tcp://*:0"}'),
+    *("--kv-events-config", json.dumps(_EVENTS)),
     *("--kv-transfer-config", json.dumps(OFFLOAD_CONNECTOR)),
     *("--additional-config", '{"kvevents": {"report_reuse": "all"}}'),
 )
@@ -25,11 +27,14 @@ _SYSTEM = "You are a patient tutor. Answer in one short sentence, and never gues
 _TURNS = (
     ("tides", "A first question meets an empty cache", "Why are there two tides a day, not one?"),
     ("tides", "A follow-up finds the first turn in the cache", "And why are some of them higher?"),
-    ("bread", "Another user shares only the system prompt", "What makes bread rise?"),
+    ("bread", "Another user shares only the system prompt", "Why does a loaf rise?"),
     ("essay", "A long prompt pushes the others out", "Shorten this: " + "It rained. " * 48),
     ("tides", "The first user is back, from the offload tier", "Does the Sun matter at all?"),
+    ("loaf", "The third question again: its last blocks are recomputed", "Why does a loaf rise?"),
 )
 _PROGRESS_SECONDS = 5
+_FIRST_EVENT_SECONDS = 10.0
+_QUIET_SECONDS = 0.5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,20 +44,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     print("Starting the real `vllm serve` with its forward pass replaced, a cache of 48 blocks")
     print("and a stand-in offload tier. This takes about half a minute.", flush=True)
-    with SandboxServer(_FLAGS) as server, zmq.Context() as context, context.socket(zmq.SUB) as sub:
+    accounts = Accounts()
+    with SandboxServer(_FLAGS) as server:
         server.wait_until_ready(_Progress())
-        sub.subscribe(b"")
-        sub.connect(json.loads(server.get("/kv_event_sources"))["0"]["endpoint"])
-        sub.poll(1000)  # lets the subscription reach the publisher
-        tokens: Counter[str] = Counter()
-        for _ in _chat(server):
-            for event in _arrivals(sub):
-                print(f"    {describe(event)}", flush=True)
-                if isinstance(event, BlockStored):
-                    tokens[label(event)] += len(event.block_hashes) * event.block_size
-        if not tokens or "UNLABELLED" in tokens:
+        with Subscriber(server.url, tokens=False) as subscriber:
+            for _ in _chat(server):
+                for update in _arrivals(subscriber):
+                    accounts.apply(update)
+                    for event in update.batch.events if isinstance(update, Batch) else ():
+                        print(f"    {describe(event)}", flush=True)
+        summary = accounts.summary()
+        if not summary.origins["new"].blocks:
             raise UserError("no labelled event arrived. Does VLLM_PLUGINS leave out `kvevents`?")
-        _print_totals(server, tokens)
+        _print_totals(server, summary)
+    print(f"\nWhat `vllm-kvevents report` makes of these events:\n\n{text.render(summary)}")
     return 0
 
 
@@ -79,12 +84,20 @@ def _chat(server: SandboxServer) -> Iterator[None]:
         yield
 
 
-def _arrivals(sub: "zmq.Socket[bytes]") -> Iterator[Event]:
-    while sub.poll(500):
-        yield from decode(sub.recv_multipart()[-1]).events
+def _arrivals(subscriber: Subscriber) -> Iterator[Update]:
+    # Every turn stores a block, so the first wait can be long.
+    wait = _FIRST_EVENT_SECONDS
+    while (update := subscriber.receive(wait)) is not None:
+        yield update
+        if isinstance(update, Batch):
+            wait = _QUIET_SECONDS
 
 
-def _print_totals(server: SandboxServer, tokens: Counter[str]) -> None:
+def _print_totals(server: SandboxServer, summary: Summary) -> None:
+    tokens = {
+        label: summary.origins[origin].tokens
+        for label, origin in (("REUSED", "reused"), ("PROMOTED/LOADED", "loaded"), ("NEW", "new"))
+    }
     by_source = "vllm:prompt_tokens_by_source"
     computed = server.counter(by_source, "local_compute") + server.counter("vllm:generation_tokens")
     rows = (

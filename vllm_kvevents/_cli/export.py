@@ -4,10 +4,16 @@ import argparse
 import contextlib
 import threading
 
-from .._accounting.ledger import Ledger
+from .._accounting.accountant import Accountant
 from .._extras import require
-from .reading import add_history_argument, note, note_if_notice, read_all, recording_path
-from .reading import whole_number
+from .reading import (
+    add_history_argument,
+    note,
+    note_if_notice,
+    read_all,
+    recording_path,
+    whole_number,
+)
 from .sources import add_source_arguments, open_subscriber
 
 
@@ -28,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     from .._report.metrics import Exporter
 
     path = recording_path(args)
-    exporter = Exporter(Ledger(args.history), () if path else args.sources)
+    exporter = Exporter(Accountant(args.history), () if path else args.sources)
 
     def serve() -> None:
         host = f"[{args.host}]" if ":" in args.host else args.host

@@ -6,9 +6,20 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from .._errors import UserError
-from . import demo, patch, relay, sandbox, tail
+from . import demo, explain, export, patch, record, relay, report, sandbox, tail, top
 
-_COMMANDS = {"demo": demo, "sandbox": sandbox, "patch": patch, "tail": tail, "relay": relay}
+_COMMANDS = {
+    "demo": demo,
+    "sandbox": sandbox,
+    "patch": patch,
+    "tail": tail,
+    "relay": relay,
+    "record": record,
+    "report": report,
+    "explain": explain,
+    "top": top,
+    "export": export,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,12 +7,15 @@ from .._stream.source import Source
 from .._stream.subscriber import Subscriber
 
 
-def add_source_arguments(parser: argparse.ArgumentParser, *, many: bool = True) -> None:
+def add_source_arguments(
+    parser: argparse.ArgumentParser, *, many: bool = True, recordings: bool = False
+) -> None:
     parser.add_argument(
         "sources",
         metavar="SOURCE",
         nargs="+" if many else 1,
-        help="a server's URL, whose ranks are discovered, or a ZMQ endpoint",
+        help="a server's URL, whose ranks are discovered, or a ZMQ endpoint"
+        + (". Or one recording" if recordings else ""),
     )
     group = parser.add_argument_group("source options")
     for name in ("replay", "snapshot"):

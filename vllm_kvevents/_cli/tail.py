@@ -13,6 +13,7 @@ import msgspec
 from .._text import describe, describe_notice, printable
 from ..schema import BlockStored, Event, Origin
 from ..updates import Batch, Snapshot, StreamId, Trouble, Update
+from .reading import recording_path, replayed
 from .sources import add_source_arguments, open_subscriber
 
 _QUIET_SECONDS = 8
@@ -20,7 +21,7 @@ _PRIVATE_FIELDS = ("token_ids", "lookahead_token_ids", "extra_keys")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_source_arguments(parser)
+    add_source_arguments(parser, recordings=True)
     parser.add_argument("--json", action="store_true", help="print JSON Lines, notices included")
     parser.add_argument(
         "--origin",
@@ -57,6 +58,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _updates(args: argparse.Namespace) -> Iterator[Update]:
+    if (path := recording_path(args)) is not None:
+        yield from replayed(path, tokens=args.tokens)
+        return
     with open_subscriber(args, tokens=args.tokens) as subscriber:
         deadline = time.monotonic() + _QUIET_SECONDS
         while (update := subscriber.receive(deadline - time.monotonic())) is not None:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from .._accounting.accountant import Accountant
 from .._accounting.bounded import clip
 from .._accounting.entries import Entry
-from .._accounting.ledger import Ledger
 from .._accounting.summary import incomplete
 from .._errors import UserError
 from .._recording.reader import Recording
@@ -41,9 +41,9 @@ class Hit(msgspec.Struct):
 
     blocks: int | None
     tokens: int | None
-    ended_by: str | None  # the cause of its first NEW block
-    held_by: str | None
-    evicted_seconds: float | None
+    ended_by: str | None = None  # the cause of its first NEW block
+    held_by: str | None = None
+    evicted_seconds: float | None = None
 
 
 class Overlap(msgspec.Struct):
@@ -124,9 +124,9 @@ class _Target:
 
 def explain(recording: Recording, request_id: str, *, top_k: int, history: int) -> RecordedRequest:
     """Reads the recording twice: for the request's blocks, and for who had them before."""
-    ledger = Ledger(history)
-    targets, flaws = _find(recording, ledger, request_id)
-    flaws = [*recording.flaws, *incomplete(ledger), *flaws]
+    accountant = Accountant(history)
+    targets, flaws = _find(recording, accountant, request_id)
+    flaws = [*recording.flaws, *incomplete(accountant), *flaws]
     if not targets:
         raise UserError(
             f"no event in {recording.path} names the request {request_id!r}. A request leaves "
@@ -154,13 +154,19 @@ def explain(recording: Recording, request_id: str, *, top_k: int, history: int) 
     return RecordedRequest(request_id, requests, flaws)
 
 
-def _find(recording: Recording, ledger: Ledger, wanted: str) -> tuple[list[_Target], list[str]]:
-    matcher, past = IdMatcher(wanted), _Past(ledger.history)
+def _find(
+    recording: Recording, accountant: Accountant, wanted: str
+) -> tuple[list[_Target], list[str]]:
+    matcher, past = IdMatcher(wanted), _Past(accountant.history)
     targets: dict[tuple[StreamId, str], _Target] = {}
     closest, room, left_out = CUT_SHORT, MAX_REQUEST_BLOCKS, False
     for number, update in enumerate(recording):
-        entries = ledger.apply(update)
-        if isinstance(update, Snapshot) and (book := ledger.books.get(update.stream)) and book.lead:
+        entries = accountant.apply(update)
+        if (
+            isinstance(update, Snapshot)
+            and (book := accountant.books.get(update.stream))
+            and book.lead
+        ):
             for event in (event for batch in update.batches for event in batch.events):
                 if isinstance(event, BlockStored) and book.tiers.get(tier_of(event)) is book.lead:
                     past.add(_Run(event.parent_block_hash, event.block_hashes, event.block_size))
@@ -177,7 +183,7 @@ def _find(recording: Recording, ledger: Ledger, wanted: str) -> tuple[list[_Targ
                 elif key in targets:
                     targets[key].entries.append(entry)
                 else:
-                    lead = ledger.books[entry.stream].lead
+                    lead = accountant.books[entry.stream].lead
                     position = number, _first_event(update, name)
                     lineage, sparse = past.lineage(entry.parent), bool(lead and lead.sparse)
                     targets[key] = _Target(name, entry.stream, position, lineage, sparse, [entry])
@@ -207,7 +213,9 @@ def _measure(target: _Target) -> None:
     for run in runs:
         blocks, tokens = (0, 0) if run.parent is None else depths.get(run.parent, reached)
         for count, block_hash in enumerate(run.hashes, 1):
-            reached = depths.setdefault(block_hash, (blocks + count, tokens + count * run.block_size))
+            reached = depths.setdefault(
+                block_hash, (blocks + count, tokens + count * run.block_size)
+            )
 
 
 def _hit(target: _Target) -> Hit:
@@ -218,10 +226,11 @@ def _hit(target: _Target) -> Hit:
             first_new = entry if entry.origin == "new" else None
             break
         blocks, tokens = target.depths[entry.hashes[-1]]
-    size = (blocks, tokens) if target.rooted and not target.sparse else (None, None)
-    if first_new is None:
-        return Hit(*size, None, None, None)
-    return Hit(*size, first_new.cause, first_new.held_by, first_new.evicted_seconds)
+    hit = Hit(blocks, tokens) if target.rooted and not target.sparse else Hit(None, None)
+    if first_new is not None:
+        hit.ended_by, hit.held_by = first_new.cause, first_new.held_by
+        hit.evicted_seconds = first_new.evicted_seconds
+    return hit
 
 
 def _timeline(target: _Target) -> list[Step]:

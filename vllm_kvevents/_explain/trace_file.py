@@ -74,15 +74,13 @@ class Trace:
         self._progress = progress
 
     def __iter__(self) -> Iterator[Request]:
-        position = 0
-        for line, text in self._lines():
+        for position, (line, text) in enumerate(self._lines()):
             try:
                 row = _parse(text)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
                 raise UserError(f"{self.path}, line {line}: {_describe(error)}") from None
             name = position if row.request_id is None else row.request_id
             yield Request(str(name), position, line, row)
-            position += 1
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         line = 0

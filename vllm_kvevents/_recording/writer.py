@@ -23,6 +23,7 @@ from .records import (
 
 _MAX_REASON = 4096
 _TOO_LARGE = "too large to record"
+_NO_PROMPT: dict[str, Any] = {"token_ids": [], "lookahead_token_ids": None, "extra_keys": None}
 
 
 class RecordingWriter:
@@ -130,4 +131,5 @@ def _without_prompt(event: Event) -> Event:
     """Extra keys go too: they hold cache salts and the hashes of images."""
     if not isinstance(event, BlockStored):
         return event
-    return msgspec.structs.replace(event, token_ids=[], lookahead_token_ids=None, extra_keys=None)
+    # Built anew, because a subscriber's token-free stores are of a class that encodes otherwise.
+    return BlockStored(**msgspec.structs.asdict(event) | _NO_PROMPT)

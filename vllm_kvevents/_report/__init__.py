@@ -1,1 +1,1 @@
-"""A ledger's figures as text, a page, a table, a screen or metrics."""
+"""An accountant's figures as text, a page, a table, a screen or metrics."""

@@ -1,6 +1,6 @@
-"""A ledger as Prometheus metrics. Needs the `export` extra.
+"""An accountant's figures as Prometheus metrics. Needs the `export` extra.
 
-The ledger bounds the streams and their tiers, and so the labels. None names a request or a LoRA.
+The labels are bounded as the streams and their tiers are. None names a request or a LoRA.
 """
 
 import threading
@@ -12,8 +12,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
+from .._accounting.accountant import Accountant
 from .._accounting.bounded import clip
-from .._accounting.ledger import Ledger
 from .._accounting.summary import StreamSummary, summarize
 from .._errors import UserError
 from .._stream.mirror import Health
@@ -27,14 +27,14 @@ _TIER = (*_STREAM, "medium", "group")
 class Exporter(Collector):
     """`apply` may run on one thread while others scrape."""
 
-    def __init__(self, ledger: Ledger, sources: Iterable[str] = ()) -> None:
-        self._ledger = ledger
+    def __init__(self, accountant: Accountant, sources: Iterable[str] = ()) -> None:
+        self._accountant = accountant
         self._sources = set(map(clip, sources))
         self._lock = threading.Lock()
 
     def apply(self, update: Update) -> None:
         with self._lock:
-            self._ledger.apply(update)
+            self._accountant.apply(update)
 
     def serve(self, host: str, port: int) -> int:
         """Answer scrapes from now on, on other threads. Returns the port."""
@@ -48,9 +48,9 @@ class Exporter(Collector):
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
-            streams = summarize(self._ledger).streams
-            sources = self._sources | set(self._ledger.troubles)
-            forgotten = self._ledger.forgotten
+            streams = summarize(self._accountant).streams
+            sources = self._sources | set(self._accountant.troubles)
+            forgotten = self._accountant.forgotten
         yield from _work(streams)
         yield from _tiers(streams)
         yield from _health(streams)

@@ -54,7 +54,9 @@ def _table(table: tables.Table, *, titled: bool) -> Group:
         if header.startswith(">"):
             view.add_column(header[1:], justify="right", no_wrap=True)
         else:
-            view.add_column(header, overflow="fold", no_wrap=header in ("health", "cause", "origin"))
+            view.add_column(
+                header, overflow="fold", no_wrap=header in ("health", "cause", "origin")
+            )
     for row in table.rows:
         # Text, because rich reads a plain string as markup.
         view.add_row(

@@ -81,7 +81,16 @@ def causes(summary: Summary) -> Table:
 
 
 def streams(summary: Summary) -> Table:
-    headers = ("stream", "health", ">gaps", ">restarts", ">reused", ">loaded", ">new", ">recomputed")
+    headers = (
+        "stream",
+        "health",
+        ">gaps",
+        ">restarts",
+        ">reused",
+        ">loaded",
+        ">new",
+        ">recomputed",
+    )
     rows = [
         (
             _name(stream),

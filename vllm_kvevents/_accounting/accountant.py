@@ -26,7 +26,7 @@ _COLD: _Finding = ("cold", None, None)
 _DUPLICATE: _Finding = ("duplicate", None, None)
 
 
-class Ledger:
+class Accountant:
     """Remembers up to `history` evictions, and at least the latest half of that. Not thread-safe.
 
     It keeps its own copies: a cause depends on the cache between two events of a batch.

@@ -1,0 +1,39 @@
+# Prometheus alert rules for `vllm-kvevents export`. Tune the thresholds to your traffic.
+groups:
+  - name: kvevents
+    rules:
+      - alert: KVEventsStreamStale
+        expr: kvevents_stream_health{state="stale"} == 1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "KV cache events of {{ $labels.source }} rank {{ $labels.rank }} are stale"
+
+      # A source that has never answered has no stream to be stale.
+      - alert: KVEventsSourceSilent
+        expr: kvevents_source_up == 0 unless on (job, instance, source) kvevents_stream_health
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "No KV cache events have come from {{ $labels.source }}"
+
+      - record: kvevents:recomputed_tokens:ratio_rate10m
+        expr: >
+          sum without (cause) (rate(kvevents_new_tokens_total{cause!="cold"}[10m]))
+          / sum without (cause) (rate(kvevents_new_tokens_total[10m]))
+
+      # Over a fifth of the computed tokens, and half as much again as an hour ago.
+      - alert: KVRecomputationRising
+        expr: >
+          kvevents:recomputed_tokens:ratio_rate10m > 0.2
+          and kvevents:recomputed_tokens:ratio_rate10m
+          > 1.5 * (kvevents:recomputed_tokens:ratio_rate10m offset 1h)
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.source }} rank {{ $labels.rank }} recomputes
+            {{ $value | humanizePercentage }} of the tokens that it computes

@@ -1,0 +1,92 @@
+"""Short ways to write updates, and to run the commands on them."""
+
+import json
+import sys
+
+from vllm_kvevents._accounting.accounts import Accounts
+from vllm_kvevents._cli.main import main
+from vllm_kvevents._recording.writer import RecordingWriter
+from vllm_kvevents.schema import BlockRemoved, BlockStored, KVEventBatch
+from vllm_kvevents.updates import Batch, StreamId, Synced
+
+COMMAND = [sys.executable, "-m", "vllm_kvevents"]
+A, B = StreamId("a"), StreamId("b")
+HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J\x9b[red]`|\n"
+
+
+def stored(label, *hashes, parent=None, size=4, request="r", tokens=(), **fields):
+    origin, _, promotion = (label or "").partition("/")
+    fields = {"medium": "GPU", "group_idx": 0, "request_id": request, **fields}
+    labels = {"origin": origin or None, "promotion": promotion or None}
+    return BlockStored(list(hashes), parent, list(tokens), size, **labels, **fields)
+
+
+def new(*hashes, **fields):
+    return stored("NEW", *hashes, **fields)
+
+
+def offloaded(*hashes, **fields):
+    return stored(None, *hashes, size=0, request=None, medium="CPU", **fields)
+
+
+def removed(*hashes, medium="GPU"):
+    return BlockRemoved(list(hashes), medium, 0)
+
+
+def batch(*events, on=A, at=0.0, seq=0):
+    return Batch(on, seq, KVEventBatch(at, list(events)))
+
+
+def every_cause(request="cmpl-x-0-0123abcd"):
+    """Its last store has 1 duplicate, 2 other_tier, 3 other_server, 4 evicted and 5 cold blocks.
+
+    Each block also meets every later cause's condition, so that the order is tested.
+    """
+    return [
+        Synced(A),
+        Synced(B),
+        batch(new(*range(1, 11), request="first"), offloaded(1, 2, 3), at=100),
+        batch(new(*range(1, 7), request="far"), on=B, at=101),
+        batch(removed(*range(1, 11)), new(1, request="short"), at=110),
+        batch(new(*range(1, 16), request=request), at=140),
+    ]
+
+
+def summary_of(*updates, **options):
+    accounts = Accounts(**options)
+    for update in updates:
+        accounts.apply(update)
+    return accounts.summary()
+
+
+def nonzero(counts, unit="blocks"):
+    return {name: getattr(count, unit) for name, count in counts.items() if getattr(count, unit)}
+
+
+def record(path, updates, **options):
+    with RecordingWriter(path, **options) as writer:
+        for update in updates:
+            writer.write(update)
+    return path
+
+
+class Commands:
+    """Runs commands in this process."""
+
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def run(self, *words, status=0):
+        found = main([str(word) for word in words])
+        output = self._capsys.readouterr()
+        assert found == status, output.err
+        return output
+
+    def text(self, *words):
+        return self.run(*words).out
+
+    def json(self, *words):
+        return json.loads(self.text(*words, "--json"))
+
+    def error(self, *words):
+        return self.run(*words, status=1).err

@@ -1,0 +1,168 @@
+import math
+
+import pytest
+
+from tests.plain.made_up import (
+    A,
+    B,
+    batch,
+    every_cause,
+    new,
+    nonzero,
+    offloaded,
+    removed,
+    stored,
+    summary_of,
+)
+from vllm_kvevents._accounting import accountant, prefixes
+from vllm_kvevents._accounting.accounts import Accounts
+from vllm_kvevents.schema import AllBlocksCleared
+from vllm_kvevents.updates import Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble
+
+
+def causes(*updates):
+    return nonzero(summary_of(*updates).causes)
+
+
+def test_each_block_gets_the_first_cause_that_applies():
+    accounts = Accounts()
+    *_, entries = map(accounts.apply, every_cause())
+    assert [(e.cause, len(e.hashes), e.held_by, e.evicted_seconds) for e in entries] == [
+        ("duplicate", 1, None, None),
+        ("other_tier", 2, "CPU", None),
+        ("other_server", 3, "b rank 0", None),
+        ("evicted", 4, None, 30),
+        ("cold", 5, None, None),
+    ]
+    summary = accounts.summary()
+    assert summary.eviction_ages.blocks == [0, 0, 4, 0, 0, 0, 0, 0]
+    assert summary.incomplete == []
+
+
+def test_another_rank_counts_as_another_server_until_it_goes_stale():
+    other = StreamId("a", 1)
+    start = (Synced(other), batch(new(1), on=other))
+    assert causes(*start, batch(new(1))) == {"cold": 1, "other_server": 1}
+    assert causes(*start, Stale(other, "silent"), batch(new(1))) == {"cold": 2}
+
+
+def test_a_block_with_a_copy_left_is_not_evicted():
+    assert causes(batch(new(1), new(1), removed(1), new(1))) == {"cold": 1, "duplicate": 2}
+
+
+def test_a_hit_adds_no_copy():
+    events = new(1), stored("REUSED", 1), removed(1), new(1)
+    assert causes(batch(*events)) == {"cold": 1, "evicted": 1}
+
+
+def test_a_clear_spares_the_offload_tier_and_a_restart_does_not():
+    start = batch(new(1, 2), offloaded(1))
+    cleared = causes(start, batch(AllBlocksCleared(), new(1, 2)))
+    assert cleared == {"cold": 2, "other_tier": 1, "evicted": 1}
+    assert causes(start, Restarted(A), batch(new(1, 2))) == {"cold": 2, "evicted": 2}
+
+
+@pytest.mark.parametrize(("group", "cause"), [(1, "other_tier"), (None, "other_tier"), (0, "cold")])
+def test_another_tier_must_hold_the_same_group_or_name_none(group, cause):
+    assert causes(batch(offloaded(1, group_idx=group), new(1, group_idx=1))) == {cause: 1}
+
+
+@pytest.mark.parametrize("label", [None, "FUTURE", "PROMOTED/FUTURE"])
+def test_an_absent_or_unknown_label_is_never_new(label):
+    summary = summary_of(batch(stored(label, 1, 2), offloaded(1, 2)))
+    assert nonzero(summary.origins, "tokens") == {"unlabelled": 8}
+    assert nonzero(summary.causes) == {}
+    assert "sends no origins" in summary.notes[0]
+
+
+def test_tokens_are_not_counted_again_when_a_better_group_appears():
+    window = dict(kv_cache_spec_kind="sliding_window")
+    whole = dict(kv_cache_spec_kind="full_attention", group_idx=1, size=8)
+    summary = summary_of(
+        batch(new(1, **window)),
+        batch(new(2, parent=1, **window), new(2, **whole)),
+        batch(new(4, parent=2, **whole)),
+    )
+    assert summary.origins["new"].tokens == 16
+    assert [tier.counted for tier in summary.streams[0].tiers] == [False, True]
+
+
+def test_a_snapshot_is_state_and_not_work():
+    snapshot = Snapshot(A, 7, [batch(new(1, 2, 3), removed(1)).batch])
+    summary = summary_of(batch(new(9)), snapshot, Synced(A), batch(new(1, 2), new(9)))
+    assert nonzero(summary.causes) == {"cold": 2, "duplicate": 1, "evicted": 1}
+    assert summary.streams[0].health == "exact"
+    assert "snapshot stands in for missed batches" in summary.incomplete[0]
+    assert summary_of(Snapshot(A, -1, []), Synced(A)).incomplete == []
+
+
+@pytest.mark.parametrize(
+    ("update", "health", "words"),
+    [
+        (Gap(A, 3, "no replay"), "partial", "lost (no replay)"),
+        (Stale(A, "silent"), "stale", "stale (silent)"),
+        (batch(removed(5)), "partial", "stores were not seen"),
+        (Trouble("b", "nothing listens"), "exact", "b: nothing listens"),
+    ],
+)
+def test_the_summary_says_what_is_missing(update, health, words):
+    summary = summary_of(Synced(A), update)
+    assert summary.streams[0].health == health
+    assert [words in reason for reason in summary.incomplete] == [True]
+
+
+def test_history_is_bounded_and_says_so():
+    churn = [batch(new(number), removed(number)) for number in range(100)]
+    again = batch(new(0), new(95))
+    summary = summary_of(Synced(A), *churn, again, history=10)
+    assert nonzero(summary.causes) == {"cold": 101, "evicted": 1}
+    assert summary.incomplete[0].startswith("90 evictions fell out of the history")
+    assert summary_of(Synced(A), *churn, again, history=100).incomplete == []
+
+
+def test_streams_tiers_texts_and_copies_are_bounded(monkeypatch):
+    monkeypatch.setattr(accountant, "MAX_RESIDENT_BLOCKS", 500)
+    summary = summary_of(
+        batch(*(new(1, medium=f"{'m' * 999}{number}") for number in range(100))),
+        batch(new(*range(600)), on=B),
+        *(Synced(StreamId("c", rank)) for rank in range(2000)),
+    )
+    assert len(summary.streams) == accountant.MAX_STREAMS
+    assert [len(tier.medium) for tier in summary.streams[0].tiers] == [256] * accountant.MAX_TIERS
+    assert summary.streams[1].tiers[0].resident_blocks == 0
+    for words in ("media and groups", "were forgotten", "streams after"):
+        assert any(words in reason for reason in summary.incomplete)
+
+
+def test_a_prefix_is_one_run_over_causes_and_chunks():
+    again = [
+        update
+        for name in "xy"
+        for update in (
+            batch(removed(2, 3, 4), new(1, 2, request=name)),
+            batch(new(3, 4, parent=2, request=name)),
+        )
+    ]
+    top = summary_of(batch(new(1, 2, 3, 4), new(9), new(9)), *again).prefixes
+    assert [(p.first_block, p.times, p.tokens, p.main_cause, p.last_request_id) for p in top] == [
+        ("1", 2, 32, "evicted", "y"),
+        ("9", 1, 4, "duplicate", "r"),
+    ]
+
+
+def test_the_costliest_prefix_outlives_a_flood_of_others(monkeypatch):
+    monkeypatch.setattr(prefixes, "KEPT", 5)
+    flood = [batch(new(number), new(number)) for number in range(10, 99)]
+    summary = summary_of(batch(new(1, 2), new(1, 2)), *flood)
+    assert summary.prefixes[0].first_block == "1"
+    assert "costliest prefixes" in summary.notes[-1]
+
+
+def test_the_timeline_stays_short_and_loses_nothing():
+    accounts = Accounts()
+    times = [*range(1000), math.nan, math.inf, -5, 2e9]
+    for number, time in enumerate(times):
+        accounts.apply(batch(new(number), at=time))
+    intervals = accounts.timeline.intervals()
+    assert 60 <= len(intervals) <= 120
+    assert sum(tokens["cold"] for _, tokens in intervals) == 4 * len(times)

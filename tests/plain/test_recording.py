@@ -1,0 +1,162 @@
+import random
+import resource
+import subprocess
+import sys
+import tracemalloc
+import zlib
+from pathlib import Path
+
+import pytest
+from msgspec import msgpack
+
+from tests.plain.made_up import A, B, batch, every_cause, new, record
+from vllm_kvevents._errors import UserError
+from vllm_kvevents._recording import reader, writer
+from vllm_kvevents._recording.reader import Recording
+from vllm_kvevents._recording.records import FRAME, MAGIC, MAX_RECORD_BYTES
+from vllm_kvevents.schema import decode
+from vllm_kvevents.updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble
+
+# Written once by the first release. Never write it again.
+FORMAT_1 = Path(__file__).parent / "data" / "format-1.kvev"
+C = StreamId("c", 1, "topic")
+EVERY_TYPE = [
+    *every_cause(),
+    Trouble("c", "nothing listens"),
+    Gap(C, None, "joined late"),
+    Stale(C, "waiting"),
+    Snapshot(C, 7, [batch(new(b"\x01" * 32)).batch, batch(new(2**64 - 1, lora_name="poet")).batch]),
+    Gap(B, 2, "no replay"),
+    Restarted(B),
+]
+
+
+def framed(*plain_records):
+    deflate = zlib.compressobj(1, wbits=-15)
+    bodies = [deflate.compress(plain) + deflate.flush(zlib.Z_SYNC_FLUSH) for plain in plain_records]
+    return MAGIC + b"\x01" + b"".join(FRAME.pack(len(b), zlib.crc32(b)) + b for b in bodies)
+
+
+def read(path, data=None):
+    if data is not None:
+        path.write_bytes(data)
+    recording = Recording(path)
+    return list(recording), " ".join(recording.flaws)
+
+
+def test_every_update_comes_back(tmp_path):
+    assert read(record(tmp_path / "r", EVERY_TYPE)) == (EVERY_TYPE, "")
+
+
+def test_a_file_of_format_1_still_reads():
+    assert read(FORMAT_1) == (EVERY_TYPE, "")
+
+
+def test_unknown_events_stay_known_as_unknown(tmp_path):
+    update = Batch(A, 0, decode(msgpack.encode([0.0, [{"type": "BlockMoved"}]])))
+    (found,), _ = read(record(tmp_path / "r", [update]))
+    assert found.batch.unknown_events == ("BlockMoved",)
+
+
+def test_unknown_records_and_fields_are_skipped(tmp_path):
+    records = ({"type": "later"}, {"type": "synced", "source": "a", "later": 1}, {"type": "end"})
+    data = framed(*(msgpack.encode({**fields, "time": 0.0}) for fields in records))
+    assert read(tmp_path / "r", data) == ([Synced(A)], "")
+
+
+def test_prompts_and_salts_are_kept_only_if_asked(tmp_path):
+    private = batch(new(1, tokens=range(4), extra_keys=[("salt",)], lookahead_token_ids=[[4]]))
+    assert read(record(tmp_path / "without", [private]))[0] == [batch(new(1))]
+    assert read(record(tmp_path / "with", [private], tokens=True))[0] == [private]
+    assert (tmp_path / "with").stat().st_mode & 0o077 == 0
+
+
+def test_a_file_cut_at_any_byte_gives_every_whole_record(tmp_path):
+    ends = []
+    with writer.RecordingWriter(tmp_path / "r") as output:
+        for update in EVERY_TYPE:
+            output.write(update)
+            ends.append((tmp_path / "r").stat().st_size)
+    data = (tmp_path / "r").read_bytes()
+    for size in range(len(MAGIC) + 1, len(data)):
+        updates, flaws = read(tmp_path / "cut", data[:size])
+        assert updates == EVERY_TYPE[: sum(end <= size for end in ends)]
+        assert "no end mark" in flaws
+
+
+def test_a_changed_byte_never_changes_an_update(tmp_path):
+    data = FORMAT_1.read_bytes()
+    for offset in range(len(MAGIC) + 1, len(data)):
+        changed = data[:offset] + bytes([data[offset] ^ 0x10]) + data[offset + 1 :]
+        updates, flaws = read(tmp_path / "r", changed)
+        assert flaws
+        assert updates == EVERY_TYPE[: len(updates)]
+
+
+def test_records_of_nonsense_are_named_as_damage(tmp_path):
+    rng = random.Random(0)
+    deep = b"\x83\xa4type\xa1x\xa4time\x00\xa1y" + b"\x91" * 100_000 + b"\x00"
+    bad_batch = msgpack.encode({"type": "batch", "time": 0.0, "payload": b"\x01"})
+    for plain in (deep, bad_batch, *(rng.randbytes(20) for _ in range(200))):
+        assert "damaged at byte 8 " in read(tmp_path / "r", framed(plain))[1]
+
+
+def test_two_recordings_in_one_file_are_noticed(tmp_path):
+    assert "data follows its end" in read(tmp_path / "r", FORMAT_1.read_bytes() * 2)[1]
+
+
+def test_a_hostile_file_cannot_make_the_reader_allocate_much(tmp_path, monkeypatch):
+    assert (
+        "claims" in read(tmp_path / "r", MAGIC + b"\x01" + FRAME.pack(MAX_RECORD_BYTES + 1, 0))[1]
+    )
+    monkeypatch.setattr(reader, "MAX_RECORD_BYTES", 1 << 20)
+    bomb = framed(bytes(64 << 20))
+    tracemalloc.start()
+    try:
+        assert "unpacks to over" in read(tmp_path / "r", bomb)[1]
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+    monkeypatch.setattr(reader, "MAX_SNAPSHOT_BYTES", 10)
+    assert "snapshot is over the size limit" in read(FORMAT_1)[1]
+
+
+def test_what_is_too_large_to_read_back_is_recorded_as_a_gap(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "MAX_PAYLOAD_BYTES", 200)
+    large = batch(new(*range(200)))
+    updates, _ = read(record(tmp_path / "r", [large, Snapshot(A, 0, [large.batch]), batch(new(1))]))
+    assert [type(update) for update in updates] == [Gap, Gap, Batch]
+
+
+def test_a_write_that_runs_out_of_space_says_how_much_is_safe(tmp_path):
+    script = (
+        "import sys; from tests.plain.made_up import *;"
+        "record(sys.argv[1], (batch(new(n), seq=n) for n in range(9999)))"
+    )
+    result = subprocess.run(
+        [sys.executable, "-B", "-c", script, tmp_path / "r"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)),
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    updates, _ = read(tmp_path / "r")
+    assert len(updates) > 50
+    assert f"File too large. The {len(updates)} updates before this can" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [(b"", "is empty"), (b"{}", "not a recording"), (MAGIC + b"\x02", "format 2, .* Upgrade")],
+)
+def test_other_files_are_refused(tmp_path, data, words):
+    with pytest.raises(UserError, match=words):
+        read(tmp_path / "r", data)
+
+
+def test_record_never_overwrites(cli, tmp_path):
+    (tmp_path / "r").write_text("mine")
+    assert "exists" in cli.error("record", f"ipc://{tmp_path}/none", "-o", tmp_path / "r")
+    assert (tmp_path / "r").read_text() == "mine"
+    assert "needs a host" in cli.error("record", "tcp://x", "-o", tmp_path / "other")
+    assert not (tmp_path / "other").exists()

@@ -1,0 +1,168 @@
+import math
+import socket
+import sys
+from html.parser import HTMLParser
+
+import duckdb
+import pytest
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.plain.made_up import HOSTILE, A, batch, every_cause, new, record, removed, stored
+from vllm_kvevents._accounting.accountant import Accountant
+from vllm_kvevents._accounting.accounts import Accounts
+from vllm_kvevents._cli import progress
+from vllm_kvevents._report.metrics import Exporter
+from vllm_kvevents._report.screen import Rates
+from vllm_kvevents.updates import Gap, StreamId, Synced, Trouble
+
+
+@pytest.fixture
+def recording(tmp_path):
+    return record(tmp_path / "r.kvev", every_cause())
+
+
+def hostile_updates():
+    stream = StreamId(HOSTILE, 2**64 - 1, HOSTILE)
+    store = new(b"\x01", request=HOSTILE, medium=HOSTILE, lora_name=HOSTILE, load_seconds=math.nan)
+    odd = new(2, size=2**63, group_idx=2**63), new(3, size=-1), new(), removed()
+    return [
+        Trouble(HOSTILE, HOSTILE),
+        Gap(stream, None, HOSTILE),
+        batch(store, store, on=stream, at=2.5e11),
+        batch(*odd, on=stream, at=math.nan),
+    ]
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.texts = set(), set(), []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_the_chart_adds_up_to_the_totals(cli, recording, tmp_path):
+    report = cli.json("report", recording, "--html", tmp_path / "page")
+    texts = Page(tmp_path / "page").texts
+    for cause, count in report["causes"].items():
+        bars = [int(text.split()[-1]) for text in texts if f" {cause}: " in text]
+        assert sum(bars) == count["tokens"] > 0
+
+
+def test_parquet_counts_a_hybrid_models_tokens_once(cli, tmp_path):
+    hybrid = batch(new(1, 2), new(1, 2, group_idx=1), stored("REUSED", 1))
+    cli.run("report", record(tmp_path / "r", [hybrid]), "--parquet", tmp_path / "t")
+    table = duckdb.read_parquet(str(tmp_path / "t"))
+    sums = table.aggregate("counted, origin, sum(tokens)").order("1, 2").fetchall()
+    assert sums == [(False, "new", 8), (True, "new", 8), (True, "reused", 4)]
+
+
+def test_hostile_text_stays_text_everywhere(cli, tmp_path):
+    path = record(tmp_path / "<b>", hostile_updates())
+    files = ("--html", tmp_path / "page", "--parquet", tmp_path / "table")
+    for words in (
+        ("report", path, *files),
+        ("report", path, "--json"),
+        ("top", path),
+        ("tail", path),
+        ("explain", path, HOSTILE),
+        ("explain", path, HOSTILE, "--json"),
+    ):
+        output = "".join(cli.run(*words))
+        assert "[red]" in output
+        assert output.replace("\n", "").isprintable()
+        assert "NaN" not in output
+    page = Page(tmp_path / "page")
+    assert not page.tags & {"img", "script", "b", "link"}
+    assert not page.attributes & {"src", "href", "onerror"}
+    assert repr(HOSTILE)[1:-1] in page.texts
+    ids = duckdb.read_parquet(str(tmp_path / "table")).select("request_id").fetchall()
+    assert ids[0] == (HOSTILE,)
+
+
+def test_metrics_name_no_request_and_keep_lookalike_streams_apart():
+    exporter = Exporter(Accountant(), ["never heard"])
+    alike = [Synced(StreamId("a", 0, topic)) for topic in ("\x1b", "\\x1b")]
+    for update in (*hostile_updates(), *every_cause("secret"), *alike):
+        exporter.apply(update)
+    text = generate_latest(exporter).decode()
+    series = [
+        (sample.name, *sample.labels.items())
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    ]
+    assert len(set(series)) == len(series)
+    assert "secret" not in text
+    assert text.replace("\n", "").isprintable()
+    assert 'kvevents_source_up{source="never heard"} 0.0' in text
+    assert 'kvevents_eviction_age_seconds_sum{rank="0",source="a",topic=""} 120.0' in text
+
+
+def test_rates_cover_the_last_seconds():
+    accounts, rates = Accounts(), Rates()
+    for second in range(30):
+        accounts.apply(batch(*[new(second)] * (1 if second < 15 else 3)))
+        found = rates.update(accounts.summary(), second)
+    assert (found["new"], found["duplicate"]) == (12, 8)
+
+
+def test_an_empty_recording_makes_every_output(cli, tmp_path):
+    files = ("--html", tmp_path / "page", "--parquet", tmp_path / "table")
+    assert "No events" in cli.text("report", record(tmp_path / "r", []), *files)
+    assert duckdb.read_parquet(str(tmp_path / "table")).fetchall() == []
+
+
+def test_every_reader_says_that_a_recording_was_cut(cli, recording):
+    recording.write_bytes(recording.read_bytes()[:-3])
+    for words in (["report"], ["top"], ["tail"], ["explain", "x"]):
+        assert "no end mark" in "".join(cli.run(words[0], recording, *words[1:]))
+
+
+def test_a_failed_report_leaves_every_file_as_it_was(cli, recording, tmp_path):
+    before, page = recording.read_bytes(), tmp_path / "page"
+    page.write_text("mine")
+    assert "is a recording" in cli.error("report", recording, "--html", recording)
+    assert "same file" in cli.error("report", recording, "--html", page, "--parquet", page)
+    assert "No such file" in cli.error("report", tmp_path / "none", "--html", page)
+    assert "no/t: No such" in cli.error("report", recording, "--parquet", tmp_path / "no/t")
+    assert "not a regular file" in cli.error("report", recording, "--html", tmp_path)
+    assert (recording.read_bytes(), page.read_text()) == (before, "mine")
+    assert set(tmp_path.iterdir()) == {recording, page}
+
+
+def test_a_recording_is_a_source_on_its_own(cli, recording, tmp_path):
+    assert len(cli.text("tail", recording, "--origin", "new").splitlines()) == 4
+    assert "without --tokens" in cli.error("tail", recording, "--json", "--tokens")
+    assert "no other source" in cli.error("top", recording, f"ipc://{tmp_path}/none")
+    assert "is no file" in cli.error("export", tmp_path / "none.kvev")
+
+
+def test_a_busy_port_is_named(cli, recording):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert f"listen on 127.0.0.1:{port}" in cli.error("export", recording, "--port", port)
+
+
+@pytest.mark.parametrize(
+    ("module", "extra"), [("rich", "top"), ("prometheus_client", "export"), ("pyarrow", "parquet")]
+)
+def test_a_missing_extra_is_named(cli, recording, monkeypatch, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    words = ("report", "--parquet", f"{recording}.t") if extra == "parquet" else (extra,)
+    assert f"`{extra}` extra" in cli.error(*words, recording)
+    assert "recomputed" in cli.text("report", recording)
+
+
+def test_a_long_run_shows_progress_on_standard_error(cli, tmp_path, monkeypatch):
+    path = record(tmp_path / "r", [Synced(A)])
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    output = cli.run("report", path, "--json")
+    assert output.err.startswith("reading: ")
+    assert output.out.startswith("{")
