@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.harness.connectors import OFFLOAD_CONNECTORS, Load, scripted
+from tests.harness.connectors import OFFLOAD_CONNECTORS, Load, connector, scripted
 from tests.harness.engine import Engine
 from tests.harness.groups import full, mamba, sliding
 from tests.harness.laws import Twins
@@ -109,7 +109,8 @@ def test_a_growing_entry_adds_only_its_growth():
 
 @pytest.mark.parametrize("name", OFFLOAD_CONNECTORS)
 def test_an_offload_tier_is_seen_but_not_counted(name):
-    with Engine([full(4)], connector=OFFLOAD_CONNECTORS[name], blocks=8, settings=ALL) as engine:
+    roomy = connector(name, cpu_bytes_to_use=1 << 20)
+    with Engine([full(4)], connector=roomy, blocks=8, settings=ALL) as engine:
         for prompt in (range(17), range(100, 127), range(16)):
             engine.run(prompt, outputs=2)
             engine.step()

@@ -1,13 +1,14 @@
 """Short ways to write updates, and to run the commands on them."""
 
 import json
+import math
 import sys
 
 from vllm_kvevents._accounting.accounts import Accounts
 from vllm_kvevents._cli.main import main
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.schema import BlockRemoved, BlockStored, KVEventBatch
-from vllm_kvevents.updates import Batch, StreamId, Synced
+from vllm_kvevents.updates import Batch, Gap, StreamId, Synced, Trouble
 
 COMMAND = [sys.executable, "-m", "vllm_kvevents"]
 A, B = StreamId("a"), StreamId("b")
@@ -49,6 +50,18 @@ def every_cause(request="cmpl-x-0-0123abcd"):
         batch(new(*range(1, 7), request="far"), on=B, at=101),
         batch(removed(*range(1, 11)), new(1, request="short"), at=110),
         batch(new(*range(1, 16), request=request), at=140),
+    ]
+
+
+def hostile_updates():
+    stream = StreamId(HOSTILE, 2**64 - 1, HOSTILE)
+    store = new(b"\x01", request=HOSTILE, medium=HOSTILE, lora_name=HOSTILE, load_seconds=math.nan)
+    odd = new(2, size=2**63, group_idx=2**63), new(3, size=-1), new(), removed()
+    return [
+        Trouble(HOSTILE, HOSTILE),
+        Gap(stream, None, HOSTILE),
+        batch(store, store, on=stream, at=2.5e11),
+        batch(*odd, on=stream, at=math.nan),
     ]
 
 

@@ -1,4 +1,3 @@
-import math
 import socket
 import sys
 from html.parser import HTMLParser
@@ -8,30 +7,27 @@ import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.plain.made_up import HOSTILE, A, batch, every_cause, new, record, removed, stored
+from tests.plain.made_up import (
+    HOSTILE,
+    A,
+    batch,
+    every_cause,
+    hostile_updates,
+    new,
+    record,
+    stored,
+)
 from vllm_kvevents._accounting.accountant import Accountant
 from vllm_kvevents._accounting.accounts import Accounts
 from vllm_kvevents._cli import progress
 from vllm_kvevents._report.metrics import Exporter
 from vllm_kvevents._report.screen import Rates
-from vllm_kvevents.updates import Gap, StreamId, Synced, Trouble
+from vllm_kvevents.updates import StreamId, Synced
 
 
 @pytest.fixture
 def recording(tmp_path):
     return record(tmp_path / "r.kvev", every_cause())
-
-
-def hostile_updates():
-    stream = StreamId(HOSTILE, 2**64 - 1, HOSTILE)
-    store = new(b"\x01", request=HOSTILE, medium=HOSTILE, lora_name=HOSTILE, load_seconds=math.nan)
-    odd = new(2, size=2**63, group_idx=2**63), new(3, size=-1), new(), removed()
-    return [
-        Trouble(HOSTILE, HOSTILE),
-        Gap(stream, None, HOSTILE),
-        batch(store, store, on=stream, at=2.5e11),
-        batch(*odd, on=stream, at=math.nan),
-    ]
 
 
 class Page(HTMLParser):

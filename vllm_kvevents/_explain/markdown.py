@@ -54,7 +54,7 @@ def _hit(hit: Hit) -> str:
     if hit.tokens is None:
         where = "Where its hit ended is not known."
     elif hit.tokens:
-        where = f"Its hit ended after {hit.tokens:,} tokens ({hit.blocks:,} blocks)."
+        where = f"Its hit ended with block {hit.blocks:,}, after {hit.tokens:,} tokens."
     else:
         where = "It had no hit."
     if hit.ended_by is None:

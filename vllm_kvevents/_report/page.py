@@ -27,6 +27,7 @@ svg text { font-size: 11px; fill: var(--soft) }
 .grid { stroke: var(--line) }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 .pair table { width: 100% }
+.pair td:last-child { white-space: normal; padding-right: 0 }
 th, td { text-align: left; padding: 3px 16px 3px 0; border-bottom: 1px solid var(--line);
   white-space: nowrap }
 .number { text-align: right }

@@ -12,13 +12,13 @@ MEANINGS = {
     "new": "computed by the engine",
     "reused": "found in its own cache",
     "loaded": "supplied by a connector",
-    "in_place": "added to a block that was cached",
+    "in_place": "added to a cached block",
     "unlabelled": "stored with no origin",
     "duplicate": "a copy was resident",
-    "other_tier": "resident in another tier",
-    "other_server": "resident on another server or rank",
+    "other_tier": "held by another tier",
+    "other_server": "held by another engine",
     "evicted": "evicted here earlier",
-    "cold": "not seen before",
+    "cold": "none of the above",
 }
 _ALWAYS_SHOWN = ("new", "reused", "loaded")
 
