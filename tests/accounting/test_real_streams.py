@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.harness.connectors import OFFLOAD_CONNECTORS, Load, connector, scripted
+from tests.harness.connectors import Load, connector, scripted
 from tests.harness.engine import Engine
 from tests.harness.groups import full, mamba, sliding
 from tests.harness.laws import Twins
@@ -54,6 +54,15 @@ def test_random_traffic(name):
     ):
         payloads, receive = [], ours.receive
         ours.receive = lambda: payloads.extend(taken := receive()) or taken
+        failing, add = set(), ours.add
+
+        def add_and_note_failures(tokens, **options):
+            request = add(tokens, **options)
+            if any(load.fails_at is not None for load in options.get("loads", ())):
+                failing.add(request.request_id)  # it may be admitted twice
+            return request
+
+        ours.add = add_and_note_failures
         twins = Twins(ours, stock, report_all=True)
         Workload(twins, 0, **{**traffic, "resumable": False}).run(steps=300)
 
@@ -80,10 +89,10 @@ def test_random_traffic(name):
         charged[entry.request_id] += entry.tokens * entry.counted
     once = [
         request
-        for request in covered
-        if not twins.requests[request].num_preemptions and not traffic["loads"]
+        for request in covered.keys() - failing
+        if not twins.requests[request].num_preemptions
     ]
-    assert len(once) > 10 or traffic["loads"]
+    assert len(once) > 10
     assert {r: charged[r] for r in once} == {r: len(covered[r]) for r in once}
 
 
@@ -107,16 +116,20 @@ def test_a_growing_entry_adds_only_its_growth():
     assert totals == {"new": 6, "in_place": 2}
 
 
-@pytest.mark.parametrize("name", OFFLOAD_CONNECTORS)
-def test_an_offload_tier_is_seen_but_not_counted(name):
+# Only the first loads the block that holds a prompt's last token.
+@pytest.mark.parametrize(
+    ("name", "loaded"), [("OffloadingConnector", 4), ("SimpleCPUOffloadConnector", 3)]
+)
+def test_an_offload_tier_is_seen_but_not_counted(name, loaded):
     roomy = connector(name, cpu_bytes_to_use=1 << 20)
     with Engine([full(4)], connector=roomy, blocks=8, settings=ALL) as engine:
         for prompt in (range(17), range(100, 127), range(16)):
             engine.run(prompt, outputs=2)
             engine.step()
     summary = summary_of(*updates(engine.payloads))
-    assert summary.causes["other_tier"].blocks == 1
-    assert summary.origins["loaded"].blocks == 3
+    assert summary.causes["other_tier"].blocks == 4 - loaded
+    assert summary.origins["loaded"].blocks == loaded
+    assert summary.streams[0].tiers[0].origins["unlabelled"].blocks >= 10
     assert summary.origins["unlabelled"].blocks == 0
 
 

@@ -111,6 +111,11 @@ def test_the_summary_says_what_is_missing(update, health, words):
     assert [words in reason for reason in summary.incomplete] == [True]
 
 
+def test_a_source_that_came_up_late_and_lost_nothing_is_complete():
+    summary = summary_of(Trouble("a", "nothing listens"), Synced(A))
+    assert (summary.incomplete, summary.notes) == ([], ["Earlier, a: nothing listens"])
+
+
 def test_history_is_bounded_and_says_so():
     churn = [batch(new(number), removed(number)) for number in range(100)]
     again = batch(new(0), new(95))

@@ -110,7 +110,7 @@ def test_overlaps_match_a_plain_sort(cli, file, top_k):
 )
 def test_untidy_files_read_like_clean_ones(cli, file, rows, save):
     clean, untidy = (cli.json("explain", file(content), 2) for content in (rows, save(rows)))
-    assert {**untidy, "line": 3} == clean
+    assert untidy == clean
 
 
 @pytest.mark.parametrize(
@@ -124,6 +124,7 @@ def test_untidy_files_read_like_clean_ones(cli, file, rows, save):
         ('{"input_length": 1, "hash_ids": [], "timestamp": "noon"}', "field timestamp"),
         ('{"hash_ids": [1], "block_token_counts": []}', "field block_token_counts: 0 counts"),
         ('{"input_length": 1', "one JSON object on each line"),
+        ('{"input_length": NaN, "hash_ids": []}', "field input_length"),
         ("[]", "one JSON object on each line"),
         pytest.param('{"x": ' + "[" * 100_000, "one JSON object on each line", id="deep"),
     ],

@@ -7,9 +7,11 @@ import zlib
 from pathlib import Path
 
 import pytest
+import zmq
 from msgspec import msgpack
 
-from tests.plain.made_up import A, B, batch, every_cause, new, record
+from tests.plain.made_up import COMMAND, A, B, batch, every_cause, new, record
+from tests.server.helpers import Process
 from vllm_kvevents._errors import UserError
 from vllm_kvevents._recording import reader, writer
 from vllm_kvevents._recording.reader import Recording
@@ -160,3 +162,22 @@ def test_record_never_overwrites(cli, tmp_path):
     assert (tmp_path / "r").read_text() == "mine"
     assert "needs a host" in cli.error("record", "tcp://x", "-o", tmp_path / "other")
     assert not (tmp_path / "other").exists()
+
+
+def test_stopping_a_busy_recorder_leaves_a_whole_file(tmp_path):
+    endpoint, path = f"ipc://{tmp_path}/events", tmp_path / "r"
+    payload = msgpack.encode(batch(new(*range(1 << 40, (1 << 40) + 20_000))).batch)
+    with zmq.Context() as context, context.socket(zmq.XPUB) as engine:
+        engine.linger, engine.rcvtimeo = 0, 60_000
+        engine.bind(endpoint)
+        with Process([*COMMAND, "record", endpoint, "-o", path]) as recorder:
+            engine.recv()  # its subscription
+            recorder.expect("recording to")
+            for seq in range(50):
+                engine.send_multipart([b"", seq.to_bytes(8), payload])
+            recorder.expect("in step")
+            recorder.terminate()
+            assert recorder.wait(60) == 0
+    updates, flaws = read(path)
+    assert flaws == ""
+    assert any(isinstance(update, Batch) for update in updates)

@@ -80,6 +80,9 @@ def summarize(
     for book in books:
         total.merge(book.tally)
     notes = [note for book in books for note in _notes(book)]
+    for source, reason in accountant.troubles.items():
+        if source not in accountant.troubled:  # if it cost any batch, a gap says so
+            notes.append(f"Earlier, {source}: {reason}")
     if prefixes is not None and prefixes.pruned:
         notes.append(f"Only the {KEPT:,} costliest prefixes were kept: their figures may be low.")
     return Summary(
@@ -102,7 +105,7 @@ def summarize(
 
 def incomplete(accountant: Accountant) -> list[str]:
     """Every reason why work may be missing, or have the wrong cause."""
-    reasons = [f"{source}: {reason}" for source, reason in accountant.troubles.items()]
+    reasons = [f"{source}: {accountant.troubles[source]}" for source in sorted(accountant.troubled)]
     for stream, book in sorted(accountant.books.items()):
         for flaw, times in book.flaws.items():
             reasons.append(f"{stream}: {flaw}" + (f", {times:,} times" if times > 1 else ""))

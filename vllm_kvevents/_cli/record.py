@@ -1,12 +1,19 @@
 """Write streams to a file until Ctrl-C, for `report` and `explain`."""
 
 import argparse
-import contextlib
+import signal
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from .._recording.writer import RecordingWriter
+from .._stream.subscriber import Subscriber
+from ..updates import Update
 from .reading import note, note_if_notice
 from .sources import add_source_arguments, open_subscriber
+
+_WAIT_SECONDS = 0.1
+_DRAIN_SECONDS = 1.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,11 +32,24 @@ def run(args: argparse.Namespace) -> int:
     with (
         open_subscriber(args, tokens=args.tokens) as subscriber,
         RecordingWriter(args.output, tokens=args.tokens) as writer,
-        contextlib.suppress(KeyboardInterrupt),  # the usual way to finish
     ):
-        note(f"recording to {args.output}. Ctrl-C ends it")
-        for update in subscriber:
+        for update in _until_interrupted(subscriber, f"recording to {args.output}. Ctrl-C ends it"):
             writer.write(update)
             note_if_notice(update)
     note(f"wrote {writer.updates:,} updates, {writer.size:,} bytes, to {args.output}")
     return 0
+
+
+def _until_interrupted(subscriber: Subscriber, greeting: str) -> Iterator[Update]:
+    """A signal never cuts a record short, and what has arrived by then is still taken."""
+    signals: list[int] = []
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(signum) is signal.default_int_handler:
+            signal.signal(signum, lambda number, frame: signals.append(number))
+    note(greeting)
+    while not signals:
+        if (update := subscriber.receive(_WAIT_SECONDS)) is not None:
+            yield update
+    deadline = time.monotonic() + _DRAIN_SECONDS
+    while time.monotonic() < deadline and (update := subscriber.receive(_WAIT_SECONDS)):
+        yield update

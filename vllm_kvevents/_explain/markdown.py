@@ -95,7 +95,7 @@ def _detail(step: Step) -> str:
 
 def _traced(found: TracedRequest) -> Iterator[str]:
     facts = {
-        "Position": f"{found.position} (line {found.line})",
+        "Position": found.position,
         "Timestamp": found.timestamp,
         "Input": f"{found.input_length:,} tokens in {found.blocks:,} blocks",
         "Output": None if found.output_length is None else f"{found.output_length:,} tokens",

@@ -130,8 +130,8 @@ def explain(recording: Recording, request_id: str, *, top_k: int, history: int) 
     if not targets:
         raise UserError(
             f"no event in {recording.path} names the request {request_id!r}. A request leaves "
-            "none if it stored no full block and its reuse was not reported"
-            + (f". The recording is incomplete: {flaws[0]!r}" if flaws else "")
+            "none if its engine lacks the plugin, or if it stored no full block and its reuse "
+            "was not reported" + (f". The recording is incomplete: {flaws[0]!r}" if flaws else "")
         )
     for target in targets:
         _measure(target)

@@ -38,7 +38,6 @@ class Row(msgspec.Struct):
 class Request(msgspec.Struct):
     request_id: str
     position: int
-    line: int
     row: Row
 
     @property
@@ -78,9 +77,9 @@ class Trace:
             try:
                 row = _parse(text)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
-                raise UserError(f"{self.path}, line {line}: {_describe(error)}") from None
+                raise UserError(f"{self.path}, line {line}: {_describe(error, text)}") from None
             name = position if row.request_id is None else row.request_id
-            yield Request(str(name), position, line, row)
+            yield Request(str(name), position, row)
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         line = 0
@@ -119,15 +118,21 @@ def _parse(text: str) -> Row:
         )
     if isinstance(row.request_id, str) and "\ufffd" in row.request_id:
         raise ValueError("field request_id: it is not UTF-8. Save the file as UTF-8")
+    if isinstance(row.timestamp, float) and row.timestamp.is_integer():
+        row.timestamp = int(row.timestamp)
     return row
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: Exception, row: str) -> str:
     text = printable(str(error))
     if found := re.fullmatch(r"(.*) - at `\$\.(.*)`", text):
         return f"field {found[2]}: {found[1]}"
     if found := re.fullmatch(r"Object missing required field `(.*)`", text):
         return f"field {found[1]}: it is missing"
+    if found := re.search(r"\(byte (\d+)\)", text):
+        before = row.encode()[: int(found[1])][-4096:]
+        if keys := re.findall(rb'"(\w{1,64})"\s*:', before):
+            return f"at or after field {keys[-1].decode()}: {text}"
     if isinstance(error, msgspec.DecodeError | RecursionError):
         return f"{text}. A trace has one JSON object on each line"
     return text

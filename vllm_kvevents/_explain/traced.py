@@ -30,7 +30,6 @@ class Related(msgspec.Struct):
 class TracedRequest(msgspec.Struct, tag_field="kind", tag="trace"):
     request_id: str
     position: int
-    line: int
     timestamp: float | None
     blocks: int
     input_length: int
@@ -73,7 +72,6 @@ def explain(trace: Trace, request_id: str, *, top_k: int, window: int) -> Traced
     return TracedRequest(
         target.request_id,
         target.position,
-        target.line,
         row.timestamp,
         len(row.hash_ids),
         target.tokens,

@@ -34,7 +34,6 @@ class RecordingWriter:
         self.size = 0
         self._path, self._tokens = path, tokens
         self._deflate = zlib.compressobj(3, wbits=RAW_DEFLATE)
-        self._whole = True  # false from the start of a record to its end
         try:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
             self._descriptor = os.open(path, flags, 0o600 if tokens else 0o666)
@@ -56,7 +55,7 @@ class RecordingWriter:
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
         try:
-            if self._whole and kind in (None, KeyboardInterrupt):
+            if kind is None:
                 self._record("end")
                 os.fsync(self._descriptor)
         except OSError as failure:
@@ -106,10 +105,8 @@ class RecordingWriter:
 
     def _record(self, kind: str, stream: StreamId | None = None, **fields: Any) -> None:
         plain = msgpack.encode(Record(kind, time.time(), *(stream or ()), **fields))
-        self._whole = False
         body = self._deflate.compress(plain) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
         self._append(FRAME.pack(len(body), zlib.crc32(body)) + body)
-        self._whole = True
 
     def _append(self, data: bytes) -> None:
         rest = memoryview(data)

@@ -32,12 +32,20 @@ class Rates:
 def render(summary: Summary, rates: dict[str, float] | None = None) -> Group:
     """The most needed comes first, because a short terminal cuts the rest off."""
     shares = [_with_rates(t, rates) for t in (tables.origins(summary), tables.causes(summary))]
-    shown = [tables.streams(summary), *shares, *tables.details(summary)]
+    flaws = len(summary.incomplete)
     return Group(
-        Text(f"{tables.period(summary)}.", "dim"),
+        Text.assemble(
+            (f"{tables.period(summary)}. ", "dim"),
+            (
+                f"Incomplete, for {flaws} reason{'s' * (flaws > 1)} below." if flaws else "",
+                "yellow",
+            ),
+        ),
         Text(tables.headline(summary), "bold"),
+        *([_table(tables.streams(summary), titled=True)] if summary.streams else []),
+        *(_table(table, titled=False) for table in shares),
         *(Text(line, "yellow") for line in tables.remarks(summary)),
-        *(_table(table, titled=table not in shares) for table in shown if table.rows),
+        *(_table(table, titled=True) for table in tables.details(summary)),
     )
 
 
