@@ -131,7 +131,7 @@ def _notes(book: StreamBook) -> Iterable[str]:
     if blocks["unlabelled"] and not blocks["new"]:
         yield f"{book.stream} sends no origins, so its work has no causes. Is the plugin active?"
     elif blocks["new"] and not blocks["reused"]:
-        yield f'{book.stream} reported no reuse. Hits show only with report_reuse "all".'
+        yield f'{book.stream} shows no reuse: it had no hit, or its report_reuse is not "all".'
 
 
 def _stream(book: StreamBook) -> StreamSummary:

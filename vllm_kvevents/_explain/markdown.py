@@ -87,7 +87,7 @@ def _detail(step: Step) -> str:
     if step.load_seconds is not None:
         parts.append(f"took {duration(step.load_seconds)}")
     if step.own_blocks:
-        parts.append("its own blocks, after a preemption")
+        parts.append("its own blocks, after a preemption or a failed load")
     if step.inferred:
         parts.append("not reported: inferred from its first store")
     return ", ".join(parts)

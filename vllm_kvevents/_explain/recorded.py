@@ -32,7 +32,7 @@ class Step(msgspec.Struct):
     held_by: str | None = None
     evicted_seconds: float | None = None
     load_seconds: float | None = None
-    own_blocks: bool = False  # the request had these blocks before, so it was preempted
+    own_blocks: bool = False  # the request had these blocks before, and lost them
     inferred: bool = False  # a hit that was not reported, known from the first store's parent
 
 

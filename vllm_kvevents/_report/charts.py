@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from .._accounting.timeline import Timeline
-from .tables import duration, moment
+from .tables import duration, moment, short
 
 # Told apart with the common kinds of colour blindness. Grey is work that nothing could avoid.
 COLOURS = {
@@ -34,9 +34,9 @@ def stacked_bars(timeline: Timeline, names: Sequence[str], title: str) -> str:
     scale, width = (floor - _TOP) / ceiling, (_WIDTH - _LEFT) / len(intervals)
     parts = []
     for value in range(0, ceiling + 1, step):
-        y = floor - value * scale
+        y, label = floor - value * scale, short(value)
         parts.append(f'<path class="grid" d="M{_LEFT} {y:.1f}H{_WIDTH}"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{_si(value)}</text>')
+        parts.append(f'<text x="{_LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{label}</text>')
     for index, (start, tokens) in enumerate(intervals):
         y = float(floor)
         for name in (name for name in names if tokens[name]):
@@ -67,10 +67,3 @@ def _time_axis(start: float, span: float) -> Iterator[str]:
 def _round_step(least: float) -> int:
     power: int = 10 ** max(0, math.floor(math.log10(least)))
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
-
-
-def _si(value: int) -> str:
-    for suffix, size in (("G", 10**9), ("M", 10**6), ("k", 10**3)):
-        if value >= size:
-            return f"{value / size:g}{suffix}"
-    return str(value)

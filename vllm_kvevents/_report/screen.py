@@ -42,7 +42,7 @@ def render(summary: Summary, rates: dict[str, float] | None = None) -> Group:
             ),
         ),
         Text(tables.headline(summary), "bold"),
-        *([_table(tables.streams(summary), titled=True)] if summary.streams else []),
+        *([_table(tables.streams(summary, tables.short), titled=True)] if summary.streams else []),
         *(_table(table, titled=False) for table in shares),
         *(Text(line, "yellow") for line in tables.remarks(summary)),
         *(_table(table, titled=True) for table in tables.details(summary)),

@@ -1,6 +1,6 @@
 """A summary as tables of text. The terminal, the page and `top` all show these."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -34,11 +34,18 @@ def share(part: float, whole: float) -> str:
     return f"{part / whole:.1%}" if whole else "-"
 
 
+def short(number: int) -> str:
+    for suffix, size in (("T", 10**12), ("G", 10**9), ("M", 10**6), ("k", 10**3)):
+        if number >= size:
+            return f"{round(number / size, 1):g}{suffix}"
+    return str(number)
+
+
 def duration(seconds: float) -> str:
     for unit, size in (("h", 3600), ("min", 60), ("s", 1)):
         if seconds >= size:
             return f"{seconds / size:,.1f}".removesuffix(".0") + f" {unit}"
-    return f"{seconds * 1000:.1f} ms"
+    return f"{seconds * 1000:.1f}".removesuffix(".0") + " ms"
 
 
 def moment(time: float) -> datetime:
@@ -80,7 +87,7 @@ def causes(summary: Summary) -> Table:
     return _shares("Why tokens were computed", "cause", summary.causes)
 
 
-def streams(summary: Summary) -> Table:
+def streams(summary: Summary, number: Callable[[int], str] = "{:,}".format) -> Table:
     headers = (
         "stream",
         "health",
@@ -96,8 +103,8 @@ def streams(summary: Summary) -> Table:
             _name(stream),
             stream.health,
             *_numbers(stream.gaps, stream.restarts),
-            *_numbers(*(stream.origins[name].tokens for name in ("reused", "loaded", "new"))),
-            *_numbers(recomputed(stream.causes)),
+            *(number(stream.origins[name].tokens) for name in ("reused", "loaded", "new")),
+            number(recomputed(stream.causes)),
         )
         for stream in summary.streams
     ]
