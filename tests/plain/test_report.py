@@ -1,4 +1,5 @@
 import socket
+import subprocess
 import sys
 from html.parser import HTMLParser
 
@@ -162,3 +163,12 @@ def test_a_long_run_shows_progress_on_standard_error(cli, tmp_path, monkeypatch)
     output = cli.run("report", path, "--json")
     assert output.err.startswith("reading: ")
     assert output.out.startswith("{")
+
+
+def test_the_plain_install_reports_and_explains(recording, tmp_path):
+    script = (
+        "import sys; sys.modules.update(rich=None, prometheus_client=None, pyarrow=None);"
+        "from vllm_kvevents._cli.main import main; sys.exit(main())"
+    )
+    for words in (("report", recording, "--html", tmp_path / "page"), ("explain", recording, "x")):
+        assert b"evicted" in subprocess.check_output([sys.executable, "-c", script, *words])
