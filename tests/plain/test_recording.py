@@ -119,7 +119,14 @@ def test_a_hostile_file_cannot_make_the_reader_allocate_much(tmp_path, monkeypat
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()
-    monkeypatch.setattr(reader, "MAX_SNAPSHOT_BYTES", 10)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("BYTES", 200), ("ITEMS", 3), ("BATCHES", 1)])
+def test_a_snapshot_is_bounded_as_a_whole(tmp_path, monkeypatch, limit, value):
+    for module in (reader, writer):
+        monkeypatch.setattr(module, f"MAX_SNAPSHOT_{limit}", value)
+    updates, flaws = read(record(tmp_path / "r", EVERY_TYPE))
+    assert (flaws, updates[-3]) == ("", Gap(C, None, "a snapshot was too large to record"))
     assert "snapshot is over the size limit" in read(FORMAT_1)[1]
 
 
@@ -128,6 +135,13 @@ def test_what_is_too_large_to_read_back_is_recorded_as_a_gap(tmp_path, monkeypat
     large = batch(new(*range(200)))
     updates, _ = read(record(tmp_path / "r", [large, Snapshot(A, 0, [large.batch]), batch(new(1))]))
     assert [type(update) for update in updates] == [Gap, Gap, Batch]
+
+
+def test_a_batch_over_the_size_of_a_record_is_split_and_loses_nothing(tmp_path):
+    large = batch(*(new(number, tokens=[1 << 20] * 500_000) for number in range(5)), seq=3)
+    updates, flaws = read(record(tmp_path / "r", [large], tokens=True))
+    assert ([update.seq for update in updates], flaws) == ([3, 3], "")
+    assert [event for update in updates for event in update.batch.events] == large.batch.events
 
 
 def test_a_write_that_runs_out_of_space_says_how_much_is_safe(tmp_path):

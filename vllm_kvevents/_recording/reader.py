@@ -17,9 +17,12 @@ from .records import (
     MAX_RECORD_BYTES,
     MAX_SNAPSHOT_BATCHES,
     MAX_SNAPSHOT_BYTES,
+    MAX_SNAPSHOT_ITEMS,
     RAW_DEFLATE,
     VERSION,
     Record,
+    num_items,
+    without_prompt,
 )
 
 _decode_record = msgpack.Decoder(Record).decode
@@ -28,6 +31,27 @@ _decode_record = msgpack.Decoder(Record).decode
 def is_recording(path: Path) -> bool:
     with open_input(path) as file:
         return file.read(len(MAGIC)) == MAGIC
+
+
+class _SnapshotParts:
+    """They are all held at once, so they are bounded together, and shed their prompts."""
+
+    def __init__(self) -> None:
+        self.batches: list[KVEventBatch] = []
+        self._bytes = self._items = 0
+
+    def add(self, payload: bytes) -> None:
+        batch = decode(payload)
+        batch.events = list(map(without_prompt, batch.events))
+        self.batches.append(batch)
+        self._bytes += len(payload)
+        self._items += num_items(batch)
+        if (
+            self._bytes > MAX_SNAPSHOT_BYTES
+            or self._items > MAX_SNAPSHOT_ITEMS
+            or len(self.batches) > MAX_SNAPSHOT_BATCHES
+        ):
+            raise ValueError("a snapshot is over the size limit")
 
 
 class Recording:
@@ -71,21 +95,17 @@ class Recording:
             )
 
     def _updates(self, file: BinaryIO) -> Iterator[Update]:
-        parts: list[KVEventBatch] = []
-        parts_size = 0
+        parts = _SnapshotParts()
         for record in self._records(file):
             stream = StreamId(record.source, record.rank, record.topic)
             match record.type:
                 case "batch":
                     yield Batch(stream, record.seq, decode(record.payload))
                 case "snapshot_part":
-                    parts_size += len(record.payload)
-                    if parts_size > MAX_SNAPSHOT_BYTES or len(parts) >= MAX_SNAPSHOT_BATCHES:
-                        raise ValueError("a snapshot is over the size limit")
-                    parts.append(decode(record.payload))
+                    parts.add(record.payload)
                 case "snapshot":
-                    yield Snapshot(stream, record.seq, parts)
-                    parts, parts_size = [], 0
+                    yield Snapshot(stream, record.seq, parts.batches)
+                    parts = _SnapshotParts()
                 case "gap":
                     yield Gap(stream, record.missed, record.reason)
                 case "restarted":

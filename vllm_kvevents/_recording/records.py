@@ -1,19 +1,25 @@
 """Format 1. It has been released: add to it only what its readers may ignore."""
 
 import struct
+from typing import Any
 
 import msgspec
 
-from ..schema import MAX_PAYLOAD_BYTES
+from ..schema import AllBlocksCleared, BlockStored, Event, KVEventBatch
 
 MAGIC = b"\x89KVEV\r\n"
 VERSION = 1
 FRAME = struct.Struct(">II")  # the compressed body's length, and its CRC-32
 RAW_DEFLATE = -15
 
-MAX_RECORD_BYTES = MAX_PAYLOAD_BYTES + (1 << 20)  # compressed or not
+# Well below the wire's limit: decoded, a crafted payload takes 80 times its size.
+MAX_PAYLOAD_BYTES = 8 << 20
+MAX_RECORD_BYTES = MAX_PAYLOAD_BYTES + (64 << 10)  # compressed or not
 MAX_SNAPSHOT_BYTES = 256 << 20
 MAX_SNAPSHOT_BATCHES = 1 << 20
+MAX_SNAPSHOT_ITEMS = 1 << 24
+
+_NO_PROMPT: dict[str, Any] = {"token_ids": [], "lookahead_token_ids": None, "extra_keys": None}
 
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):
@@ -29,3 +35,17 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     missed: int | None = None
     reason: str = ""
     tokens: bool = False
+
+
+def without_prompt(event: Event) -> Event:
+    """Extra keys go too: they hold cache salts and the hashes of images."""
+    if not isinstance(event, BlockStored):
+        return event
+    # Built anew, because a subscriber's token-free stores are of a class that encodes otherwise.
+    return BlockStored(**msgspec.structs.asdict(event) | _NO_PROMPT)
+
+
+def num_items(batch: KVEventBatch) -> int:
+    """Its events and hashes. These bound the memory of a decoded batch, as its bytes do not."""
+    hashes = (len(e.block_hashes) for e in batch.events if not isinstance(e, AllBlocksCleared))
+    return len(batch.events) + len(batch.unknown_events) + sum(hashes)

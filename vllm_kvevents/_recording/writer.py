@@ -5,25 +5,27 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-import msgspec
 from msgspec import msgpack
 
 from .._errors import UserError
-from ..schema import MAX_PAYLOAD_BYTES, BlockStored, Event, KVEventBatch
+from ..schema import KVEventBatch
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Trouble, Update
 from .records import (
     FRAME,
     MAGIC,
+    MAX_PAYLOAD_BYTES,
     MAX_SNAPSHOT_BATCHES,
     MAX_SNAPSHOT_BYTES,
+    MAX_SNAPSHOT_ITEMS,
     RAW_DEFLATE,
     VERSION,
     Record,
+    num_items,
+    without_prompt,
 )
 
 _MAX_REASON = 4096
 _TOO_LARGE = "too large to record"
-_NO_PROMPT: dict[str, Any] = {"token_ids": [], "lookahead_token_ids": None, "extra_keys": None}
 
 
 class RecordingWriter:
@@ -67,11 +69,7 @@ class RecordingWriter:
         if isinstance(update, Trouble):
             self._record("trouble", source=update.source, reason=update.reason[:_MAX_REASON])
         elif isinstance(update, Batch):
-            payload = self._encode(update.batch)
-            if len(payload) > MAX_PAYLOAD_BYTES:
-                self._record("gap", update.stream, missed=1, reason=f"a batch was {_TOO_LARGE}")
-            else:
-                self._record("batch", update.stream, seq=update.seq, payload=payload)
+            self._write_batch(update)
         elif isinstance(update, Snapshot):
             self._write_snapshot(update)
         elif isinstance(update, Gap):
@@ -83,11 +81,20 @@ class RecordingWriter:
             self._record("restarted" if isinstance(update, Restarted) else "synced", update.stream)
         self.updates += 1
 
+    def _write_batch(self, update: Batch) -> None:
+        payloads = self._encode(update.batch)
+        if any(len(payload) > MAX_PAYLOAD_BYTES for payload in payloads):
+            self._record("gap", update.stream, missed=1, reason=f"an event was {_TOO_LARGE}")
+            return
+        for payload in payloads:
+            self._record("batch", update.stream, seq=update.seq, payload=payload)
+
     def _write_snapshot(self, snapshot: Snapshot) -> None:
-        payloads = [self._encode(batch) for batch in snapshot.batches]
+        payloads = [payload for batch in snapshot.batches for payload in self._encode(batch)]
         if (
             len(payloads) > MAX_SNAPSHOT_BATCHES
             or sum(map(len, payloads)) > MAX_SNAPSHOT_BYTES
+            or sum(map(num_items, snapshot.batches)) > MAX_SNAPSHOT_ITEMS
             or any(len(payload) > MAX_PAYLOAD_BYTES for payload in payloads)
         ):
             self._record("gap", snapshot.stream, reason=f"a snapshot was {_TOO_LARGE}")
@@ -96,12 +103,17 @@ class RecordingWriter:
             self._record("snapshot_part", payload=payload)
         self._record("snapshot", snapshot.stream, seq=snapshot.seq)
 
-    def _encode(self, batch: KVEventBatch) -> bytes:
-        events = batch.events if self._tokens else map(_without_prompt, batch.events)
-        unknown = ({"type": name} for name in batch.unknown_events)
-        return msgpack.encode(
-            (batch.ts, [*events, *unknown], batch.data_parallel_rank, batch.publisher_id)
-        )
+    def _encode(self, batch: KVEventBatch) -> list[bytes]:
+        """The batch as one payload, or split between its events if that is too large."""
+
+        def split(events: list[Any]) -> list[bytes]:
+            whole = msgpack.encode((batch.ts, events, batch.data_parallel_rank, batch.publisher_id))
+            if len(whole) <= MAX_PAYLOAD_BYTES or len(events) < 2:
+                return [whole]
+            return split(events[: len(events) // 2]) + split(events[len(events) // 2 :])
+
+        known = batch.events if self._tokens else map(without_prompt, batch.events)
+        return split([*known, *({"type": name} for name in batch.unknown_events)])
 
     def _record(self, kind: str, stream: StreamId | None = None, **fields: Any) -> None:
         plain = msgpack.encode(Record(kind, time.time(), *(stream or ()), **fields))
@@ -122,11 +134,3 @@ class RecordingWriter:
             f"cannot write {self._path}: {error.strerror}. "
             f"The {self.updates:,} updates before this can still be read"
         )
-
-
-def _without_prompt(event: Event) -> Event:
-    """Extra keys go too: they hold cache salts and the hashes of images."""
-    if not isinstance(event, BlockStored):
-        return event
-    # Built anew, because a subscriber's token-free stores are of a class that encodes otherwise.
-    return BlockStored(**msgspec.structs.asdict(event) | _NO_PROMPT)
