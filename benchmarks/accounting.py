@@ -12,6 +12,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import msgspec
@@ -23,7 +24,7 @@ from vllm_kvevents.updates import Batch, StreamId, Synced
 
 BLOCK = 512
 SCALE = 10
-_REPEATS = 3
+_REPEATS = 5
 # A child's peak memory starts at its parent's, so a small process has to start the command.
 _MEASURE = """
 import resource, subprocess, sys
@@ -122,15 +123,19 @@ def compare(rows: list[Row], recording: Path) -> None:
         sys.exit("they differ")
 
 
-def measure(*arguments: object) -> tuple[float, float]:
-    """The least CPU seconds, and that run's peak megabytes."""
-    command = [sys.executable, "-c", _MEASURE, *_COMMAND, *map(str, arguments)]
-    runs = (subprocess.check_output(command).split() for _ in range(_REPEATS))
-    return min((float(seconds), float(megabytes)) for seconds, megabytes in runs)
+def measure(sizes: list[tuple[object, ...]]) -> list[tuple[float, ...]]:
+    """Median CPU seconds and peak megabytes. The sizes take turns, so drift falls on all alike."""
+
+    def run(arguments: tuple[object, ...]) -> list[float]:
+        command = [sys.executable, "-c", _MEASURE, *_COMMAND, *map(str, arguments)]
+        return list(map(float, subprocess.check_output(command).split()))
+
+    turns = [list(map(run, sizes)) for _ in range(_REPEATS)]
+    return [tuple(map(median, zip(*runs, strict=True))) for runs in zip(*turns, strict=True)]
 
 
 def scale(rows: list[Row], folder: Path) -> None:
-    results: dict[str, list[tuple[float, float]]] = {}
+    commands: dict[str, list[tuple[object, ...]]] = {}
     for times in (1, SCALE):
         unlimited, fleet, trace = (folder / f"{times}.{n}" for n in ("unlimited", "fleet", "jsonl"))
         repeat_recording(folder / "unlimited.kvev", unlimited, times)
@@ -145,12 +150,12 @@ def scale(rows: list[Row], folder: Path) -> None:
             "explain, recording": ("explain", fleet, f"cmpl-{times - 1}.{len(rows) - 1}"),
             "explain, trace": ("explain", trace, times * len(rows) - 1),
         }.items():
-            results.setdefault(name, []).append(measure(*arguments))
+            commands.setdefault(name, []).append(arguments)
     print(
         f"\n{'':<28} {'CPU s':>7} {f'x{SCALE}':>7} {'ratio':>6} {'MB':>7} {'x10':>7} {'ratio':>6}"
     )
-    for name, (small, large) in results.items():
-        pairs = zip(small, large, strict=True)
+    for name, sizes in commands.items():
+        pairs = zip(*measure(sizes), strict=True)
         print(f"{name:<28}", *(f"{a:7.1f} {b:7.1f} {b / a:6.1f}" for a, b in pairs))
 
 

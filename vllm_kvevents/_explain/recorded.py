@@ -3,8 +3,8 @@
 import heapq
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import msgspec
 
@@ -71,9 +71,9 @@ class RecordedRequest(msgspec.Struct, tag_field="kind", tag="recording"):
     incomplete: list[str]
 
 
-class _Run(NamedTuple):
+class _Run(msgspec.Struct, gc=False):
     parent: BlockHash | None
-    hashes: list[BlockHash]
+    hashes: Sequence[BlockHash]
     block_size: int
 
 
@@ -85,6 +85,7 @@ class _Past:
         self._room = max_blocks
 
     def add(self, run: _Run) -> None:
+        run.hashes = tuple(run.hashes)  # which the garbage collector need not visit again
         self._runs.append(run)
         self._room -= len(run.hashes)
         while self._room < 0:
@@ -97,7 +98,8 @@ class _Past:
             if last is None:
                 break
             if last in run.hashes:
-                found.append(run._replace(hashes=run.hashes[: run.hashes.index(last) + 1]))
+                hashes = run.hashes[: run.hashes.index(last) + 1]
+                found.append(_Run(run.parent, hashes, run.block_size))
                 last = run.parent
         return found[::-1]
 
