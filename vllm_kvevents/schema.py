@@ -24,6 +24,9 @@ __all__ = [
 MAX_PAYLOAD_BYTES = 64 << 20
 _MAX_EVENTS = 1 << 20
 _MAX_EXTRA_KEY_DEPTH = 8
+# An empty list is one byte on the wire and sixty in memory, and the collector walks each.
+_MAX_NESTED_VALUES = 1 << 21
+_CONTAINER_MARKERS = bytes([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
 
 BlockHash = bytes | int
 
@@ -162,6 +165,8 @@ def _decode(
     if len(payload) > MAX_PAYLOAD_BYTES:
         raise DecodeError(f"payload of {len(payload)} bytes is over the {MAX_PAYLOAD_BYTES} limit")
     try:
+        if len(payload) > _MAX_NESTED_VALUES and _most_containers(payload) > _MAX_NESTED_VALUES:
+            return _decode_event_by_event(payload)
         try:
             batch = fast_path(payload)
         except msgspec.ValidationError:
@@ -178,10 +183,14 @@ def _decode(
         raise DecodeError(str(error)) from None
 
 
-class _LeanStored(BlockStored, tag="BlockStored", kw_only=True):
-    # Under other names, the wire's keys are unknown ones, which msgspec skips.
-    token_ids: list[int] = msgspec.field(name="-", default_factory=list)
-    lookahead_token_ids: list[list[int]] | None = msgspec.field(name="--", default=None)
+class _LeanStored(BlockStored, tag="BlockStored"):
+    # msgspec skips over a Raw value, and makes no object for what is in it.
+    token_ids: Raw  # type: ignore[assignment]
+    lookahead_token_ids: Raw = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        self.token_ids, self.lookahead_token_ids = [], None  # type: ignore[assignment]
+        BlockStored.__post_init__(self)
 
 
 class _LeanBatch(KVEventBatch):
@@ -210,6 +219,11 @@ class _MapTag(msgspec.Struct):
     type: str
 
 
+class _Nested(msgspec.Struct):
+    extra_keys: Raw = Raw()
+    lookahead_token_ids: Raw = Raw()
+
+
 class _ArrayTag(msgspec.Struct, array_like=True):
     type: str
 
@@ -233,11 +247,12 @@ _ARRAY_DECODERS = {
 
 
 def _decode_event_by_event(payload: bytes | bytearray | memoryview) -> KVEventBatch:
-    """The slow path: for array events, unknown event types and exact error messages."""
+    """The slow path: for array events, unknown types, huge batches and exact error messages."""
     raw = msgpack.decode(payload, type=_RawBatch)
     _check_event_count(_array_length(raw.events) or 0)
     events: list[Event] = []
     unknown: list[str] = []
+    nested = 0
     try:
         raw_events = msgpack.decode(raw.events, type=list[Raw])
     except msgspec.ValidationError as error:
@@ -250,13 +265,23 @@ def _decode_event_by_event(payload: bytes | bytearray | memoryview) -> KVEventBa
             )
             if tag.type not in _ARRAY_DECODERS:
                 unknown.append(tag.type)
-            else:
-                events.append(_decode_event(_array_to_map(tag.type, event) if is_array else event))
+                continue
+            as_map = _array_to_map(tag.type, event) if is_array else event
+            lists = msgpack.decode(as_map, type=_Nested)
+            nested += sum(map(_most_containers, msgspec.structs.astuple(lists)))
+            if nested > _MAX_NESTED_VALUES:
+                raise DecodeError(f"extra keys and lookahead are over {_MAX_NESTED_VALUES} lists")
+            events.append(_decode_event(as_map))
         except msgspec.ValidationError as error:
             raise DecodeError(f"event {index}: {error}") from None
     batch = KVEventBatch(raw.ts, events, raw.data_parallel_rank, raw.publisher_id)
     vars(batch)["_unknown_events"] = tuple(unknown)
     return batch
+
+
+def _most_containers(encoded: bytes | bytearray | memoryview | Raw) -> int:
+    """At least as many as the arrays and maps in it: other values may hold their marker bytes."""
+    return len(encoded) - len(bytes(encoded).translate(None, _CONTAINER_MARKERS))
 
 
 def _array_to_map(event_type: str, event: Raw) -> bytes:

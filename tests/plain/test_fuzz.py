@@ -39,10 +39,10 @@ def payloads():
             new = pick.choice((pick.randbytes(1), pick.randbytes(1), b"", pick.choice(SPLICES)))
             payload[at : at + pick.choice((0, 1, 1, 5))] = new
         yield bytes(payload)
-    # One byte on the wire for each list in memory.
+    # Within every limit, and too much for this process.
     count = 20_000_000
-    head = encode([0, [store(extra_keys=[[]])]])[:-1]
-    yield head + b"\xdd" + count.to_bytes(4) + b"\x90" * count
+    head = encode([0, [{"type": "BlockRemoved", "block_hashes": []}]])[:-1]
+    yield head + b"\xdd" + count.to_bytes(4) + b"\xcd\x7f\x7f" * count
 
 
 def fuzz():

@@ -11,6 +11,7 @@ from vllm_kvevents.schema import (
     DecodeError,
     Origin,
     Promotion,
+    _decode_without_tokens,
     decode,
 )
 
@@ -110,6 +111,7 @@ BROKEN = {
     "extra_keys are nested too deeply": encode([0, [store(extra_keys=[[[[[[[[[[1]]]]]]]]]])]]),
     "payload is nested too deeply": b"\x95\x00\x90\xc0\xc0" + DEEP,
     "truncated": b"\x92\x00\xdd\xff\xff\xff\xff",
+    "are over 2097152 lists": encode([0, [store(extra_keys=[[[]] * 2**20])] * 3]),
     "events is over the": encode([0, [None] * (2**20 + 1)]),
 }
 
@@ -123,6 +125,17 @@ def test_a_broken_payload_is_refused_with_its_cause(cause):
 def test_an_oversized_payload_is_refused():
     with pytest.raises(DecodeError, match="bytes is over the"):
         decode(bytes(MAX_PAYLOAD_BYTES + 1))
+
+
+def test_a_huge_batch_of_ordinary_tokens_decodes():
+    tokens = [0x9090] * 2**21  # each has two bytes that look like an empty list
+    assert only_event(store(token_ids=tokens)).token_ids == tokens
+
+
+def test_a_batch_without_its_tokens_can_be_encoded_again():
+    lean = _decode_without_tokens(encode([0, [store(**LABELLED)]]))
+    expected = BlockStored(**{**LABELLED, "token_ids": [], "lookahead_token_ids": None})
+    assert decode(encode(lean)).events == [expected]
 
 
 def test_a_repr_hides_the_prompt():

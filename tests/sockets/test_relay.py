@@ -108,15 +108,16 @@ def test_a_stuck_router_costs_bounded_memory_and_ends_exact(use, engine):
     engine.store([0])
     eventually(router.read, {0})
     before = psutil.Process(process.pid).memory_info().rss
-    for block_hash in range(1, 9001):  # 360 MB, of which a hundred blocks stay
-        event = kv_events.BlockStored([block_hash], None, [70_000] * 8000, 8000, None, "GPU", None)
-        engine.publish(event, kv_events.BlockRemoved([block_hash] * (block_hash > 100), "GPU"))
-        if block_hash % 100 == 0:
-            time.sleep(0.02)
+    for first in range(1000, 12_001_000, 1000):  # 600 MB. Of each store one block stays, or none
+        hashes = list(range(first, first + 500))
+        event = kv_events.BlockStored(hashes, None, [70_000] * 9000, 18, None, "GPU", None)
+        engine.publish(event, kv_events.BlockRemoved(hashes[first <= 100_000 :], "GPU"))
+        if first % 50_000 == 0:
+            time.sleep(0.04)
     engine.store([-1])
     process.expect("a router fell behind")
-    eventually(router.read, {-1, *range(101)}, seconds=120)
-    assert psutil.Process(process.pid).memory_info().rss - before < 250e6
+    eventually(router.read, {-1, *range(0, 100_001, 1000)}, seconds=120)
+    assert psutil.Process(process.pid).memory_info().rss - before < 300e6
 
 
 @pytest.mark.parametrize(

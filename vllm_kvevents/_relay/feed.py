@@ -10,7 +10,7 @@ import zmq
 from msgspec import Raw
 
 from .._stream import frames
-from .._stream.ledger import chunks
+from .._stream.ledger import CHUNK_BYTES, chunks
 from .._stream.publisher import Publisher, open_router, open_socket
 from .._stream.sockets import Socket
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced
@@ -20,6 +20,7 @@ MAX_BLOCKS = 20_000_000
 _MAX_TIERS = 1024
 _BUFFER_STEPS = 10_000
 _QUEUED_BATCHES = 1000
+_FORWARDED_BYTES = 64 << 10  # ZMQ bounds a queue by its batches, so keep those small
 _SLOW_ROUTER_MS = 1000
 _ANNOUNCE_SPACING_SECONDS = 1.0
 
@@ -74,7 +75,7 @@ class Feed:
         """Batches that waited together leave as one, so the relay gets cheaper as it lags."""
         events = chain.from_iterable(update.batch.events for update in updates)
         with self._publisher.lock:
-            self._send(self._filter.reduce(events), updates[-1].batch.ts)
+            self._send(self._filter.reduce(events), updates[-1].batch.ts, _FORWARDED_BYTES)
 
     def notify(self, update: Snapshot | Gap | Restarted | Stale | Synced) -> None:
         if isinstance(update, Stale | Synced):
@@ -115,8 +116,10 @@ class Feed:
         self._send(self._filter.retraction())
         self._filter.forget(complete=complete)
 
-    def _send(self, events: list[Raw], ts: float | None = None) -> None:
-        for chunk in chunks(events):
+    def _send(
+        self, events: list[Raw], ts: float | None = None, max_bytes: int = CHUNK_BYTES
+    ) -> None:
+        for chunk in chunks(events, max_bytes):
             try:
                 self._publisher.send(time.time() if ts is None else ts, chunk)
             except zmq.Again:

@@ -11,7 +11,7 @@ from msgspec import Raw, Struct, msgpack
 
 from .copies import Copies, Hash, Tier, Tiers, tier_of
 
-_CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 4 << 20
 _CHUNK_EVENTS = 1000
 _HASHES_PER_REMOVAL = 50_000
 # A clean-up is due when the stores have grown by this factor, plus the slack.
@@ -158,11 +158,11 @@ def removals(tier: Tier, hashes: list[Hash]) -> list[Raw]:
     ]
 
 
-def chunks(events: list[Raw]) -> Iterator[list[Raw]]:
+def chunks(events: list[Raw], max_bytes: int = CHUNK_BYTES) -> Iterator[list[Raw]]:
     """Split events into batches that routers' limits let through."""
     start = size = 0
     for index, event_size in enumerate(map(len, events)):
-        if size and (size + event_size > _CHUNK_BYTES or index - start == _CHUNK_EVENTS):
+        if size and (size + event_size > max_bytes or index - start == _CHUNK_EVENTS):
             yield events[start:index]
             start, size = index, 0
         size += event_size
