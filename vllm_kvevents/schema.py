@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from enum import StrEnum
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Raw, msgpack
@@ -127,12 +127,12 @@ class KVEventBatch(msgspec.Struct, array_like=True, omit_defaults=True, dict=Tru
     events: list[Event]
     data_parallel_rank: int | None = None
     publisher_id: bytes | None = None
+    _unknown_events: ClassVar[tuple[str, ...]] = ()  # no field: `decode` sets it on the instance
 
     @property
     def unknown_events(self) -> tuple[str, ...]:
         """The type of each event that `decode` did not know and left out of `events`."""
-        types: tuple[str, ...] = vars(self).get("_unknown_events", ())
-        return types
+        return self._unknown_events
 
 
 def decode(payload: bytes | bytearray | memoryview) -> KVEventBatch:
