@@ -47,7 +47,8 @@ def run(args: argparse.Namespace) -> int:
         if update.stream not in unlabelled and any(map(_lacks_origin, update.batch.events)):
             unlabelled.add(update.stream)
             _note(
-                f"{update.stream}: stores carry no origin, so the plugin is not loaded there. "
+                f"{update.stream}: stores carry no origin. Unless it is a relay, "
+                "the plugin is not loaded. "
                 "Is it installed beside vLLM, and does VLLM_PLUGINS, if set, list `kvevents`?"
             )
         for event in update.batch.events:
