@@ -27,6 +27,7 @@ _MAX_EXTRA_KEY_DEPTH = 8
 # An empty list is one byte on the wire and sixty in memory, and the collector walks each.
 _MAX_NESTED_VALUES = 1 << 21
 _CONTAINER_MARKERS = bytes([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
+_SHORT_MAP_MARKERS = {bytes([marker]) for marker in range(0x80, 0x90)}
 
 BlockHash = bytes | int
 
@@ -286,6 +287,8 @@ def _most_containers(encoded: bytes | bytearray | memoryview | Raw) -> int:
 
 def _array_to_map(event_type: str, event: Raw) -> bytes:
     named = msgspec.structs.asdict(_ARRAY_DECODERS[event_type].decode(event))
+    if bytes(named.get("lora_name", b""))[:1] in _SHORT_MAP_MARKERS:
+        del named["lora_name"]  # SGLang puts a map of its own in that position
     return msgpack.encode({name: value for name, value in named.items() if len(value)})
 
 

@@ -52,6 +52,7 @@ def test_map_stores(fields):
         (["AllBlocksCleared"], AllBlocksCleared()),
         ({"type": "AllBlocksCleared", "later": 1}, AllBlocksCleared()),
         (["BlockStored", *V0_22.values(), 7, {"later": 1}], BlockStored(**V0_22)),
+        (["BlockStored", *V0_10.values(), {"cache_salt": "s"}], BlockStored(**V0_10)),  # SGLang
         (store(cache_salt="s", medium="CPU_PINNED"), BlockStored(**STORE, medium="CPU_PINNED")),
         (store(token_ids=[], block_size=0), BlockStored([11, 12], 10, [], 0)),
     ],
