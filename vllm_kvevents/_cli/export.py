@@ -6,14 +6,8 @@ import threading
 
 from .._accounting.accountant import Accountant
 from .._extras import require
-from .reading import (
-    add_history_argument,
-    note,
-    note_if_notice,
-    read_all,
-    recording_path,
-    whole_number,
-)
+from .notes import note
+from .reading import add_history_argument, note_if_notice, read_all, recording_path, whole_number
 from .sources import add_source_arguments, open_subscriber
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -11,8 +10,9 @@ import msgspec
 from .._accounting.accountant import DEFAULT_HISTORY
 from .._errors import UserError
 from .._recording.reader import Recording
-from .._text import describe_notice, printable
+from .._text import describe_notice
 from ..updates import Batch, Update
+from .notes import note
 from .progress import Progress
 
 
@@ -66,10 +66,6 @@ def replayed(path: Path, *, tokens: bool) -> Iterator[Update]:
         yield update
     for flaw in recording.flaws:
         note(flaw)
-
-
-def note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
 
 
 def note_if_notice(update: Update) -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 from .._recording.writer import RecordingWriter
 from .._stream.subscriber import Subscriber
 from ..updates import Update
-from .reading import note, note_if_notice
+from .notes import note
+from .reading import note_if_notice
 from .sources import add_source_arguments, open_subscriber
 
 _WAIT_SECONDS = 0.1

@@ -7,13 +7,12 @@ when it loses its last. Rank n adds n to each port.
 import argparse
 import gc
 import signal
-import sys
 
 from .._errors import UserError
 from .._relay.feed import Outputs
 from .._relay.relay import relay
 from .._stream.source import check_endpoint
-from .._text import printable
+from .notes import note
 from .sources import add_source_arguments, parse_sources
 
 
@@ -45,9 +44,5 @@ def run(args: argparse.Namespace) -> int:
     # Each collection walks every hash that the relay holds, and it makes next to no cycles.
     gc.set_threshold(200_000)
     outputs = Outputs(args.publish, args.connect, args.serve_replay, args.serve_snapshots)
-    relay(source, outputs, _log, lambda: bool(signals))
+    relay(source, outputs, note, lambda: bool(signals))
     return 0
-
-
-def _log(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)

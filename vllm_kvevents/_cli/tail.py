@@ -10,14 +10,15 @@ from typing import Any
 
 import msgspec
 
+from .._recording.records import PROMPT_FIELDS
 from .._text import describe, describe_notice, printable
 from ..schema import BlockStored, Event, Origin
 from ..updates import Batch, Snapshot, StreamId, Trouble, Update
+from .notes import note
 from .reading import recording_path, replayed
 from .sources import add_source_arguments, open_subscriber
 
 _QUIET_SECONDS = 8
-_PRIVATE_FIELDS = ("token_ids", "lookahead_token_ids", "extra_keys")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,13 +41,13 @@ def run(args: argparse.Namespace) -> int:
     unlabelled: set[StreamId] = set()
     for update in _updates(args):
         if not isinstance(update, Batch):
-            _note(describe_notice(update))
+            note(describe_notice(update))
             if args.json:
                 print(json.dumps(_notice_fields(update)), flush=True)
             continue
         if update.stream not in unlabelled and any(map(_lacks_origin, update.batch.events)):
             unlabelled.add(update.stream)
-            _note(
+            note(
                 f"{update.stream}: stores carry no origin. Unless it is a relay, "
                 "the plugin is not loaded. "
                 "Is it installed beside vLLM, and does VLLM_PLUGINS, if set, list `kvevents`?"
@@ -69,12 +70,8 @@ def _updates(args: argparse.Namespace) -> Iterator[Update]:
             if isinstance(update, Batch | Trouble):
                 break
         else:
-            _note("connected, but no event yet: the engine is idle, or its prefix caching is off")
+            note("connected, but no event yet: the engine is idle, or its prefix caching is off")
         yield from subscriber
-
-
-def _note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
 
 
 def _lacks_origin(event: Event) -> bool:
@@ -102,7 +99,7 @@ def _json_line(update: Batch, event: Event, tokens: bool) -> str:
     fields = {
         name: value
         for name, value in msgspec.structs.asdict(event).items()
-        if value is not None and (tokens or name not in _PRIVATE_FIELDS)
+        if value is not None and (tokens or name not in PROMPT_FIELDS)
     }
     head = {"type": event.__struct_config__.tag, **update.stream._asdict(), "seq": update.seq}
     # ASCII only, so that no control character reaches a terminal.

@@ -12,14 +12,15 @@ VERSION = 1
 FRAME = struct.Struct(">II")  # the compressed body's length, and its CRC-32
 RAW_DEFLATE = -15
 
-# Well below the wire's limit: decoded, a crafted payload takes 80 times its size.
+# Well below the wire's limit: decoded, a crafted payload takes many times its size.
 MAX_PAYLOAD_BYTES = 8 << 20
 MAX_RECORD_BYTES = MAX_PAYLOAD_BYTES + (64 << 10)  # compressed or not
 MAX_SNAPSHOT_BYTES = 256 << 20
 MAX_SNAPSHOT_BATCHES = 1 << 20
 MAX_SNAPSHOT_ITEMS = 1 << 24
 
-_NO_PROMPT: dict[str, Any] = {"token_ids": [], "lookahead_token_ids": None, "extra_keys": None}
+# What gives a prompt away, with its empty value. Extra keys hold cache salts and image hashes.
+PROMPT_FIELDS: dict[str, Any] = {"token_ids": [], "lookahead_token_ids": None, "extra_keys": None}
 
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):
@@ -38,11 +39,9 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def without_prompt(event: Event) -> Event:
-    """Extra keys go too: they hold cache salts and the hashes of images."""
     if not isinstance(event, BlockStored):
         return event
-    # Built anew, because a subscriber's token-free stores are of a class that encodes otherwise.
-    return BlockStored(**msgspec.structs.asdict(event) | _NO_PROMPT)
+    return msgspec.structs.replace(event, **PROMPT_FIELDS)
 
 
 def num_items(batch: KVEventBatch) -> int:

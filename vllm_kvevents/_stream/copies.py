@@ -86,7 +86,4 @@ class Tiers(dict[Tier, Copies]):
             del self[tier]
 
     def num_blocks(self) -> int:
-        total = 0
-        for copies in self.values():  # for the usual one or two tiers, thrice as fast as sum()
-            total += len(copies.hashes)
-        return total
+        return sum(len(copies.hashes) for copies in self.values())

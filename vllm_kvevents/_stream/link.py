@@ -185,9 +185,6 @@ class Link:
         if seq is None or seq < 0 or len(parts[0]) > _MAX_TOPIC_BYTES:
             return self._discard("stray", "a message is not (topic, sequence number, payload)")
         topic = parts[0].decode(errors="backslashreplace")
-        if not topic.startswith(self.source.topic):
-            wanted = self.source.topic
-            return self._discard("other topic", f"wrong topic? {topic!r} is not {wanted!r}")
         message = self._decode(seq, parts[2], topic, now, replayed=False)
         if message is not None and (tracker := self._tracker_for(message, now)) is not None:
             tracker.live(message, now)
@@ -210,6 +207,10 @@ class Link:
     def _decode(
         self, seq: int, payload: bytes, topic: str, now: float, *, replayed: bool
     ) -> Message | None:
+        """The message, or None if it has another topic or cannot be decoded."""
+        if not topic.startswith(wanted := self.source.topic):
+            self._discard("other topic", f"wrong topic? {topic!r} is not {wanted!r}")
+            return None
         checksum = zlib.crc32(payload)
         try:
             return Message(seq, self._shared.decode(payload), checksum, len(payload), topic)
@@ -263,9 +264,6 @@ class Link:
             self._reusable_endpoint = self.source.replay
             return tracker.replay_ended(now)
         topic = parts[0].decode(errors="backslashreplace") if len(parts) == 3 else self.source.topic
-        if not topic.startswith(self.source.topic):
-            wanted = self.source.topic
-            return self._discard("other topic", f"wrong topic? {topic!r} is not {wanted!r}")
         message = self._decode(seq, parts[-1], topic, now, replayed=True)
         if message is not None and self._tracker_for(message, now) is tracker:
             tracker.replayed(message, now)
