@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+CHECK_VENV = $(VENV)-check
 INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --constraints constraints.txt
 
 # Oldest first. The newest is installed in $(VENV), and each other one in $(VENV)-RELEASE.
@@ -10,15 +11,19 @@ OLDEST = $(firstword $(RELEASES))
 NEWEST = $(lastword $(RELEASES))
 venv_of = $(if $(filter $(NEWEST),$1),$(VENV),$(VENV)-$1)
 
-.PHONY: demo test test-prometheus test-releases lint benchmark
+.PHONY: demo check test test-prometheus test-releases lint benchmark
 .PRECIOUS: $(VENV)-%/.dev
 .SECONDEXPANSION:
 
 demo: $(VENV)/.engine
 	$(BIN)/vllm-kvevents demo
 
-test: lint
-	$(BIN)/pytest
+# Everything that needs no vLLM, in a small environment of its own.
+check: lint
+	$(CHECK_VENV)/bin/pytest tests/plain
+
+test: check $(VENV)/.dev
+	$(BIN)/pytest --ignore tests/plain
 	$(MAKE) test-patch-$(NEWEST) test-plugin-$(OLDEST) test-patch-$(OLDEST)
 
 test-releases: $(foreach release,$(RELEASES),test-plugin-$(release) test-patch-$(release))
@@ -36,13 +41,14 @@ test-patch-%: $$(call venv_of,$$*)/.dev
 		$(<D)/bin/pytest tests/scheduler
 
 # The exception: this one needs prometheus and promtool on PATH.
-test-prometheus: $(VENV)/.dev
-	$(BIN)/pytest -m prometheus
+test-prometheus: $(CHECK_VENV)/.dev
+	$(CHECK_VENV)/bin/pytest -m prometheus tests/plain
 
-lint: $(VENV)/.dev
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
-	$(BIN)/mypy
+lint: $(CHECK_VENV)/.dev
+	$(CHECK_VENV)/bin/ruff check
+	$(CHECK_VENV)/bin/ruff format --check
+	$(CHECK_VENV)/bin/mypy
+	$(CHECK_VENV)/bin/lint-imports --no-cache
 
 benchmark: $(VENV)/.dev
 	$(if $(TRACE),,$(error Name a trace in Mooncake's format: make benchmark TRACE=trace.jsonl))
@@ -64,6 +70,12 @@ $(VENV)/.engine: pyproject.toml constraints.txt | $(BIN)/uv
 $(VENV)/.dev: $(VENV)/.engine
 	$(INSTALL) --python $(VENV) --editable '.[export,parquet,top]' \
 		--group lint --group test --group report-test --group server-test --group peers
+	@touch $@
+
+$(CHECK_VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --constraints constraints.txt --python $(@D) \
+		--editable '.[export,parquet,top]' --group lint --group test --group report-test
 	@touch $@
 
 $(VENV)-%/.dev: pyproject.toml constraints.txt | $(BIN)/uv

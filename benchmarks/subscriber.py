@@ -15,7 +15,7 @@ from msgspec import Raw, msgpack
 from vllm.distributed import kv_events
 
 from vllm_kvevents import CacheMirror, schema
-from vllm_kvevents._stream.ledger import Ledger
+from vllm_kvevents._publish.snapshot_store import Ledger
 from vllm_kvevents.updates import Batch, StreamId
 
 from .stream import payloads

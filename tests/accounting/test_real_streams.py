@@ -12,7 +12,7 @@ from tests.harness.spans import span
 from tests.harness.workload import Workload
 from tests.plain.made_up import A, nonzero, record, summary_of
 from tests.scheduler.test_laws import SCENARIOS
-from vllm_kvevents._accounting.accounts import Accounts
+from vllm_kvevents._analysis.accounting.accounts import Accounts
 from vllm_kvevents.schema import AllBlocksCleared, BlockRemoved, BlockStored, decode
 from vllm_kvevents.updates import Batch, Synced
 

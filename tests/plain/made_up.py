@@ -4,7 +4,7 @@ import json
 import math
 import sys
 
-from vllm_kvevents._accounting.accounts import Accounts
+from vllm_kvevents._analysis.accounting.accounts import Accounts
 from vllm_kvevents._cli.main import main
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.schema import BlockRemoved, BlockStored, KVEventBatch

@@ -14,8 +14,8 @@ from tests.plain.made_up import (
     stored,
     summary_of,
 )
-from vllm_kvevents._accounting import accountant, prefixes
-from vllm_kvevents._accounting.accounts import Accounts
+from vllm_kvevents._analysis.accounting import accountant, prefixes
+from vllm_kvevents._analysis.accounting.accounts import Accounts
 from vllm_kvevents.schema import AllBlocksCleared
 from vllm_kvevents.updates import Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.plain.made_up import A, B, batch, every_cause, new, record, stored
-from vllm_kvevents._explain.request_ids import IdMatcher
+from vllm_kvevents._analysis.explain.request_ids import IdMatcher
 from vllm_kvevents.updates import Snapshot, Synced
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.plain.made_up import HOSTILE
-from vllm_kvevents._explain import trace_file
+from vllm_kvevents._analysis.explain import trace_file
 
 MOONCAKE = [
     dict(timestamp=0, input_length=1100, output_length=5, hash_ids=[0, 1, 2]),

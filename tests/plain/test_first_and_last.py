@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 from msgspec import msgpack
 
-from vllm_kvevents._relay.first_and_last import FirstAndLast
+from vllm_kvevents._publish.deduplicator import FirstAndLast
 from vllm_kvevents.schema import (
     AllBlocksCleared,
     BlockRemoved,

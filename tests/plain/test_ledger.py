@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 from msgspec import Raw, msgpack
 
-from vllm_kvevents._stream.ledger import Ledger
+from vllm_kvevents._publish.snapshot_store import Ledger
 from vllm_kvevents.schema import AllBlocksCleared, BlockRemoved, BlockStored, Event
 
 

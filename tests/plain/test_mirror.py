@@ -5,7 +5,7 @@ import pytest
 from msgspec import msgpack
 
 from vllm_kvevents import CacheMirror, Health, Location
-from vllm_kvevents._stream.copies import Copies
+from vllm_kvevents._cache.copies import Copies
 from vllm_kvevents.schema import AllBlocksCleared, BlockRemoved, BlockStored, KVEventBatch, decode
 from vllm_kvevents.updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble
 

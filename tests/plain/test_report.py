@@ -18,8 +18,8 @@ from tests.plain.made_up import (
     record,
     stored,
 )
-from vllm_kvevents._accounting.accountant import Accountant
-from vllm_kvevents._accounting.accounts import Accounts
+from vllm_kvevents._analysis.accounting.accountant import Accountant
+from vllm_kvevents._analysis.accounting.accounts import Accounts
 from vllm_kvevents._cli import progress
 from vllm_kvevents._report.metrics import Exporter
 from vllm_kvevents._report.screen import Rates

@@ -5,13 +5,13 @@ import json
 import sys
 from collections.abc import Iterator
 
-from .._accounting.accounts import Accounts
-from .._accounting.summary import Summary
+from .._analysis.accounting.accounts import Accounts
+from .._analysis.accounting.summary import Summary
 from .._errors import UserError
 from .._report import text
 from .._sandbox.launch import MODEL_NAME
 from .._sandbox.server import OFFLOAD_CONNECTOR, SandboxServer
-from .._stream.subscriber import Subscriber
+from .._subscribe.subscriber import Subscriber
 from .._text import describe
 from ..updates import Batch, Update
 

@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
-from .._explain import markdown, recorded, traced
-from .._explain.trace_file import Trace
+from .._analysis.explain import recorded, traced
+from .._analysis.explain.trace_file import Trace
 from .._recording.reader import Recording, is_recording
+from .._report import markdown
 from .progress import Progress
 from .reading import add_history_argument, print_json, whole_number
 

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import threading
 
-from .._accounting.accountant import Accountant
+from .._analysis.accounting.accountant import Accountant
 from .._extras import require
 from .notes import note
 from .reading import add_history_argument, note_if_notice, read_all, recording_path, whole_number

@@ -3,8 +3,8 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
+from .. import __version__
 from .._errors import UserError
 from . import demo, explain, export, patch, record, relay, report, sandbox, tail, top
 
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="vllm-kvevents", description="KV cache events from vLLM, with their origin."
     )
-    parser.add_argument("--version", action="version", version=metadata.version("vllm-kvevents"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         summary = (module.__doc__ or "").splitlines()[0]

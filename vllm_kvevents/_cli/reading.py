@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from .._accounting.accountant import DEFAULT_HISTORY
+from .._analysis.accounting.accountant import DEFAULT_HISTORY
 from .._errors import UserError
 from .._recording.reader import Recording
 from .._text import describe_notice

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._recording.writer import RecordingWriter
-from .._stream.subscriber import Subscriber
+from .._subscribe.subscriber import Subscriber
 from ..updates import Update
 from .notes import note
 from .reading import note_if_notice

@@ -9,9 +9,9 @@ import gc
 import signal
 
 from .._errors import UserError
-from .._relay.feed import Outputs
-from .._relay.relay import relay
-from .._stream.source import check_endpoint
+from .._publish.feed import Outputs
+from .._publish.relay import relay
+from .._subscribe.source import check_endpoint
 from .notes import note
 from .sources import add_source_arguments, parse_sources
 

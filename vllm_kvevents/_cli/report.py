@@ -5,7 +5,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from .._accounting.accounts import Accounts
+from .._analysis.accounting.accounts import Accounts
 from .._errors import UserError
 from .._extras import require
 from .._files import replacing

@@ -3,8 +3,8 @@
 import argparse
 
 from .._errors import UserError
-from .._stream.source import Source
-from .._stream.subscriber import Subscriber
+from .._subscribe.source import Source
+from .._subscribe.subscriber import Subscriber
 
 
 def add_source_arguments(

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import time
 
-from .._accounting.accounts import Accounts
+from .._analysis.accounting.accounts import Accounts
 from .._extras import require
 from .reading import add_history_argument, read_all, recording_path
 from .sources import add_source_arguments, open_subscriber

@@ -10,10 +10,10 @@ from msgspec import Raw, msgpack
 from vllm.distributed.kv_events import EventBatch, EventPublisher
 from vllm.utils.network_utils import get_ip, get_tcp_uri
 
-from .._stream import frames
-from .._stream.ledger import Ledger
-from .._stream.publisher import Publisher, open_router, open_socket
-from .._stream.sockets import Socket
+from .._publish.publisher import Publisher, open_router, open_socket
+from .._publish.snapshot_store import Ledger
+from .._wire import frames
+from .._wire.sockets import Socket
 from .settings import StartupError, logger
 
 _ANY_PORT = "tcp://*:0"

@@ -12,11 +12,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from .._accounting.accountant import Accountant
-from .._accounting.bounded import clip
-from .._accounting.summary import StreamSummary, summarize
+from .._analysis.accounting.accountant import Accountant
+from .._analysis.accounting.bounded import clip
+from .._analysis.accounting.summary import StreamSummary, summarize
+from .._cache.mirror import Health
 from .._errors import UserError
-from .._stream.mirror import Health
 from .._text import printable
 from ..updates import Update
 

@@ -2,9 +2,9 @@
 
 from html import escape
 
-from .._accounting.entries import CAUSES
-from .._accounting.summary import Summary
-from .._accounting.timeline import Timeline
+from .._analysis.accounting.entries import CAUSES
+from .._analysis.accounting.summary import Summary
+from .._analysis.accounting.timeline import Timeline
 from .._text import printable
 from . import tables
 from .charts import COLOURS, stacked_bars

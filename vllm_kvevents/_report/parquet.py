@@ -5,8 +5,8 @@ from typing import Any, BinaryIO, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .._accounting.entries import Entry
-from .._accounting.summary import hash_text
+from .._analysis.accounting.entries import Entry
+from .._analysis.accounting.summary import hash_text
 
 _ROWS_PER_GROUP = 32_768
 _SCHEMA = pa.schema(

@@ -6,7 +6,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from .._accounting.summary import Summary
+from .._analysis.accounting.summary import Summary
 from . import tables
 
 _RATE_SECONDS = 10

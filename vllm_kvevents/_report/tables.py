@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from .._accounting.summary import Count, StreamSummary, Summary
+from .._analysis.accounting.summary import Count, StreamSummary, Summary
 from .._text import printable
 from ..updates import StreamId
 

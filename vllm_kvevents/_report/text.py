@@ -1,6 +1,6 @@
 """The report for a terminal or a log."""
 
-from .._accounting.summary import Summary
+from .._analysis.accounting.summary import Summary
 from . import tables
 
 

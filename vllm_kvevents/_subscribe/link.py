@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import zmq
 
+from .._wire import frames
+from .._wire.sockets import Context, Socket, attach, new_socket, receive
 from ..schema import MAX_PAYLOAD_BYTES, DecodeError, KVEventBatch
 from ..updates import StreamId, Trouble, Update
-from . import frames
-from .protocol import Message, Request, Tracker
-from .sockets import Context, Socket, attach, new_socket, receive
 from .source import Source
+from .tracker import Message, Request, Tracker
 
 MAX_STREAMS = 1024
 _MAX_TOPIC_BYTES = 1024

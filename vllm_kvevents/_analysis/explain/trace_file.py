@@ -12,9 +12,9 @@ from typing import Annotated
 
 import msgspec
 
-from .._errors import UserError
-from .._files import open_input
-from .._text import printable
+from ..._errors import UserError
+from ..._files import open_input
+from ..._text import printable
 
 MAX_LINE_CHARS = 16 << 20
 _MOONCAKE_BLOCK, _BAILIAN_BLOCK = 512, 16

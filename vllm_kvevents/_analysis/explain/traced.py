@@ -6,7 +6,7 @@ from operator import ne
 
 import msgspec
 
-from .._errors import UserError
+from ..._errors import UserError
 from .trace_file import Request, Trace
 
 _NO_PARENT = ("None", "-1", "")

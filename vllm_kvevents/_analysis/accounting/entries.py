@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ..schema import BlockHash, BlockStored
-from ..updates import StreamId
+from ...schema import BlockHash, BlockStored
+from ...updates import StreamId
 
 ORIGINS = ("new", "reused", "loaded", "in_place", "unlabelled")
 # In order of precedence. A NEW block with any cause but the last is "recomputed".

@@ -3,8 +3,8 @@
 import heapq
 from dataclasses import dataclass, field
 
-from ..schema import BlockHash
-from ..updates import StreamId
+from ...schema import BlockHash
+from ...updates import StreamId
 from .bounded import RequestNotes
 from .entries import CAUSES, Entry
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from ..schema import BlockHash
+from ...schema import BlockHash
 from .accountant import MAX_STREAMS, Accountant
 from .books import StreamBook
 from .entries import AGE_BOUNDS, CAUSES, ORIGINS, Tally

@@ -10,11 +10,11 @@ from typing import Any, Self
 import zmq
 import zmq.asyncio
 
+from .._wire.sockets import Context, Socket
 from ..schema import _decode_without_tokens, decode
 from ..updates import Update
 from .link import Link, Shared
 from .server_watch import ServerWatch
-from .sockets import Context, Socket
 from .source import Source
 
 _TICK_SECONDS = 0.05

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from .frames import for_rank
+from .._wire.frames import for_rank
 
 _MAX_REPLY_BYTES = 1 << 20
 _WILDCARDS = ("*", "0.0.0.0", "[::]", "::")

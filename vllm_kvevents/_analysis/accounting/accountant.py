@@ -5,9 +5,9 @@ from itertools import groupby
 
 import msgspec
 
-from .._stream.copies import GPU, Copies, tier_of
-from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
-from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble, Update
+from ..._cache.copies import GPU, Copies, tier_of
+from ...schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
+from ...updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble, Update
 from .books import StreamBook, TierBook
 from .bounded import clip
 from .entries import Entry, origin_of

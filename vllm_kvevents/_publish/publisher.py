@@ -15,9 +15,9 @@ from typing import Any
 import zmq
 from msgspec import Raw, msgpack
 
-from . import frames
-from .ledger import Ledger
-from .sockets import Socket, attach, new_socket, send
+from .._wire import frames
+from .._wire.sockets import Socket, attach, new_socket, send
+from .snapshot_store import Ledger
 
 HEARTBEAT_SECONDS = 1.0
 MAX_BUFFER_BYTES = 256 << 20

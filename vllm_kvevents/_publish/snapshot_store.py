@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Raw, Struct, msgpack
 
-from .copies import Copies, Hash, Tier, Tiers, tier_of
+from .._cache.copies import Copies, Hash, Tier, Tiers, tier_of
 
 CHUNK_BYTES = 4 << 20
 _CHUNK_EVENTS = 1000

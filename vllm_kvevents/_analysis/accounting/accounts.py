@@ -1,6 +1,6 @@
 from collections.abc import Iterable
 
-from ..updates import Update
+from ...updates import Update
 from .accountant import DEFAULT_HISTORY, Accountant
 from .entries import Entry
 from .prefixes import Prefixes

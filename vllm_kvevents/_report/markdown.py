@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from .._report.tables import duration, moment
+from .._analysis.explain.recorded import EngineRequest, Hit, RecordedRequest, Step
+from .._analysis.explain.traced import Related, TracedRequest
 from .._text import printable
 from ..updates import StreamId
-from .recorded import EngineRequest, Hit, RecordedRequest, Step
-from .traced import Related, TracedRequest
+from .tables import duration, moment
 
 
 def render(found: RecordedRequest | TracedRequest) -> str:

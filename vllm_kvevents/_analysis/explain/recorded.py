@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from .._accounting.accountant import Accountant
-from .._accounting.bounded import clip
-from .._accounting.entries import Entry
-from .._accounting.summary import incomplete
-from .._errors import UserError
-from .._recording.reader import Recording
-from .._stream.copies import tier_of
-from ..schema import BlockHash, BlockStored
-from ..updates import Batch, Snapshot, StreamId
+from ..._cache.copies import tier_of
+from ..._errors import UserError
+from ..._recording.reader import Recording
+from ...schema import BlockHash, BlockStored
+from ...updates import Batch, Snapshot, StreamId
+from ..accounting.accountant import Accountant
+from ..accounting.bounded import clip
+from ..accounting.entries import Entry
+from ..accounting.summary import incomplete
 from .request_ids import CUT_SHORT, IdMatcher
 
 MAX_MATCHES = 64

@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import cast
 
 from .._errors import UserError
-from .._stream.source import Source
-from .._stream.subscriber import Subscriber
+from .._subscribe.source import Source
+from .._subscribe.subscriber import Subscriber
 from .._text import describe_notice
 from ..schema import _decode_with_raw_tokens
 from ..updates import Batch, Notice, Snapshot, StreamId, Trouble, Update

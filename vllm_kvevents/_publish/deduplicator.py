@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw, msgpack
 
-from .._stream.copies import GPU, Copies, Hash, tier_of
-from .._stream.ledger import Ledger, removals, slice_store
+from .._cache.copies import GPU, Copies, Hash, tier_of
 from ..schema import AllBlocksCleared, BlockRemoved, BlockStored, Event, _RawTokensEvent
+from .snapshot_store import Ledger, removals, slice_store
 
 _encode = msgpack.Encoder().encode
 _CLEARED = Raw(_encode(AllBlocksCleared()))

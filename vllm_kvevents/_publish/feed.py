@@ -9,12 +9,12 @@ from itertools import chain
 import zmq
 from msgspec import Raw
 
-from .._stream import frames
-from .._stream.ledger import CHUNK_BYTES, chunks
-from .._stream.publisher import Publisher, open_router, open_socket
-from .._stream.sockets import Socket
+from .._wire import frames
+from .._wire.sockets import Socket
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced
-from .first_and_last import FirstAndLast
+from .deduplicator import FirstAndLast
+from .publisher import Publisher, open_router, open_socket
+from .snapshot_store import CHUNK_BYTES, chunks
 
 MAX_BLOCKS = 20_000_000
 _MAX_TIERS = 1024

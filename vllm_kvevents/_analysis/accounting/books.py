@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from .._stream.copies import GPU, Copies, Tier
-from .._stream.mirror import Health
-from ..schema import BlockHash, BlockStored
-from ..updates import StreamId
+from ..._cache.copies import GPU, Copies, Tier
+from ..._cache.mirror import Health
+from ...schema import BlockHash, BlockStored
+from ...updates import StreamId
 from .bounded import RequestNotes
 from .entries import Tally
 

@@ -1,0 +1,1 @@
+"""Turns streams and traces into figures and explanations. It prints nothing."""

@@ -1,0 +1,1 @@
+"""Sends streams: the publisher, its snapshots, and the relay for existing routers."""

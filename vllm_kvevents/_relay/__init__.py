@@ -1,1 +1,0 @@
-"""Republishes an engine's events in a form that existing routers mirror exactly."""

@@ -1,1 +1,0 @@
-"""Following, mirroring and publishing event streams. Imports neither vLLM nor torch."""

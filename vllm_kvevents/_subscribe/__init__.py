@@ -1,0 +1,1 @@
+"""Follows engines: sources, discovery, repair and sockets."""

@@ -1,0 +1,1 @@
+"""What publishers and subscribers share: frames, sockets and the faster decoders."""
