@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -140,11 +141,13 @@ def test_one_command_at_a_time(root, patch):
     ],
 )
 def test_a_failure_is_rolled_back(root, patch, monkeypatch, action, call, error, message):
-    if action == "revert":
-        patch("apply")
+    undo = "apply" if action == "revert" else "revert"
     real = getattr(os, call)
-    last = 2 if action == "revert" else patch("diff").out.count("\ndiff --git")
-    for failing in (0, 1, last):
+    patch(undo)
+    with mock.patch.object(os, call, wraps=real) as clean_run:
+        assert patch(action).code == 0
+    patch(undo)
+    for failing in (0, 1, clean_run.call_count - 1):
         calls = itertools.count()
 
         def fail_once(*args, failing=failing, calls=calls, **kwargs):

@@ -2,6 +2,7 @@
 
 import os
 import py_compile
+import re
 import shutil
 import subprocess
 import sys
@@ -9,16 +10,21 @@ from pathlib import Path
 
 import pytest
 
+import vllm_kvevents
 from tests.patch.trees import CONFIG, EVENTS, POOL_COPY, SCHEDULER, git, picture, replace
-from vllm_kvevents._patch import modules
 
 
 @pytest.fixture
-def plugin_source(tmp_path, monkeypatch):
-    """A copy of the plugin's source that the patch is made from, for a test to change."""
-    copy = shutil.copytree(modules._SOURCE, tmp_path / "plugin")
-    monkeypatch.setattr(modules, "_SOURCE", copy)
-    return copy
+def plugin_source(tmp_path):
+    """A copy of this package, for a test to make another version of."""
+    source = Path(vllm_kvevents.__file__).parent
+    return shutil.copytree(source, tmp_path / "other_version" / source.name)
+
+
+def apply_from(plugin_source, root):
+    """Run the copy's own `patch apply`. Python looks in the working directory first."""
+    command = [sys.executable, "-m", "vllm_kvevents", "patch", "apply", "--vllm-root", root]
+    subprocess.run(command, cwd=plugin_source.parent, check=True)
 
 
 def test_applying_twice_changes_nothing_and_revert_restores_every_byte(root, patch):
@@ -54,12 +60,14 @@ def test_git_applies_the_diff_to_the_same_effect_and_revert_undoes_that(root, pa
     assert picture(root) == by_git
 
 
-def test_vllms_own_files_only_gain_a_few_lines(root, patch):
-    git(root, "init")
-    rows = git(root, "apply", "--numstat", stdin=patch("diff").out).splitlines()
-    counts = {path: (int(added), int(gone)) for added, gone, path in map(str.split, rows)}
-    own = {path: count for path, count in counts.items() if "/_kvevents/" not in path}
-    assert own == {CONFIG: (5, 0), EVENTS: (14, 0), SCHEDULER: (6, 0)}
+def test_vllms_own_files_only_gain_marked_lines(root, patch):
+    stock = {path: (root / path).read_text() for path in (CONFIG, EVENTS, SCHEDULER)}
+    patch("apply")
+    marked = re.compile(r"^ *# kvevents: begin .*?# kvevents: end\n", re.MULTILINE | re.DOTALL)
+    for path, text in stock.items():
+        unmarked, blocks = marked.subn("", (root / path).read_text())
+        assert blocks > 0
+        assert unmarked == text
 
 
 def test_windows_line_ends_are_kept(root, patch):
@@ -102,7 +110,7 @@ def test_a_checkout_that_names_no_release_is_patched_with_a_note(root, patch, ve
     assert "does not say which release it is" in err
 
 
-def test_the_patch_follows_the_plugins_imports_and_fields(root, patch, plugin_source):
+def test_the_patch_follows_the_plugins_imports_and_fields(root, plugin_source):
     (plugin_source / "_late").mkdir()
     (plugin_source / "_late/__init__.py").write_text("import heavy\n")
     (plugin_source / "_late/first.py").write_text("from . import second\n")
@@ -112,7 +120,7 @@ def test_the_patch_follows_the_plugins_imports_and_fields(root, patch, plugin_so
     pool = plugin_source / "block_pool_ext.py"
     replace(pool, "    def __hash__", "    tier: int = 0\n\n    def __hash__")
     replace(pool, "self.promotion))", "self.promotion, self.tier))")
-    patch("apply")
+    apply_from(plugin_source, root)
     copied = root / "vllm/_kvevents"
     assert {path.name for path in (copied / "_late").iterdir()} >= {"first.py", "second.py"}
     assert (copied / "_errors.py").exists()
@@ -121,15 +129,14 @@ def test_the_patch_follows_the_plugins_imports_and_fields(root, patch, plugin_so
     assert "    self.tier,\n" in (root / EVENTS).read_text()
 
 
-def test_another_versions_patch_is_updated(root, patch, plugin_source, monkeypatch):
+def test_another_versions_patch_is_updated(root, patch, plugin_source):
     patch("apply")
     current = picture(root)
     patch("revert")
     with (plugin_source / "_engine/attach.py").open("a") as file:
         file.write("from . import after_import\n")
     replace(plugin_source / "block_pool_ext.py", "    load_seconds: float", "    seconds: float")
-    patch("apply")
-    monkeypatch.undo()
+    apply_from(plugin_source, root)
     code, out, _ = patch("status")
     assert (code, out.split(":")[0]) == (1, "applied by another version of vllm-kvevents")
     assert patch("apply").code == 0

@@ -1,7 +1,6 @@
 import pytest
 
 from tests.plain.made_up import A, B, batch, every_cause, new, record, stored
-from vllm_kvevents._analysis.explain.request_ids import IdMatcher
 from vllm_kvevents.updates import Snapshot, Synced
 
 
@@ -93,8 +92,12 @@ def test_an_exact_id_wins_over_looser_readings(explain):
         ("x", f"chatcmpl-{'x' * 102}~{'0' * 16}", False),
     ],
 )
-def test_request_ids(wanted, engine_id, matches):
-    assert (IdMatcher(wanted).distance(engine_id) is not None) == matches
+def test_request_ids(cli, tmp_path, wanted, engine_id, matches):
+    path = record(tmp_path / "r", [batch(new(1, request=engine_id))])
+    if matches:
+        assert cli.json("explain", path, wanted)["requests"][0]["request_id"] == engine_id
+    else:
+        assert "names the request" in cli.error("explain", path, wanted)
 
 
 def test_an_unknown_request_is_an_error(cli, tmp_path):

@@ -5,7 +5,6 @@ import random
 import pytest
 
 from tests.plain.made_up import HOSTILE
-from vllm_kvevents._analysis.explain import trace_file
 
 MOONCAKE = [
     dict(timestamp=0, input_length=1100, output_length=5, hash_ids=[0, 1, 2]),
@@ -135,11 +134,15 @@ def test_a_bad_row_is_named_by_line_and_field(cli, file, row, words):
     assert words in error
 
 
-def test_other_bad_input(cli, file, monkeypatch):
+def test_other_bad_input(cli, file):
     assert "positions: 0 to 5" in cli.error("explain", file(MOONCAKE), 6)
     assert "holds no requests" in cli.error("explain", file("\n"), 0)
     assert "cannot read" in cli.error(
         "explain", file(gzip.compress(lines(MOONCAKE).encode())[:-9]), 0
     )
-    monkeypatch.setattr(trace_file, "MAX_LINE_CHARS", 50)
-    assert "line 1: it is over 50" in cli.error("explain", file(MOONCAKE), 0)
+
+
+def test_a_row_may_have_16_mi_characters_and_no_more(cli, file):
+    longest = json.dumps(MOONCAKE[0]).ljust(16 << 20)
+    assert cli.json("explain", file(longest), 0)["blocks"] == 3
+    assert "line 1: it is over 16,777,216" in cli.error("explain", file(longest + " "), 0)

@@ -3,19 +3,19 @@ import resource
 import subprocess
 import sys
 import tracemalloc
-import zlib
 from pathlib import Path
 
 import pytest
 import zmq
 from msgspec import msgpack
 
+from tests.plain import format_1
+from tests.plain.format_1 import FRAME_HEAD, HEADER, MAGIC, frame, record_frame
 from tests.plain.made_up import COMMAND, A, B, batch, every_cause, new, record
 from tests.server.helpers import Process
 from vllm_kvevents._errors import UserError
-from vllm_kvevents._recording import reader, writer
 from vllm_kvevents._recording.reader import Recording
-from vllm_kvevents._recording.records import FRAME, MAGIC, MAX_RECORD_BYTES
+from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.schema import decode
 from vllm_kvevents.updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble
 
@@ -31,12 +31,6 @@ EVERY_TYPE = [
     Gap(B, 2, "no replay"),
     Restarted(B),
 ]
-
-
-def framed(*plain_records):
-    deflate = zlib.compressobj(1, wbits=-15)
-    bodies = [deflate.compress(plain) + deflate.flush(zlib.Z_SYNC_FLUSH) for plain in plain_records]
-    return MAGIC + b"\x01" + b"".join(FRAME.pack(len(b), zlib.crc32(b)) + b for b in bodies)
 
 
 def read(path, data=None):
@@ -61,8 +55,12 @@ def test_unknown_events_stay_known_as_unknown(tmp_path):
 
 
 def test_unknown_records_and_fields_are_skipped(tmp_path):
-    records = ({"type": "later"}, {"type": "synced", "source": "a", "later": 1}, {"type": "end"})
-    data = framed(*(msgpack.encode({**fields, "time": 0.0}) for fields in records))
+    frames = [
+        record_frame("later"),
+        record_frame("synced", source="a", later=1),
+        record_frame("end"),
+    ]
+    data = HEADER + b"".join(frames)
     assert read(tmp_path / "r", data) == ([Synced(A)], "")
 
 
@@ -75,12 +73,12 @@ def test_prompts_and_salts_are_kept_only_if_asked(tmp_path):
 
 def test_a_file_cut_at_any_byte_gives_every_whole_record(tmp_path):
     ends = []
-    with writer.RecordingWriter(tmp_path / "r") as output:
+    with RecordingWriter(tmp_path / "r") as output:
         for update in EVERY_TYPE:
             output.write(update)
             ends.append((tmp_path / "r").stat().st_size)
     data = (tmp_path / "r").read_bytes()
-    for size in range(len(MAGIC) + 1, len(data)):
+    for size in range(len(HEADER), len(data)):
         updates, flaws = read(tmp_path / "cut", data[:size])
         assert updates == EVERY_TYPE[: sum(end <= size for end in ends)]
         assert "no end mark" in flaws
@@ -88,7 +86,7 @@ def test_a_file_cut_at_any_byte_gives_every_whole_record(tmp_path):
 
 def test_a_changed_byte_never_changes_an_update(tmp_path):
     data = FORMAT_1.read_bytes()
-    for offset in range(len(MAGIC) + 1, len(data)):
+    for offset in range(len(HEADER), len(data)):
         changed = data[:offset] + bytes([data[offset] ^ 0x10]) + data[offset + 1 :]
         updates, flaws = read(tmp_path / "r", changed)
         assert flaws
@@ -100,39 +98,44 @@ def test_records_of_nonsense_are_named_as_damage(tmp_path):
     deep = b"\x83\xa4type\xa1x\xa4time\x00\xa1y" + b"\x91" * 100_000 + b"\x00"
     bad_batch = msgpack.encode({"type": "batch", "time": 0.0, "payload": b"\x01"})
     for plain in (deep, bad_batch, *(rng.randbytes(20) for _ in range(200))):
-        assert "damaged at byte 8 " in read(tmp_path / "r", framed(plain))[1]
+        assert "damaged at byte 8 " in read(tmp_path / "r", HEADER + frame(plain))[1]
 
 
 def test_two_recordings_in_one_file_are_noticed(tmp_path):
     assert "data follows its end" in read(tmp_path / "r", FORMAT_1.read_bytes() * 2)[1]
 
 
-def test_a_hostile_file_cannot_make_the_reader_allocate_much(tmp_path, monkeypatch):
-    assert (
-        "claims" in read(tmp_path / "r", MAGIC + b"\x01" + FRAME.pack(MAX_RECORD_BYTES + 1, 0))[1]
-    )
-    monkeypatch.setattr(reader, "MAX_RECORD_BYTES", 1 << 20)
-    bomb = framed(bytes(64 << 20))
+def test_a_hostile_file_cannot_make_the_reader_allocate_much(tmp_path):
+    too_long = HEADER + FRAME_HEAD.pack(format_1.MAX_BODY_BYTES + 1, 0)
+    assert "claims" in read(tmp_path / "r", too_long)[1]
+    bomb = HEADER + frame(bytes(8 * format_1.MAX_BODY_BYTES))
     tracemalloc.start()
     try:
         assert "unpacks to over" in read(tmp_path / "r", bomb)[1]
-        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+        assert tracemalloc.get_traced_memory()[1] < 3 * format_1.MAX_BODY_BYTES
     finally:
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize(("limit", "value"), [("BYTES", 200), ("ITEMS", 3), ("BATCHES", 1)])
-def test_a_snapshot_is_bounded_as_a_whole(tmp_path, monkeypatch, limit, value):
-    for module in (reader, writer):
-        monkeypatch.setattr(module, f"MAX_SNAPSHOT_{limit}", value)
-    updates, flaws = read(record(tmp_path / "r", EVERY_TYPE))
-    assert (flaws, updates[-3]) == ("", Gap(C, None, "a snapshot was too large to record"))
-    assert "snapshot is over the size limit" in read(FORMAT_1)[1]
+@pytest.mark.parametrize(
+    ("events", "num_parts"),
+    [
+        pytest.param([new(bytes(1 << 20))], format_1.MAX_SNAPSHOT_BYTES >> 20, id="bytes"),
+        pytest.param([new(*[1] * (1 << 16))], format_1.MAX_SNAPSHOT_ITEMS >> 16, id="items"),
+        pytest.param([], format_1.MAX_SNAPSHOT_PARTS + 1, id="parts"),
+    ],
+)
+def test_a_snapshot_is_bounded_as_a_whole(tmp_path, events, num_parts):
+    """Each part is well within the limits, and together they are just over one of them."""
+    part = batch(*events).batch
+    written = record(tmp_path / "written", [Snapshot(C, 7, [part] * num_parts)])
+    assert read(written) == ([Gap(C, None, "a snapshot was too large to record")], "")
+    crafted = HEADER + record_frame("snapshot_part", payload=msgpack.encode(part)) * num_parts
+    assert "snapshot is over the size limit" in read(tmp_path / "crafted", crafted)[1]
 
 
-def test_what_is_too_large_to_read_back_is_recorded_as_a_gap(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "MAX_PAYLOAD_BYTES", 200)
-    large = batch(new(*range(200)))
+def test_what_is_too_large_to_read_back_is_recorded_as_a_gap(tmp_path):
+    large = batch(new(bytes(format_1.MAX_EVENT_BYTES)))
     updates, _ = read(record(tmp_path / "r", [large, Snapshot(A, 0, [large.batch]), batch(new(1))]))
     assert [type(update) for update in updates] == [Gap, Gap, Batch]
 

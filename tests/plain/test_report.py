@@ -1,6 +1,8 @@
+import itertools
 import socket
 import subprocess
 import sys
+import time
 from html.parser import HTMLParser
 
 import duckdb
@@ -20,7 +22,6 @@ from tests.plain.made_up import (
 )
 from vllm_kvevents._analysis.accounting.accountant import Accountant
 from vllm_kvevents._analysis.accounting.accounts import Accounts
-from vllm_kvevents._cli import progress
 from vllm_kvevents._report.metrics import Exporter
 from vllm_kvevents._report.screen import Rates
 from vllm_kvevents.updates import StreamId, Synced
@@ -157,9 +158,11 @@ def test_a_missing_extra_is_named(cli, recording, monkeypatch, module, extra):
     assert "recomputed" in cli.text("report", recording)
 
 
-def test_a_long_run_shows_progress_on_standard_error(cli, tmp_path, monkeypatch):
+def test_only_a_long_run_shows_progress_on_standard_error(cli, tmp_path, monkeypatch):
     path = record(tmp_path / "r", [Synced(A)])
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+    assert cli.run("report", path, "--json").err == ""
+    monkeypatch.setattr(time, "monotonic", itertools.count(step=60).__next__)
     output = cli.run("report", path, "--json")
     assert output.err.startswith("reading: ")
     assert output.out.startswith("{")
