@@ -11,6 +11,7 @@ from ._errors import UserError
 
 
 def open_input(path: Path) -> BinaryIO:
+    """Open a file to read. A pipe is refused, because callers read their input more than once."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise UserError(f"{path} is not a regular file, and it has to be read more than once")
@@ -21,7 +22,10 @@ def open_input(path: Path) -> BinaryIO:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole. Until then, `path` is untouched."""
+    """Yield a new file, which replaces `path` when the block ends without an error.
+
+    Until then, `path` is untouched. If it is a symbolic link, its target is replaced.
+    """
     if os.path.exists(path) and not os.path.isfile(path):
         raise UserError(f"cannot write {path}: it is not a regular file")
     target = Path(os.path.realpath(path))

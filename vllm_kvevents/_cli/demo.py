@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .._analysis.accounting.accounts import Accounts
 from .._analysis.accounting.summary import Summary
@@ -23,14 +24,27 @@ _FLAGS = (
     *("--additional-config", '{"kvevents": {"report_reuse": "all"}}'),
 )
 _SYSTEM = "You are a patient tutor. Answer in one short sentence, and never guess. " * 2
-# (conversation, what happens, the user's message)
+
+
+class _Turn(NamedTuple):
+    conversation: str
+    caption: str  # what the user is told to expect
+    message: str
+
+
 _TURNS = (
-    ("tides", "A first question meets an empty cache", "Why are there two tides a day, not one?"),
-    ("tides", "A follow-up finds the first turn in the cache", "And why are some of them higher?"),
-    ("bread", "Another user shares only the system prompt", "Why does a loaf rise?"),
-    ("essay", "A long prompt pushes the others out", "Shorten this: " + "It rained. " * 48),
-    ("tides", "The first user is back, from the offload tier", "Does the Sun matter at all?"),
-    ("loaf", "The third question again: its last blocks are recomputed", "Why does a loaf rise?"),
+    _Turn(
+        "tides", "A first question meets an empty cache", "Why are there two tides a day, not one?"
+    ),
+    _Turn(
+        "tides", "A follow-up finds the first turn in the cache", "And why are some of them higher?"
+    ),
+    _Turn("bread", "Another user shares only the system prompt", "Why does a loaf rise?"),
+    _Turn("essay", "A long prompt pushes the others out", "Shorten this: " + "It rained. " * 48),
+    _Turn("tides", "The first user is back, from the offload tier", "Does the Sun matter at all?"),
+    _Turn(
+        "loaf", "The third question again: its last blocks are recomputed", "Why does a loaf rise?"
+    ),
 )
 _PROGRESS_SECONDS = 5
 _FIRST_EVENT_SECONDS = 10.0
@@ -42,17 +56,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print each turn's events as they arrive, and then the totals and the report."""
     print("Starting the real `vllm serve` with its forward pass replaced, a cache of 48 blocks")
     print("and a stand-in offload tier. This takes about half a minute.", flush=True)
     accounts = Accounts()
     with SandboxServer(_FLAGS) as server:
-        server.wait_until_ready(_Progress())
+        server.wait_until_ready(_StartupProgress())
         with Subscriber(server.url, tokens=False) as subscriber:
             for _ in _chat(server):
                 for update in _arrivals(subscriber):
                     accounts.apply(update)
-                    for event in update.batch.events if isinstance(update, Batch) else ():
-                        print(f"    {describe(event)}", flush=True)
+                    _print_events(update)
         summary = accounts.summary()
         if not summary.origins["new"].blocks:
             raise UserError("no labelled event arrived. Does VLLM_PLUGINS leave out `kvevents`?")
@@ -61,30 +75,38 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-class _Progress:
+class _StartupProgress:
     def __init__(self) -> None:
-        self._next = 0
+        self._next_report_at = 0
 
     def __call__(self, seconds: float) -> None:
-        if seconds >= self._next:
+        if seconds >= self._next_report_at:
             print(f"  waiting for the server, {seconds:.0f} s", file=sys.stderr, flush=True)
-            self._next += _PROGRESS_SECONDS
+            self._next_report_at += _PROGRESS_SECONDS
 
 
 def _chat(server: SandboxServer) -> Iterator[None]:
     """Send the turns over HTTP, pausing after each reply."""
     conversations: dict[str, list[dict[str, str]]] = {}
-    for number, (name, story, question) in enumerate(_TURNS, 1):
-        print(f"\n{number}. {story}", flush=True)
-        messages = conversations.setdefault(name, [{"role": "system", "content": _SYSTEM}])
-        messages.append({"role": "user", "content": question})
-        body = {"model": MODEL_NAME, "messages": messages, "max_tokens": 29}
-        reply = server.post("/v1/chat/completions", {**body, "request_id": f"{name}-{number}"})
+    for number, turn in enumerate(_TURNS, 1):
+        print(f"\n{number}. {turn.caption}", flush=True)
+        messages = conversations.setdefault(
+            turn.conversation, [{"role": "system", "content": _SYSTEM}]
+        )
+        messages.append({"role": "user", "content": turn.message})
+        body = {
+            "model": MODEL_NAME,
+            "messages": messages,
+            "max_tokens": 29,
+            "request_id": f"{turn.conversation}-{number}",
+        }
+        reply = server.post("/v1/chat/completions", body)
         messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
         yield
 
 
 def _arrivals(subscriber: Subscriber) -> Iterator[Update]:
+    """The updates of one turn, up to the first pause after a batch."""
     # Every turn stores a block, so the first wait can be long.
     wait = _FIRST_EVENT_SECONDS
     while (update := subscriber.receive(wait)) is not None:
@@ -93,23 +115,24 @@ def _arrivals(subscriber: Subscriber) -> Iterator[Update]:
             wait = _QUIET_SECONDS
 
 
+def _print_events(update: Update) -> None:
+    if isinstance(update, Batch):
+        for event in update.batch.events:
+            print(f"    {describe(event)}", flush=True)
+
+
 def _print_totals(server: SandboxServer, summary: Summary) -> None:
-    tokens = {
-        label: summary.origins[origin].tokens
-        for label, origin in (("REUSED", "reused"), ("PROMOTED/LOADED", "loaded"), ("NEW", "new"))
-    }
+    """Compare the tokens in the events with the server's own counters."""
     by_source = "vllm:prompt_tokens_by_source"
     computed = server.counter(by_source, "local_compute") + server.counter("vllm:generation_tokens")
-    rows = (
-        ("REUSED", server.counter("vllm:prefix_cache_hits"), "vllm:prefix_cache_hits"),
-        (
-            "PROMOTED/LOADED",
-            server.counter(by_source, "external_kv_transfer"),
-            f"{by_source}, external_kv_transfer",
-        ),
-        ("NEW", computed, f"{by_source}, local_compute + vllm:generation_tokens"),
-    )
+    hits = server.counter("vllm:prefix_cache_hits")
+    loaded = server.counter(by_source, "external_kv_transfer")
+
+    def print_row(label: str, origin: str, in_metrics: int, counter: str) -> None:
+        print(f"{label:<17} {summary.origins[origin].tokens:>7} {in_metrics:>9}  {counter}")
+
     print(f"\n{'Tokens':<17} {'events':>7} {'/metrics':>9}")
-    for name, engine_count, counter in rows:
-        print(f"{name:<17} {tokens[name]:>7} {engine_count:>9}  {counter}")
+    print_row("REUSED", "reused", hits, "vllm:prefix_cache_hits")
+    print_row("PROMOTED/LOADED", "loaded", loaded, f"{by_source}, external_kv_transfer")
+    print_row("NEW", "new", computed, f"{by_source}, local_compute + vllm:generation_tokens")
     print("NEW is lower because only full blocks are stored: each request's tail is left out.")

@@ -12,6 +12,7 @@ from .reading import add_history_argument, print_json, whole_number
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `explain`."""
     parser.add_argument(
         "file", metavar="FILE", type=Path, help="a recording, or a request trace in JSON Lines"
     )
@@ -20,32 +21,40 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="REQUEST_ID",
         help="the id that the client saw. In a trace with no request_id, a position from 0",
     )
-    for flag, default, what in (
-        ("--top-k", 5, "earlier requests to list"),
-        ("--window", 3, "neighbours to list on each side, in a trace"),
-    ):
-        parser.add_argument(
-            flag,
-            metavar="N",
-            type=whole_number(0, 1_000_000),
-            default=default,
-            help=f"{what} (default: %(default)s)",
-        )
+    parser.add_argument(
+        "--top-k",
+        metavar="N",
+        type=whole_number(0, 1_000_000),
+        default=5,
+        help="earlier requests to list (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--window",
+        metavar="N",
+        type=whole_number(0, 1_000_000),
+        default=3,
+        help="neighbours to list on each side, in a trace (default: %(default)s)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of Markdown")
     add_history_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    found: recorded.RecordedRequest | traced.TracedRequest
+    """Print the explanation. The file's first bytes tell a recording from a trace."""
+    explanation: recorded.RecordedRequest | traced.TracedRequest
     with Progress("reading") as progress:
         if is_recording(args.file):
-            file = Recording(args.file, progress)
-            found = recorded.explain(file, args.request_id, top_k=args.top_k, history=args.history)
+            recording = Recording(args.file, progress)
+            explanation = recorded.explain(
+                recording, args.request_id, top_k=args.top_k, history=args.history
+            )
         else:
             trace = Trace(args.file, progress)
-            found = traced.explain(trace, args.request_id, top_k=args.top_k, window=args.window)
+            explanation = traced.explain(
+                trace, args.request_id, top_k=args.top_k, window=args.window
+            )
     if args.json:
-        print_json(found)
+        print_json(explanation)
     else:
-        print(markdown.render(found))
+        print(markdown.render(explanation))
     return 0

@@ -12,6 +12,7 @@ from .sources import add_source_arguments, open_subscriber
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `export`."""
     add_source_arguments(parser, recordings=True)
     parser.add_argument("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
     parser.add_argument(
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Serve metrics until interrupted. A recording is read to its end first."""
     require("prometheus_client", extra="export")
     from .._report.metrics import Exporter
 
@@ -32,7 +34,8 @@ def run(args: argparse.Namespace) -> int:
 
     def serve() -> None:
         host = f"[{args.host}]" if ":" in args.host else args.host
-        note(f"serving http://{host}:{exporter.serve(args.host, args.port)}/metrics")
+        port = exporter.serve(args.host, args.port)
+        note(f"serving http://{host}:{port}/metrics")
 
     if path is not None:
         for flaw in read_all(path, exporter.apply):

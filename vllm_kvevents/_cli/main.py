@@ -1,3 +1,5 @@
+"""The entry point. It picks a command, and turns errors and signals into an exit status."""
+
 import argparse
 import os
 import signal
@@ -8,6 +10,8 @@ from .. import __version__
 from .._errors import UserError
 from . import demo, explain, export, patch, record, relay, report, sandbox, tail, top
 
+# Each module has `configure(parser)` and `run(args)`, which returns the exit status. Its docstring
+# is the command's help text.
 _COMMANDS = {
     "demo": demo,
     "sandbox": sandbox,
@@ -23,21 +27,13 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="vllm-kvevents", description="KV cache events from vLLM, with their origin."
-    )
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        summary = (module.__doc__ or "").splitlines()[0]
-        module.configure(
-            commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
-        )
-    args, rest = parser.parse_known_args(argv)
+    """Run the command in `argv`, or else in `sys.argv`, and return its exit status."""
+    parser = _build_parser()
+    args, unrecognized = parser.parse_known_args(argv)
     if args.command == "sandbox":
-        args.serve_flags = rest
-    elif rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        args.serve_flags = unrecognized
+    elif unrecognized:
+        parser.error(f"unrecognized arguments: {' '.join(unrecognized)}")
 
     # Unwind as for Ctrl-C, so that child processes are stopped and files are closed.
     for signum in (signal.SIGTERM, signal.SIGHUP):
@@ -53,3 +49,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `| head`. Python would complain again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vllm-kvevents", description="KV cache events from vLLM, with their origin."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").splitlines()[0]
+        module.configure(
+            commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
+        )
+    return parser

@@ -1,8 +1,10 @@
+"""Messages for the user on standard error."""
+
 import sys
 
 from .._text import printable
 
 
 def note(text: str) -> None:
-    """Tell the user something, apart from a command's own output."""
+    """Print `text` on standard error with control characters escaped, as it may be untrusted."""
     print(printable(text), file=sys.stderr, flush=True)

@@ -9,6 +9,7 @@ from .._errors import UserError
 from .._patch import patcher, tree
 from .._patch.patcher import State
 
+# The states that need the user to act. `patch status` exits with 1 for these.
 _ADVICE = {
     State.PARTLY_APPLIED: "`patch apply` completes it, and `patch revert` removes it.",
     State.OUTDATED: "`patch apply` updates it, and `patch revert` removes it.",
@@ -17,6 +18,7 @@ _ADVICE = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `patch`."""
     parser.add_argument(
         "action",
         choices=_ACTIONS,
@@ -31,8 +33,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the action on the chosen vLLM. An error of the file system becomes a `UserError`."""
     try:
-        return _ACTIONS[args.action](tree.find_package(args.vllm_root))
+        package = tree.find_package(args.vllm_root)
+        return _ACTIONS[args.action](package)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -55,11 +59,12 @@ def _revert(package: Path) -> int:
 
 
 def _status(package: Path) -> int:
-    state, places = patcher.status(package)
+    state, edited_places = patcher.status(package)
     print(f"{state}: {package} (vLLM {tree.version_of(package) or 'of unknown version'})")
-    if state in _ADVICE:
-        print(_ADVICE[state], *places, sep="\n  ")
-    return int(state in _ADVICE)
+    if state not in _ADVICE:
+        return 0
+    print(_ADVICE[state], *edited_places, sep="\n  ")
+    return 1
 
 
 def _diff(package: Path) -> int:

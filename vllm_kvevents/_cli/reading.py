@@ -17,6 +17,8 @@ from .progress import Progress
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:
+    """An argparse `type` for an integer from `least` to `most`, both included."""
+
     def parse(text: str) -> int:
         if not (text.isascii() and text.isdigit() and least <= int(text) <= most):
             raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least} to {most}")
@@ -26,6 +28,7 @@ def whole_number(least: int, most: int) -> Callable[[str], int]:
 
 
 def add_history_argument(parser: argparse.ArgumentParser) -> None:
+    """Add `--history`, which bounds the memory of the commands that assign causes."""
     parser.add_argument(
         "--history",
         metavar="BLOCKS",
@@ -36,7 +39,7 @@ def add_history_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def recording_path(args: argparse.Namespace) -> Path | None:
-    """The recording that stands in place of the SOURCE arguments, if one does."""
+    """The recording that was given in place of the SOURCE arguments, or None for live sources."""
     files = [source for source in args.sources if "://" not in source and Path(source).exists()]
     if not files:
         for source in args.sources:
@@ -49,7 +52,11 @@ def recording_path(args: argparse.Namespace) -> Path | None:
 
 
 def read_all(path: Path, take: Callable[[Update], object]) -> list[str]:
-    """Give `take` each update of a recording, showing progress. Returns the recording's flaws."""
+    """Call `take` with each update of a recording, and show progress meanwhile.
+
+    Returns:
+        The reasons why the recording is incomplete, if it is.
+    """
     with Progress("reading") as progress:
         recording = Recording(path, progress)
         for update in recording:
@@ -58,7 +65,10 @@ def read_all(path: Path, take: Callable[[Update], object]) -> list[str]:
 
 
 def replayed(path: Path, *, tokens: bool) -> Iterator[Update]:
-    """A recording's updates, for a command whose own output is its progress."""
+    """Yield a recording's updates without showing progress, and then note its flaws.
+
+    With `tokens`, a recording that holds no token ids is refused.
+    """
     recording = Recording(path)
     for update in recording:
         if tokens and not recording.has_tokens:
@@ -69,10 +79,12 @@ def replayed(path: Path, *, tokens: bool) -> Iterator[Update]:
 
 
 def note_if_notice(update: Update) -> None:
+    """Describe any update but a batch on standard error."""
     if not isinstance(update, Batch):
         note(describe_notice(update))
 
 
 def print_json(value: msgspec.Struct) -> None:
+    """Print `value` as indented JSON that is valid and safe for a terminal."""
     # msgspec writes null for NaN. json writes only ASCII, so no control character gets out.
     print(json.dumps(json.loads(msgspec.json.encode(value)), indent=2))

@@ -18,6 +18,7 @@ _DRAIN_SECONDS = 1.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `record`."""
     add_source_arguments(parser)
     parser.add_argument(
         "-o", "--output", metavar="FILE", type=Path, required=True, help="a file that is not there"
@@ -30,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Record until interrupted, and then say how much was written."""
     with (
         open_subscriber(args, tokens=args.tokens) as subscriber,
         RecordingWriter(args.output, tokens=args.tokens) as writer,
@@ -42,15 +44,23 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _until_interrupted(subscriber: Subscriber, greeting: str) -> Iterator[Update]:
-    """A signal never cuts a record short, and what has arrived by then is still taken."""
+    """Yield updates until a signal comes, and then those that have already arrived.
+
+    The signal is only noted, so it never cuts a record short. `greeting` is printed once it is safe
+    to send one.
+    """
     signals: list[int] = []
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(signum) is signal.default_int_handler:
             signal.signal(signum, lambda number, frame: signals.append(number))
     note(greeting)
     while not signals:
-        if (update := subscriber.receive(_WAIT_SECONDS)) is not None:
+        update = subscriber.receive(_WAIT_SECONDS)
+        if update is not None:
             yield update
     deadline = time.monotonic() + _DRAIN_SECONDS
-    while time.monotonic() < deadline and (update := subscriber.receive(_WAIT_SECONDS)):
+    while time.monotonic() < deadline:
+        update = subscriber.receive(_WAIT_SECONDS)
+        if update is None:
+            return
         yield update

@@ -17,6 +17,7 @@ from .sources import add_source_arguments, parse_sources
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `relay`."""
     add_source_arguments(parser, many=False)
     group = parser.add_argument_group("output")
     group.add_argument("--publish", metavar="ENDPOINT", required=True, help="where routers listen")
@@ -31,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Check the endpoints, and relay until SIGINT or SIGTERM."""
     (source,) = parse_sources(args)
     try:
         check_endpoint(args.publish, binding=not args.connect)

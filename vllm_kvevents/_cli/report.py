@@ -16,6 +16,7 @@ from .reading import add_history_argument, print_json, read_all
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `report`."""
     parser.add_argument("file", metavar="FILE", type=Path, help="a recording")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--html", metavar="OUT", type=Path, help="also write a page with charts")
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Read the recording once, write the files that were asked for and print the report."""
     _check_outputs([path for path in (args.html, args.parquet) if path])
     accounts = Accounts(args.history)
     with contextlib.ExitStack() as outputs:
@@ -43,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_outputs(paths: list[Path]) -> None:
+    """Refuse outputs that would overwrite each other or a recording."""
     if len(set(map(os.path.realpath, paths))) < len(paths):
         raise UserError("--html and --parquet name the same file")
     for path in paths:
@@ -51,6 +54,7 @@ def _check_outputs(paths: list[Path]) -> None:
 
 
 def _read_into_parquet(path: Path, accounts: Accounts, output: Path) -> list[str]:
+    """Read the recording at `path` as `read_all` does, and write its entries to `output`."""
     require("pyarrow", extra="parquet")
     from .._report.parquet import ParquetTable
 

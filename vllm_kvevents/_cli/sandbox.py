@@ -11,6 +11,7 @@ from .._sandbox import launch
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add `--layout`. `main` collects all other flags in `args.serve_flags`."""
     parser.usage = "%(prog)s [--layout {full,sliding,mamba}] [vllm serve flags]"
     parser.add_argument(
         "--layout",
@@ -21,6 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Replace this process with `vllm serve`, so that signals reach vLLM directly."""
     launch.check_vllm()
     command = launch.command(args.serve_flags)
     os.execve(command[0], command, launch.environment(args.layout))

@@ -10,6 +10,13 @@ from .._subscribe.subscriber import Subscriber
 def add_source_arguments(
     parser: argparse.ArgumentParser, *, many: bool = True, recordings: bool = False
 ) -> None:
+    """Add SOURCE and the options that go with it.
+
+    Args:
+        parser: The command's parser.
+        many: Whether the command takes more than one source.
+        recordings: Whether a recording may stand in for the sources. This only changes the help.
+    """
     parser.add_argument(
         "sources",
         metavar="SOURCE",
@@ -33,6 +40,7 @@ def add_source_arguments(
 
 
 def parse_sources(args: argparse.Namespace) -> list[Source]:
+    """One `Source` for each SOURCE. The nth `--replay` or `--snapshot` belongs to the nth."""
     count = len(args.sources)
     for name in ("replay", "snapshot"):
         if len(getattr(args, name)) not in (0, count):
@@ -53,6 +61,7 @@ def parse_sources(args: argparse.Namespace) -> list[Source]:
 
 
 def open_subscriber(args: argparse.Namespace, *, tokens: bool = False) -> Subscriber:
+    """Subscribe to the sources in `args`. Stores keep their token ids only with `tokens`."""
     try:
         return Subscriber(parse_sources(args), tokens=tokens)
     except (OSError, ValueError) as error:

@@ -22,6 +22,7 @@ _QUIET_SECONDS = 8
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `tail`."""
     add_source_arguments(parser, recordings=True)
     parser.add_argument("--json", action="store_true", help="print JSON Lines, notices included")
     parser.add_argument(
@@ -38,39 +39,50 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    unlabelled: set[StreamId] = set()
+    """Print events on standard output and notices on standard error."""
+    warned_streams: set[StreamId] = set()
     for update in _updates(args):
         if not isinstance(update, Batch):
             note(describe_notice(update))
             if args.json:
                 print(json.dumps(_notice_fields(update)), flush=True)
             continue
-        if update.stream not in unlabelled and any(map(_lacks_origin, update.batch.events)):
-            unlabelled.add(update.stream)
+        if update.stream not in warned_streams and any(map(_lacks_origin, update.batch.events)):
+            warned_streams.add(update.stream)
             note(
                 f"{update.stream}: stores carry no origin. Unless it is a relay, "
                 "the plugin is not loaded. "
                 "Is it installed beside vLLM, and does VLLM_PLUGINS, if set, list `kvevents`?"
             )
         for event in update.batch.events:
-            if _wanted(event, args):
-                print(_json_line(update, event, args.tokens) if args.json else _line(update, event))
+            if not _passes_filters(event, args):
+                continue
+            if args.json:
+                print(_json_line(update, event, args.tokens))
+            else:
+                print(_text_line(update, event))
         sys.stdout.flush()
     return 0
 
 
 def _updates(args: argparse.Namespace) -> Iterator[Update]:
-    if (path := recording_path(args)) is not None:
+    """Yield the updates of a recording or of live sources, with a note if none comes soon."""
+    path = recording_path(args)
+    if path is not None:
         yield from replayed(path, tokens=args.tokens)
         return
     with open_subscriber(args, tokens=args.tokens) as subscriber:
         deadline = time.monotonic() + _QUIET_SECONDS
-        while (update := subscriber.receive(deadline - time.monotonic())) is not None:
+        while True:
+            update = subscriber.receive(deadline - time.monotonic())
+            if update is None:
+                note(
+                    "connected, but no event yet: the engine is idle, or its prefix caching is off"
+                )
+                break
             yield update
             if isinstance(update, Batch | Trouble):
                 break
-        else:
-            note("connected, but no event yet: the engine is idle, or its prefix caching is off")
         yield from subscriber
 
 
@@ -79,15 +91,15 @@ def _lacks_origin(event: Event) -> bool:
     return isinstance(event, BlockStored) and event.origin is None and event.medium in (None, "GPU")
 
 
-def _wanted(event: Event, args: argparse.Namespace) -> bool:
+def _passes_filters(event: Event, args: argparse.Namespace) -> bool:
     if not isinstance(event, BlockStored):
         return not (args.origin or args.request)
-    return (not args.origin or event.origin in args.origin) and (
-        not args.request or args.request in (event.request_id or "")
-    )
+    if args.origin and event.origin not in args.origin:
+        return False
+    return not args.request or args.request in (event.request_id or "")
 
 
-def _line(update: Batch, event: Event) -> str:
+def _text_line(update: Batch, event: Event) -> str:
     try:
         clock = datetime.fromtimestamp(update.batch.ts).time().isoformat("milliseconds")
     except (OverflowError, OSError, ValueError):

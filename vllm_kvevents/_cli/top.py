@@ -6,6 +6,7 @@ import time
 
 from .._analysis.accounting.accounts import Accounts
 from .._extras import require
+from .._subscribe.subscriber import Subscriber
 from .reading import add_history_argument, read_all, recording_path
 from .sources import add_source_arguments, open_subscriber
 
@@ -13,19 +14,24 @@ _FRAME_SECONDS = 1.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `top`."""
     add_source_arguments(parser, recordings=True)
     add_history_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Draw a frame each second until interrupted, or a single frame for a recording."""
     require("rich", extra="top")
     from rich.console import Console
     from rich.live import Live
 
     from .._report import screen
 
-    console, accounts, rates = Console(), Accounts(args.history), screen.Rates()
-    if (path := recording_path(args)) is not None:
+    console = Console()
+    accounts = Accounts(args.history)
+    rates = screen.Rates()
+    path = recording_path(args)
+    if path is not None:
         flaws = read_all(path, accounts.apply)
         console.print(screen.render(accounts.summary(flaws)))
         return 0
@@ -35,14 +41,19 @@ def run(args: argparse.Namespace) -> int:
         if console.is_terminal and not console.is_dumb_terminal:
             live = stack.enter_context(Live(console=console, screen=True, auto_refresh=False))
         while True:
-            summary, now = accounts.summary(), time.monotonic()
-            frame = screen.render(summary, rates.update(summary, now))
+            summary = accounts.summary()
+            frame = screen.render(summary, rates.update(summary, time.monotonic()))
             if live is None:
                 console.print(frame, "")
             else:
                 live.update(frame, refresh=True)
-            deadline = time.monotonic() + _FRAME_SECONDS
-            while (left := deadline - time.monotonic()) > 0:
-                if (update := subscriber.receive(left)) is not None:
-                    accounts.apply(update)
+            _follow_until_next_frame(subscriber, accounts)
     return 0
+
+
+def _follow_until_next_frame(subscriber: Subscriber, accounts: Accounts) -> None:
+    deadline = time.monotonic() + _FRAME_SECONDS
+    while (seconds_left := deadline - time.monotonic()) > 0:
+        update = subscriber.receive(seconds_left)
+        if update is not None:
+            accounts.apply(update)

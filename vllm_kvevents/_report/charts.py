@@ -19,34 +19,53 @@ COLOURS = {
     "other_tier": "#cc79a7",
     "duplicate": "#d9c400",
 }
-_WIDTH, _HEIGHT = 520, 210
-_LEFT, _TOP, _BOTTOM = 44, 10, 22
+# In SVG units, where y grows downwards.
+_WIDTH = 520
+_HEIGHT = 210
+_LEFT_MARGIN = 44
+_TOP_MARGIN = 10
+_BOTTOM_MARGIN = 22
+_BASELINE = _HEIGHT - _BOTTOM_MARGIN
 
 
 def stacked_bars(timeline: Timeline, names: Sequence[str], title: str) -> str:
-    """One bar for each interval, with `names` from the bottom up. `title` must be safe markup."""
+    """A figure with one bar for each interval, or "" if there is nothing to draw.
+
+    Args:
+        timeline: The tokens in each interval.
+        names: The origins or causes to stack, from the bottom up.
+        title: The label for screen readers. It is not escaped, so it must be safe markup.
+    """
     intervals = timeline.intervals()
     peak = max((sum(tokens[name] for name in names) for _, tokens in intervals), default=0)
     if not peak:
         return ""
-    step = _round_step(peak / 4)
-    ceiling, floor = step * math.ceil(peak / step), _HEIGHT - _BOTTOM
-    scale, width = (floor - _TOP) / ceiling, (_WIDTH - _LEFT) / len(intervals)
+    grid_step = _round_step(peak / 4)
+    axis_max = grid_step * math.ceil(peak / grid_step)
+    token_height = (_BASELINE - _TOP_MARGIN) / axis_max
+    slot_width = (_WIDTH - _LEFT_MARGIN) / len(intervals)
     parts = []
-    for value in range(0, ceiling + 1, step):
-        y, label = floor - value * scale, short(value)
-        parts.append(f'<path class="grid" d="M{_LEFT} {y:.1f}H{_WIDTH}"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{label}</text>')
+    for value in range(0, axis_max + 1, grid_step):
+        y = _BASELINE - value * token_height
+        parts.append(f'<path class="grid" d="M{_LEFT_MARGIN} {y:.1f}H{_WIDTH}"/>')
+        parts.append(
+            f'<text x="{_LEFT_MARGIN - 6}" y="{y + 4:.1f}" text-anchor="end">{short(value)}</text>'
+        )
     for index, (start, tokens) in enumerate(intervals):
-        y = float(floor)
-        for name in (name for name in names if tokens[name]):
-            y -= tokens[name] * scale
+        x = _LEFT_MARGIN + index * slot_width
+        y = float(_BASELINE)
+        for name in names:
+            if not tokens[name]:
+                continue
+            height = tokens[name] * token_height
+            y -= height
             parts.append(
-                f'<rect x="{_LEFT + index * width:.1f}" y="{y:.1f}" width="{width * 0.88:.1f}" '
-                f'height="{tokens[name] * scale:.1f}" fill="{COLOURS[name]}">'
+                f'<rect x="{x:.1f}" y="{y:.1f}" width="{slot_width * 0.88:.1f}" '
+                f'height="{height:.1f}" fill="{COLOURS[name]}">'
                 f"<title>{moment(start):%H:%M:%S} {name}: {tokens[name]:,}</title></rect>"
             )
-    parts += _time_axis(intervals[0][0], len(intervals) * timeline.seconds)
+    first_start, _ = intervals[0]
+    parts += _time_axis(first_start, len(intervals) * timeline.seconds)
     return (
         f"<figure><figcaption>Tokens per {duration(timeline.seconds)}, UTC</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}, over time">'
@@ -60,10 +79,11 @@ def _time_axis(start: float, span: float) -> Iterator[str]:
         label = f"{when:%b %d %H:%M}" if span > 86_400 else f"{when:%H:%M:%S}"
         if span < 10:
             label += f".{when.microsecond // 10_000:02}"
-        x = _LEFT + fraction * (_WIDTH - _LEFT)
+        x = _LEFT_MARGIN + fraction * (_WIDTH - _LEFT_MARGIN)
         yield f'<text x="{x:.0f}" y="{_HEIGHT - 5}" text-anchor="{anchor}">{label}</text>'
 
 
 def _round_step(least: float) -> int:
+    """The smallest of 1, 2, 5, 10, 20, 50 and so on that is at least `least`."""
     power: int = 10 ** max(0, math.floor(math.log10(least)))
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)

@@ -10,28 +10,39 @@ from ..updates import StreamId
 from .tables import duration, moment
 
 
-def render(found: RecordedRequest | TracedRequest) -> str:
-    parts = _recorded(found) if isinstance(found, RecordedRequest) else _traced(found)
-    return "\n\n".join((f"# Request {_code(found.request_id)}", *parts))
+def render(explanation: RecordedRequest | TracedRequest) -> str:
+    """What `explain` prints without `--json`, for a request of a recording or of a trace."""
+    parts = (
+        _recorded(explanation) if isinstance(explanation, RecordedRequest) else _traced(explanation)
+    )
+    return "\n\n".join((f"# Request {_code(explanation.request_id)}", *parts))
 
 
-def _recorded(found: RecordedRequest) -> Iterator[str]:
-    yield from (f"> Incomplete: {_code(reason)}" for reason in found.incomplete)
-    for request in found.requests:
+def _recorded(explanation: RecordedRequest) -> Iterator[str]:
+    yield from (f"> Incomplete: {_code(reason)}" for reason in explanation.incomplete)
+    for request in explanation.requests:
         stream = StreamId(request.source, request.rank, request.topic)
         start = request.timeline[0].time
         yield f"## {_code(request.request_id)} on {_code(str(stream))}"
         yield _hit(request.hit)
         yield f"### Timeline, from {moment(start):%Y-%m-%d %H:%M:%S} UTC"
-        yield _table(
-            (">after", "what", ">blocks", ">tokens", "detail"),
-            (
-                (f"{s.time - start:.3f} s", s.what, f"{s.blocks:,}", f"{s.tokens:,}", _detail(s))
-                for s in request.timeline
-            ),
-        )
+        yield _timeline(request, start)
         yield "### Earlier requests that share its prefix"
         yield _overlaps(request, start)
+
+
+def _timeline(request: EngineRequest, start: float) -> str:
+    rows = (
+        (
+            f"{step.time - start:.3f} s",
+            step.what,
+            f"{step.blocks:,}",
+            f"{step.tokens:,}",
+            _detail(step),
+        )
+        for step in request.timeline
+    )
+    return _table((">after", "what", ">blocks", ">tokens", "detail"), rows)
 
 
 def _overlaps(request: EngineRequest, start: float) -> str:
@@ -93,25 +104,28 @@ def _detail(step: Step) -> str:
     return ", ".join(parts)
 
 
-def _traced(found: TracedRequest) -> Iterator[str]:
+def _traced(explanation: TracedRequest) -> Iterator[str]:
     facts = {
-        "Position": found.position,
-        "Timestamp": found.timestamp,
-        "Input": f"{found.input_length:,} tokens in {found.blocks:,} blocks",
-        "Output": None if found.output_length is None else f"{found.output_length:,} tokens",
-        "Chat": found.chat_id and _code(found.chat_id),
-        "Turn": found.turn,
-        "Type": found.type and _code(found.type),
+        "Position": explanation.position,
+        "Timestamp": explanation.timestamp,
+        "Input": f"{explanation.input_length:,} tokens in {explanation.blocks:,} blocks",
+        "Output": None
+        if explanation.output_length is None
+        else f"{explanation.output_length:,} tokens",
+        "Chat": explanation.chat_id and _code(explanation.chat_id),
+        "Turn": explanation.turn,
+        "Type": explanation.type and _code(explanation.type),
     }
     yield "\n".join(f"- {name}: {value}" for name, value in facts.items() if value is not None)
-    yield from (f"> {_code(note)}" for note in found.notes)
+    yield from (f"> {_code(note)}" for note in explanation.notes)
     yield "## Earlier requests with the longest common prefix"
-    yield _related(found.overlaps)
+    yield _related(explanation.overlaps)
     yield "## Neighbours in the file"
-    yield _related(found.neighbors)
-    if found.chat_id is not None or found.parent_chat_id is not None:
-        yield "## Parent chat" + (f" {_code(found.parent_chat_id)}" if found.parent_chat_id else "")
-        yield _related([found.parent] if found.parent else [])
+    yield _related(explanation.neighbors)
+    if explanation.chat_id is not None or explanation.parent_chat_id is not None:
+        parent_id = explanation.parent_chat_id
+        yield f"## Parent chat {_code(parent_id)}" if parent_id else "## Parent chat"
+        yield _related([explanation.parent] if explanation.parent else [])
 
 
 def _related(others: list[Related]) -> str:
@@ -136,22 +150,31 @@ def _related(others: list[Related]) -> str:
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Padded, to be read in a terminal too. A header that starts with ">" is aligned right."""
-    body = [[re.sub(r"(\\*)\|", r"\1\1\\|", cell) for cell in row] for row in rows]
+    body = [[_escape_pipes(cell) for cell in row] for row in rows]
     if not body:
         return "None."
-    right = [header.startswith(">") for header in headers]
-    cells = [[header.lstrip(">") for header in headers], *body]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * (w - r) + ":" * r for w, r in zip(widths, right, strict=True)])
-    padded = (
-        (c.rjust(w) if r else c.ljust(w) for c, w, r in zip(row, widths, right, strict=True))
-        for row in cells
-    )
-    return "\n".join(f"| {' | '.join(row)} |" for row in padded)
+    titles = [header.lstrip(">") for header in headers]
+    columns = []
+    for header, (title, *cells) in zip(headers, zip(titles, *body, strict=True), strict=True):
+        width = max(3, len(title), *map(len, cells))
+        if header.startswith(">"):
+            rule = "-" * (width - 1) + ":"
+            columns.append([cell.rjust(width) for cell in (title, rule, *cells)])
+        else:
+            rule = "-" * width
+            columns.append([cell.ljust(width) for cell in (title, rule, *cells)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True))
+
+
+def _escape_pipes(cell: str) -> str:
+    """Backslashes before a pipe are doubled, or they would undo its escape."""
+    return re.sub(r"(\\*)\|", r"\1\1\\|", cell)
 
 
 def _code(text: str) -> str:
+    """`text` as a code span, fenced with more backticks than any run of them inside it."""
     text = printable(text) or " "
-    longest = max(map(len, re.findall("`+", text)), default=0)
-    fence, pad = "`" * (longest + 1), " " * bool(longest)
-    return f"{fence}{pad}{text}{pad}{fence}"
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * (longest_run + 1)
+    padding = " " if longest_run else ""
+    return f"{fence}{padding}{text}{padding}{fence}"

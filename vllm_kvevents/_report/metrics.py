@@ -20,12 +20,17 @@ from .._errors import UserError
 from .._text import printable
 from ..updates import Update
 
-_STREAM = ("source", "rank", "topic")
-_TIER = (*_STREAM, "medium", "group")
+_STREAM_LABELS = ("source", "rank", "topic")
+_TIER_LABELS = (*_STREAM_LABELS, "medium", "group")
 
 
 class Exporter(Collector):
-    """`apply` may run on one thread while others scrape."""
+    """Counts updates and serves the figures. `apply` may run on one thread while others scrape.
+
+    Args:
+        accountant: Does the counting. Nothing else may use it meanwhile.
+        sources: The sources to report as down until they are heard from.
+    """
 
     def __init__(self, accountant: Accountant, sources: Iterable[str] = ()) -> None:
         self._accountant = accountant
@@ -33,11 +38,12 @@ class Exporter(Collector):
         self._lock = threading.Lock()
 
     def apply(self, update: Update) -> None:
+        """Count one update from a subscriber or a recording."""
         with self._lock:
             self._accountant.apply(update)
 
     def serve(self, host: str, port: int) -> int:
-        """Answer scrapes from now on, on other threads. Returns the port."""
+        """Answer scrapes from now on, on other threads. Returns the port, a free one for 0."""
         registry = CollectorRegistry()
         registry.register(self)
         try:
@@ -47,6 +53,7 @@ class Exporter(Collector):
         return server.server_port
 
     def collect(self) -> Iterator[Metric]:
+        """Yield every metric. prometheus_client calls this for each scrape."""
         with self._lock:
             streams = summarize(self._accountant).streams
             sources = self._sources | set(self._accountant.troubles)
@@ -54,12 +61,12 @@ class Exporter(Collector):
         yield from _work(streams)
         yield from _tiers(streams)
         yield from _health(streams)
-        in_step = {stream.source for stream in streams if stream.health != Health.STALE}
+        sources_up = {stream.source for stream in streams if stream.health != Health.STALE}
         up = GaugeMetricFamily(
             "kvevents_source_up", "1 if any stream of the source is not stale.", labels=["source"]
         )
         for source in sorted(sources | {stream.source for stream in streams}):
-            up.add_metric([_label(source)], source in in_step)
+            up.add_metric([_label_value(source)], source in sources_up)
         yield up
         yield CounterMetricFamily(
             "kvevents_forgotten_evictions", "Evictions that fell out of the history.", forgotten
@@ -68,35 +75,40 @@ class Exporter(Collector):
 
 def _work(streams: list[StreamSummary]) -> Iterator[Metric]:
     for unit in ("blocks", "tokens"):
-        by_origin = _counter(unit, f"All {unit}, each counted once.", *_STREAM, "origin")
-        by_cause = _counter(f"new_{unit}", f"Computed {unit}, by cause.", *_STREAM, "cause")
+        by_origin = _counter(unit, f"All {unit}, each counted once.", *_STREAM_LABELS, "origin")
+        by_cause = _counter(f"new_{unit}", f"Computed {unit}, by cause.", *_STREAM_LABELS, "cause")
         for stream in streams:
-            for family, counts in ((by_origin, stream.origins), (by_cause, stream.causes)):
-                for name, count in counts.items():
-                    family.add_metric([*_labels(stream), name], getattr(count, unit))
+            for origin, count in stream.origins.items():
+                by_origin.add_metric([*_labels(stream), origin], getattr(count, unit))
+            for cause, count in stream.causes.items():
+                by_cause.add_metric([*_labels(stream), cause], getattr(count, unit))
         yield from (by_origin, by_cause)
     ages = HistogramMetricFamily(
         "kvevents_eviction_age_seconds",
         "Time from a block's eviction until it was computed again.",
-        labels=_STREAM,
+        labels=_STREAM_LABELS,
     )
     for stream in streams:
-        found = stream.eviction_ages
-        bounds = ["+Inf" if bound is None else str(float(bound)) for bound in found.up_to_seconds]
-        buckets = list(zip(bounds, accumulate(found.blocks), strict=True))
-        ages.add_metric(_labels(stream), buckets, found.total_seconds)
+        stream_ages = stream.eviction_ages
+        bounds = [
+            "+Inf" if bound is None else str(float(bound)) for bound in stream_ages.up_to_seconds
+        ]
+        buckets = list(zip(bounds, accumulate(stream_ages.blocks), strict=True))
+        ages.add_metric(_labels(stream), buckets, stream_ages.total_seconds)
     yield ages
 
 
 def _tiers(streams: list[StreamSummary]) -> Iterator[Metric]:
-    blocks = _counter("tier_blocks", "Blocks of each medium and group.", *_TIER, "origin")
-    tokens = _counter("tier_tokens", "Their tokens. Groups repeat each other's.", *_TIER, "origin")
+    blocks = _counter("tier_blocks", "Blocks of each medium and group.", *_TIER_LABELS, "origin")
+    tokens = _counter(
+        "tier_tokens", "Their tokens. Groups repeat each other's.", *_TIER_LABELS, "origin"
+    )
     resident = GaugeMetricFamily(
-        "kvevents_resident_blocks", "Distinct hashes known to be resident.", labels=_TIER
+        "kvevents_resident_blocks", "Distinct hashes known to be resident.", labels=_TIER_LABELS
     )
     for stream in streams:
         for tier in stream.tiers:
-            labels = [*_labels(stream), _label(tier.medium), str(tier.group)]
+            labels = [*_labels(stream), _label_value(tier.medium), str(tier.group)]
             resident.add_metric(labels, tier.resident_blocks)
             for origin, count in tier.origins.items():
                 blocks.add_metric([*labels, origin], count.blocks)
@@ -106,10 +118,12 @@ def _tiers(streams: list[StreamSummary]) -> Iterator[Metric]:
 
 def _health(streams: list[StreamSummary]) -> Iterator[Metric]:
     health = GaugeMetricFamily(
-        "kvevents_stream_health", "1 for the stream's present state.", labels=[*_STREAM, "state"]
+        "kvevents_stream_health",
+        "1 for the stream's present state.",
+        labels=[*_STREAM_LABELS, "state"],
     )
-    gaps = _counter("gaps", "Times that batches were missed.", *_STREAM)
-    restarts = _counter("restarts", "Times that the engine restarted.", *_STREAM)
+    gaps = _counter("gaps", "Times that batches were missed.", *_STREAM_LABELS)
+    restarts = _counter("restarts", "Times that the engine restarted.", *_STREAM_LABELS)
     for stream in streams:
         for state in Health:
             health.add_metric([*_labels(stream), state.value], stream.health == state)
@@ -123,9 +137,9 @@ def _counter(name: str, help_text: str, *labels: str) -> CounterMetricFamily:
 
 
 def _labels(stream: StreamSummary) -> list[str]:
-    return [_label(stream.source), str(stream.rank), _label(stream.topic)]
+    return [_label_value(stream.source), str(stream.rank), _label_value(stream.topic)]
 
 
-def _label(text: str) -> str:
+def _label_value(text: str) -> str:
     # Backslashes are doubled, or two texts could become one label, and fail the whole scrape.
     return printable(text.replace("\\", "\\\\"))

@@ -9,6 +9,7 @@ from .._text import printable
 from . import tables
 from .charts import COLOURS, stacked_bars
 
+_ORIGINS_BOTTOM_UP = ("reused", "loaded", "in_place", "unlabelled", "new")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 :root { color-scheme: light dark; --soft: #5c6672; --line: #d9dee4; --warn: #fff3d6 }
@@ -36,9 +37,12 @@ th, td { text-align: left; padding: 3px 16px 3px 0; border-bottom: 1px solid var
 
 
 def render(summary: Summary, timeline: Timeline, name: str) -> str:
+    """The whole page. `timeline` feeds the charts, and `name` is the recording's file name."""
     title = escape(printable(name))
-    origins, causes = tables.origins(summary), tables.causes(summary)
-    stacked = ("reused", "loaded", "in_place", "unlabelled", "new")
+    origins = tables.origins(summary)
+    causes = tables.causes(summary)
+    origins_chart = stacked_bars(timeline, _ORIGINS_BOTTOM_UP, origins.title)
+    causes_chart = stacked_bars(timeline, CAUSES[::-1], causes.title)
     return "\n".join(
         (
             '<!doctype html><html lang="en"><meta charset="utf-8">',
@@ -49,8 +53,8 @@ def render(summary: Summary, timeline: Timeline, name: str) -> str:
             f"<h1>{tables.headline(summary)}</h1></header>",
             *(f'<p class="remark">{escape(line)}</p>' for line in tables.remarks(summary)),
             '<div class="pair">',
-            _section(origins, stacked_bars(timeline, stacked, origins.title), keyed=True),
-            _section(causes, stacked_bars(timeline, CAUSES[::-1], causes.title), keyed=True),
+            _section(origins, origins_chart, is_legend=True),
+            _section(causes, causes_chart, is_legend=True),
             "</div>",
             *map(_section, (tables.streams(summary), *tables.details(summary))),
             "</html>\n",
@@ -58,8 +62,8 @@ def render(summary: Summary, timeline: Timeline, name: str) -> str:
     )
 
 
-def _section(table: tables.Table, chart: str = "", *, keyed: bool = False) -> str:
-    """With `keyed`, the table's first column is also the chart's legend."""
+def _section(table: tables.Table, chart: str = "", *, is_legend: bool = False) -> str:
+    """With `is_legend`, the table's first column is also the chart's legend."""
     classes = [' class="number"' if header.startswith(">") else "" for header in table.headers]
 
     def row(tag: str, cells: list[str]) -> str:
@@ -68,6 +72,6 @@ def _section(table: tables.Table, chart: str = "", *, keyed: bool = False) -> st
 
     rows = [row("th", [header.lstrip(">") for header in table.headers])]
     for first, *rest in table.rows:
-        key = f'<span class="key" style="background:{COLOURS[first]}"></span>' if keyed else ""
+        key = f'<span class="key" style="background:{COLOURS[first]}"></span>' if is_legend else ""
         rows.append(row("td", [key + escape(first), *map(escape, rest)]))
     return f"<section><h2>{table.title}</h2>{chart}<table>{''.join(rows)}</table></section>"

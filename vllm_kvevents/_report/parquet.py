@@ -33,6 +33,8 @@ _SCHEMA = pa.schema(
 
 
 class ParquetTable:
+    """Writes entries to `file`, a row group at a time. The table is whole once `with` ends."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._writer = pq.ParquetWriter(file, _SCHEMA, compression="zstd")
         self._rows: list[tuple[Any, ...]] = []
@@ -40,20 +42,21 @@ class ParquetTable:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, *exc_info: object) -> None:
+    def __exit__(self, error_type: object, *exc_info: object) -> None:
         try:
-            if kind is None:
+            if error_type is None:
                 self._flush()
         finally:
             self._writer.close()
 
     def add(self, entry: Entry) -> None:
+        """Add the entry's row, with its values in the order of the schema."""
         source, rank, topic = entry.stream
         self._rows.append(
             (
                 round(entry.time * 1e6),
                 source,
-                rank if rank < 1 << 63 else None,
+                rank if rank < 1 << 63 else None,  # a larger one would not fit the column
                 topic,
                 entry.medium,
                 entry.group,

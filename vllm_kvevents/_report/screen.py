@@ -1,6 +1,7 @@
 """One frame of `top`. Needs the `top` extra."""
 
 from collections import deque
+from typing import NamedTuple
 
 from rich.console import Group
 from rich.table import Table
@@ -13,47 +14,63 @@ _RATE_SECONDS = 10
 _HEALTH_STYLES = {"exact": "green", "partial": "yellow", "stale": "bold red"}
 
 
+class _Sample(NamedTuple):
+    time: float
+    tokens: dict[str, int]  # the totals then, by origin and by cause
+
+
 class Rates:
     """Tokens a second, by origin and by cause, over the last few seconds."""
 
     def __init__(self) -> None:
-        self._samples: deque[tuple[float, dict[str, int]]] = deque()
+        self._samples: deque[_Sample] = deque()
 
     def update(self, summary: Summary, now: float) -> dict[str, float]:
+        """Take the totals at time `now`, in seconds, and return the rates up to then."""
         tokens = {name: count.tokens for name, count in (summary.origins | summary.causes).items()}
         samples = self._samples
-        samples.append((now, tokens))
-        while len(samples) > 2 and samples[1][0] <= now - _RATE_SECONDS:
+        samples.append(_Sample(now, tokens))
+        while len(samples) > 2 and samples[1].time <= now - _RATE_SECONDS:
             samples.popleft()
-        then, before = samples[0]
-        return {name: (tokens[name] - before[name]) / (now - then or 1) for name in tokens}
+        oldest = samples[0]
+        seconds = (now - oldest.time) or 1
+        return {name: (tokens[name] - oldest.tokens[name]) / seconds for name in tokens}
 
 
 def render(summary: Summary, rates: dict[str, float] | None = None) -> Group:
-    """The most needed comes first, because a short terminal cuts the rest off."""
-    shares = [_with_rates(t, rates) for t in (tables.origins(summary), tables.causes(summary))]
-    flaws = len(summary.incomplete)
-    return Group(
-        Text.assemble(
-            (f"{tables.period(summary)}. ", "dim"),
-            (
-                f"Incomplete, for {flaws} reason{'s' * (flaws > 1)} below." if flaws else "",
-                "yellow",
-            ),
-        ),
+    """One frame. What matters most comes first, because a short terminal cuts the rest off.
+
+    `rates` comes from `Rates.update`, and adds a column to the tables of origins and causes.
+    """
+    parts: list[Text | Group] = [
+        Text.assemble((f"{tables.period(summary)}. ", "dim"), (_warning(summary), "yellow")),
         Text(tables.headline(summary), "bold"),
-        *([_table(tables.streams(summary, tables.short), titled=True)] if summary.streams else []),
-        *(_table(table, titled=False) for table in shares),
-        *(Text(line, "yellow") for line in tables.remarks(summary)),
-        *(_table(table, titled=True) for table in tables.details(summary)),
-    )
+    ]
+    if summary.streams:
+        parts.append(_table(tables.streams(summary, tables.short), titled=True))
+    for table in (tables.origins(summary), tables.causes(summary)):
+        parts.append(_table(_with_rates(table, rates), titled=False))
+    parts += [Text(line, "yellow") for line in tables.remarks(summary)]
+    parts += [_table(table, titled=True) for table in tables.details(summary)]
+    return Group(*parts)
+
+
+def _warning(summary: Summary) -> str:
+    count = len(summary.incomplete)
+    if not count:
+        return ""
+    reasons = "reason" if count == 1 else "reasons"
+    return f"Incomplete, for {count} {reasons} below."
 
 
 def _with_rates(table: tables.Table, rates: dict[str, float] | None) -> tables.Table:
     if rates is None:
         return table
-    rows = [(*row[:-1], f"{rates[row[0]]:,.0f}", row[-1]) for row in table.rows]
-    return tables.Table(table.title, (*table.headers[:-1], ">tokens/s", table.headers[-1]), rows)
+    rows = [
+        (name, *numbers, f"{rates[name]:,.0f}", meaning) for name, *numbers, meaning in table.rows
+    ]
+    headers = (*table.headers[:-1], ">tokens/s", table.headers[-1])
+    return tables.Table(table.title, headers, rows)
 
 
 def _table(table: tables.Table, *, titled: bool) -> Group:

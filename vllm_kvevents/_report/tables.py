@@ -21,9 +21,12 @@ MEANINGS = {
     "cold": "none of the above",
 }
 _ALWAYS_SHOWN = ("new", "reused", "loaded")
+_END_OF_YEAR_9999 = 253_402_300_799  # the last second that a datetime can hold
 
 
 class Table(NamedTuple):
+    """Cells of text, with control characters already escaped but not yet aligned."""
+
     title: str
     # A header that starts with ">" is that of a column of numbers.
     headers: Sequence[str]
@@ -31,10 +34,12 @@ class Table(NamedTuple):
 
 
 def share(part: float, whole: float) -> str:
+    """`part` as a percentage of `whole`, or "-" if the whole is zero."""
     return f"{part / whole:.1%}" if whole else "-"
 
 
 def short(number: int) -> str:
+    """A count in a few characters, such as "1.2M"."""
     for suffix, size in (("T", 10**12), ("G", 10**9), ("M", 10**6), ("k", 10**3)):
         if number >= size:
             return f"{round(number / size, 1):g}{suffix}"
@@ -42,6 +47,7 @@ def short(number: int) -> str:
 
 
 def duration(seconds: float) -> str:
+    """A time span in the largest unit that it fills, such as "1.5 min"."""
     for unit, size in (("h", 3600), ("min", 60), ("s", 1)):
         if seconds >= size:
             return f"{seconds / size:,.1f}".removesuffix(".0") + f" {unit}"
@@ -49,14 +55,17 @@ def duration(seconds: float) -> str:
 
 
 def moment(time: float) -> datetime:
-    return datetime.fromtimestamp(min(time, 253_402_300_799), UTC)
+    """A Unix time in UTC. A time too late for `datetime` becomes the latest that it can hold."""
+    return datetime.fromtimestamp(min(time, _END_OF_YEAR_9999), UTC)
 
 
 def recomputed(causes: dict[str, Count]) -> int:
+    """The tokens that were computed for any cause but `cold`."""
     return sum(count.tokens for cause, count in causes.items() if cause != "cold")
 
 
 def period(summary: Summary) -> str:
+    """How many streams the summary covers, for how long and from when."""
     if summary.start is None or summary.end is None:
         return "No events"
     count = len(summary.streams)
@@ -67,27 +76,37 @@ def period(summary: Summary) -> str:
 
 
 def headline(summary: Summary) -> str:
-    again, computed = recomputed(summary.causes), summary.origins["new"].tokens
+    """The sentence that says how much of the computed work was recomputed."""
+    again = recomputed(summary.causes)
+    computed = summary.origins["new"].tokens
     if not computed:
         return "No tokens were labelled as computed."
     return f"{again:,} of {computed:,} computed tokens were recomputed ({share(again, computed)})."
 
 
 def remarks(summary: Summary) -> list[str]:
+    """The lines that qualify the figures: why they are incomplete, and then any notes."""
     lines = [f"Incomplete: {reason}" for reason in summary.incomplete]
     return [printable(line) for line in (*lines, *summary.notes)]
 
 
 def origins(summary: Summary) -> Table:
-    shown = {n: c for n, c in summary.origins.items() if c.blocks or n in _ALWAYS_SHOWN}
+    """Blocks and tokens by origin. The rarer origins are left out while they have none."""
+    shown = {
+        name: count
+        for name, count in summary.origins.items()
+        if count.blocks or name in _ALWAYS_SHOWN
+    }
     return _shares("Where tokens came from", "origin", shown)
 
 
 def causes(summary: Summary) -> Table:
+    """Computed blocks and tokens by cause."""
     return _shares("Why tokens were computed", "cause", summary.causes)
 
 
-def streams(summary: Summary, number: Callable[[int], str] = "{:,}".format) -> Table:
+def streams(summary: Summary, format_tokens: Callable[[int], str] = "{:,}".format) -> Table:
+    """Each stream's health and tokens. `format_tokens` lets a narrow screen shorten the counts."""
     headers = (
         "stream",
         "health",
@@ -103,8 +122,8 @@ def streams(summary: Summary, number: Callable[[int], str] = "{:,}".format) -> T
             _name(stream),
             stream.health,
             *_numbers(stream.gaps, stream.restarts),
-            *(number(stream.origins[name].tokens) for name in ("reused", "loaded", "new")),
-            number(recomputed(stream.causes)),
+            *(format_tokens(stream.origins[name].tokens) for name in ("reused", "loaded", "new")),
+            format_tokens(recomputed(stream.causes)),
         )
         for stream in summary.streams
     ]
@@ -112,6 +131,7 @@ def streams(summary: Summary, number: Callable[[int], str] = "{:,}".format) -> T
 
 
 def details(summary: Summary) -> list[Table]:
+    """The tables of eviction ages, prefixes and tiers, except those that have no rows."""
     tables = (_ages(summary), _prefixes(summary), _tiers(summary))
     return [table for table in tables if table.rows]
 
@@ -126,7 +146,9 @@ def _shares(title: str, kind: str, counts: dict[str, Count]) -> Table:
 
 
 def _ages(summary: Summary) -> Table:
-    ages, rows, so_far = summary.eviction_ages, [], 0
+    ages = summary.eviction_ages
+    rows = []
+    so_far = 0
     for bound, blocks in zip(ages.up_to_seconds, ages.blocks, strict=True):
         so_far += blocks
         if blocks:
@@ -150,19 +172,25 @@ def _prefixes(summary: Summary) -> Table:
 
 
 def _tiers(summary: Summary) -> Table:
-    tiers = [(stream, tier) for stream in summary.streams for tier in stream.tiers]
-    shown = [name for name in summary.origins if any(t.origins[name].blocks for _, t in tiers)]
-    headers = ("stream", "medium", "group", *(f">{n}" for n in (*shown, "removed", "resident")))
-    rows = [
-        (
-            _name(stream),
-            printable(tier.medium),
-            f"{tier.group}" + (" (counted)" if tier.counted and len(stream.tiers) > 1 else ""),
-            *_numbers(*(tier.origins[name].blocks for name in shown)),
-            *_numbers(tier.removed_blocks, tier.resident_blocks),
-        )
-        for stream, tier in tiers
-    ]
+    tiers = [tier for stream in summary.streams for tier in stream.tiers]
+    shown = [name for name in summary.origins if any(tier.origins[name].blocks for tier in tiers)]
+    headers = (
+        "stream",
+        "medium",
+        "group",
+        *(f">{name}" for name in shown),
+        ">removed",
+        ">resident",
+    )
+    rows = []
+    for stream in summary.streams:
+        for tier in stream.tiers:
+            group = str(tier.group)
+            if tier.counted and len(stream.tiers) > 1:
+                group += " (counted)"
+            stored = [tier.origins[name].blocks for name in shown]
+            numbers = _numbers(*stored, tier.removed_blocks, tier.resident_blocks)
+            rows.append((_name(stream), printable(tier.medium), group, *numbers))
     return Table("Blocks by medium and group", headers, rows)
 
 

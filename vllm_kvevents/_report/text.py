@@ -5,10 +5,13 @@ from . import tables
 
 
 def render(summary: Summary) -> str:
+    """What `report` prints without `--json`: the headline, and each table that has rows."""
     head = [f"{tables.period(summary)}.", tables.headline(summary), *tables.remarks(summary)]
     shown = [tables.origins(summary), tables.causes(summary), tables.streams(summary)]
     shown += tables.details(summary)
-    return "\n\n".join(["\n".join(head), *(_table(table) for table in shown if table.rows)])
+    sections = ["\n".join(head)]
+    sections += [_table(table) for table in shown if table.rows]
+    return "\n\n".join(sections)
 
 
 def _table(table: tables.Table) -> str:

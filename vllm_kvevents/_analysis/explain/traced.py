@@ -3,17 +3,23 @@
 import heapq
 from itertools import compress, count
 from operator import ne
+from typing import NamedTuple
 
 import msgspec
 
 from ..._errors import UserError
 from .trace_file import Request, Trace
 
+# How a `parent_chat_id` reads as text when the chat has no parent.
 _NO_PARENT = ("None", "-1", "")
 
 
 class Related(msgspec.Struct):
-    """Another request. The first fields are its prefix in common with the one explained."""
+    """Another request in the trace.
+
+    `blocks` and `tokens` measure the prefix that it shares with the explained request, and the
+    fractions are shares of the explained request. The other fields are its own.
+    """
 
     request_id: str
     blocks: int
@@ -28,6 +34,8 @@ class Related(msgspec.Struct):
 
 
 class TracedRequest(msgspec.Struct, tag_field="kind", tag="trace"):
+    """The explained request's own row, and the requests that are related to it."""
+
     request_id: str
     position: int
     timestamp: float | None
@@ -44,46 +52,70 @@ class TracedRequest(msgspec.Struct, tag_field="kind", tag="trace"):
     notes: list[str]
 
 
+class _Overlap(NamedTuple):
+    """Sorts by the length of the common prefix, and among equals by position."""
+
+    blocks: int
+    position: int
+    request: Related
+
+
 def explain(trace: Trace, request_id: str, *, top_k: int, window: int) -> TracedRequest:
-    """Reads the trace twice, and keeps only the rows that it shows."""
+    """Compare one request with the others. Reads the trace twice, and keeps only what it shows.
+
+    Args:
+        trace: The requests.
+        request_id: The one to explain. If several rows have this id, the first is taken.
+        top_k: How many of the earlier requests with the longest common prefix to list.
+        window: How many neighbours in the file to list on each side.
+
+    Raises:
+        UserError: The trace has no such request, or has a bad row.
+    """
     target = _find(trace, request_id)
     row = target.row
     parent_id = None if str(row.parent_chat_id) in _NO_PARENT else str(row.parent_chat_id)
-    best: list[tuple[int, int, Related]] = []
-    neighbors, parent, namesakes = [], None, 0
+    best: list[_Overlap] = []  # a heap, whose first item is the worst of them
+    neighbors = []
+    parent = None
+    rows_with_same_id = 0
     for other in trace:
         if other.position == target.position:
             continue
-        earlier = other.position < target.position
-        namesakes += other.request_id == request_id
+        is_earlier = other.position < target.position
+        if other.request_id == request_id:
+            rows_with_same_id += 1
         blocks = _common_blocks(row.hash_ids, other.row.hash_ids)
-        if earlier and blocks and top_k and (len(best) < top_k or blocks >= best[0][0]):
-            keep = heapq.heappush if len(best) < top_k else heapq.heappushpop
-            keep(best, (blocks, other.position, _related(target, other, blocks)))
+        if is_earlier and blocks and top_k:
+            if len(best) < top_k:
+                heapq.heappush(best, _overlap(target, other, blocks))
+            elif blocks >= best[0].blocks:
+                heapq.heappushpop(best, _overlap(target, other, blocks))
         if abs(other.position - target.position) <= window:
             neighbors.append(_related(target, other, blocks))
-        if str(other.row.chat_id) == parent_id and (earlier or parent is None):
+        # The parent is its chat's last row before the request, or else the first one after it.
+        if str(other.row.chat_id) == parent_id and (is_earlier or parent is None):
             parent = _related(target, other, blocks)
     notes = []
-    if namesakes:
-        notes.append(f"{namesakes:,} later rows have the same id. This is the first.")
+    if rows_with_same_id:
+        notes.append(f"{rows_with_same_id:,} later rows have the same id. This is the first.")
     if parent_id is not None and parent is None:
         notes.append(f"Its parent chat, {parent_id}, is not in the file.")
     return TracedRequest(
-        target.request_id,
-        target.position,
-        row.timestamp,
-        len(row.hash_ids),
-        target.tokens,
-        row.output_length,
-        _text(row.chat_id),
-        parent_id,
-        row.turn,
-        row.type,
-        [related for _, _, related in sorted(best, reverse=True)],
-        neighbors,
-        parent,
-        notes,
+        request_id=target.request_id,
+        position=target.position,
+        timestamp=row.timestamp,
+        blocks=len(row.hash_ids),
+        input_length=target.tokens,
+        output_length=row.output_length,
+        chat_id=_text(row.chat_id),
+        parent_chat_id=parent_id,
+        turn=row.turn,
+        type=row.type,
+        overlaps=[overlap.request for overlap in sorted(best, reverse=True)],
+        neighbors=neighbors,
+        parent=parent,
+        notes=notes,
     )
 
 
@@ -102,22 +134,28 @@ def _find(trace: Trace, request_id: str) -> Request:
 
 def _common_blocks(ours: list[int], theirs: list[int]) -> int:
     """Compared from the start, because an unchained id says nothing of the blocks before it."""
-    return next(compress(count(), map(ne, ours, theirs)), min(len(ours), len(theirs)))
+    # These iterators keep the loop in C, and it runs for every row.
+    differing_positions = compress(count(), map(ne, ours, theirs))
+    return next(differing_positions, min(len(ours), len(theirs)))
+
+
+def _overlap(target: Request, other: Request, blocks: int) -> _Overlap:
+    return _Overlap(blocks, other.position, _related(target, other, blocks))
 
 
 def _related(target: Request, other: Request, blocks: int) -> Related:
     tokens = min(target.tokens_in(blocks), other.tokens_in(blocks))
     return Related(
-        other.request_id,
-        blocks,
-        tokens,
-        blocks / (len(target.row.hash_ids) or 1),
-        tokens / (target.tokens or 1),
-        other.position,
-        other.row.timestamp,
-        other.tokens,
-        _text(other.row.chat_id),
-        other.row.turn,
+        request_id=other.request_id,
+        blocks=blocks,
+        tokens=tokens,
+        block_fraction=blocks / (len(target.row.hash_ids) or 1),
+        token_fraction=tokens / (target.tokens or 1),
+        position=other.position,
+        timestamp=other.row.timestamp,
+        input_length=other.tokens,
+        chat_id=_text(other.row.chat_id),
+        turn=other.row.turn,
     )
 
 
