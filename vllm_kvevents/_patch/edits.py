@@ -22,7 +22,7 @@ class _Insertion(NamedTuple):
 
 
 class _MismatchError(Exception):
-    pass
+    """vLLM's source does not have the shape that an edit needs."""
 
 
 def _edit_config(module: ast.Module) -> Iterator[_Insertion]:
@@ -35,14 +35,18 @@ def _edit_config(module: ast.Module) -> Iterator[_Insertion]:
 
 
 def _edit_events(module: ast.Module) -> Iterator[_Insertion]:
-    body, fields = _class(module, "BlockStored").body, modules.added_fields()
+    fields = modules.added_fields()
+    body = _class(module, "BlockStored").body
     declared = [node for node in body if isinstance(node, ast.AnnAssign)]
-    if taken := [name for node in declared if (name := ast.unparse(node.target)) in fields]:
-        raise _MismatchError(f"BlockStored already has `{taken[0]}`")
+    for node in declared:
+        name = ast.unparse(node.target)
+        if name in fields:
+            raise _MismatchError(f"BlockStored already has `{name}`")
     if not declared:
         raise _MismatchError("BlockStored declares no fields")
     yield _Insertion(declared[-1], [line for lines in fields.values() for line in lines])
 
+    # It must end in `return hash((...))`, with the closing bracket on a line after the last item.
     match _method(module, "BlockStored", "__hash__").body[-1]:
         case ast.Return(ast.Call(ast.Name("hash"), [ast.Tuple([*_, last]) as items])) if (
             items.end_lineno != last.end_lineno
@@ -72,17 +76,28 @@ EDITED_FILES = tuple(_EDITS)
 
 
 def edited(path: str, stock: bytes) -> bytes:
-    """One of `EDITED_FILES`, with the marked lines added."""
+    """The content of one of vLLM's files with the marked lines added.
+
+    Args:
+        path: One of `EDITED_FILES`.
+        stock: The file's content without the patch.
+
+    Raises:
+        UserError: The patch does not fit the file.
+    """
     lines = stock.splitlines(keepends=True)
     newline = b"\r\n" if b"\r\n" in stock else b"\n"
     try:
         insertions = list(_EDITS[path](ast.parse(stock)))
         for anchor, added in insertions:
             assert anchor.end_lineno is not None
-            first, last = lines[anchor.lineno - 1], lines[anchor.end_lineno - 1]
-            if first[: anchor.col_offset].strip(b" ") or not last.endswith(b"\n"):
+            first_line = lines[anchor.lineno - 1]
+            last_line = lines[anchor.end_lineno - 1]
+            starts_its_line = not first_line[: anchor.col_offset].strip(b" ")
+            if not starts_its_line or not last_line.endswith(b"\n"):
                 raise _MismatchError(f"no line can be added after line {anchor.end_lineno}")
-            if isinstance(anchor, ast.expr) and not last[anchor.end_col_offset :].startswith(b","):
+            after_anchor = last_line[anchor.end_col_offset :]
+            if isinstance(anchor, ast.expr) and not after_anchor.startswith(b","):
                 raise _MismatchError(f"line {anchor.end_lineno} has no comma after its item")
             lines[anchor.end_lineno - 1] += marked_block(added, anchor.col_offset, newline)
     except (_MismatchError, SyntaxError, ValueError) as error:

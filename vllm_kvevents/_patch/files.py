@@ -19,6 +19,7 @@ _UNCHECKED_BYTECODE = b"\x01\0\0\0"  # the flags of a .pyc that ignores its sour
 
 @contextlib.contextmanager
 def locked(package: Path) -> Iterator[None]:
+    """Keep other patch commands away from `package`. Fails at once if one is at work."""
     descriptor = os.open(package, os.O_RDONLY)
     try:
         try:
@@ -33,10 +34,17 @@ def locked(package: Path) -> Iterator[None]:
 
 
 def change(package: Path, contents: Mapping[Path, bytes | None]) -> None:
-    """Give the files these contents, in this order. None removes a file."""
+    """Give the files their new contents, or put them all back if anything fails.
+
+    Every new content is first written to a draft beside its file, and then renamed over it.
+
+    Args:
+        package: vLLM's folder. Nothing outside it is written.
+        contents: The new content of each file, in the order of writing. None removes the file.
+    """
     for path in contents:
         _check_writable(package, path)
-    before = {path: path.read_bytes() if path.exists() else None for path in contents}
+    before = {path: _content(path) for path in contents}
     started: list[Path] = []
     try:
         # A full disk shows here, before any of vLLM's files has changed.
@@ -50,7 +58,7 @@ def change(package: Path, contents: Mapping[Path, bytes | None]) -> None:
         try:
             remove_drafts(contents)
             for path in reversed(started):
-                if (path.read_bytes() if path.exists() else None) != before[path]:
+                if _content(path) != before[path]:
                     _write_draft(package, path, before[path])
                     _install(path, before[path])
         except (OSError, KeyboardInterrupt):
@@ -61,9 +69,14 @@ def change(package: Path, contents: Mapping[Path, bytes | None]) -> None:
 
 
 def remove_drafts(paths: Iterable[Path]) -> None:
+    """Remove the draft of each of `paths` that has one."""
     for path in paths:
         if _draft(path).exists():
             _draft(path).unlink()
+
+
+def _content(path: Path) -> bytes | None:
+    return path.read_bytes() if path.exists() else None
 
 
 def _check_writable(package: Path, path: Path) -> None:
@@ -103,6 +116,7 @@ def _copy_access(model: Path, path: Path) -> None:
 
 
 def _install(path: Path, content: bytes | None) -> None:
+    """Move the draft of `path` into place, or remove the file if `content` is None."""
     for bytecode in (path.parent / "__pycache__").glob(f"{path.stem}.*.pyc"):
         if bytecode.read_bytes()[4:8] == _UNCHECKED_BYTECODE:
             bytecode.unlink()

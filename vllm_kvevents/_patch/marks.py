@@ -12,42 +12,54 @@ _BEGIN = b"# kvevents: begin (%s)"
 _END = b"# kvevents: end"
 _MARK = re.compile(rb"^ *# kvevents: (?:begin|end)\b", re.MULTILINE)
 _BLOCK = re.compile(
-    rb"^ *# kvevents: begin \((\w+)\)\r?\n(.*?)^ *# kvevents: end\r?\n", re.MULTILINE | re.DOTALL
+    rb"^ *# kvevents: begin \((?P<digest>\w+)\)\r?\n(?P<body>.*?)^ *# kvevents: end\r?\n",
+    re.MULTILINE | re.DOTALL,
 )
 
 
 def _digest(body: bytes) -> bytes:
-    return hashlib.sha256(unix(body)).hexdigest()[:8].encode()
+    return hashlib.sha256(with_unix_newlines(body)).hexdigest()[:8].encode()
 
 
-def unix(text: bytes) -> bytes:
-    """git may convert a checkout's line ends, which is no edit."""
+def with_unix_newlines(text: bytes) -> bytes:
+    """`text` with Unix line ends. git may convert those of a checkout, which is no edit."""
     return text.replace(b"\r\n", b"\n")
 
 
 def marked_file(body: bytes) -> bytes:
+    """`body` under a header line that carries its digest."""
     return _HEADER % _digest(body) + b"\n" + body
 
 
 def file_is_intact(content: bytes) -> bool:
     """Whether this is an empty `__init__.py`, or what `marked_file` returned."""
-    return not content or unix(content) == marked_file(unix(content).partition(b"\n")[2])
+    if not content:
+        return True
+    content = with_unix_newlines(content)
+    _header, _, body = content.partition(b"\n")
+    return content == marked_file(body)
 
 
 def marked_block(lines: list[str], indent: int, newline: bytes) -> bytes:
+    """`lines` between a begin and an end mark, indented by `indent` spaces."""
     margin = b" " * indent
     body = b"".join((margin if line else b"") + line.encode() + newline for line in lines)
-    return margin + _BEGIN % _digest(body) + newline + body + margin + _END + newline
+    begin = margin + _BEGIN % _digest(body) + newline
+    end = margin + _END + newline
+    return begin + body + end
 
 
 def without_blocks(content: bytes) -> bytes:
+    """`content` as it was before any marked block was added."""
     return _BLOCK.sub(b"", content)
 
 
 def first_changed_line(content: bytes) -> int | None:
     """The line of the first mark that has lost its partner, or whose block has been edited."""
     intact = [
-        range(*block.span()) for block in _BLOCK.finditer(content) if block[1] == _digest(block[2])
+        range(*block.span())
+        for block in _BLOCK.finditer(content)
+        if block["digest"] == _digest(block["body"])
     ]
     for mark in _MARK.finditer(content):
         if not any(mark.start() in span for span in intact):

@@ -15,14 +15,19 @@ _STORE_CLASS = "OriginBlockStored"
 
 
 def copies() -> dict[str, bytes]:
-    """`attach` and all that it imports, by their paths inside vLLM's package."""
+    """The files that the patch adds, by their paths inside vLLM's package.
+
+    They are `_engine/attach.py` and every module of ours that it imports, directly or not.
+    """
     files: dict[PurePosixPath, bytes] = {}
     pending = [_ENTRY]
     while pending:
-        if (path := pending.pop()) not in files:
-            source = _pool_source() if path == _POOL else _read(path)
-            files[path] = marked_file(source.encode())
-            pending += _imported_modules(path, source)
+        path = pending.pop()
+        if path in files:
+            continue
+        source = _pool_source() if path == _POOL else _read(path)
+        files[path] = marked_file(source.encode())
+        pending += _imported_modules(path, source)
     # Our own __init__ files would pull in the subscriber and the rest of the library.
     files |= {folder / "__init__.py": b"" for path in files for folder in path.parents}
     return {f"{PACKAGE}/{path}": files[path] for path in sorted(files)}
@@ -48,7 +53,8 @@ def added_fields() -> dict[str, list[str]]:
             first = node.lineno - 1
             while lines[first - 1].startswith("#"):
                 first -= 1
-            fields[ast.unparse(node.target)] = [*lines[first : node.lineno - 1], ast.unparse(node)]
+            comments = lines[first : node.lineno - 1]
+            fields[ast.unparse(node.target)] = [*comments, ast.unparse(node)]
     return fields
 
 
@@ -72,7 +78,8 @@ def _store_class(source: str) -> ast.ClassDef:
 def _pool_source() -> str:
     """The pool's module, made to send vLLM's own `BlockStored`."""
     source = _read(_POOL)
-    lines, node = source.splitlines(keepends=True), _store_class(source)
+    lines = source.splitlines(keepends=True)
+    node = _store_class(source)
     lines[node.lineno - 1 : node.end_lineno] = [
         f"{_STORE_CLASS} = BlockStored  # which has the fields itself in a patched vLLM\n"
     ]

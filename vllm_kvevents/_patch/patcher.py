@@ -4,6 +4,7 @@ import contextlib
 import shutil
 from enum import StrEnum
 from pathlib import Path
+from typing import NamedTuple
 
 from .._errors import UserError
 from . import files, marks, modules, tree
@@ -15,6 +16,8 @@ _Contents = dict[str, bytes]
 
 
 class State(StrEnum):
+    """How much of the patch a tree has. `patch status` prints these values."""
+
     NOT_APPLIED = "not applied"
     APPLIED = "applied"
     PARTLY_APPLIED = "partly applied"
@@ -22,23 +25,33 @@ class State(StrEnum):
     EDITED = "applied, and edited since"
 
 
-def status(package: Path) -> tuple[State, list[str]]:
-    """The state, and for `EDITED` the places."""
+class Status(NamedTuple):
+    """A tree's state. For `EDITED`, also each file or `file:line` that was edited."""
+
+    state: State
+    edited_places: tuple[str, ...] = ()
+
+
+def status(package: Path) -> Status:
+    """Find out how much of the patch `package`, a `vllm` folder, has. Changes nothing."""
     found = _read(package)
-    if places := _local_edits(found):
-        return State.EDITED, places
+    places = _local_edits(found)
+    if places:
+        return Status(State.EDITED, tuple(places))
     stock = _stock(found)
     if found == stock:
-        return State.NOT_APPLIED, []
+        return Status(State.NOT_APPLIED)
     try:
         patched = _patched(stock)
     except UserError:  # vLLM was replaced by a release that the patch does not fit
-        return State.PARTLY_APPLIED, []
+        return Status(State.PARTLY_APPLIED)
     if not _changes(found, patched):
-        return State.APPLIED, []
-    ours = {path: content for path, content in found.items() if content != stock.get(path)}
-    is_subset = all(_same(content, patched.get(path)) for path, content in ours.items())
-    return State.PARTLY_APPLIED if is_subset else State.OUTDATED, []
+        return Status(State.APPLIED)
+    for path, content in found.items():
+        is_stock = content == stock.get(path)
+        if not is_stock and not _same(content, patched.get(path)):
+            return Status(State.OUTDATED)
+    return Status(State.PARTLY_APPLIED)
 
 
 def apply(package: Path) -> bool:
@@ -54,11 +67,13 @@ def revert(package: Path) -> bool:
     """Remove whatever there is of the patch. Returns whether any file changed."""
     with files.locked(package):
         found = _read_unedited(package)
-        return _write(package, _changes(found, dict(reversed(_stock(found).items()))))
+        # In the opposite order to `apply`, so that vLLM still runs at every stage.
+        stock = dict(reversed(_stock(found).items()))
+        return _write(package, _changes(found, stock))
 
 
 def diff(package: Path) -> bytes:
-    """From stock to patched, whichever of the two the package is now."""
+    """The patch for `git apply` on a stock tree, whether or not `package` is patched now."""
     stock = _stock(_read_unedited(package))
     patched = _patched(stock)
     tree.check_fit(package)
@@ -67,6 +82,7 @@ def diff(package: Path) -> bytes:
 
 
 def _read(package: Path) -> _Contents:
+    """The files that the patch edits, and those that any version of it has added."""
     added = (
         path
         for path in sorted((package / modules.PACKAGE).rglob("*"))
@@ -81,7 +97,8 @@ def _read(package: Path) -> _Contents:
 
 def _read_unedited(package: Path) -> _Contents:
     found = _read(package)
-    if places := _local_edits(found):
+    places = _local_edits(found)
+    if places:
         raise UserError(
             f"the patch has local edits, which would be lost: {', '.join(places)}. "
             "Undo them, or move those files and marked lines out of the tree. Nothing was changed."
@@ -95,7 +112,9 @@ def _local_edits(found: _Contents) -> list[str]:
         if path not in EDITED_FILES:
             if not marks.file_is_intact(content):
                 places.append(f"vllm/{path}")
-        elif line := marks.first_changed_line(content):
+            continue
+        line = marks.first_changed_line(content)
+        if line is not None:
             places.append(f"vllm/{path}:{line}")
     return places
 
@@ -105,19 +124,25 @@ def _stock(found: _Contents) -> _Contents:
 
 
 def _patched(stock: _Contents) -> _Contents:
-    if missing := [path for path in EDITED_FILES if path not in stock]:
-        raise UserError(f"the patch does not fit this vLLM, which has no vllm/{missing[0]}")
+    for path in EDITED_FILES:
+        if path not in stock:
+            raise UserError(f"the patch does not fit this vLLM, which has no vllm/{path}")
     return modules.copies() | {path: edited(path, stock[path]) for path in EDITED_FILES}
 
 
 def _same(one: bytes | None, other: bytes | None) -> bool:
-    return one is not None and other is not None and marks.unix(one) == marks.unix(other)
+    return (
+        one is not None
+        and other is not None
+        and marks.with_unix_newlines(one) == marks.with_unix_newlines(other)
+    )
 
 
 def _changes(found: _Contents, wanted: _Contents) -> dict[str, bytes | None]:
     """Writes in the order of `wanted`, then removals: nothing goes while it is imported."""
     writes = {path: new for path, new in wanted.items() if not _same(found.get(path), new)}
-    return {**writes, **{path: None for path in found if path not in wanted}}
+    removals = {path: None for path in found if path not in wanted}
+    return {**writes, **removals}
 
 
 def _write(package: Path, changes: dict[str, bytes | None]) -> bool:
@@ -138,5 +163,7 @@ def _tidy(package: Path) -> None:
     for draft in list(ours.rglob(f"*{files.DRAFT_SUFFIX}")):
         draft.unlink()
     for folder in sorted(ours.glob("**/"), reverse=True):
-        if folder.name != "__pycache__" and {p.name for p in folder.iterdir()} <= {"__pycache__"}:
+        if folder.name == "__pycache__":
+            continue
+        if all(child.name == "__pycache__" for child in folder.iterdir()):
             shutil.rmtree(folder)

@@ -23,17 +23,23 @@ def find_package(root: Path | None) -> Path:
 
 
 def version_of(package: Path) -> str | None:
-    """None for a checkout that has not been built, or was built without vLLM's git tags."""
+    """vLLM's version, or None if the checkout was not built, or built without its git tags."""
     path = package / "_version.py"
     source = path.read_text(errors="replace") if path.exists() else ""
     match = re.search(r"""^__version__ = .*?['"](.+?)['"]""", source, re.MULTILINE)
-    return match[1] if match and not match[1].startswith("0.1.dev") else None
+    if match is None or match[1].startswith("0.1.dev"):
+        return None
+    return match[1]
 
 
 def check_fit(package: Path) -> None:
-    """The patched scheduler imports the copies, so a name that they miss would stop vLLM."""
+    """Raise a `UserError` if the release is unsupported, or lacks a name that the copies import.
+
+    The patched scheduler imports the copies, so a missing name would stop vLLM from starting.
+    """
     version = version_of(package)
-    if version and (reason := unsupported(version)):
+    reason = unsupported(version) if version else None
+    if reason:
         raise UserError(reason)
     for module, name in vllm_imports():
         if not _provides(package.joinpath(*module.split(".")[1:]), name):
@@ -41,9 +47,10 @@ def check_fit(package: Path) -> None:
 
 
 def _provides(module: Path, name: str) -> bool:
+    """Whether `name` is a submodule of `module`, or a word in its source."""
+    if (module / name).is_dir() or (module / f"{name}.py").is_file():
+        return True
     source = module / "__init__.py" if module.is_dir() else module.with_suffix(".py")
-    return (
-        (module / name).is_dir()
-        or (module / f"{name}.py").is_file()
-        or (source.is_file() and bool(re.search(rb"\b%s\b" % name.encode(), source.read_bytes())))
-    )
+    if not source.is_file():
+        return False
+    return re.search(rb"\b%s\b" % name.encode(), source.read_bytes()) is not None

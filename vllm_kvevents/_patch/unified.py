@@ -5,7 +5,7 @@ import io
 
 
 def file_diff(path: str, old: bytes | None, new: bytes) -> bytes:
-    """`old` is None for a new file."""
+    """The diff from `old` to `new` of the file at `path`. `old` is None for a new file."""
     name = path.encode()
     header = b"diff --git a/%s b/%s\n" % (name, name)
     if old is None:

@@ -20,10 +20,12 @@ _SITE_DIR = Path(__file__).parent / "site"
 
 
 def platform_class() -> str:
+    """The entry point in `site/`. It tells vLLM which class is the sandbox's platform."""
     return "vllm_kvevents._sandbox.platform.SandboxPlatform"
 
 
 def check_vllm() -> None:
+    """Raise a `UserError` unless the one vLLM release that the sandbox fits is installed."""
     try:
         version = metadata.version("vllm")
     except metadata.PackageNotFoundError:
@@ -39,13 +41,22 @@ def command(flags: Sequence[str]) -> list[str]:
     """`vllm serve` in this interpreter. Where `flags` repeat a default, they win."""
     defaults = {"--host": "127.0.0.1", "--served-model-name": MODEL_NAME}
     given = {flag.split("=")[0].replace("_", "-") for flag in flags}
-    kept = [word for pair in defaults.items() if pair[0] not in given for word in pair]
+    kept = []
+    for flag, value in defaults.items():
+        if flag not in given:
+            kept += [flag, value]
     # -P: a `vllm` folder in the working directory must not shadow the installed one.
     serve = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(MODEL_DIR)]
     return [*serve, "--enforce-eager", *kept, *flags]
 
 
 def environment(layout: str, base: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """The server's environment variables.
+
+    Args:
+        layout: One of `LAYOUTS`.
+        base: The variables to start from. They override the sandbox's defaults.
+    """
     variables = {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "HF_HUB_OFFLINE": "1",

@@ -6,6 +6,8 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 
 class SandboxPlatform(Platform):
+    """Runs on the CPU, and puts `SandboxWorker` in place of vLLM's worker."""
+
     _enum = PlatformEnum.OOT
     # vLLM hands both of these to torch.device().
     device_name = "cpu"
@@ -15,20 +17,24 @@ class SandboxPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        """Choose the sandbox's worker, and turn off the all-reduce that needs CUDA."""
         parallel = vllm_config.parallel_config
         parallel.worker_cls = "vllm_kvevents._sandbox.worker.SandboxWorker"
         parallel.disable_custom_all_reduce = True
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
+        """A name that no real device has."""
         return "kvevents sandbox"
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
-        return 8 << 30  # only picks vLLM's default batch sizes
+        """A made-up size, from which vLLM only picks its default batch sizes."""
+        return 8 << 30
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
+        """vLLM's base communicator, which needs no accelerator."""
         module = "vllm.distributed.device_communicators.base_device_communicator"
         return f"{module}.DeviceCommunicatorBase"
 
@@ -39,10 +45,12 @@ class SandboxPlatform(Platform):
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
+        """The sliding and Mamba layouts need several cache groups."""
         return True
 
     @classmethod
     def discover_numa_topology(cls) -> list[list[int]]:
+        """There are no NUMA nodes to bind to."""
         return []
 
     @classmethod

@@ -23,17 +23,25 @@ OFFLOAD_CONNECTOR = {
 
 _START_SECONDS = 600
 _STOP_SECONDS = 10
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_opener_without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port() -> int:
+    """A loopback port that is free now. Another process may take it before it is bound."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
 
 
 class SandboxServer:
-    """Starts at once, in a process group of its own, which `stop` ends as a whole."""
+    """Starts at once, in a process group of its own, which `stop` ends as a whole.
+
+    Args:
+        flags: Flags for `vllm serve`.
+        layout: One of `launch.LAYOUTS`.
+        env: Variables to add to this process's environment.
+        port: The HTTP port, or None for a free one.
+    """
 
     def __init__(
         self,
@@ -65,10 +73,15 @@ class SandboxServer:
         self._log.close()
 
     def log(self) -> str:
+        """All that the server has written to standard output and standard error so far."""
         descriptor = self._log.fileno()
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
     def wait_until_ready(self, waiting: Callable[[float], None] = lambda seconds: None) -> Self:
+        """Wait until the server answers, or raise a `UserError` with the end of its log.
+
+        `waiting` is called after each failed attempt, with the seconds waited so far.
+        """
         started = time.monotonic()
         while self._process.poll() is None and time.monotonic() - started < _START_SECONDS:
             with contextlib.suppress(OSError):
@@ -80,13 +93,15 @@ class SandboxServer:
         raise UserError(f"the sandbox server did not start. Its log ends:\n{last_lines}")
 
     def get(self, path: str) -> str:
-        with _direct.open(self.url + path, timeout=30) as response:
+        """The body of the reply to a GET of `path`."""
+        with _opener_without_proxy.open(self.url + path, timeout=30) as response:
             return str(response.read().decode())
 
     def post(self, path: str, body: Any, headers: Mapping[str, str] | None = None) -> Any:
+        """Send `body` as JSON and return the decoded reply, or None for an empty one."""
         headers = {"Content-Type": "application/json", **(headers or {})}
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
-        with _direct.open(request, timeout=120) as response:
+        with _opener_without_proxy.open(request, timeout=120) as response:
             return json.loads(response.read() or "null")
 
     def counter(self, name: str, label: str = "") -> int:
@@ -98,6 +113,7 @@ class SandboxServer:
         return round(sum(float(line.rpartition(" ")[2]) for line in series))
 
     def stop(self, signum: int = signal.SIGTERM) -> None:
+        """Send `signum` to the whole group, and kill what is left after a short wait."""
         if self._stopped:
             return
         self._stopped = True

@@ -28,9 +28,12 @@ _CACHE_BYTES = 64 << 20
 
 
 class SandboxWorker(WorkerBase):
+    """Answers vLLM's calls to a worker, and samples a fixed reply."""
+
     get_kv_connector_handshake_metadata = Worker.get_kv_connector_handshake_metadata
 
     def init_device(self) -> None:
+        """Join the other workers over gloo, which needs no GPU."""
         parallel = self.parallel_config
         init_distributed_environment(
             parallel.world_size, self.rank, self.distributed_init_method, self.local_rank, "gloo"
@@ -41,12 +44,15 @@ class SandboxWorker(WorkerBase):
         self._prefill_lengths: dict[str, int] = {}
 
     def get_supported_tasks(self) -> tuple[str, ...]:
+        """Only text generation is supported."""
         return ("generate",)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
+        """The one memory layout of the cache tensors. It is unrelated to `--layout`."""
         return ["LBHNC"]
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        """One tiny layer for each cache group that `--layout` asks for."""
         block_size = self.cache_config.block_size
         attention = AttentionSpec(
             block_size=block_size, num_kv_heads=1, head_size=8, dtype=torch.float16
@@ -73,6 +79,7 @@ class SandboxWorker(WorkerBase):
         return self.cache_config.kv_cache_memory_bytes or _CACHE_BYTES
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
+        """Allocate the caches and register them with the KV connector, if there is one."""
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         ensure_kv_transfer_initialized(self.vllm_config, kv_cache_config)
         caches = allocate_kv_cache(
@@ -84,9 +91,11 @@ class SandboxWorker(WorkerBase):
         self._connector = get_kv_connector(self.vllm_config, caches)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
+        """There is nothing to compile."""
         return CompilationTimes(0.0, 0.0)
 
     def execute_model(self, step: Any) -> ModelRunnerOutput | None:
+        """Run the connector's hooks around the stand-in for one step's forward pass."""
         for request_id in step.finished_req_ids:
             self._prefill_lengths.pop(request_id, None)
         if not step.total_num_scheduled_tokens:
@@ -102,11 +111,13 @@ class SandboxWorker(WorkerBase):
         return None  # vLLM collects the output through sample_tokens
 
     def sample_tokens(self, grammar_output: Any) -> ModelRunnerOutput:
+        """The output that `execute_model` prepared."""
         return self._output
 
     def _forward(self, step: Any) -> dict[str, list[int]]:
         """Sample the next byte of a fixed reply for each request that is past its prefill."""
-        new, running = step.scheduled_new_reqs, step.scheduled_cached_reqs
+        new = step.scheduled_new_reqs
+        running = step.scheduled_cached_reqs
         for request in new:
             self._prefill_lengths[request.req_id] = len(request.prefill_token_ids)
         sampled = {}
@@ -120,6 +131,7 @@ class SandboxWorker(WorkerBase):
         return sampled
 
     def shutdown(self) -> None:
+        """Shut the KV connector down."""
         ensure_kv_transfer_shutdown()
 
     def load_model(self, **kwargs: Any) -> None:
