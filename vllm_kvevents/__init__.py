@@ -6,7 +6,8 @@ __version__ = "0.1.0"
 __all__ = ["AsyncSubscriber", "CacheMirror", "Health", "Location", "Source", "Subscriber"]
 
 if _typing.TYPE_CHECKING:
-    from ._cache.mirror import CacheMirror, Health, Location
+    from ._cache.health import Health
+    from ._cache.mirror import CacheMirror, Location
     from ._subscribe.source import Source
     from ._subscribe.subscriber import AsyncSubscriber, Subscriber
 else:
@@ -16,7 +17,7 @@ else:
     _MODULES = {
         "AsyncSubscriber": "._subscribe.subscriber",
         "CacheMirror": "._cache.mirror",
-        "Health": "._cache.mirror",
+        "Health": "._cache.health",
         "Location": "._cache.mirror",
         "Source": "._subscribe.source",
         "Subscriber": "._subscribe.subscriber",

@@ -1,5 +1,6 @@
 """Events as lines for a terminal. Text from the wire is untrusted, and token ids are private."""
 
+from ._cache.health import reported_health
 from .schema import BlockRemoved, BlockStored, Event
 from .updates import Gap, Notice, Restarted, Snapshot, Stale, Synced, Trouble
 
@@ -12,12 +13,17 @@ def printable(text: str) -> str:
 
 
 def label(event: BlockStored) -> str:
+    """The store's origin and promotion, such as "PROMOTED/LOADED"."""
     return "/".join(filter(None, (event.origin or "UNLABELLED", event.promotion)))
 
 
 def describe(event: Event) -> str:
+    """One line for an event, in columns that line up with the next one's."""
     if not isinstance(event, BlockStored | BlockRemoved):
         return "CLEARED"
+    health = reported_health(event) if isinstance(event, BlockRemoved) else None
+    if health is not None:
+        return f"{'HEALTH':<17} the publisher says that what it sends is {health}"
     count = len(event.block_hashes)
     blocks = f"{count:>5} block{' ' if count == 1 else 's'}"
     place = event.medium or "GPU"
@@ -36,6 +42,7 @@ def describe(event: Event) -> str:
 
 
 def describe_notice(update: Notice | Snapshot) -> str:
+    """One line for an update that is not a batch."""
     match update:
         case Trouble():
             return printable(f"{update.source}: {update.reason}")

@@ -21,9 +21,15 @@ __all__ = [
 
 
 class StreamId(NamedTuple):
-    """One engine's stream: a data-parallel rank of a source."""
+    """One engine's stream: a data-parallel rank of a source.
 
-    source: str  # the URL or endpoint, as it was given
+    Attributes:
+        source: the URL or endpoint, as it was given.
+        rank: the data-parallel rank.
+        topic: the ZMQ topic of its messages.
+    """
+
+    source: str
     rank: int = 0
     topic: str = ""
 
@@ -32,7 +38,13 @@ class StreamId(NamedTuple):
 
 
 class Batch(msgspec.Struct, frozen=True):
-    """The next batch of a stream. Batches come in order and once. Heartbeats are left out."""
+    """The next batch of a stream. Batches come in order and once. Heartbeats are left out.
+
+    Attributes:
+        stream: the engine that sent it.
+        seq: its sequence number.
+        batch: its events.
+    """
 
     stream: StreamId
     seq: int
@@ -40,9 +52,12 @@ class Batch(msgspec.Struct, frozen=True):
 
 
 class Snapshot(msgspec.Struct, frozen=True):
-    """The whole cache as of batch `seq`. It replaces all that was known of the stream.
+    """The whole cache, in place of missed batches. It replaces all that was known of the stream.
 
-    It stands in for batches that were missed. Its events describe a state, not new work.
+    Attributes:
+        stream: the engine whose cache it is.
+        seq: the last batch that it covers, or -1 if the engine had sent none.
+        batches: events that lead from an empty cache to this one. They are not new work.
     """
 
     stream: StreamId
@@ -53,7 +68,10 @@ class Snapshot(msgspec.Struct, frozen=True):
 class Gap(msgspec.Struct, frozen=True):
     """Batches are lost for good, so any block that was known may be gone.
 
-    `missed` is how many, or None if that is unknown.
+    Attributes:
+        stream: the engine that sent them.
+        missed: how many, or None if that is unknown.
+        reason: why they cannot be had.
     """
 
     stream: StreamId
@@ -62,26 +80,31 @@ class Gap(msgspec.Struct, frozen=True):
 
 
 class Restarted(msgspec.Struct, frozen=True):
-    """A new engine process took over the stream, with an empty cache."""
+    """A new engine process took over `stream`, with an empty cache."""
 
     stream: StreamId
 
 
 class Stale(msgspec.Struct, frozen=True):
-    """The stream is behind, or may be, until its next `Synced`."""
+    """`stream` is behind, or may be, until its next `Synced`. `reason` says why."""
 
     stream: StreamId
     reason: str
 
 
 class Synced(msgspec.Struct, frozen=True):
-    """The stream has caught up with its engine. A new stream is stale until its first one."""
+    """`stream` has caught up with its engine. A new stream is stale until its first one."""
 
     stream: StreamId
 
 
 class Trouble(msgspec.Struct, frozen=True):
-    """A source gives nothing, or gives what cannot be used. `reason` names the likely cause."""
+    """A source gives nothing, or gives what cannot be used.
+
+    Attributes:
+        source: the URL or endpoint, as it was given.
+        reason: the likely cause.
+    """
 
     source: str
     reason: str

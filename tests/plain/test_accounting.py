@@ -14,8 +14,10 @@ from tests.plain.made_up import (
     stored,
     summary_of,
 )
-from vllm_kvevents._analysis.accounting import accountant, prefixes
+from vllm_kvevents._analysis.accounting import accountant
 from vllm_kvevents._analysis.accounting.accounts import Accounts
+from vllm_kvevents._analysis.accounting.prefixes import Prefixes
+from vllm_kvevents._analysis.accounting.summary import summarize
 from vllm_kvevents.schema import AllBlocksCleared
 from vllm_kvevents.updates import Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble
 
@@ -125,15 +127,15 @@ def test_history_is_bounded_and_says_so():
     assert summary_of(Synced(A), *churn, again, history=100).incomplete == []
 
 
-def test_streams_tiers_texts_and_copies_are_bounded(monkeypatch):
-    monkeypatch.setattr(accountant, "MAX_RESIDENT_BLOCKS", 500)
-    summary = summary_of(
-        batch(*(new(1, medium=f"{'m' * 999}{number}") for number in range(100))),
-        batch(new(*range(600)), on=B),
-        *(Synced(StreamId("c", rank)) for rank in range(2000)),
-    )
-    assert len(summary.streams) == accountant.MAX_STREAMS
-    assert [len(tier.medium) for tier in summary.streams[0].tiers] == [256] * accountant.MAX_TIERS
+def test_streams_tiers_texts_and_copies_are_bounded():
+    counting = accountant.Accountant(max_blocks=500)
+    counting.apply(batch(*(new(1, medium=f"{'m' * 999}{number}") for number in range(100))))
+    counting.apply(batch(new(*range(600)), on=B))
+    for rank in range(2000):
+        counting.apply(Synced(StreamId("c", rank)))
+    summary = summarize(counting)
+    assert len(summary.streams) == 1024
+    assert [len(tier.medium) for tier in summary.streams[0].tiers] == [256] * 64
     assert summary.streams[1].tiers[0].resident_blocks == 0
     for words in ("media and groups", "were forgotten", "streams after"):
         assert any(words in reason for reason in summary.incomplete)
@@ -155,10 +157,13 @@ def test_a_prefix_is_one_run_over_causes_and_chunks():
     ]
 
 
-def test_the_costliest_prefix_outlives_a_flood_of_others(monkeypatch):
-    monkeypatch.setattr(prefixes, "KEPT", 5)
+def test_the_costliest_prefix_outlives_a_flood_of_others():
+    counting, prefixes = accountant.Accountant(), Prefixes(kept=5)
     flood = [batch(new(number), new(number)) for number in range(10, 99)]
-    summary = summary_of(batch(new(1, 2), new(1, 2)), *flood)
+    for update in (batch(new(1, 2), new(1, 2)), *flood):
+        for entry in counting.apply(update):
+            prefixes.add(entry)
+    summary = summarize(counting, prefixes)
     assert summary.prefixes[0].first_block == "1"
     assert "costliest prefixes" in summary.notes[-1]
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from msgspec.msgpack import encode
 
 from tests.plain.test_schema import LABELLED, V0_22, store
-from vllm_kvevents.schema import DecodeError, _decode_without_tokens, decode
+from vllm_kvevents._wire.decoders import decode_without_tokens
+from vllm_kvevents.schema import DecodeError, decode
 
 MEMORY_CAP = 400 << 20
 # Headers that promise four billion items, deep nesting, extension types and odd map keys.
@@ -49,7 +50,7 @@ def fuzz():
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     outcomes = Counter()
     for payload in payloads():
-        for decoder in (decode, _decode_without_tokens):
+        for decoder in (decode, decode_without_tokens):
             try:
                 decoder(payload)
                 outcomes["decoded"] += 1

@@ -20,6 +20,10 @@ def batch(*events, stream=A):
     return Batch(stream, 0, KVEventBatch(0, list(events)))
 
 
+def report(health):
+    return BlockRemoved([], f"kvevents:{health}")
+
+
 def mirror_of(*updates, **options):
     mirror = CacheMirror(**options)
     for update in (Synced(A), *updates):
@@ -67,6 +71,11 @@ GAP = Gap(A, 1, "")
         ([batch(BlockRemoved([9]))], Health.PARTIAL, [1]),
         ([batch(BlockRemoved([9], "CPU"))], Health.EXACT, [1]),
         ([UNKNOWN_EVENT], Health.PARTIAL, [1]),
+        ([batch(report("partial"))], Health.PARTIAL, [1]),
+        ([batch(report("stale"))], Health.STALE, [1]),
+        ([batch(report("stale"), report("exact"))], Health.EXACT, [1]),
+        ([batch(report("partial")), Restarted(A)], Health.EXACT, []),
+        ([GAP, batch(report("exact"))], Health.PARTIAL, []),
         ([batch(stored(*range(2, 20)))], Health.PARTIAL, []),
     ],
 )
@@ -80,10 +89,58 @@ def test_copies_count_like_a_counter():
     pick, copies, truth = random.Random(0), Copies(), Counter()
     for _ in range(5000):
         hashes = pick.choices(range(12), k=pick.randint(1, 4))
+        before = set(truth)
         if pick.random() < 0.35:
-            copies.add(hashes)
             truth.update(hashes)
+            assert sorted(copies.add(hashes)) == sorted(truth.keys() - before)
         else:
-            assert copies.remove(hashes) == (Counter(hashes) <= truth)
+            all_held, lost = copies.remove_and_list(hashes)
+            assert all_held == (Counter(hashes) <= truth)
             truth -= Counter(hashes)
+            assert sorted(lost) == sorted(before - truth.keys())
         assert [copies.count(h) for h in range(12)] == [truth[h] for h in range(12)]
+
+
+def test_owners_of_one_medium_are_counted_apart_and_shown_together():
+    mine, theirs = dict(medium="CPU"), dict(medium="CPU", ownership="kvcr")
+    mirror = mirror_of(batch(stored(1, 2, **mine), stored(2, 3, **theirs)))
+    assert mirror.blocks(A) == {("CPU", 0): 3}
+    assert mirror.locate(2) == [Location(A, "CPU", 0, 2)]
+    mirror.apply(batch(BlockRemoved([1, 2], **theirs)))
+    assert mirror.longest_prefix([1, 2, 3]) == {A: 3}
+
+
+@pytest.mark.parametrize("block_size", [0, 16, 64])
+def test_a_tier_that_sends_no_removals_keeps_only_its_latest_blocks(block_size):
+    kept = 160 // max(16, block_size)
+    stores = [BlockStored([h], None, [], block_size, medium="STORAGE") for h in range(50)]
+    mirror = mirror_of(batch(stored(*range(100, 150)), *stores[:kept]), max_unremoved_tokens=160)
+    assert mirror.health(A) is Health.EXACT
+    mirror.apply(batch(*stores[kept:]))
+    assert [h for h in range(50) if h in mirror] == list(range(50 - kept, 50))
+    assert (mirror.health(A), mirror.blocks(A)["GPU", 0]) == (Health.PARTIAL, 50)
+
+
+def test_a_tier_that_sends_removals_or_came_in_a_snapshot_is_not_cut():
+    many = stored(*range(50), medium="CPU")
+    removing = batch(stored(-1, medium="CPU"), BlockRemoved([-1], "CPU"), many)
+    for update in (removing, Snapshot(A, 0, [batch(many).batch])):
+        mirror = mirror_of(update, batch(stored(50, medium="CPU")), max_unremoved_tokens=160)
+        assert (mirror.health(A), mirror.blocks(A)) == (Health.EXACT, {("CPU", 0): 51})
+
+
+def test_in_a_large_fleet_a_look_up_visits_only_the_holders():
+    class CountingHash(int):
+        uses = 0
+
+        def __hash__(self):
+            CountingHash.uses += 1
+            return int.__hash__(self)
+
+    streams = [StreamId("fleet", rank) for rank in range(300)]
+    mirror = mirror_of(*(batch(stored(each.rank, 1000), stream=each) for each in streams))
+    assert mirror.locate(CountingHash(7)) == [Location(streams[7], "GPU", 0, 1)]
+    assert CountingHash(999) not in mirror
+    lengths = mirror.longest_prefix([CountingHash(7), 1000])
+    assert lengths == {A: 0, **dict.fromkeys(streams, 0), streams[7]: 2}
+    assert CountingHash.uses < 20

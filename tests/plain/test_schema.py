@@ -1,17 +1,20 @@
 """The decoder, on each form that has been on the wire and on broken payloads."""
 
+import pickle
+
 import pytest
 from msgspec.msgpack import encode
 
+from vllm_kvevents._wire import decoders
 from vllm_kvevents.schema import (
     MAX_PAYLOAD_BYTES,
     AllBlocksCleared,
     BlockRemoved,
     BlockStored,
     DecodeError,
+    KVEventBatch,
     Origin,
     Promotion,
-    _decode_without_tokens,
     decode,
 )
 
@@ -113,6 +116,8 @@ BROKEN = {
     "payload is nested too deeply": b"\x95\x00\x90\xc0\xc0" + DEEP,
     "truncated": b"\x92\x00\xdd\xff\xff\xff\xff",
     "are over 2097152 lists": encode([0, [store(extra_keys=[[[]] * 2**20])] * 3]),
+    "token pairs are over": encode([0, [store(token_ids=[[1, 2]] * (2**21 + 1))]]),
+    "event 0: token_ids: ": encode([0, [store(token_ids=[[1, 2, 3]])]]),
     "events is over the": encode([0, [None] * (2**20 + 1)]),
 }
 
@@ -133,10 +138,76 @@ def test_a_huge_batch_of_ordinary_tokens_decodes():
     assert only_event(store(token_ids=tokens)).token_ids == tokens
 
 
-def test_a_batch_without_its_tokens_can_be_encoded_again():
-    lean = _decode_without_tokens(encode([0, [store(**LABELLED)]]))
-    expected = BlockStored(**{**LABELLED, "token_ids": [], "lookahead_token_ids": None})
-    assert decode(encode(lean)).events == [expected]
+@pytest.mark.parametrize("form", [store(**V0_22), ["BlockStored", *V0_22.values()]])
+def test_a_batch_without_its_tokens_equals_the_same_plain_one(form):
+    lean = decoders.decode_without_tokens(encode([0, [form]]))
+    expected = KVEventBatch(0, [BlockStored(**{**V0_22, "token_ids": []})])
+    assert lean == expected == decode(encode(lean)) == pickle.loads(pickle.dumps(lean))
+    assert type(lean.events[0]) is BlockStored
+
+
+def test_lookahead_tokens_are_left_out_with_the_others():
+    (lean,) = decoders.decode_without_tokens(encode([0, [store(**LABELLED)]])).events
+    assert lean == BlockStored(**{**LABELLED, "token_ids": [], "lookahead_token_ids": None})
+
+
+PAIRS = [[1, 2], [2, 3], [3, 4], [4, 5]]
+UNPAIRED = BlockStored(**STORE, lookahead_token_ids=[[3], [5]])
+NO_TOKENS = BlockStored([11, 12], 10, [], 0)
+DIALECTS = {
+    "pairs": (store(token_ids=PAIRS), UNPAIRED),
+    "pairs in an array": (["BlockStored", [11, 12], 10, PAIRS, 2], UNPAIRED),
+    "nil": (store(token_ids=None, block_size=None), NO_TOKENS),
+    "nil tokens": (store(token_ids=None, block_size=0), NO_TOKENS),
+    "nil in an array": (["BlockStored", [11, 12], 10, None, None], NO_TOKENS),
+    "packed twice": (encode(["BlockStored", *STORE.values()]), BlockStored(**STORE)),
+    "a map packed twice": (encode(store(token_ids=PAIRS)), UNPAIRED),
+}
+SUBSCRIBERS_DECODERS = [
+    decoders.decode_with_tokens,
+    decoders.decode_with_raw_tokens,
+    decoders.decode_without_tokens,
+]
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_other_publishers_stores_decode(dialect):
+    event, expected = DIALECTS[dialect]
+    payload = encode([0, [event, encode(["BlockRemoved", [1]])]])
+    assert decode(payload).events == [expected, BlockRemoved([1])]
+    assert decoders.decode_without_tokens(payload).events[0].block_hashes == [11, 12]
+    relayed = decoders.decode_with_raw_tokens(encode([0, [event]]))
+    assert encode(relayed.events) == encode([expected])
+
+
+@pytest.mark.parametrize("decoder", SUBSCRIBERS_DECODERS)
+@pytest.mark.parametrize(
+    "bad",
+    [
+        store(block_hashes="text"),
+        store(medium="xx"),
+        store(extra_keys=[[[[[[[[[[1]]]]]]]]]]),
+        ["BlockRemoved"],
+        {},
+        7,
+        b"",
+        b"\xc1",
+        encode(encode(store())),
+    ],
+)
+def test_in_a_subscriber_an_unreadable_event_costs_only_itself(decoder, bad):
+    removal = {"type": "BlockRemoved", "block_hashes": [1]}
+    payload = encode([0, [removal, bad, removal]]).replace(b"xx", b"\xff\xfe")
+    batch = decoder(payload)
+    assert batch.events == [BlockRemoved([1])] * 2
+    assert [name.partition(": ")[0] for name in batch.unknown_events] == ["unreadable"]
+    with pytest.raises(DecodeError, match="event 1: "):
+        decode(payload)
+
+
+def test_a_batch_of_countless_unreadable_events_is_refused():
+    with pytest.raises(DecodeError, match="event 65536: "):
+        decoders.decode_with_tokens(encode([0, [7] * 2**20]))
 
 
 def test_a_repr_hides_the_prompt():

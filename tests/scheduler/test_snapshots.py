@@ -1,9 +1,9 @@
 """The engine's publisher with `snapshot_endpoint` set."""
 
 import itertools
-import threading
 from collections import Counter
 
+import psutil
 import pytest
 import zmq
 from msgspec import msgpack
@@ -13,6 +13,7 @@ from tests.harness.connectors import OFFLOAD_CONNECTORS, connector
 from tests.harness.groups import full, hisparse, mamba, sliding
 from tests.harness.laws import Twins
 from tests.harness.workload import Workload
+from tests.server.helpers import eventually
 from vllm_kvevents.schema import BlockStored, decode
 
 _addresses = (f"inproc://snapshots{number}" for number in itertools.count())
@@ -113,27 +114,48 @@ def test_an_offloaded_block_keeps_its_tokens_after_the_gpu_drops_it(start, addre
     assert (events[0].block_hashes[0], events[0].token_ids[:4]) == (first, [0, 1, 2, 3])
 
 
-def test_publishing_goes_on_while_a_snapshot_is_being_built(start, address):
-    engine = start(
-        [full(4)], settings={"snapshot_endpoint": address}, publisher={"max_queue_size": 1}
-    )
-    ledger = engine.scheduler.kv_event_publisher._publisher.ledger
-    building, finish = threading.Event(), threading.Event()
+def snapshot_process(start, address, **options):
+    """An engine, and the process that keeps its snapshots."""
+    before = set(psutil.Process().children())
+    engine = start([full(4)], settings={"snapshot_endpoint": address}, **options)
+    (process,) = set(psutil.Process().children()) - before
+    return engine, process
 
-    class Slow:
-        def snapshot(self):
-            building.set()
-            finish.wait(60)
-            return []
 
-    ledger.copy = Slow
+def test_publishing_goes_on_while_the_snapshot_process_hangs(start, address):
+    engine, process = snapshot_process(start, address, publisher={"max_queue_size": 1})
+    process.suspend()
     with connect(zmq.REQ, address) as client:
         client.send(b"snapshot")
-        assert building.wait(20)
-        assert len(engine.run(range(5), outputs=40)) == 11
+        for first in range(300):  # more than a socket's buffer holds
+            assert engine.run(range(first, first + 200))
         assert not client.poll(0)
-        finish.set()
-        assert len(client.recv_multipart()) == 2
+        process.resume()
+        assert client.recv_multipart()
+    assert count(ask(address)[2]) == engine.resident()
+
+
+def test_the_snapshot_process_is_small_and_its_death_costs_only_snapshots(start, address, log):
+    engine, process = snapshot_process(start, address)
+    engine.run(range(9))
+    assert count(ask(address)[2]) == engine.resident()
+    assert not any("torch" in library.path for library in process.memory_maps())
+    process.kill()
+    assert ask(address)[0] == -2
+    assert [event.origin for event in engine.run(range(100, 109))] == ["NEW"]
+    with connect(zmq.DEALER, address) as replay:
+        replay.send_multipart([b"", bytes(8)])
+        assert replay.recv_multipart()[2] == bytes(8)
+    eventually(process.is_running, False)
+    assert [line.partition(":")[0] for line in log[1:]] == [
+        "ERROR kvevents serves no more snapshots"
+    ]
+
+
+def test_the_snapshot_process_ends_with_the_engine(start, address, log):
+    engine, process = snapshot_process(start, address)
+    engine.scheduler.shutdown()
+    assert (process.is_running(), log[1:]) == (False, [])
 
 
 def test_after_a_batch_that_cannot_be_encoded_there_is_no_snapshot(start, address):

@@ -1,17 +1,27 @@
-"""Physical copies of each hash, by medium and group: the residency law as a data structure."""
+"""The physical copies of each hash in one tier of a cache."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
+
+from ..schema import BlockHash, BlockRemoved, BlockStored
 
 GPU = "GPU"
 
-Hash = bytes | int
-Tier = tuple[str, int]  # (medium, group)
+
+class Tier(NamedTuple):
+    """A part of an engine's cache that holds and evicts blocks on its own."""
+
+    medium: str
+    group: int
+    ownership: str | None = None  # tells apart two offload tiers on one medium
 
 
-def tier_of(event: Any) -> Tier:
-    """Where a store or a removal applies. Some engines name neither medium nor group."""
-    return event.medium or GPU, event.group_idx or 0
+def tier_key(event: BlockStored | BlockRemoved) -> tuple[str, int, str | None]:
+    """Where an event applies, as a tuple that equals its `Tier` and is quicker to make.
+
+    Some engines name neither medium nor group.
+    """
+    return event.medium or GPU, event.group_idx or 0, event.ownership
 
 
 class Copies:
@@ -20,70 +30,90 @@ class Copies:
     __slots__ = ("extra", "hashes")
 
     def __init__(self) -> None:
-        self.hashes: set[Hash] = set()
-        self.extra: dict[Hash, int] = {}  # copies beyond the first
+        self.hashes: set[BlockHash] = set()
+        self.extra: dict[BlockHash, int] = {}  # copies beyond the first
 
-    def count(self, block_hash: Hash) -> int:
+    def count(self, block_hash: BlockHash) -> int:
+        """How many copies the hash has."""
         return 1 + self.extra.get(block_hash, 0) if block_hash in self.hashes else 0
 
-    def add_if_all_new(self, hashes: Sequence[Hash]) -> bool:
-        """Add the hashes if this is the first copy of each. Otherwise change nothing."""
-        known = self.hashes
-        if known.isdisjoint(hashes):
-            size = len(known)
-            known.update(hashes)
-            if len(known) - size == len(hashes):
-                return True
-            known.difference_update(hashes)  # the event names a hash twice
-        return False
-
-    def add(self, hashes: Sequence[Hash]) -> None:
-        if self.add_if_all_new(hashes):
-            return
-        known = self.hashes
+    def add(self, hashes: list[BlockHash]) -> list[BlockHash]:
+        """Add one copy of each hash. Returns those that had none."""
+        held = self.hashes
+        if held.isdisjoint(hashes):
+            size = len(held)
+            held.update(hashes)
+            if len(held) - size == len(hashes):
+                return hashes
+            held.difference_update(hashes)  # a hash is named twice, so go one by one
+        gained = []
         for block_hash in hashes:
-            if block_hash in known:
+            if block_hash in held:
                 self.extra[block_hash] = self.extra.get(block_hash, 0) + 1
             else:
-                known.add(block_hash)
+                held.add(block_hash)
+                gained.append(block_hash)
+        return gained
 
-    def remove(self, hashes: Sequence[Hash]) -> bool:
-        """Take one copy of each away. False if any had none."""
-        known, extra = self.hashes, self.extra
+    def add_missing(self, hashes: Sequence[BlockHash]) -> list[BlockHash]:
+        """Add one copy of each hash that has none, and return those."""
+        held = self.hashes
+        if held.issuperset(hashes):
+            return []
+        gained = [block_hash for block_hash in dict.fromkeys(hashes) if block_hash not in held]
+        held.update(gained)
+        return gained
+
+    def remove(self, hashes: Sequence[BlockHash]) -> bool:
+        """Take one copy of each hash away. Returns whether each had one."""
+        held = self.hashes
+        extra = self.extra
         if not extra or extra.keys().isdisjoint(hashes):
-            size = len(known)
-            known.difference_update(hashes)
-            return size - len(known) == len(hashes)
-        all_known = True
+            size = len(held)
+            held.difference_update(hashes)
+            return size - len(held) == len(hashes)
+        all_held = True
         for block_hash in hashes:
-            if (more := extra.pop(block_hash, 0)) > 1:
-                extra[block_hash] = more - 1
-            elif not more:
-                all_known &= block_hash in known
-                known.discard(block_hash)
-        return all_known
+            num_extra = extra.pop(block_hash, 0)
+            if num_extra > 1:
+                extra[block_hash] = num_extra - 1
+            elif num_extra == 0:
+                all_held &= block_hash in held
+                held.discard(block_hash)
+        return all_held
+
+    def remove_and_list(self, hashes: list[BlockHash]) -> tuple[bool, list[BlockHash]]:
+        """`remove`, which also returns the hashes that lost their last copy."""
+        held = self.hashes
+        were_held = hashes if held.issuperset(hashes) else list(filter(held.__contains__, hashes))
+        size = len(held)
+        all_held = self.remove(hashes)
+        if size - len(held) == len(were_held):
+            return all_held, were_held
+        return all_held, [each for each in dict.fromkeys(were_held) if each not in held]
 
     def covers(self, other: "Copies") -> bool:
+        """Whether every hash has at least as many copies here as in `other`."""
         return self.hashes >= other.hashes and all(
-            self.extra.get(block_hash, 0) >= more for block_hash, more in other.extra.items()
+            self.extra.get(block_hash, 0) >= count for block_hash, count in other.extra.items()
         )
 
+    def beyond(self, other: "Copies") -> list[BlockHash]:
+        """The copies that are here and not in `other`, one item for each."""
+        surplus = list(self.hashes - other.hashes)
+        for block_hash, count in self.extra.items():
+            surplus += [block_hash] * (count - other.extra.get(block_hash, 0))
+        return surplus
+
     def copy(self) -> "Copies":
+        """The same copies, unaffected by later changes to these."""
         other = Copies()
-        other.hashes, other.extra = self.hashes.copy(), self.extra.copy()
+        other.hashes = self.hashes.copy()
+        other.extra = self.extra.copy()
         return other
 
-
-class Tiers(dict[Tier, Copies]):
-    """One engine's copies. A tier appears when it is first indexed."""
-
-    def __missing__(self, tier: Tier) -> Copies:
-        copies = self[tier] = Copies()
-        return copies
-
-    def clear_gpu(self) -> None:
-        for tier in [tier for tier in self if tier[0] == GPU]:
-            del self[tier]
-
-    def num_blocks(self) -> int:
-        return sum(len(copies.hashes) for copies in self.values())
+    def one_of_each(self) -> "Copies":
+        """A view of these hashes in which each has one copy."""
+        view = Copies()
+        view.hashes = self.hashes
+        return view

@@ -1,137 +1,130 @@
+"""The public view of a fleet's caches."""
+
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import NamedTuple
 
-from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
-from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble, Update
-from .copies import GPU, Tiers, tier_of
-
-_MAX_TIERS = 1024
-
-
-class Health(StrEnum):
-    """How far a mirror of one stream can be trusted."""
-
-    EXACT = "exact"
-    """It equals the engine's cache as of the last batch."""
-    PARTIAL = "partial"
-    """Batches were lost. What it holds is resident, but more may be."""
-    STALE = "stale"
-    """The stream is silent or being repaired. What it holds may be out of date."""
+from ..schema import BlockHash
+from ..updates import StreamId, Trouble, Update
+from .fleet import Fleet
+from .health import Health
+from .stream_cache import DEFAULT_MAX_BLOCKS, DEFAULT_MAX_UNREMOVED_TOKENS, StreamCache
 
 
 class Location(NamedTuple):
+    """A place where a block is resident.
+
+    Attributes:
+        stream: the engine that holds it.
+        medium: such as "GPU" or "CPU".
+        group: the KV cache group.
+        copies: the number of physical copies there.
+    """
+
     stream: StreamId
     medium: str
     group: int
     copies: int
 
 
-@dataclass(slots=True)
-class _Cache:
-    tiers: Tiers = field(default_factory=Tiers)
-    complete: bool = True
-    synced: bool = False
-
-    def start_over(self, *, complete: bool) -> None:
-        self.tiers.clear()
-        self.complete = complete
-
-    def apply(self, batch: KVEventBatch) -> None:
-        tiers = self.tiers
-        if batch.unknown_events:  # they may have moved blocks
-            self.complete = False
-        for event in batch.events:
-            if isinstance(event, BlockStored):
-                copies = tiers[tier_of(event)]
-                if event.origin != "REUSED":
-                    copies.add(event.block_hashes)
-                elif not self.complete:  # a hit proves that a block is there
-                    copies.hashes.update(event.block_hashes)
-            elif isinstance(event, BlockRemoved):
-                tier = tier_of(event)
-                # Connectors do remove blocks that they never announced. The GPU pool does not.
-                if not tiers[tier].remove(event.block_hashes) and tier[0] == GPU:
-                    self.complete = False
-            else:
-                tiers.clear_gpu()
-
-
 class CacheMirror:
     """The blocks that each engine holds, kept from a subscriber's updates. Not thread-safe.
 
-    A stream that grows past `max_blocks` is emptied and marked partial.
+    Example:
+        mirror = CacheMirror()
+        for update in Subscriber("http://127.0.0.1:8000", tokens=False):
+            mirror.apply(update)
+            print({stream: mirror.blocks(stream) for stream in mirror.streams()})
+
+    Args:
+        max_blocks: a stream that grows past this many hashes is emptied and becomes partial.
+        max_unremoved_tokens: the bound on each offload tier that has never sent a removal,
+            with each block counted as at least 16 tokens. Past it, the tier's oldest blocks
+            are forgotten and the stream becomes partial.
     """
 
-    def __init__(self, *, max_blocks: int = 50_000_000) -> None:
+    def __init__(
+        self,
+        *,
+        max_blocks: int = DEFAULT_MAX_BLOCKS,
+        max_unremoved_tokens: int = DEFAULT_MAX_UNREMOVED_TOKENS,
+    ) -> None:
+        if max_unremoved_tokens < 0:
+            raise ValueError(f"max_unremoved_tokens cannot be {max_unremoved_tokens}")
         self._max_blocks = max_blocks
-        self._caches: dict[StreamId, _Cache] = {}
+        self._max_unremoved_tokens = max_unremoved_tokens
+        self._fleet = Fleet()
+        self._caches = self._fleet.caches
 
     def apply(self, update: Update) -> None:
-        """Take the next update. Give it every update, notices too, in order."""
+        """Take the next update.
+
+        Args:
+            update: from a subscriber or a recording. Give every update, notices too, in order.
+        """
         if isinstance(update, Trouble):
             return
-        if (cache := self._caches.get(update.stream)) is None:
-            cache = self._caches[update.stream] = _Cache()
-        if isinstance(update, Batch):
-            cache.apply(update.batch)
-        elif isinstance(update, Snapshot):
-            cache.start_over(complete=True)
-            for batch in update.batches:
-                cache.apply(batch)
-        elif isinstance(update, Gap | Restarted):
-            cache.start_over(complete=isinstance(update, Restarted))
-        elif isinstance(update, Stale | Synced):
-            cache.synced = isinstance(update, Synced)
-        if len(cache.tiers) > _MAX_TIERS or cache.tiers.num_blocks() > self._max_blocks:
-            cache.start_over(complete=False)
+        cache = self._caches.get(update.stream)
+        if cache is None:
+            cache = StreamCache(
+                max_blocks=self._max_blocks, max_unremoved_tokens=self._max_unremoved_tokens
+            )
+            self._fleet.add(update.stream, cache)
+        cache.apply(update)
 
     def streams(self) -> list[StreamId]:
+        """The streams that the mirror has heard of, oldest first."""
         return list(self._caches)
 
     def health(self, stream: StreamId) -> Health:
-        """A stream that the mirror has not heard of is stale."""
+        """How far the mirror of `stream` can be trusted. One that it has not heard of is stale."""
         cache = self._caches.get(stream)
-        if cache is None or not cache.synced:
-            return Health.STALE
-        return Health.EXACT if cache.complete else Health.PARTIAL
+        return Health.STALE if cache is None else cache.health
 
     def __contains__(self, block_hash: BlockHash) -> bool:
         """Whether any engine holds the block, in any medium or group."""
         return any(
             block_hash in copies.hashes
-            for cache in self._caches.values()
-            for copies in cache.tiers.values()
+            for stream in self._fleet.candidates([block_hash])
+            for copies in self._caches[stream].tiers.values()
         )
 
     def locate(self, block_hash: BlockHash) -> list[Location]:
-        return [
-            Location(stream, *tier, count)
-            for stream, cache in self._caches.items()
-            for tier, copies in cache.tiers.items()
-            if (count := copies.count(block_hash))
-        ]
+        """Every place where the block with this hash is resident, on stale streams too."""
+        found: dict[tuple[StreamId, str, int], int] = {}
+        for stream in self._fleet.candidates([block_hash]):
+            for tier, copies in self._caches[stream].tiers.items():
+                if block_hash in copies.hashes:
+                    place = (stream, tier.medium, tier.group)
+                    found[place] = found.get(place, 0) + copies.count(block_hash)
+        return [Location(*place, count) for place, count in found.items()]
 
     def longest_prefix(
         self, hashes: Iterable[BlockHash], *, medium: str | None = None, group: int = 0
     ) -> dict[StreamId, int]:
-        """For each stream, how many of the first `hashes` it holds in `medium`, or in any."""
+        """For each stream, how many blocks it holds from the start of a prompt.
+
+        This is residency in one group. A hybrid model needs more than that for a hit.
+
+        Args:
+            hashes: the hashes of the prompt's blocks, in order.
+            medium: count only the blocks on this medium. With None, any medium will do.
+            group: the KV cache group to look in.
+        """
         hashes = list(hashes)
-        lengths = {}
-        for stream, cache in self._caches.items():
+        lengths = dict.fromkeys(self._caches, 0)
+        for stream in self._fleet.candidates(hashes[:1]):
             held = [
                 copies.hashes
-                for tier, copies in cache.tiers.items()
-                if tier[1] == group and medium in (None, tier[0])
+                for tier, copies in self._caches[stream].tiers.items()
+                if tier.group == group and medium in (None, tier.medium)
             ]
             lengths[stream] = _count_leading(hashes, held)
         return lengths
 
     def blocks(self, stream: StreamId) -> dict[tuple[str, int], int]:
-        """How many distinct hashes the stream holds in each (medium, group)."""
-        tiers = self._caches[stream].tiers if stream in self._caches else {}
-        return {tier: len(copies.hashes) for tier, copies in tiers.items() if copies.hashes}
+        """How many distinct hashes `stream` holds in each (medium, group) that has any."""
+        cache = self._caches.get(stream)
+        return {} if cache is None else cache.blocks_by_medium_and_group()
 
 
 def _count_leading(hashes: list[BlockHash], held: list[set[BlockHash]]) -> int:

@@ -1,144 +1,135 @@
 """Reduces a stream to the first copy of each hash and the removal of its last.
 
-On what is left, a consumer that keeps a set and one that counts agree.
+On what is left, a router that keeps a set and one that counts references agree.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
 
 import msgspec
-from msgspec import Raw, msgpack
+from msgspec import Raw
 
-from .._cache.copies import GPU, Copies, Hash, tier_of
-from ..schema import AllBlocksCleared, BlockRemoved, BlockStored, Event, _RawTokensEvent
-from .snapshot_store import Ledger, removals, slice_store
+from .._cache.copies import GPU, Copies, Tier
+from .._cache.listener import CacheListener
+from .._cache.stream_cache import StreamCache, StreamUpdate
+from .._wire.decoders import decode_event_with_raw_tokens
+from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
+from .snapshot_store import SnapshotStore
+from .stock_events import CLEARED, StockStored, encode, stock_removal, stock_store
+from .stores import in_batches, removals, slice_store, token_list
 
-_encode = msgpack.Encoder().encode
-_CLEARED = Raw(_encode(AllBlocksCleared()))
-
-
-class _StockStored(msgspec.Struct, tag="BlockStored", omit_defaults=True, gc=False):
-    """Only vLLM's keys, and every key that its decoder requires."""
-
-    block_hashes: list[Hash]
-    parent_block_hash: Hash | None
-    token_ids: Any
-    block_size: int
-    lora_id: int | None
-    medium: str | None
-    lora_name: str | None
-    extra_keys: Any = None
-    group_idx: int | None = None
-    kv_cache_spec_kind: str | None = None
-    kv_cache_spec_sliding_window: int | None = None
-    locality: str | None = None
-    ownership: str | None = None
-    session_id: str | None = None
-    lookahead_token_ids: Any = None
+MAX_BLOCKS = 20_000_000
 
 
-class _StockRemoved(msgspec.Struct, tag="BlockRemoved", omit_defaults=True, gc=False):
-    block_hashes: list[Hash]
-    medium: str | None
-    group_idx: int | None = None
-    locality: str | None = None
-    ownership: str | None = None
+class Deduplicator(CacheListener):
+    """Follows one stream, and says what routers should be sent for each update.
 
+    Args:
+        keep_lookahead: whether to pass `lookahead_token_ids` on.
+    """
 
-_NUM_STOCK_FIELDS = len(_StockStored.__struct_fields__)
+    def __init__(self, *, keep_lookahead: bool = True) -> None:
+        self.cache = StreamCache(self, max_blocks=MAX_BLOCKS)
+        self.store = SnapshotStore(self.cache, one_copy=True)  # of the stores passed on
+        self._keep_lookahead = keep_lookahead
+        self._output: list[Raw] = []
 
+    def reduce(self, update: StreamUpdate) -> list[Raw]:
+        """Take the stream's next update. Returns the encoded events that stand for it."""
+        self.cache.apply(update)
+        self.store.clean_up_if_due()
+        return self.take_output()
 
-class FirstAndLast:
-    """`ledger` counts the engine's copies and keeps the stores that were passed on."""
-
-    def __init__(self) -> None:
-        self.ledger = Ledger(one_copy=True)
-        self._complete = True
-
-    def reduce(self, events: Iterable[Event]) -> list[Raw]:
-        reduced: list[Raw] = []
-        tiers = self.ledger.tiers
-        for event in events:
-            if isinstance(event, BlockStored):
-                if event.origin != "REUSED" or not self._complete:
-                    self._store(event, tiers[tier_of(event)], reduced)
-            elif isinstance(event, BlockRemoved):
-                if gone := self._remove(event):
-                    removed = _StockRemoved(gone, *msgspec.structs.astuple(event)[1:])
-                    reduced.append(Raw(_encode(removed)))
-            else:
-                tiers.clear_gpu()
-                reduced.append(_CLEARED)
-        return reduced
-
-    def retraction(self) -> list[Raw]:
-        """Events that take back all that was announced."""
-        offloaded = [
-            event
-            for tier, copies in self.ledger.tiers.items()
-            if tier[0] != GPU
-            for event in removals(tier, list(copies.hashes))
-        ]
-        return [*offloaded, _CLEARED]
+    def withdrawal(self) -> list[Raw]:
+        """Events that withdraw every announced block."""
+        return _withdrawal(self.cache.tiers)
 
     def announcement(self) -> list[Raw]:
         """Events that take a router from empty to the present state."""
         # A snapshot may store a hash twice and remove it once, which a set cannot follow.
-        stores = (raw for chunk in self.ledger.snapshot() for raw in chunk)
-        return FirstAndLast().reduce(msgpack.decode(raw, type=_RawTokensEvent) for raw in stores)
+        again = _Announcer()
+        for encoded in in_batches(self.store.state().events()):
+            events = list(map(decode_event_with_raw_tokens, encoded))
+            again.cache.apply_batch(KVEventBatch(0, events), live=False)
+        return again.take_output()
 
-    def forget(self, *, complete: bool) -> None:
-        """Start from empty. If that is not `complete`, hits teach which blocks are there."""
-        self.ledger.clear()
-        self._complete = complete
-
-    def _remove(self, event: BlockRemoved) -> list[Hash]:
-        """Take one copy of each hash away, and return those that lost their last."""
-        tier, hashes = tier_of(event), event.block_hashes
-        copies = self.ledger.tiers[tier]
-        single = not copies.extra or copies.extra.keys().isdisjoint(hashes)
-        if single and self._complete and tier[0] == GPU:  # the pool removes only what it stored
-            copies.hashes.difference_update(hashes)
-            return hashes
-        present = [
-            block_hash for block_hash in dict.fromkeys(hashes) if block_hash in copies.hashes
-        ]
-        copies.remove(hashes)
-        return [block_hash for block_hash in present if block_hash not in copies.hashes]
-
-    def _store(self, event: BlockStored, copies: Copies, reduced: list[Raw]) -> None:
-        hashes = event.block_hashes
-        stock = _StockStored(*msgspec.structs.astuple(event)[:_NUM_STOCK_FIELDS])
-        if copies.add_if_all_new(hashes):
-            parts = [stock] if hashes else []
-        else:
-            is_first = []
-            for block_hash in hashes:
-                is_first.append(block_hash not in copies.hashes)
-                if is_first[-1] or event.origin != "REUSED":
-                    copies.add((block_hash,))
-            parts = _split(stock, is_first) if any(is_first) else []
+    def stored(self, event: BlockStored, tier: Tier, gained: list[BlockHash]) -> None:
+        if not gained:
+            return
+        stock = stock_store(event)
+        if not self._keep_lookahead:
+            stock.lookahead_token_ids = None
+        parts = [stock] if len(gained) == len(event.block_hashes) else _split(stock, gained)
         for part in parts:
-            reduced.append(Raw(_encode(part)))
-            self.ledger.describe(part, reduced[-1])
+            self._pass_on(tier, part)
+
+    def removed(self, event: BlockRemoved, tier: Tier, lost: list[BlockHash]) -> None:
+        if lost:
+            self._output.append(encode(stock_removal(event, lost)))
+
+    def forgot(self, tier: Tier, lost: list[BlockHash]) -> None:
+        self._output += removals(tier, lost)
+
+    def cleared(self, lost: Mapping[Tier, Copies]) -> None:
+        if any(copies.hashes for copies in self.cache.tiers.values()):
+            # Dynamo and llm-d would take a clear to mean the offload tiers as well.
+            for tier, copies in lost.items():
+                self._output += removals(tier, list(copies.hashes))
+        else:
+            self._output.append(CLEARED)
+
+    def started_over(self, lost: Mapping[Tier, Copies]) -> None:
+        self._output += _withdrawal(lost)
+        self.store.clear()
+
+    def _pass_on(self, tier: Tier, store: BlockStored) -> None:
+        encoded = encode(store)
+        self._output.append(encoded)
+        self.store.retain_store(tier, store, encoded)
+
+    def take_output(self) -> list[Raw]:
+        """The events that stand for all that the cache has applied since the last call."""
+        output = self._output
+        self._output = []
+        return output
 
 
-def _split(stock: _StockStored, keep: list[bool]) -> list[_StockStored]:
-    fields = msgspec.structs.asdict(stock)
-    if isinstance(stock.token_ids, Raw):
-        try:
-            fields["token_ids"] = msgpack.decode(stock.token_ids, type=list[int])
-        except msgspec.ValidationError:
-            fields["token_ids"] = []
-    parts, start = [], 0
-    for kept, run in groupby(keep):
-        end = start + len(list(run))
-        if kept:
-            # Stock vLLM leaves a hybrid model's skipped blocks in the tokens, and nothing says
-            # which they were. Such blocks go on without tokens, as an offload connector's do.
-            bare = {**fields, "token_ids": [], "block_size": 0}
-            part = slice_store(fields, start, end) or slice_store(bare, start, end)
-            parts.append(_StockStored(**part or {}))
+class _Announcer(Deduplicator):
+    """Reduces one announcement, and so need not keep its stores."""
+
+    def _pass_on(self, tier: Tier, store: BlockStored) -> None:
+        self._output.append(encode(store))
+
+
+def _withdrawal(tiers: Mapping[Tier, Copies]) -> list[Raw]:
+    """Some routers keep their offload tiers through a clear, so those blocks are named."""
+    events = []
+    for tier, copies in tiers.items():
+        if tier.medium != GPU:
+            events += removals(tier, list(copies.hashes))
+    return [*events, CLEARED]
+
+
+def _split(store: StockStored, gained: list[BlockHash]) -> list[StockStored]:
+    """The stretches of a store in which a hash got its first copy."""
+    waiting = set(gained)
+    is_first = []
+    for block_hash in store.block_hashes:
+        is_first.append(block_hash in waiting)
+        waiting.discard(block_hash)
+
+    fields = msgspec.structs.asdict(store)
+    fields["token_ids"] = token_list(store.token_ids) or []
+    # Stock vLLM leaves a hybrid model's skipped blocks in the tokens, and nothing says which
+    # they were. Such blocks go on without tokens, as an offload connector's do.
+    without_tokens = {**fields, "token_ids": [], "block_size": 0}
+    parts = []
+    start = 0
+    for keep, stretch in groupby(is_first):
+        end = start + len(list(stretch))
+        if keep:
+            part = slice_store(fields, start, end) or slice_store(without_tokens, start, end)
+            assert part is not None
+            parts.append(StockStored(**part))
         start = end
     return parts

@@ -2,37 +2,41 @@
 
 import contextlib
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 import zmq
 from msgspec import Raw
 
+from .._cache.health import Health, health_report
+from .._cache.listener import CacheListener
+from .._cache.stream_cache import StreamUpdate
 from .._wire import frames
 from .._wire.sockets import Socket
-from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced
-from .deduplicator import FirstAndLast
-from .publisher import Publisher, open_router, open_socket
-from .snapshot_store import CHUNK_BYTES, chunks
+from ..updates import Batch, Gap, StreamId
+from .deduplicator import Deduplicator
+from .publisher import Publisher, StreamOptions, open_router, open_socket
+from .routers import RouterNeeds
+from .stock_events import CLEARED, encode
+from .stores import MAX_BATCH_BYTES, in_batches
 
-MAX_BLOCKS = 20_000_000
-_MAX_TIERS = 1024
 _BUFFER_STEPS = 10_000
 _QUEUED_BATCHES = 1000
 _FORWARDED_BYTES = 64 << 10  # ZMQ bounds a queue by its batches, so keep those small
 _SLOW_ROUTER_MS = 1000
 _ANNOUNCE_SPACING_SECONDS = 1.0
+_ANNOUNCE_SPACING_FACTOR = 5  # announcing takes at most a fifth of the time
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """Rank 0's endpoints."""
+    """Rank 0's endpoints, and what the routers on them need."""
 
     publish: str
     connect: bool = False
     replay: str | None = None
     snapshot: str | None = None
+    needs: RouterNeeds = field(default_factory=RouterNeeds)
 
 
 class Feed:
@@ -44,65 +48,72 @@ class Feed:
 
     def __init__(self, stream: StreamId, outputs: Outputs, log: Callable[[str], None]) -> None:
         self.stream = stream
-        self.synced = False
-        self._outputs, self._log = outputs, log
-        self._filter = FirstAndLast()
-        self._announce = False
+        self._outputs = outputs
+        self._log = log
+        self._deduplicator = Deduplicator(keep_lookahead=outputs.needs.accepts_lookahead)
+        self._cache = self._deduplicator.cache
+        self._flaws = _FlawLog(stream, log)
+        self._cache.listeners.append(self._flaws)
+        self._withdrawn = False  # routers have been told that the engine holds nothing
+        self._announcement_due = False
         self._announce_at = 0.0
-        served = filter(None, (outputs.replay, outputs.snapshot))
-        with contextlib.ExitStack() as on_failure:
-            live = on_failure.enter_context(self._open_live())
-            routers = [
-                on_failure.enter_context(open_router(self._for_rank(endpoint), _BUFFER_STEPS))
-                for endpoint in served
-            ]
-            on_failure.pop_all()
-        self._publisher = Publisher(
-            live,
-            routers,
-            rank=stream.rank,
-            topic=stream.topic,
-            buffer_steps=_BUFFER_STEPS,
-            ledger=self._filter.ledger if outputs.snapshot else None,
-            # Routers ignore a number that they have passed. This one is above any earlier
-            # relay's, with no state to keep.
-            first_seq=time.time_ns() // 1000,
+        # With none of these, a mirror of this feed is never exact and needs no health reports.
+        self._reports_health = bool(
+            outputs.replay or outputs.snapshot or outputs.needs.numbers_from_0
         )
+        self._reported = Health.EXACT
+        self._publisher = self._open_publisher()
+        if outputs.needs.numbers_from_0:
+            self._send([CLEARED])
         verb = "connected to" if outputs.connect else "publishing on"
         log(f"{stream}: {verb} {self._for_rank(outputs.publish)}")
 
-    def forward(self, updates: list[Batch]) -> None:
-        """Batches that waited together leave as one, so the relay gets cheaper as it lags."""
-        events = chain.from_iterable(update.batch.events for update in updates)
-        with self._publisher.lock:
-            self._send(self._filter.reduce(events), updates[-1].batch.ts, _FORWARDED_BYTES)
+    @property
+    def synced(self) -> bool:
+        """Whether the relay is in step with the engine."""
+        return self._cache.synced
 
-    def notify(self, update: Snapshot | Gap | Restarted | Stale | Synced) -> None:
-        if isinstance(update, Stale | Synced):
-            self.synced = isinstance(update, Synced)
-            return
+    def forward(self, batches: Sequence[Batch]) -> None:
+        """Batches that waited together leave as one, so the relay gets cheaper as it lags."""
         with self._publisher.lock:
-            self._start_over(complete=not isinstance(update, Gap))
-            for batch in update.batches if isinstance(update, Snapshot) else ():
-                self._send(self._filter.reduce(batch.events))
+            events = []
+            for batch in batches:
+                events += self._deduplicator.reduce(batch)
+            if not self._withdrawn:
+                self._send_with_health(events, batches[-1].batch.ts, _FORWARDED_BYTES)
+
+    def notify(self, update: StreamUpdate) -> None:
+        """Act on a snapshot or a notice."""
+        with self._publisher.lock:
+            self._flaws.muted = isinstance(update, Gap)  # the relay has logged the gap itself
+            events = self._deduplicator.reduce(update)
+            self._flaws.muted = False
+            if not self._withdrawn:
+                self._send_state(events)
+            elif self._cache.synced:
+                self._log(f"{self.stream}: the engine is back, so its blocks are announced again")
+                self._withdrawn = False
+                self._announce()
+
+    def withdraw(self) -> None:
+        """Withdraw every announced block, until the stream is in step again."""
+        if self._withdrawn or self._cache.synced:
+            return
+        self._log(f"{self.stream}: the engine is gone, so its blocks are withdrawn")
+        with self._publisher.lock:
+            self._withdrawn = True
+            self._send_state(self._deduplicator.withdrawal())
 
     def tick(self) -> None:
-        tiers = self._filter.ledger.tiers
-        if len(tiers) > _MAX_TIERS or tiers.num_blocks() > MAX_BLOCKS:
-            self._log(f"{self.stream}: too many blocks or tiers, so all are taken back")
+        """Do what is due: an announcement for new routers, and a heartbeat. Call it often."""
+        self._look_for_new_routers()
+        started = time.monotonic()
+        if self._announcement_due and started >= self._announce_at:
             with self._publisher.lock:
-                self._start_over(complete=False)
-        live = self._publisher.live
-        for _ in range(_QUEUED_BATCHES):
-            if not live.poll(0):
-                break
-            self._announce |= live.recv().startswith(b"\x01")
-        if self._announce and (started := time.monotonic()) >= self._announce_at:
-            self._announce = False
-            with self._publisher.lock:
-                self._send(self._filter.retraction() + self._filter.announcement())
+                self._announce()
             took = time.monotonic() - started
-            self._announce_at = started + max(_ANNOUNCE_SPACING_SECONDS, 5 * took)
+            spacing = max(_ANNOUNCE_SPACING_SECONDS, _ANNOUNCE_SPACING_FACTOR * took)
+            self._announce_at = started + spacing
         if self._outputs.snapshot:
             try:
                 self._publisher.heartbeat()
@@ -110,20 +121,87 @@ class Feed:
                 self._drop_routers()
 
     def close(self) -> None:
+        """Close the sockets, after up to a second for what is still queued."""
         self._publisher.close(linger_ms=_SLOW_ROUTER_MS)
 
-    def _start_over(self, *, complete: bool) -> None:
-        self._send(self._filter.retraction())
-        self._filter.forget(complete=complete)
+    def _look_for_new_routers(self) -> None:
+        publisher = self._publisher
+        for _ in range(_QUEUED_BATCHES):
+            if not publisher.live.poll(0):
+                break
+            if publisher.live.recv().startswith(b"\x01"):  # a subscription
+                self._announcement_due = True
+        if self._outputs.needs.numbers_from_0 and publisher.missed_a_replay_from_0:
+            self._announcement_due = True
+
+    def _announce(self) -> None:
+        self._announcement_due = False
+        if self._outputs.needs.numbers_from_0:
+            self._publisher.missed_a_replay_from_0 = False
+            if self._publisher.buffer.starts_after(0):
+                self._publisher.renumber()
+            # llm-d skips a batch with the number that it saw last, so this one is to spare.
+            self._send([CLEARED])
+        events = self._deduplicator.withdrawal()
+        if not self._withdrawn:
+            events += self._deduplicator.announcement()
+        self._reported = Health.EXACT  # as a new subscriber assumes
+        self._send_state(events)
+        if self._outputs.needs.numbers_from_0 and self._publisher.buffer.starts_after(0):
+            self._log(f"{self.stream}: batch 0 has left the replay buffer during an announcement")
+
+    def _capture(self) -> Iterable[Raw]:
+        if self._withdrawn:
+            return [encode([health_report(Health.STALE)])]
+        return self._deduplicator.store.state(detached=True).snapshot()
+
+    # Sending
+
+    def _send_state(self, events: list[Raw]) -> None:
+        """Send events that replace the whole state. Until their last, a mirror is stale."""
+        if events and self._reports_health:
+            events = [self._report(Health.STALE), *events]
+        self._send_with_health(events)
+
+    def _send_with_health(
+        self, events: list[Raw], ts: float | None = None, max_bytes: int = MAX_BATCH_BYTES
+    ) -> None:
+        health = self._cache.health
+        if self._reports_health and health is not self._reported:
+            # A mirror must stop being exact before the events, and may start only after them.
+            position = 0 if self._reported is Health.EXACT else len(events)
+            events.insert(position, self._report(health))
+        self._send(events, ts, max_bytes)
+
+    def _report(self, health: Health) -> Raw:
+        self._reported = health
+        return encode(health_report(health))
 
     def _send(
-        self, events: list[Raw], ts: float | None = None, max_bytes: int = CHUNK_BYTES
+        self, events: list[Raw], ts: float | None = None, max_bytes: int = MAX_BATCH_BYTES
     ) -> None:
-        for chunk in chunks(events, max_bytes):
+        for batch in in_batches(events, max_bytes):
             try:
-                self._publisher.send(time.time() if ts is None else ts, chunk)
+                self._publisher.send(time.time() if ts is None else ts, batch)
             except zmq.Again:
                 self._drop_routers()
+
+    # Sockets
+
+    def _open_publisher(self) -> Publisher:
+        outputs = self._outputs
+        with contextlib.ExitStack() as on_failure:
+            live = on_failure.enter_context(self._open_live())
+            routers = [
+                on_failure.enter_context(open_router(self._for_rank(endpoint), _BUFFER_STEPS))
+                for endpoint in filter(None, (outputs.replay, outputs.snapshot))
+            ]
+            on_failure.pop_all()
+        # Dynamo ignores a number that it has passed. The clock in microseconds is above any
+        # earlier relay's numbers, with no state to keep.
+        first_seq = 0 if outputs.needs.numbers_from_0 else time.time_ns() // 1000
+        options = StreamOptions(self.stream.rank, self.stream.topic, _BUFFER_STEPS, first_seq)
+        return Publisher(live, routers, options, self._capture if outputs.snapshot else None)
 
     def _drop_routers(self) -> None:
         # ZMQ cannot drop one peer, nor tell when a slow one has caught up.
@@ -138,8 +216,28 @@ class Feed:
             zmq.SNDTIMEO: _SLOW_ROUTER_MS,
             zmq.IMMEDIATE: 1,  # queue nothing for a router that is away
         }
-        endpoint, bind = self._for_rank(self._outputs.publish), not self._outputs.connect
-        return open_socket(zmq.XPUB, endpoint, bind=bind, hwm=_QUEUED_BATCHES, options=options)
+        return open_socket(
+            zmq.XPUB,
+            self._for_rank(self._outputs.publish),
+            bind=not self._outputs.connect,
+            hwm=_QUEUED_BATCHES,
+            options=options,
+        )
 
     def _for_rank(self, endpoint: str) -> str:
         return frames.for_rank(endpoint, self.stream.rank)
+
+
+class _FlawLog(CacheListener):
+    """Logs why the relay's knowledge is partial, unless that is the reason it logged last."""
+
+    def __init__(self, stream: StreamId, log: Callable[[str], None]) -> None:
+        self.muted = False
+        self._stream = stream
+        self._log = log
+        self._last_reason: str | None = None
+
+    def lost_track(self, reason: str) -> None:
+        if not self.muted and reason != self._last_reason:
+            self._log(f"{self._stream}: partial: {reason}")
+        self._last_reason = reason

@@ -1,82 +1,79 @@
-"""Numbers and sends batches as vLLM does, and serves replays and snapshots of them.
+"""Numbers and sends batches as vLLM does, and keeps them for replay."""
 
-Requests are answered on a thread of their own, so no client can hold up the live stream.
-"""
-
-import logging
 import threading
 import time
 import uuid
-from collections import deque
-from collections.abc import Mapping, Sequence
-from itertools import islice
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import zmq
 from msgspec import Raw, msgpack
 
 from .._wire import frames
 from .._wire.sockets import Socket, attach, new_socket, send
-from .snapshot_store import Ledger
+from .replay_buffer import ReplayBuffer
+from .request_server import RequestServer, SnapshotUnavailableError
 
 HEARTBEAT_SECONDS = 1.0
-MAX_BUFFER_BYTES = 256 << 20
-_SNAPSHOT_SPACING_SECONDS = 0.25
-_MAX_WAITING_CLIENTS = 256
-_MAX_UNREAD_SNAPSHOTS = 4
 _MAX_REQUEST_BYTES = 1024
 _REBIND_SECONDS = 2
 
-_logger = logging.getLogger("vllm.kvevents")
+# Captures the cache as of the last batch. It is called under the publisher's lock and must be
+# quick: its result, the encoded events of each batch of a snapshot, is read afterwards.
+CaptureSnapshot = Callable[[], Iterable[Raw]]
+
+
+class StreamOptions(NamedTuple):
+    """What marks a stream's batches, and how many of them can be replayed."""
+
+    rank: int
+    topic: str
+    buffer_steps: int
+    first_seq: int = 0
 
 
 class Publisher:
-    """One stream. `send` and `heartbeat` belong to one thread at a time.
+    """One outgoing stream. Its live socket belongs to one thread at a time.
 
-    With a `ledger`, batches carry a publisher id and every endpoint in `serve` answers both
-    replay and snapshot requests. Change the ledger only under `lock`, with the `send` it is for.
+    Args:
+        live: the PUB or XPUB socket.
+        routers: ROUTER sockets on which to answer requests, from a thread of their own.
+        options: the stream's rank, topic and numbering.
+        capture: makes snapshots. With it, batches carry a publisher id and every router
+            answers snapshot requests too. Change the cache behind it only under `lock`, along
+            with the `send` that announces the change.
     """
 
     def __init__(
         self,
         live: Socket,
-        serve: Sequence[Socket],
-        *,
-        rank: int,
-        topic: str,
-        buffer_steps: int,
-        ledger: Ledger | None,
-        first_seq: int = 0,
+        routers: Sequence[Socket],
+        options: StreamOptions,
+        capture: CaptureSnapshot | None = None,
     ) -> None:
         self.lock = threading.RLock()
-        self.next_seq = first_seq
-        self.ledger = ledger
-        self.live, self._routers = live, list(serve)
-        self._topic = topic.encode()
-        self._id = uuid.uuid4().bytes
-        self._serves_snapshots = ledger is not None
-        self._tail = (rank,) if ledger is None else (rank, self._id)
-        self._buffer: deque[tuple[int, bytes]] = deque()
-        self._buffer_steps = buffer_steps if serve else 0
-        self._buffer_bytes = 0
+        self.live = live
+        self.topic = options.topic.encode()
+        self.serves_snapshots = capture is not None
+        self.id = uuid.uuid4().bytes
+        self.buffer = ReplayBuffer(options.buffer_steps if routers else 0)
+        self.missed_a_replay_from_0 = False  # a client asked for it after it had been dropped
+        self._rank = options.rank
+        self._next_seq = options.first_seq
+        self._capture = capture
         self._sent_at = time.monotonic()
-        self._unread_snapshots: list[zmq.MessageTracker] = []
-        self._stopping = threading.Event()
-        self._server = threading.Thread(target=self._serve, name="kvevents-server", daemon=True)
-        if serve:
-            self._server.start()
+        self._server = RequestServer(self, routers)
 
-    def send(self, ts: float, events: list[Raw]) -> None:
-        payload = msgpack.encode((ts, events, *self._tail))
+    def send(self, ts: float, events: Sequence[object]) -> bytes:
+        """Send the next batch, and return its payload."""
+        payload = self._encode(ts, events)
         with self.lock:
-            seq, self.next_seq = self.next_seq, self.next_seq + 1
-            buffer = self._buffer
-            buffer.append((seq, payload))
-            self._buffer_bytes += len(payload)
-            while len(buffer) > self._buffer_steps or self._buffer_bytes > MAX_BUFFER_BYTES:
-                self._buffer_bytes -= len(buffer.popleft()[1])
-        send(self.live, self._topic, frames.pack_seq(seq), payload)
+            seq = self._next_seq
+            self._next_seq += 1
+            self.buffer.add(seq, payload)
+        send(self.live, self.topic, frames.pack_seq(seq), payload)
         self._sent_at = time.monotonic()
+        return payload
 
     def heartbeat(self) -> float:
         """Send an empty batch if one is due. Returns the seconds until the next may be."""
@@ -84,73 +81,45 @@ class Publisher:
             self.send(time.time(), [])
         return max(0, self._sent_at + HEARTBEAT_SECONDS - time.monotonic())
 
+    def skip(self) -> None:
+        """Leave a hole in the sequence, which tells subscribers that a batch is lost."""
+        with self.lock:
+            self._next_seq += 1
+
+    def renumber(self) -> None:
+        """Go on from batch 0, as a new process would."""
+        with self.lock:
+            self._next_seq = 0
+            self.id = uuid.uuid4().bytes
+            self.buffer.clear()
+
+    def replay(self, start: int) -> list[tuple[int, bytes]]:
+        """The numbers and payloads of the batches from `start` on that are still kept."""
+        with self.lock:
+            if start == 0 and self.buffer.starts_after(0):
+                self.missed_a_replay_from_0 = True
+            return self.buffer.since(start)
+
+    def snapshot(self) -> tuple[int, bytes, list[bytes]]:
+        """The last batch covered, the publisher id, and the payloads of a snapshot."""
+        if self._capture is None:
+            raise SnapshotUnavailableError
+        with self.lock:
+            seq = self._next_seq - 1
+            publisher_id = self.id
+            batches = self._capture()
+        now = time.time()
+        return seq, publisher_id, [self._encode(now, events) for events in batches]
+
     def close(self, linger_ms: int = 0) -> None:
-        self._stopping.set()
-        if self._routers:
-            self._server.join()
-        for socket in self._routers:
-            socket.close()
+        """Close every socket. Live batches get `linger_ms` to leave."""
+        self._server.close()
         self.live.close(linger_ms)
 
-    def _serve(self) -> None:
-        poller = zmq.Poller()
-        for router in self._routers:
-            poller.register(router, zmq.POLLIN)
-        # All who ask while a snapshot is too soon share the next one.
-        waiting: dict[tuple[Socket, bytes], None] = {}
-        next_snapshot_at = 0.0
-        while not self._stopping.is_set():
-            try:
-                for router, _ in poller.poll(50):
-                    client, *request = router.recv_multipart()
-                    if self._serves_snapshots and request == [b"", frames.SNAPSHOT_REQUEST]:
-                        if len(waiting) < _MAX_WAITING_CLIENTS:
-                            waiting[router, client] = None
-                        else:
-                            router.send_multipart([client, b"", *self._no_snapshot()])
-                    elif len(request) == 2:
-                        self._replay(router, client, int.from_bytes(request[1]))
-                if waiting and (started := time.monotonic()) >= next_snapshot_at:
-                    clients, waiting = waiting, {}
-                    reply = self._snapshot()
-                    for router, client in clients:
-                        router.send_multipart([client, b"", *reply], copy=False)
-                    del reply  # or it would count as unread
-                    # Building holds the GIL, which the scheduler shares: take a fifth at most.
-                    took = time.monotonic() - started
-                    next_snapshot_at = started + max(_SNAPSHOT_SPACING_SECONDS, 5 * took)
-            except Exception:
-                _logger.exception("kvevents could not answer a replay or snapshot request.")
-                self._stopping.wait(0.1)
-
-    def _replay(self, router: Socket, client: bytes, start: int) -> None:
-        with self.lock:
-            count = min(len(self._buffer), max(0, self.next_seq - start))
-            newest_first = list(islice(reversed(self._buffer), count))
-        for seq, payload in reversed(newest_first):
-            if seq >= start:
-                # Not copied, so clients that do not read share the buffer's own bytes.
-                parts = (client, b"", self._topic, frames.pack_seq(seq), payload)
-                router.send_multipart(parts, copy=False)
-        send(router, client, b"", b"", frames.END_OF_REPLAY, b"")
-
-    def _snapshot(self) -> list[bytes | zmq.Frame]:
-        self._unread_snapshots = [sent for sent in self._unread_snapshots if not sent.done]
-        with self.lock:
-            if self.ledger is None or len(self._unread_snapshots) >= _MAX_UNREAD_SNAPSHOTS:
-                return self._no_snapshot()
-            seq, ledger = self.next_seq - 1, self.ledger.copy()
-        now = time.time()
-        batches = [
-            zmq.Frame(msgpack.encode((now, events, *self._tail)), track=True, copy=False)
-            for events in ledger.snapshot()
-        ]
-        if batches:
-            self._unread_snapshots.append(zmq.MessageTracker(*batches))
-        return [frames.pack_seq(seq), self._id, *batches]
-
-    def _no_snapshot(self) -> list[bytes | zmq.Frame]:
-        return [frames.pack_seq(frames.SNAPSHOT_UNAVAILABLE), self._id]
+    def _encode(self, ts: float, events: Sequence[object] | Raw) -> bytes:
+        if self.serves_snapshots:
+            return msgpack.encode((ts, events, self._rank, self.id))
+        return msgpack.encode((ts, events, self._rank))
 
 
 def open_socket(
@@ -163,5 +132,6 @@ def open_socket(
 
 
 def open_router(endpoint: str, buffer_steps: int) -> Socket:
+    """A bound socket for replay and snapshot requests."""
     # Room for a whole replay and its end marker, with ZMQ's lag in acknowledging reads.
     return open_socket(zmq.ROUTER, endpoint, bind=True, hwm=2 * (buffer_steps + 1))

@@ -1,62 +1,86 @@
 """Follows one source and keeps a feed for each of its ranks."""
 
 import time
-from collections.abc import Callable, Iterable
-from itertools import groupby
-from typing import cast
+from collections.abc import Callable
 
 from .._errors import UserError
+from .._subscribe.receiver import Receiver
 from .._subscribe.source import Source
-from .._subscribe.subscriber import Subscriber
 from .._text import describe_notice
-from ..schema import _decode_with_raw_tokens
-from ..updates import Batch, Notice, Snapshot, StreamId, Trouble, Update
+from .._wire.decoders import decode_with_raw_tokens
+from ..updates import Batch, StreamId, Trouble, Update
 from .feed import Feed, Outputs
 
 _TICK_SECONDS = 0.05
-
-
-def _stream_of_batch(update: Update) -> StreamId | None:
-    return update.stream if isinstance(update, Batch) else None
+_TIMEOUT_SECONDS = 5.0
 
 
 def relay(
     source: Source, outputs: Outputs, log: Callable[[str], None], stopping: Callable[[], bool]
 ) -> None:
-    feeds: dict[int, Feed] = {}
+    """Republish `source` on `outputs` until `stopping` returns true."""
+    feeds = _Feeds(outputs, log)
+    try:
+        with Receiver([source], decode_with_raw_tokens, _TIMEOUT_SECONDS) as receiver:
+            tick_at = 0.0
+            while not stopping():
+                receiver.turn(_TICK_SECONDS)
+                receiver.check_lag()
+                feeds.take(receiver.inbox.take_all())
+                receiver.check_lag()
+                now = time.monotonic()
+                if now >= tick_at:
+                    tick_at = now + _TICK_SECONDS
+                    feeds.tick(receiver.gone_streams(now))
+    except OSError as error:
+        raise UserError(str(error)) from None
+    finally:
+        feeds.close()
 
-    def feed_for(stream: StreamId) -> Feed:
-        feed = feeds.get(stream.rank)
-        if feed is not None and feed.stream != stream:
+
+class _Feeds:
+    """A feed for each rank, opened when the rank is first heard of."""
+
+    def __init__(self, outputs: Outputs, log: Callable[[str], None]) -> None:
+        self._outputs = outputs
+        self._log = log
+        self._by_rank: dict[int, Feed] = {}
+
+    def take(self, updates: list[Update]) -> None:
+        batches: list[Batch] = []  # consecutive ones of one stream
+        for update in updates:
+            if batches and not (isinstance(update, Batch) and update.stream == batches[0].stream):
+                self._feed_for(batches[0].stream).forward(batches)
+                batches = []
+            if isinstance(update, Batch):
+                batches.append(update)
+                continue
+            self._log(describe_notice(update))
+            if not isinstance(update, Trouble):
+                self._feed_for(update.stream).notify(update)
+        if batches:
+            self._feed_for(batches[0].stream).forward(batches)
+
+    def tick(self, gone: set[StreamId]) -> None:
+        for feed in self._by_rank.values():
+            if feed.stream in gone:
+                feed.withdraw()
+            feed.tick()
+
+    def close(self) -> None:
+        for feed in self._by_rank.values():
+            feed.close()
+
+    def _feed_for(self, stream: StreamId) -> Feed:
+        feed = self._by_rank.get(stream.rank)
+        if feed is not None and feed.stream == stream:
+            return feed
+        if feed is not None:
             if feed.synced:
                 raise UserError(
                     f"{feed.stream} and {stream} are two engines: pick one with --topic"
                 )
-            feeds.pop(stream.rank).close()  # the engine came back with another topic
-        if stream.rank not in feeds:
-            feeds[stream.rank] = Feed(stream, outputs, log)
-        return feeds[stream.rank]
-
-    try:
-        with Subscriber(source) as subscriber:
-            subscriber._shared.decode = _decode_with_raw_tokens
-            tick_at = 0.0
-            while not stopping():
-                updates = subscriber._receive_all(_TICK_SECONDS)
-                for stream, run in groupby(updates, _stream_of_batch):
-                    if stream is not None:
-                        feed_for(stream).forward(cast("list[Batch]", list(run)))
-                        continue
-                    for notice in cast("Iterable[Notice | Snapshot]", run):
-                        log(describe_notice(notice))
-                        if not isinstance(notice, Trouble):
-                            feed_for(notice.stream).notify(notice)
-                if (now := time.monotonic()) >= tick_at:
-                    tick_at = now + _TICK_SECONDS
-                    for feed in feeds.values():
-                        feed.tick()
-    except OSError as error:
-        raise UserError(str(error)) from None
-    finally:
-        for feed in feeds.values():
-            feed.close()
+            feed.withdraw()  # the engine came back with another topic
+            self._by_rank.pop(stream.rank).close()
+        self._by_rank[stream.rank] = Feed(stream, self._outputs, self._log)
+        return self._by_rank[stream.rank]

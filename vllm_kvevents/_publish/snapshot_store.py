@@ -1,184 +1,151 @@
-"""What a snapshot is made from: the exact copies, and the stores that describe them.
+"""What a snapshot is made from: a cache, and the stores that describe its blocks.
 
-Stores are kept as they were encoded for the live stream, so a snapshot mostly copies bytes. It
-replays them in their first order, which puts parents first, and then removes what is gone.
+A snapshot replays the stores in their first order, which puts parents first, and then removes
+what is gone.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import attrgetter
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import Raw
 
-from .._cache.copies import Copies, Hash, Tier, Tiers, tier_of
+from .._cache.copies import Copies, Tier
+from .._cache.health import Health, health_report
+from .._cache.stream_cache import StreamCache
+from ..schema import BlockHash, BlockStored
+from .pruning import Selection, select_runs
+from .runs import Placeholders, Run
+from .stock_events import encode
+from .stores import PER_BLOCK_FIELDS, in_batches, removals, token_list
 
-CHUNK_BYTES = 4 << 20
-_CHUNK_EVENTS = 1000
-_HASHES_PER_REMOVAL = 50_000
-# A clean-up is due when the stores have grown by this factor, plus the slack.
-_GROWTH = 3
+# A clean-up is due when the kept blocks have grown by this factor, plus the slack.
+_GROWTH = 2
 _SLACK_BLOCKS = 4096
+_MAX_RUN_BLOCKS = 1024
+_MAX_OPEN_RUNS = 1 << 14
+
+_BLOCK_FIELDS = {"parent_block_hash", "token_ids", *PER_BLOCK_FIELDS}
+_shared_fields = attrgetter(*(f for f in BlockStored.__struct_fields__ if f not in _BLOCK_FIELDS))
 
 
-class _Run(Struct, gc=False):
-    tier: Tier
-    hashes: list[Hash]
-    parent: Hash | None
-    encoded: Raw
+@dataclass(frozen=True)
+class CacheState:
+    """A cache at one moment, with the stores of its blocks."""
+
+    runs: list[Run]
+    resident: dict[Tier, Copies]
+    tokenless: set[Tier]
+    forgetful: set[Tier]
+    health: Health
+
+    def select(self) -> Selection:
+        """The stores that are needed."""
+        return select_runs(
+            self.runs, self.resident, tokenless=self.tokenless, without_ancestors=self.forgetful
+        )
+
+    def events(self) -> Iterator[Raw]:
+        """Encoded events that take a counting consumer from empty to this state."""
+        runs, stored = self.select()
+        for run in runs:
+            yield from run.stores()
+        for tier, copies in stored.items():
+            yield from removals(tier, copies.beyond(self.resident.get(tier, Copies())))
+
+    def snapshot(self) -> Iterator[Raw]:
+        """The `events` as encoded arrays, one for each batch. They say so if not exact."""
+        if self.health is not Health.EXACT:
+            yield encode([health_report(self.health)])
+        for events in in_batches(self.events()):
+            yield encode(events)
 
 
-class Ledger:
-    """Follows events of any class with vLLM's fields. Not thread-safe: snapshot a `copy`.
+class SnapshotStore:
+    """Keeps the stores of a cache's blocks. Not thread-safe.
 
-    With `one_copy`, snapshots show each resident hash once, however many copies it has.
+    Args:
+        cache: says which blocks are resident.
+        one_copy: show each resident hash once, however many copies it has.
     """
 
-    def __init__(self, *, one_copy: bool = False) -> None:
+    def __init__(self, cache: StreamCache, *, one_copy: bool = False) -> None:
+        self._cache = cache
         self._one_copy = one_copy
         self.clear()
 
     def clear(self) -> None:
-        self.tiers = Tiers()
-        self._runs: list[_Run] = []
+        """Drop every store, because the cache has started over."""
+        self._runs: list[Run] = []
+        # The runs that can grow, by the parent and the shared fields of the store that fits.
+        self._open_runs: dict[tuple[BlockHash | None, object], Run] = {}
         self._tokenless: set[Tier] = set()
         self._num_blocks = 0
         self._prune_at = _SLACK_BLOCKS
 
-    def record(self, events: Sequence[Any], encoded: Sequence[Raw]) -> None:
-        for event, raw in zip(events, encoded, strict=True):
-            kind = event.__struct_config__.tag
-            if kind == "BlockStored":
-                if event.block_hashes and getattr(event, "origin", None) != "REUSED":
-                    self.tiers[tier_of(event)].add(event.block_hashes)
-                    self.describe(event, raw)
-            elif kind == "BlockRemoved":
-                self.tiers[tier_of(event)].remove(event.block_hashes)
-            elif kind == "AllBlocksCleared":
-                self.tiers.clear_gpu()
-
-    def describe(self, event: Any, encoded: Raw) -> None:
-        """Keep a store whose copies are already in `tiers`."""
-        tier, hashes = tier_of(event), event.block_hashes
-        self._runs.append(_Run(tier, hashes, event.parent_block_hash, encoded))
+    def retain_store(self, tier: Tier, event: BlockStored, encoded: Raw) -> None:
+        """Keep a store that the cache has applied. `encoded` is how a snapshot should send it."""
+        hashes = event.block_hashes
         if not event.block_size:
             self._tokenless.add(tier)
+        if len(hashes) == 1 and _is_well_formed_block(event):
+            self._retain_block(tier, event, encoded)
+        elif hashes:
+            self._runs.append(Run(tier, hashes, event.parent_block_hash, encoded))
         self._num_blocks += len(hashes)
+
+    def clean_up_if_due(self) -> None:
+        """Drop the stores that no snapshot needs, if they may have become many."""
         if self._num_blocks > self._prune_at:
-            self._prune()
+            self._runs = self.state().select().runs
+            self._num_blocks = sum(len(run.hashes) for run in self._runs)
+            self._prune_at = _GROWTH * self._num_blocks + _SLACK_BLOCKS
 
-    def copy(self) -> "Ledger":
-        other = Ledger(one_copy=self._one_copy)
-        other.tiers.update((tier, copies.copy()) for tier, copies in self.tiers.items())
-        other._runs, other._tokenless = self._runs.copy(), self._tokenless.copy()
-        return other
+    def state(self, *, detached: bool = False) -> CacheState:
+        """The present state. Unless it is `detached`, use it before the cache changes."""
+        self._open_runs.clear()  # so no run changes any more
+        resident: dict[Tier, Copies] = {}
+        for tier, copies in self._cache.tiers.items():
+            shown = copies.one_of_each() if self._one_copy else copies
+            resident[tier] = shown.copy() if detached else shown
+        self._tokenless &= resident.keys()
+        forgetful = {tier for tier, copies in self._cache.tiers.items() if copies.has_forgotten}
+        return CacheState(
+            self._runs.copy(), resident, self._tokenless.copy(), forgetful, self._cache.health
+        )
 
-    def snapshot(self) -> Iterator[list[Raw]]:
-        """Chunks of encoded events that take a counting consumer from empty to this state."""
-        stored = self._prune()
-        events = [run.encoded for run in self._runs]
-        for tier, copies in stored.items():
-            events += removals(tier, _surplus(copies, self._shown(tier)))
-        return chunks(events)
-
-    def _shown(self, tier: Tier) -> Copies:
-        shown = Copies()
-        shown.hashes = self.tiers[tier].hashes
-        shown.extra = {} if self._one_copy else self.tiers[tier].extra
-        return shown
-
-    def _prune(self) -> Tiers:
-        """Drop the stores, and the ends of stores, that no snapshot needs. Counts what is left."""
-        # vLLM evicts a chain from its end, so a store whose first block is gone is nearly always
-        # gone whole. Looking at every block is the largest cost here, and so the second resort.
-        runs, stored = self._select(thorough=False) or self._select(thorough=True) or ([], Tiers())
-        self._runs, self._num_blocks = runs, sum(len(run.hashes) for run in runs)
-        self._prune_at = _GROWTH * self._num_blocks + _SLACK_BLOCKS
-        return stored
-
-    def _select(self, *, thorough: bool) -> tuple[list[_Run], Tiers] | None:
-        """The stores to keep and their copies. None if a quick look has missed something."""
-        tiers = self.tiers
-        # Routers learn the tokens of an offloaded block from its store in another tier.
-        ancestors: set[Hash] = set().union(*(tiers[tier].hashes for tier in self._tokenless))
-        thorough |= bool(ancestors)
-        candidates = []
-        for run in reversed(self._runs):
-            resident, hashes = tiers[run.tier].hashes, run.hashes
-            if (
-                hashes[0] in resident
-                or hashes[-1] in resident
-                or (thorough and not (resident.isdisjoint(hashes) and ancestors.isdisjoint(hashes)))
-            ):
-                candidates.append(run)
-                if run.parent is not None:
-                    ancestors.add(run.parent)
-
-        kept, stored = [], Tiers()
-        shown = {tier: self._shown(tier) for tier in tiers}
-        for run in reversed(candidates):
-            have, want, hashes = stored[run.tier], shown[run.tier], run.hashes
-            length = len(hashes)
-            while length and have.count(last := hashes[length - 1]) >= (
-                want.count(last) or last in ancestors
-            ):
-                length -= 1
-            if length:
-                orphan = run.parent is not None and run.parent not in have.hashes
-                if orphan and not thorough:
-                    return None
-                kept.append(run if length == len(hashes) else _shorten(run, length))
-                have.add(kept[-1].hashes)
-        if thorough or all(stored[tier].covers(copies) for tier, copies in shown.items()):
-            return kept, stored
-        return None
+    def _retain_block(self, tier: Tier, event: BlockStored, encoded: Raw) -> None:
+        shared = (
+            _shared_fields(event),
+            event.extra_keys is None,
+            event.lookahead_token_ids is None,
+        )
+        parent = event.parent_block_hash
+        run = self._open_runs.pop((parent, shared), None)
+        if run is not None:
+            run.append(event)
+        else:
+            kind = Run if event.block_size else Placeholders
+            run = kind(tier, event.block_hashes.copy(), parent, encoded)
+            self._runs.append(run)
+        if len(self._open_runs) >= _MAX_OPEN_RUNS:  # most are of requests that have ended
+            self._open_runs.clear()
+        if len(run.hashes) < _MAX_RUN_BLOCKS:
+            next_parent = event.block_hashes[0] if event.block_size else None
+            self._open_runs[next_parent, shared] = run
 
 
-def slice_store(fields: dict[str, Any], start: int, end: int) -> dict[str, Any] | None:
-    """Blocks `start` to `end` of a store, or None if its tokens do not line up with its hashes."""
-    hashes, size, tokens = fields["block_hashes"], fields["block_size"], fields["token_ids"]
-    if not isinstance(tokens, list) or len(tokens) != len(hashes) * size:
-        return None
-    part = {**fields, "token_ids": tokens[start * size : end * size]}
-    for name in ("block_hashes", "extra_keys", "lookahead_token_ids"):
-        if fields.get(name) is not None:
-            part[name] = fields[name][start:end]
-    if start and size:  # a store without tokens is a set of blocks, not a chain
-        part["parent_block_hash"] = hashes[start - 1]
-    return part
-
-
-def removals(tier: Tier, hashes: list[Hash]) -> list[Raw]:
-    medium, group = tier
-    parts = (
-        hashes[i : i + _HASHES_PER_REMOVAL] for i in range(0, len(hashes), _HASHES_PER_REMOVAL)
+def _is_well_formed_block(event: BlockStored) -> bool:
+    """Whether a one-block store can be joined to its like, and cut off again."""
+    tokens = token_list(event.token_ids)
+    if tokens is None or len(tokens) != event.block_size:
+        return False
+    if not event.block_size:
+        return (
+            event.parent_block_hash is None
+            and event.extra_keys is None
+            and event.lookahead_token_ids is None
+        )
+    return (event.extra_keys is None or len(event.extra_keys) == 1) and (
+        event.lookahead_token_ids is None or len(event.lookahead_token_ids) == 1
     )
-    head = {"type": "BlockRemoved"}
-    return [
-        Raw(msgpack.encode({**head, "block_hashes": part, "medium": medium, "group_idx": group}))
-        for part in parts
-    ]
-
-
-def chunks(events: list[Raw], max_bytes: int = CHUNK_BYTES) -> Iterator[list[Raw]]:
-    """Split events into batches that routers' limits let through."""
-    start = size = 0
-    for index, event_size in enumerate(map(len, events)):
-        if size and (size + event_size > max_bytes or index - start == _CHUNK_EVENTS):
-            yield events[start:index]
-            start, size = index, 0
-        size += event_size
-    if size:
-        yield events[start:]
-
-
-def _shorten(run: _Run, length: int) -> _Run:
-    fields = slice_store(msgpack.decode(run.encoded), 0, length)
-    if fields is None:
-        return run
-    return _Run(run.tier, run.hashes[:length], run.parent, Raw(msgpack.encode(fields)))
-
-
-def _surplus(stored: Copies, resident: Copies) -> list[Hash]:
-    surplus = list(stored.hashes - resident.hashes)
-    for block_hash, more in stored.extra.items():
-        surplus += [block_hash] * (more - resident.extra.get(block_hash, 0))
-    return surplus

@@ -1,3 +1,5 @@
+"""Reads a recording as updates."""
+
 import os
 import zlib
 from collections.abc import Callable, Iterator
@@ -29,20 +31,24 @@ _decode_record = msgpack.Decoder(Record).decode
 
 
 def is_recording(path: Path) -> bool:
+    """Whether the file starts as a recording does."""
     with open_input(path) as file:
         return file.read(len(MAGIC)) == MAGIC
 
 
 class _SnapshotParts:
-    """They are all held at once, so they are bounded together, and shed their prompts."""
+    """They are all held at once, so they are bounded together."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep_tokens: bool) -> None:
         self.batches: list[KVEventBatch] = []
-        self._bytes = self._items = 0
+        self._keep_tokens = keep_tokens
+        self._bytes = 0
+        self._items = 0
 
     def add(self, payload: bytes) -> None:
         batch = decode(payload)
-        batch.events = list(map(without_prompt, batch.events))
+        if not self._keep_tokens:
+            batch.events = list(map(without_prompt, batch.events))
         self.batches.append(batch)
         self._bytes += len(payload)
         self._items += num_items(batch)
@@ -57,14 +63,26 @@ class _SnapshotParts:
 class Recording:
     """Each iteration reads the file from its start, up to its first record that is not whole.
 
-    Afterwards `flaws` says why it stopped early, if it did. `progress` gets the fraction read.
+    Afterwards `flaws` says why it stopped early, if it did.
+
+    Args:
+        path: the file.
+        progress: is given the fraction read.
+        snapshot_tokens: keep the tokens of snapshots, which can take gigabytes once decoded.
     """
 
-    def __init__(self, path: Path, progress: Callable[[float], None] = lambda done: None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        progress: Callable[[float], None] = lambda done: None,
+        *,
+        snapshot_tokens: bool = False,
+    ) -> None:
         self.path = path
         self.has_tokens = False
         self.flaws: list[str] = []
         self._progress = progress
+        self._snapshot_tokens = snapshot_tokens
         self._offset = 0
         with open_input(path) as file:
             self._check_header(file)
@@ -95,7 +113,7 @@ class Recording:
             )
 
     def _updates(self, file: BinaryIO) -> Iterator[Update]:
-        parts = _SnapshotParts()
+        parts = _SnapshotParts(self._snapshot_tokens)
         for record in self._records(file):
             stream = StreamId(record.source, record.rank, record.topic)
             match record.type:
@@ -105,7 +123,7 @@ class Recording:
                     parts.add(record.payload)
                 case "snapshot":
                     yield Snapshot(stream, record.seq, parts.batches)
-                    parts = _SnapshotParts()
+                    parts = _SnapshotParts(self._snapshot_tokens)
                 case "gap":
                     yield Gap(stream, record.missed, record.reason)
                 case "restarted":

@@ -39,6 +39,7 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def without_prompt(event: Event) -> Event:
+    """The event without its `PROMPT_FIELDS`."""
     if not isinstance(event, BlockStored):
         return event
     return msgspec.structs.replace(event, **PROMPT_FIELDS)

@@ -1,3 +1,5 @@
+"""Writes updates to a new recording."""
+
 import os
 import time
 import zlib
@@ -34,7 +36,8 @@ class RecordingWriter:
     def __init__(self, path: Path, *, tokens: bool = False) -> None:
         self.updates = 0
         self.size = 0
-        self._path, self._tokens = path, tokens
+        self._path = path
+        self._tokens = tokens
         self._deflate = zlib.compressobj(3, wbits=RAW_DEFLATE)
         try:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
@@ -66,6 +69,7 @@ class RecordingWriter:
             os.close(self._descriptor)
 
     def write(self, update: Update) -> None:
+        """Append the update. One that is too large to be read back is recorded as a gap."""
         if isinstance(update, Trouble):
             self._record("trouble", source=update.source, reason=update.reason[:_MAX_REASON])
         elif isinstance(update, Batch):

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from .._analysis.accounting.accountant import Accountant
 from .._analysis.accounting.bounded import clip
 from .._analysis.accounting.summary import StreamSummary, summarize
-from .._cache.mirror import Health
+from .._cache.health import Health
 from .._errors import UserError
 from .._text import printable
 from ..updates import Update

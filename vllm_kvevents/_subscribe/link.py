@@ -10,12 +10,15 @@ from dataclasses import dataclass
 
 import zmq
 
+from .._decoding.decoder import UNREADABLE
 from .._wire import frames
+from .._wire.decoders import Decode
 from .._wire.sockets import Context, Socket, attach, new_socket, receive
 from ..schema import MAX_PAYLOAD_BYTES, DecodeError, KVEventBatch
 from ..updates import StreamId, Trouble, Update
+from .messages import Message, Request
 from .source import Source
-from .tracker import Message, Request, Tracker
+from .tracker import Tracker
 
 MAX_STREAMS = 1024
 _MAX_TOPIC_BYTES = 1024
@@ -39,17 +42,31 @@ class Shared:
 
     context: Context
     emit: Callable[[Update], None]
-    decode: Callable[[bytes], KVEventBatch]
+    decode: Decode
     timeout: float
     discarded: Counter[str]
 
 
 class Link:
+    """One live endpoint, with its replay and snapshot endpoints if it has them.
+
+    Args:
+        name: the source as the user gave it, for updates to name.
+        source: the endpoints.
+        shared: what the subscriber's links have in common.
+        now: the time, from a monotonic clock.
+        stream: the stream on the endpoint, if discovery has told.
+    """
+
     def __init__(
         self, name: str, source: Source, shared: Shared, now: float, stream: StreamId | None = None
     ) -> None:
         self.connected = False
-        self._name, self._shared = name, shared
+        # When nothing was left to read: as of the last turn, and as of the turn before it.
+        self.drained_at = now
+        self.drained_before_turn_at = now
+        self._name = name
+        self._shared = shared
         self._reported: set[str] = set()
         self._asking: Socket | None = None
         self._request: Request | None = None
@@ -67,11 +84,21 @@ class Link:
         """In the order in which a poll has to look at them."""
         return [self._live, self._monitor, *([self._asking] if self._asking else [])]
 
+    def streams(self) -> list[StreamId]:
+        """The streams that are known to be on this link."""
+        return [tracker.stream for tracker in self._trackers.values() if tracker.stream]
+
+    def gone_streams(self, now: float) -> list[StreamId]:
+        """Those of the streams whose engines are gone, and not merely idle."""
+        trackers = self._trackers.values()
+        return [each.stream for each in trackers if each.stream and each.engine_is_gone(now)]
+
     def move(self, source: Source, now: float) -> None:
         """Go on with the same stream at other endpoints."""
         self.close()
         self._open(source)
-        self._opened_at, self.connected = now, False
+        self._opened_at = now
+        self.connected = False
         self._reported.clear()
         for tracker in self._trackers.values():
             tracker.has_replay = source.replay is not None
@@ -80,6 +107,7 @@ class Link:
             tracker.disconnected(now)
 
     def close(self) -> None:
+        """Close the sockets."""
         self._close_asking()
         if not self._live.closed:
             self._live.disable_monitor()
@@ -88,9 +116,12 @@ class Link:
 
     def pump(self, ready: Container[Socket], now: float) -> None:
         """Take one turn's worth of what has arrived, and send what the tracker asks for."""
-        if self._asking in ready:
-            self._read_replies(now)
+        replies = _receive(self._asking) if self._asking and self._asking in ready else []
+        self._on_replies(replies, now)
         arrived = _receive(self._live) if self._live in ready else []
+        self.drained_before_turn_at = self.drained_at
+        if not _fills_a_turn(arrived):
+            self.drained_at = now
         # Read after the messages and acted on before them: if any of them came over a new
         # connection, the end of the old one is known by now. For the first, the poll has told.
         if len(arrived) > 1 or self._monitor in ready:
@@ -140,10 +171,11 @@ class Link:
             live.close()
             raise OSError(f"cannot open a socket: {error}") from None
         try:
-            self._live, self._monitor = attach(live, source.address, bind=source.bind), monitor
+            self._live = attach(live, source.address, bind=source.bind)
         except OSError:
             monitor.close()
             raise
+        self._monitor = monitor
         self.source = source
         self.connected = source.address.startswith("inproc://")  # which has no such events
 
@@ -163,7 +195,7 @@ class Link:
         address = self.source.address
         self._opened_at = now
         if self.source.bind:
-            if not any(tracker.stream for tracker in self._trackers.values()):
+            if not self.streams():
                 self._report(
                     "connection",
                     f"no engine has connected to {address}. Are KV cache events on? "
@@ -186,12 +218,14 @@ class Link:
             return self._discard("stray", "a message is not (topic, sequence number, payload)")
         topic = parts[0].decode(errors="backslashreplace")
         message = self._decode(seq, parts[2], topic, now, replayed=False)
-        if message is not None and (tracker := self._tracker_for(message, now)) is not None:
+        tracker = None if message is None else self._tracker_for(message, now)
+        if message is not None and tracker is not None:
             tracker.live(message, now)
 
     def _tracker_for(self, message: Message, now: float) -> Tracker | None:
         rank = message.batch.data_parallel_rank
-        if (only := self._only) is not None:
+        only = self._only
+        if only is not None:
             if only.stream is None or rank in (None, only.stream.rank):
                 return only
             self._discard("stray", f"batches of rank {rank} arrive among those of {only.stream}")
@@ -208,18 +242,26 @@ class Link:
         self, seq: int, payload: bytes, topic: str, now: float, *, replayed: bool
     ) -> Message | None:
         """The message, or None if it has another topic or cannot be decoded."""
-        if not topic.startswith(wanted := self.source.topic):
+        wanted = self.source.topic
+        if not topic.startswith(wanted):
             self._discard("other topic", f"wrong topic? {topic!r} is not {wanted!r}")
             return None
         checksum = zlib.crc32(payload)
         try:
-            return Message(seq, self._shared.decode(payload), checksum, len(payload), topic)
+            return Message(seq, self._decode_batch(payload), checksum, len(payload), topic)
         except DecodeError as error:
             self._discard("undecodable", f"a batch cannot be decoded: {error}")
             for (_, its_topic), tracker in self._trackers.items():
                 if tracker is self._only or its_topic == topic:
                     tracker.unreadable(seq, checksum, str(error), now, replayed=replayed)
             return None
+
+    def _decode_batch(self, payload: bytes) -> KVEventBatch:
+        batch = self._shared.decode(payload)
+        for name in batch.unknown_events:
+            if name.startswith(UNREADABLE):
+                self._discard("unreadable event", f"an event is {name}")
+        return batch
 
     # The replay and snapshot sockets
 
@@ -242,13 +284,15 @@ class Link:
     def _close_asking(self) -> None:
         if self._asking is not None:
             self._asking.close()
-        self._asking = self._request = self._reusable_endpoint = None
+        self._asking = None
+        self._request = None
+        self._reusable_endpoint = None
 
-    def _read_replies(self, now: float) -> None:
-        tracker, request = self._only, self._request
-        assert tracker is not None and self._asking is not None
-        for _delimiter, *parts in _receive(self._asking):
-            if request is None or tracker.request is not request:
+    def _on_replies(self, replies: list[list[bytes]], now: float) -> None:
+        tracker = self._only
+        request = self._request
+        for _delimiter, *parts in replies:
+            if tracker is None or request is None or tracker.request is not request:
                 return
             if request.start is None:
                 self._on_snapshot(tracker, parts, now)
@@ -273,7 +317,7 @@ class Link:
         if seq is None or seq < -1 or len(parts[1]) != frames.PUBLISHER_ID_BYTES:
             return tracker.snapshot_refused(now)
         try:
-            batches = [self._shared.decode(payload) for payload in parts[2:]]
+            batches = [self._decode_batch(payload) for payload in parts[2:]]
         except DecodeError as error:
             self._discard("undecodable", f"a snapshot cannot be decoded: {error}")
             return tracker.snapshot_refused(now)
@@ -291,3 +335,10 @@ class Link:
 
 def _receive(socket: Socket) -> list[list[bytes]]:
     return receive(socket, _TURN_MESSAGES, _TURN_BYTES)
+
+
+def _fills_a_turn(messages: list[list[bytes]]) -> bool:
+    """Whether `_receive` stopped at a limit, so that more may be waiting."""
+    if len(messages) >= _TURN_MESSAGES:
+        return True
+    return sum([len(parts[-1]) for parts in messages]) >= _TURN_BYTES

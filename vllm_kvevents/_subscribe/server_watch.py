@@ -4,8 +4,9 @@ import threading
 from concurrent.futures import Future
 
 from ..updates import Gap, Restarted, Stale, StreamId, Trouble
+from .discovery import DiscoveryError, discover
 from .link import Link, Shared
-from .source import DiscoveryError, Source, discover
+from .source import Source
 
 # In timeouts. A connected server is still asked now and then, since ranks can be added.
 _WHILE_BROKEN = 0.2
@@ -13,15 +14,19 @@ _WHILE_CONNECTED = 6
 
 
 class ServerWatch:
+    """Asks a server for its ranks now and then, and opens, moves and closes `links` to match."""
+
     def __init__(self, server: Source, shared: Shared) -> None:
         self.links: dict[StreamId, Link] = {}
-        self._server, self._shared = server, shared
+        self._server = server
+        self._shared = shared
         self._dropped: set[StreamId] = set()
         self._lookup: Future[dict[int, Source]] | None = None
         self._looked_at = float("-inf")
         self._last_trouble: str | None = None
 
     def pump(self, now: float) -> None:
+        """Start a look-up if one is due, or act on one that has ended."""
         if self._lookup is None:
             whole = self.links and all(link.connected for link in self.links.values())
             wait = _WHILE_CONNECTED if whole and not self._last_trouble else _WHILE_BROKEN
@@ -30,7 +35,9 @@ class ServerWatch:
                 # Not an executor, whose threads would hold up the interpreter's exit.
                 threading.Thread(target=self._look, args=(self._lookup,), daemon=True).start()
         elif self._lookup.done():
-            lookup, self._lookup, self._looked_at = self._lookup, None, now
+            lookup = self._lookup
+            self._lookup = None
+            self._looked_at = now
             try:
                 self._follow(lookup.result(), now)
                 self._last_trouble = None
@@ -51,7 +58,8 @@ class ServerWatch:
         for stream in self.links.keys() - wanted.keys():
             self._drop(stream, "the server no longer has this rank")
         for stream, source in wanted.items():
-            if (link := self.links.get(stream)) is None:
+            link = self.links.get(stream)
+            if link is None:
                 self.links[stream] = Link(name, source, self._shared, now, stream)
                 if stream in self._dropped:  # it is followed from its start again
                     self._dropped.remove(stream)

@@ -2,48 +2,42 @@
 
 A live message is trusted only if it is the very next one. Anything else is held back while the
 engine's replay or snapshot socket, which always speaks for the running process, settles it.
-
-A stock engine has no publisher id, and its sequence starts at 0 with each process. So a replay
-always starts one batch early: if that batch is not the one that was delivered, the engine is a
-new one.
 """
 
-from collections import OrderedDict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from enum import Enum, auto
 
 from ..schema import KVEventBatch
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Update
+from .identity import ProcessIdentity
+from .messages import HeldMessages, Message, Request
 
-MAX_HELD_MESSAGES = 10_000
-MAX_HELD_BYTES = 64 << 20
-_MAX_CHECKSUMS = 1 << 14
-# No engine restarts faster than this, so batches that are closer together share a process.
-_PAUSE_SECONDS = 0.1
 _PROBES_PER_TIMEOUT = 5
 _SNAPSHOT_TIMEOUTS = 6  # a snapshot is one large message, with no sign of progress
+_GONE_TIMEOUTS = 2
 
 
-class Message(NamedTuple):
-    seq: int
-    batch: KVEventBatch
-    checksum: int
-    size: int
-    topic: str = ""
+class _Replay(Enum):
+    """What the replay endpoint has shown of itself."""
 
+    UNTRIED = auto()
+    WORKS = auto()
+    NEVER_WORKED = auto()  # it does not answer, or the engine keeps no batches
+    STOPPED_WORKING = auto()
 
-@dataclass(eq=False)
-class Request:
-    """A replay from `start`, or a snapshot if that is None. The caller sends it."""
+    @property
+    def has_worked(self) -> bool:
+        return self in (_Replay.WORKS, _Replay.STOPPED_WORKING)
 
-    start: int | None
-    blocking: bool  # live messages wait for its answer
-    sent_at: float
-    deadline: float
-    answered: bool = False
-    same_process: bool = False
-    advanced: bool = False
+    @property
+    def is_down(self) -> bool:
+        return self in (_Replay.NEVER_WORKED, _Replay.STOPPED_WORKING)
+
+    def given_up(self) -> "_Replay":
+        return _Replay.STOPPED_WORKING if self.has_worked else _Replay.NEVER_WORKED
+
+    def given_another_chance(self) -> "_Replay":
+        return _Replay.WORKS if self.has_worked else _Replay.UNTRIED
 
 
 class Tracker:
@@ -51,6 +45,15 @@ class Tracker:
 
     `request` is the one request that should be under way. When it changes, the caller drops
     whatever is still to come of the last one.
+
+    Args:
+        source: the name of the stream's source.
+        emit: is given each update, in order.
+        now: the time.
+        timeout: seconds until a silent stream is stale, or a replay has failed.
+        has_replay: whether there is an endpoint to ask for replays.
+        has_snapshot: whether there is one to ask for snapshots.
+        stream: the stream's id. If it is not given, the first batch names it.
     """
 
     def __init__(
@@ -64,265 +67,242 @@ class Tracker:
         has_snapshot: bool,
         stream: StreamId | None = None,
     ) -> None:
-        self.stream = stream  # if not given, the first batch names it
+        self.stream = stream
         self.request: Request | None = None
-        self.has_replay, self.has_snapshot = has_replay, has_snapshot
-        self._source, self._emit, self._timeout = source, emit, timeout
-        self._next = 0
-        self._last_ts: float | None = None
-        self._publisher_id: bytes | None = None
-        self._checksums: OrderedDict[int, int] = OrderedDict()
-        # The batches from the first to the last of these pauses may hide a restart.
-        self._unverified: tuple[int, int] | None = None
-        self._held: deque[tuple[float, Message]] = deque()
-        self._held_bytes = 0
-        self._synced = False
-        self._lost = False
-        self._reconnecting = False
-        self._replay_works = False
-        self._replay_down = False
+        self.has_replay = has_replay
+        self.has_snapshot = has_snapshot
+        self._source = source
+        self._emit = emit
+        self._timeout = timeout
+        self._next_seq = 0
+        self._process = ProcessIdentity()
+        self._held = HeldMessages()
+        self._replay = _Replay.UNTRIED
+        self._synced = False  # whether the last of its `Synced` and `Stale` was `Synced`
+        self._has_gap = False  # one was reported, and no snapshot or restart has closed it
         self._heard_at = now
-        self._probe_at = self._snapshot_at = now
+        self._disconnected_at = float("-inf")
+        self._next_probe_at = now
+        self._next_snapshot_at = now
 
     def live(self, message: Message, now: float) -> None:
+        """Take a message from the live socket."""
         self._heard_at = now
         self._take(message, now, now)
 
     def unreadable(
         self, seq: int, checksum: int, cause: str, now: float, *, replayed: bool
     ) -> None:
-        """A well-framed message whose payload cannot be decoded."""
-        if replayed and (request := self._note_reply(now)) and seq >= self._next:
-            self._lose(seq + 1 - self._next, f"batch {seq} cannot be decoded: {cause}")
-            self._next, self._checksums[seq] = seq + 1, checksum
-            request.same_process = True
-        elif not replayed and seq >= self._next and not self._blocked:
+        """Take a well-framed message whose payload cannot be decoded."""
+        reason = f"batch {seq} cannot be decoded: {cause}"
+        if replayed:
+            request = self._note_reply(now)
+            if request is not None and seq >= self._next_seq:
+                self._report_gap(seq + 1 - self._next_seq, reason)
+                self._next_seq = seq + 1
+                self._process.note_checksum(seq, checksum)
+                request.same_process = True
+        elif seq >= self._next_seq and not self._blocked:
             if self._can_replay:
                 self._ask_replay(now, "a batch could not be decoded")
             else:
-                self._lose(None, f"batch {seq} cannot be decoded: {cause}")
+                self._report_gap(None, reason)
 
     def disconnected(self, now: float) -> None:
         """The live connection broke. Call this before any message of the next connection."""
-        self._reconnecting = self._next > 0
-        self._replay_down, self._snapshot_at = False, now
+        self._disconnected_at = now
+        self._process.connection_broke = self._next_seq > 0
+        self._replay = self._replay.given_another_chance()
+        self._next_snapshot_at = now
         self._mark_stale("the connection broke")
         # A request that was under way has probably gone with it.
-        if self.has_replay and (self._publisher_id is None or self._blocked):
+        if self.has_replay and (self._process.publisher_id is None or self._blocked):
             self._ask_replay(now, "the connection broke")
         elif self._blocked:
             self._ask_snapshot(now)
 
     def replayed(self, message: Message, now: float) -> None:
-        if not (request := self._note_reply(now)):
-            return
-        self._name_stream(message)
-        known = self._checksums.get(message.seq)
-        if self._check_publisher(message.batch.publisher_id) or known not in (
-            None,
-            message.checksum,
-        ):
-            self._restart()
-            return self._ask_replay(now, "the engine restarted")
-        if message.seq < self._next:
-            if known is not None:
-                request.same_process = True
-                self._verified(message.seq)
-            return
-        certain = request.same_process or not self._may_be_another_process(message)
-        if message.seq > self._next or not certain:
-            if request.advanced:  # an engine drops replies that it cannot send fast enough
-                return self._ask_replay(now, "batches are missing")
-            if self._can_snapshot(now):
-                return self._ask_snapshot(now)
-            self._lose(message.seq - self._next or None, "the engine's replay buffer lacks them")
-        request.same_process = request.advanced = True
-        self._deliver(message)
-        self._verified(message.seq)
-
-    def replay_ended(self, now: float) -> None:
-        request, self.request = self.request, None
+        """Take a reply to the replay request."""
+        request = self._note_reply(now)
         if request is None:
             return
-        self._probe_at = now + self._timeout / _PROBES_PER_TIMEOUT
-        older = bool(self._held) and self._held[0][0] <= request.sent_at
-        if not request.answered and (self._next or older):
-            if not (self._replay_works or self._reconnecting):  # it may keep no batches at all
-                self._replay_down = True
-                return self._release(now)
-            if self._next:
-                self._publisher_id = None
+        self._name_stream(message)
+        known_checksum = self._process.checksum_of(message.seq)
+        contradicts = known_checksum is not None and known_checksum != message.checksum
+        if self._process.adopt(message.batch.publisher_id) or contradicts:
+            self._restart()
+            self._ask_replay(now, "the engine restarted")
+        elif message.seq >= self._next_seq:
+            self._take_missed(message, request, now)
+        elif known_checksum is not None:
+            request.same_process = True
+            self._process.note_verified(message.seq)
+
+    def replay_ended(self, now: float) -> None:
+        """Take the end marker of a replay."""
+        request = self.request
+        if request is None:
+            return
+        self.request = None
+        self._next_probe_at = now + self._timeout / _PROBES_PER_TIMEOUT
+        waiting_since = self._held.waiting_since
+        held_before_asking = waiting_since is not None and waiting_since <= request.sent_at
+        if not request.answered and (self._next_seq or held_before_asking):
+            # It lacks a batch that was sent: it keeps none, or it is a new process's.
+            if not (self._replay.has_worked or self._process.connection_broke):
+                self._replay = self._replay.given_up()
+                self._release_held(now)
+                return
+            if self._next_seq:
+                self._process.publisher_id = None
                 self._restart()
-                return self._ask_replay(now, "the engine restarted")
+                self._ask_replay(now, "the engine restarted")
+                return
         self._heard_at = now
-        self._replay_down = self._reconnecting = False
+        self._replay = self._replay.given_another_chance()
+        self._process.connection_broke = False
         self._caught_up(request, now)
 
     def snapshot(
         self, seq: int, publisher_id: bytes, batches: list[KVEventBatch], now: float
     ) -> None:
+        """Take the answer to the snapshot request: the cache as of batch `seq`."""
         request = self.request
         if request is None or self.stream is None:
             return
-        if self._check_publisher(publisher_id):
+        if self._process.adopt(publisher_id):
             self._restart()
-        if seq + 1 < self._next:
-            return self.snapshot_refused(now)
+        if seq + 1 < self._next_seq:
+            self.snapshot_refused(now)
+            return
         self.request = None
-        self._forget_history()
-        self._next, self._lost, self._heard_at = seq + 1, False, now
+        self._process.forget_batches()
+        self._next_seq = seq + 1
+        self._has_gap = False
+        self._heard_at = now
         self._emit(Snapshot(self.stream, seq, batches))
         self._caught_up(request, now)
 
     def snapshot_refused(self, now: float) -> None:
+        """The snapshot request got no usable answer."""
         waited = now - self.request.sent_at if self.request else 0
         self.request = None
         # Live batches wait for each try, so a socket that never answers is tried rarely.
-        self._snapshot_at = now + max(self._timeout / _PROBES_PER_TIMEOUT, 2 * waited)
+        self._next_snapshot_at = now + max(self._timeout / _PROBES_PER_TIMEOUT, 2 * waited)
         if self._can_replay:
-            return self._ask_replay(now, "no snapshot could be had")
-        self._release(now)
+            self._ask_replay(now, "no snapshot could be had")
+        else:
+            self._release_held(now)
 
     def tick(self, now: float) -> None:
         """Call often, and only after passing on the messages that have arrived."""
         silent = now - self._heard_at
+        has_heartbeats = self._process.publisher_id is not None
         if silent > self._timeout:
-            checkable = self.has_replay or self._publisher_id is not None
             self._mark_stale(
                 "the engine does not answer"
-                if checkable
+                if self.has_replay or has_heartbeats
                 else "it is quiet, and with no replay endpoint a lost last batch would not show"
             )
-        if (request := self.request) is not None:
-            if now > request.deadline:
-                self._time_out(request, now)
-        elif self._lost and self._can_snapshot(now):
+        if self.request is not None:
+            if now > self.request.deadline:
+                self._time_out(self.request, now)
+        elif self._has_gap and self._can_snapshot(now):
             self._ask_snapshot(now)
-        elif self.has_replay and now >= self._probe_at:
+        elif self.has_replay and now >= self._next_probe_at:
             # Heartbeats show a lost last batch. Without them, only asking does.
-            interval = self._timeout / (1 if self._publisher_id else _PROBES_PER_TIMEOUT)
-            if silent >= interval or self._unverified or not self._synced:
+            interval = self._timeout if has_heartbeats else self._timeout / _PROBES_PER_TIMEOUT
+            if silent >= interval or self._process.has_unverified_batches or not self._synced:
                 self._ask_replay(now)
 
-    # Live messages
+    def engine_is_gone(self, now: float) -> bool:
+        """Whether the engine has long been silent in a way that an idle one would not be."""
+        if self._disconnected_at > self._heard_at:
+            return now - self._disconnected_at > self._timeout
+        would_be_heard = self._process.publisher_id is not None or self._replay is _Replay.WORKS
+        return would_be_heard and now - self._heard_at > _GONE_TIMEOUTS * self._timeout
+
+    # Messages
 
     def _take(self, message: Message, arrived_at: float, now: float) -> None:
         self._name_stream(message)
         if self._blocked:
-            return self._hold(message, arrived_at)
-        if self._check_publisher(message.batch.publisher_id):
+            self._held.add(message, arrived_at)
+            return
+        process = self._process
+        if process.adopt(message.batch.publisher_id):
             self._restart()
-        if message.seq < self._next and (
-            self._publisher_id or self._checksums.get(message.seq) == message.checksum
+        has_id = process.publisher_id is not None
+        if message.seq < self._next_seq and (
+            has_id or process.checksum_of(message.seq) == message.checksum
         ):
             return  # a duplicate
-        out_of_place = self._publisher_id is None and (self._reconnecting or self._older(message))
-        if message.seq != self._next or out_of_place:
-            if self._can_replay:
-                self._hold(message, arrived_at)
-                return self._ask_replay(now, "batches are missing")
-            if self._can_snapshot(now):
-                self._hold(message, arrived_at)
-                return self._ask_snapshot(now)
+        doubtful = not has_id and (process.connection_broke or process.is_older(message))
+        if message.seq != self._next_seq or doubtful:
+            if self._ask_for_repair(now):
+                self._held.add(message, arrived_at)
+                return
             if not self._go_on_without_repair(message):
                 return
         self._deliver(message)
         self._mark_synced()
 
+    def _take_missed(self, message: Message, request: Request, now: float) -> None:
+        """Take a replayed batch that has not been delivered."""
+        doubtful = (
+            not request.same_process
+            and self._next_seq > 0
+            and self._process.may_have_changed(message)
+        )
+        if message.seq > self._next_seq or doubtful:
+            if request.advanced:  # an engine drops replies that it cannot send fast enough
+                self._ask_replay(now, "batches are missing")
+                return
+            if self._can_snapshot(now):
+                self._ask_snapshot(now)
+                return
+            missed = message.seq - self._next_seq
+            self._report_gap(missed or None, "the engine's replay buffer lacks them")
+        request.same_process = True
+        request.advanced = True
+        self._deliver(message)
+        self._process.note_verified(message.seq)
+
     def _go_on_without_repair(self, message: Message) -> bool:
         """Report what an unexpected message implies. False if it should be dropped."""
-        older = self._older(message)
-        if message.seq < self._next:
-            if older and message.seq not in self._checksums and not self._reconnecting:
+        process = self._process
+        is_older = process.is_older(message)
+        if message.seq < self._next_seq:
+            never_seen = process.checksum_of(message.seq) is None
+            if is_older and never_seen and not process.connection_broke:
                 return False  # late for a gap that was reported
             self._restart()
-        if message.seq > self._next:
+        if message.seq > self._next_seq:
             why = "the replay endpoint fails" if self.has_replay else "there is no replay endpoint"
-            self._lose(message.seq - self._next, why)
-        elif older or (self._reconnecting and self._after_pause(message)):
-            self._lose(None, "the engine may have restarted, and no replay can tell")
-            self._reconnecting = False
+            self._report_gap(message.seq - self._next_seq, why)
+        elif is_older or (process.connection_broke and process.follows_a_pause(message)):
+            self._report_gap(None, "the engine may have restarted, and no replay can tell")
+            process.connection_broke = False
         return True
 
     def _deliver(self, message: Message) -> None:
         batch = message.batch
-        if self._next and self._publisher_id is None and self._after_pause(message):
-            first = self._unverified[0] if self._unverified else self._next - 1
-            self._unverified = first, message.seq
-        self._next, self._last_ts = message.seq + 1, batch.ts
-        self._checksums[message.seq] = message.checksum
-        if len(self._checksums) > _MAX_CHECKSUMS:
-            self._checksums.popitem(last=False)
+        self._process.note_delivered(message, self._next_seq)
+        self._next_seq = message.seq + 1
         if self.stream is not None and (batch.events or batch.unknown_events):
             self._emit(Batch(self.stream, message.seq, batch))
 
-    def _hold(self, message: Message, arrived_at: float) -> None:
-        self._held.append((arrived_at, message))
-        self._held_bytes += message.size
-        # What is dropped here shows as a gap later, and is repaired like any other.
-        while len(self._held) > MAX_HELD_MESSAGES or (
-            self._held_bytes > MAX_HELD_BYTES and len(self._held) > 1
-        ):
-            first_arrival, dropped = self._held.popleft()
-            self._held_bytes -= dropped.size
-            self._held[0] = first_arrival, self._held[0][1]
-
-    def _release(self, now: float, since: float = float("-inf")) -> None:
-        held, self._held, self._held_bytes = self._held, deque(), 0
-        for arrived_at, message in held:
-            if arrived_at > since:
+    def _release_held(self, now: float, arrived_after: float = float("-inf")) -> None:
+        for arrived_at, message in self._held.take_all():
+            if arrived_at > arrived_after:
                 self._take(message, arrived_at, now)
-
-    # Which process is speaking
 
     def _name_stream(self, message: Message) -> None:
         if self.stream is None:
             rank = message.batch.data_parallel_rank or 0
             self.stream = StreamId(self._source, rank, message.topic)
-            if self._lost:
-                self._lose(None, "its first batches could not be decoded")
-
-    def _check_publisher(self, publisher_id: bytes | None) -> bool:
-        """Adopt the id. True if it shows that the batches so far came from another process."""
-        changed = publisher_id != self._publisher_id and self._last_ts is not None
-        changed |= self._publisher_id not in (None, publisher_id)
-        self._publisher_id = publisher_id
-        return changed
-
-    def _older(self, message: Message) -> bool:
-        return self._last_ts is not None and message.batch.ts < self._last_ts
-
-    def _after_pause(self, message: Message) -> bool:
-        return self._last_ts is None or abs(message.batch.ts - self._last_ts) >= _PAUSE_SECONDS
-
-    def _may_be_another_process(self, message: Message) -> bool:
-        if self._publisher_id is not None or self._next == 0:
-            return False
-        return self._reconnecting or self._unverified is not None or self._after_pause(message)
-
-    def _verified(self, seq: int) -> None:
-        if self._unverified is not None:
-            first, last = self._unverified
-            self._unverified = None if seq >= last else (max(first, seq), last)
-
-    def _forget_history(self) -> None:
-        self._checksums.clear()
-        self._unverified = None
-
-    def _restart(self) -> None:
-        self._forget_history()
-        self._next, self._last_ts = 0, None
-        self._lost = self._reconnecting = False
-        self.request = None
-        self._mark_stale("the engine restarted")
-        if self.stream is not None:
-            self._emit(Restarted(self.stream))
-
-    def _lose(self, missed: int | None, reason: str) -> None:
-        self._forget_history()
-        self._lost = True
-        if self.stream is not None:
-            self._emit(Gap(self.stream, missed, reason))
+            if self._has_gap:
+                self._report_gap(None, "its first batches could not be decoded")
 
     # Requests
 
@@ -332,16 +312,23 @@ class Tracker:
 
     @property
     def _can_replay(self) -> bool:
-        return self.has_replay and not self._replay_down
+        return self.has_replay and not self._replay.is_down
 
     def _can_snapshot(self, now: float) -> bool:
-        return self.has_snapshot and self._publisher_id is not None and now >= self._snapshot_at
+        has_id = self._process.publisher_id is not None
+        return self.has_snapshot and has_id and now >= self._next_snapshot_at
+
+    def _ask_for_repair(self, now: float) -> bool:
+        """Ask for a replay or else a snapshot. False if neither can be had."""
+        if self._can_replay:
+            self._ask_replay(now, "batches are missing")
+        elif self._can_snapshot(now):
+            self._ask_snapshot(now)
+        return self._blocked
 
     def _ask_replay(self, now: float, trouble: str | None = None) -> None:
         """With no `trouble` this is a routine check, and live messages do not wait for it."""
-        start = max(0, self._next - 1)
-        if self._unverified is not None:
-            start = max(self._unverified[0], self._next - _MAX_CHECKSUMS)
+        start = self._process.replay_start(self._next_seq)
         self.request = Request(start, trouble is not None, now, now + self._timeout)
         if trouble is not None:
             self._mark_stale(trouble)
@@ -351,29 +338,52 @@ class Tracker:
         self._mark_stale("waiting for a snapshot")
 
     def _note_reply(self, now: float) -> Request | None:
-        if (request := self.request) is not None:
-            request.answered = self._replay_works = True
-            request.deadline, self._heard_at = now + self._timeout, now
+        request = self.request
+        if request is not None:
+            request.answered = True
+            request.deadline = now + self._timeout
+            self._replay = _Replay.WORKS
+            self._heard_at = now
         return request
 
     def _caught_up(self, request: Request, now: float) -> None:
         # The answer covers all that this process had sent when it was asked. What arrived
         # before then is therefore either delivered by now or from an earlier process.
-        self._release(now, since=request.sent_at)
+        self._release_held(now, arrived_after=request.sent_at)
         if not self._blocked:
             self._mark_synced()
 
     def _time_out(self, request: Request, now: float) -> None:
         if request.start is None:
-            return self.snapshot_refused(now)
+            self.snapshot_refused(now)
+            return
         self.request = None
-        if not self._held:
+        waiting_since = self._held.waiting_since
+        if waiting_since is None:
             return
         # An engine that is down says nothing at all. Give up only on one that is talking.
-        if request.advanced or now - self._held[0][0] < self._timeout:
-            return self._ask_replay(now, "the replay endpoint does not answer")
-        self._replay_down = True
-        self._release(now)
+        if request.advanced or now - waiting_since < self._timeout:
+            self._ask_replay(now, "the replay endpoint does not answer")
+        else:
+            self._replay = self._replay.given_up()
+            self._release_held(now)
+
+    # Notices
+
+    def _restart(self) -> None:
+        self._process.note_restart()
+        self._next_seq = 0
+        self._has_gap = False
+        self.request = None
+        self._mark_stale("the engine restarted")
+        if self.stream is not None:
+            self._emit(Restarted(self.stream))
+
+    def _report_gap(self, missed: int | None, reason: str) -> None:
+        self._process.forget_batches()
+        self._has_gap = True
+        if self.stream is not None:
+            self._emit(Gap(self.stream, missed, reason))
 
     def _mark_stale(self, reason: str) -> None:
         if self._synced and self.stream is not None:

@@ -7,10 +7,12 @@ PUBLISHER_ID_BYTES = 16
 
 
 def pack_seq(seq: int) -> bytes:
+    """The frame of a sequence number."""
     return seq.to_bytes(8, signed=True)
 
 
 def unpack_seq(frame: bytes) -> int | None:
+    """The sequence number in a frame, or None if it is no such frame."""
     return int.from_bytes(frame, signed=True) if len(frame) == 8 else None
 
 

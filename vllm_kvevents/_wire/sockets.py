@@ -13,14 +13,17 @@ import zmq.backend
 Socket: TypeAlias = "zmq.Socket[bytes]"
 Context: TypeAlias = "zmq.Context[Socket]"
 
-_RCVMORE, _POLLIN = zmq.RCVMORE, int(zmq.POLLIN)
-_DONTWAIT, _SNDMORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
+_RCVMORE = zmq.RCVMORE
+_POLLIN = int(zmq.POLLIN)
+_DONTWAIT = int(zmq.DONTWAIT)
+_SNDMORE = int(zmq.SNDMORE)
 _send = zmq.backend.Socket.send
 _recv: Any = zmq.backend.Socket.recv
 _get: Any = zmq.backend.Socket.get
 
 
 def new_socket(context: Context, kind: int, options: Mapping[Any, int | bytes]) -> Socket:
+    """A socket with these options, which never lingers. Raises OSError with the cause."""
     try:
         socket = context.socket(kind)
     except zmq.ZMQError as error:
@@ -53,9 +56,17 @@ def attach(socket: Socket, endpoint: str, *, bind: bool, patience: float = 0) ->
 
 
 def send(socket: Socket, *parts: bytes) -> None:
+    """Send one multipart message."""
     for part in parts[:-1]:
         _send(socket, part, _SNDMORE)
     _send(socket, parts[-1])
+
+
+def send_shared(socket: Socket, *parts: bytes) -> None:
+    """`send` without a copy of the last part, so that peers that do not read share its bytes."""
+    for part in parts[:-1]:
+        _send(socket, part, _SNDMORE)
+    _send(socket, parts[-1], 0, copy=False)
 
 
 def receive(socket: Socket, max_messages: int, max_bytes: int) -> list[list[bytes]]:

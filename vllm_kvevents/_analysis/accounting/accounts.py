@@ -1,3 +1,5 @@
+"""The accounting as `report`, `top` and `demo` use it."""
+
 from collections.abc import Iterable
 
 from ...updates import Update
@@ -17,6 +19,7 @@ class Accounts:
         self._prefixes = Prefixes()
 
     def apply(self, update: Update) -> list[Entry]:
+        """Take the next update, notices too. Returns the entries of its stores."""
         entries = self._accountant.apply(update)
         for entry in entries:
             self.timeline.add(entry)
@@ -24,4 +27,5 @@ class Accounts:
         return entries
 
     def summary(self, flaws: Iterable[str] = ()) -> Summary:
+        """The figures so far. `flaws` are further reasons why they are incomplete."""
         return summarize(self._accountant, self._prefixes, flaws)

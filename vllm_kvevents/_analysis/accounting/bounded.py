@@ -23,6 +23,7 @@ class RequestNotes(OrderedDict[K, V]):
     """A note for each of the latest requests. No event says that a request has ended."""
 
     def put(self, key: K, value: V) -> None:
+        """Keep a note, and drop the oldest if there are too many."""
         self[key] = value
         self.move_to_end(key)
         if len(self) > _MAX_LIVE_REQUESTS:

@@ -51,6 +51,7 @@ class Entry(msgspec.Struct, gc=False):
 
     @property
     def recomputed(self) -> bool:
+        """Whether these blocks were computed although some cache had, or once had, them."""
         return self.cause is not None and self.cause != "cold"
 
 
@@ -65,6 +66,7 @@ class Tally:
     age_sum: float = 0.0
 
     def add(self, entry: Entry) -> None:
+        """Count an entry."""
         blocks = len(entry.hashes)
         self.blocks[entry.origin] += blocks
         self.tokens[entry.origin] += entry.tokens
@@ -76,6 +78,7 @@ class Tally:
             self.age_sum += entry.evicted_seconds * blocks
 
     def merge(self, other: "Tally") -> None:
+        """Add another tally's figures to these."""
         self.blocks.update(other.blocks)
         self.tokens.update(other.tokens)
         self.ages = [ours + theirs for ours, theirs in zip(self.ages, other.ages, strict=True)]

@@ -2,13 +2,21 @@
 
 import heapq
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...schema import BlockHash
 from ...updates import StreamId
 from .bounded import RequestNotes
 from .entries import CAUSES, Entry
 
-KEPT = 20_000
+_KEPT = 20_000
+
+
+class _Run(NamedTuple):
+    """A request's recomputed blocks so far. A run goes on over causes and prefill chunks."""
+
+    first: BlockHash
+    last: BlockHash
 
 
 @dataclass(slots=True)
@@ -24,29 +32,34 @@ class Prefix:
 
     @property
     def main_cause(self) -> str:
+        """The cause with the most tokens."""
         return CAUSES[self.tokens_by_cause.index(max(self.tokens_by_cause))]
 
 
 class Prefixes:
-    def __init__(self) -> None:
+    """Adds up recomputation by prefix, for at least the `kept` costliest."""
+
+    def __init__(self, kept: int = _KEPT) -> None:
+        self.kept = kept
         self.pruned = False  # once true, a prefix may have been recomputed more than it shows
         self._prefixes: dict[BlockHash, Prefix] = {}
-        # A run goes on over causes and prefill chunks: (its last block, its first).
-        self._runs: RequestNotes[tuple[StreamId, str | None], tuple[BlockHash, BlockHash]]
-        self._runs = RequestNotes()
+        self._runs: RequestNotes[tuple[StreamId, str | None], _Run] = RequestNotes()
 
     def add(self, entry: Entry) -> None:
+        """Count an entry, if it is of recomputed blocks."""
         if entry.cause is None or not (entry.counted and entry.recomputed):
             return
         request = entry.stream, entry.request_id
-        last, first = self._runs.get(request, (None, entry.hashes[0]))
-        if last is None or last != entry.parent or first not in self._prefixes:
+        run = self._runs.get(request)
+        if run is not None and run.last == entry.parent and run.first in self._prefixes:
+            first = run.first
+        else:
             first = entry.hashes[0]
             if first not in self._prefixes:
                 self._make_room()
                 self._prefixes[first] = Prefix(first)
             self._prefixes[first].times += 1
-        self._runs.put(request, (entry.hashes[-1], first))
+        self._runs.put(request, _Run(first, entry.hashes[-1]))
         prefix = self._prefixes[first]
         prefix.blocks += len(entry.hashes)
         prefix.tokens += entry.tokens
@@ -54,9 +67,10 @@ class Prefixes:
         prefix.request_id = entry.request_id
 
     def top(self, count: int) -> list[Prefix]:
+        """The prefixes with the most recomputed tokens, costliest first."""
         return heapq.nlargest(count, self._prefixes.values(), key=lambda prefix: prefix.tokens)
 
     def _make_room(self) -> None:
-        if len(self._prefixes) >= 2 * KEPT:
-            self._prefixes = {prefix.first_block: prefix for prefix in self.top(KEPT)}
+        if len(self._prefixes) >= 2 * self.kept:
+            self._prefixes = {prefix.first_block: prefix for prefix in self.top(self.kept)}
             self.pruned = True

@@ -4,21 +4,27 @@ from collections.abc import Iterable
 
 import msgspec
 
+from ..._cache.health import Health
 from ...schema import BlockHash
 from .accountant import MAX_STREAMS, Accountant
-from .books import StreamBook
+from .bounded import clip
 from .entries import AGE_BOUNDS, CAUSES, ORIGINS, Tally
-from .prefixes import KEPT, Prefixes
+from .prefixes import Prefix, Prefixes
+from .stream_account import StreamAccount
 
 TOP_PREFIXES = 10
 
 
 class Count(msgspec.Struct):
+    """The amount under one origin or cause."""
+
     blocks: int
     tokens: int
 
 
 class TierSummary(msgspec.Struct):
+    """One medium and group. If it is `counted`, its figures are the stream's."""
+
     medium: str
     group: int
     counted: bool
@@ -37,6 +43,8 @@ class EvictionAges(msgspec.Struct):
 
 
 class StreamSummary(msgspec.Struct):
+    """One engine."""
+
     source: str
     rank: int
     topic: str
@@ -51,6 +59,8 @@ class StreamSummary(msgspec.Struct):
 
 
 class PrefixSummary(msgspec.Struct):
+    """Every run of recomputed blocks that starts at `first_block`."""
+
     first_block: str
     times: int
     blocks: int
@@ -60,6 +70,8 @@ class PrefixSummary(msgspec.Struct):
 
 
 class Summary(msgspec.Struct):
+    """The whole fleet. `incomplete` lists why its figures may be wrong."""
+
     start: float | None
     end: float | None
     origins: dict[str, Count]
@@ -74,30 +86,27 @@ class Summary(msgspec.Struct):
 def summarize(
     accountant: Accountant, prefixes: Prefixes | None = None, flaws: Iterable[str] = ()
 ) -> Summary:
-    """`flaws` are those that the accountant cannot know of, such as a recording's."""
-    books = [accountant.books[stream] for stream in sorted(accountant.books)]
+    """The figures so far. `flaws` are those that only the caller knows, such as a recording's."""
+    accounts = [accountant.accounts[stream] for stream in sorted(accountant.accounts)]
     total = Tally()
-    for book in books:
-        total.merge(book.tally)
-    notes = [note for book in books for note in _notes(book)]
+    for account in accounts:
+        total.merge(account.tally)
+    notes = [note for account in accounts for note in _notes(account)]
     for source, reason in accountant.troubles.items():
         if source not in accountant.troubled:  # if it cost any batch, a gap says so
             notes.append(f"Earlier, {source}: {reason}")
     if prefixes is not None and prefixes.pruned:
-        notes.append(f"Only the {KEPT:,} costliest prefixes were kept: their figures may be low.")
+        notes.append(
+            f"Only the {prefixes.kept:,} costliest prefixes were kept: their figures may be low."
+        )
     return Summary(
-        accountant.start,
-        accountant.end,
+        min((account.start for account in accounts if account.start is not None), default=None),
+        max((account.end for account in accounts if account.end is not None), default=None),
         _counts(total, ORIGINS),
         _counts(total, CAUSES),
         _ages(total),
-        [_stream(book) for book in books],
-        [
-            PrefixSummary(
-                hash_text(p.first_block), p.times, p.blocks, p.tokens, p.main_cause, p.request_id
-            )
-            for p in (prefixes.top(TOP_PREFIXES) if prefixes else ())
-        ],
+        [_stream(account) for account in accounts],
+        [_prefix(prefix) for prefix in prefixes.top(TOP_PREFIXES)] if prefixes else [],
         [*flaws, *incomplete(accountant)],
         notes,
     )
@@ -106,11 +115,13 @@ def summarize(
 def incomplete(accountant: Accountant) -> list[str]:
     """Every reason why work may be missing, or have the wrong cause."""
     reasons = [f"{source}: {accountant.troubles[source]}" for source in sorted(accountant.troubled)]
-    for stream, book in sorted(accountant.books.items()):
-        for flaw, times in book.flaws.items():
+    for stream, account in sorted(accountant.accounts.items()):
+        for flaw, times in account.flaws.items():
             reasons.append(f"{stream}: {flaw}" + (f", {times:,} times" if times > 1 else ""))
-        if not book.synced:
-            reasons.append(f"{stream}: stale ({book.stale_reason or 'it has not caught up'})")
+        if not account.cache.synced:
+            reasons.append(f"{stream}: stale ({account.stale_reason or 'it has not caught up'})")
+        elif account.cache.health is Health.STALE:
+            reasons.append(f"{stream}: stale (its publisher says so)")
     if accountant.too_many_streams:
         reasons.append(f"streams after the first {MAX_STREAMS} were left out")
     if accountant.forgotten:
@@ -126,37 +137,55 @@ def hash_text(block_hash: BlockHash) -> str:
     return block_hash[:64].hex() if isinstance(block_hash, bytes) else str(block_hash)
 
 
-def _notes(book: StreamBook) -> Iterable[str]:
-    blocks = book.tally.blocks
+def _notes(account: StreamAccount) -> Iterable[str]:
+    blocks = account.tally.blocks
     if blocks["unlabelled"] and not blocks["new"]:
-        yield f"{book.stream} sends no origins, so its work has no causes. Is the plugin active?"
+        yield f"{account.stream} sends no origins, so its work has no causes. Is the plugin active?"
     elif blocks["new"] and not blocks["reused"]:
-        yield f'{book.stream} shows no reuse: it had no hit, or its report_reuse is not "all".'
+        yield (
+            f"{account.stream} shows no reuse: it had no hit, or its report_reuse is neither "
+            '"hashes" nor "all".'
+        )
 
 
-def _stream(book: StreamBook) -> StreamSummary:
+def _stream(account: StreamAccount) -> StreamSummary:
+    resident = {
+        (clip(medium), group): blocks
+        for (medium, group), blocks in account.cache.blocks_by_medium_and_group().items()
+    }
     tiers = [
         TierSummary(
             tier.medium,
             tier.group,
-            tier is book.lead,
-            len(tier.copies.hashes),
+            tier is account.counted_group,
+            resident.get((tier.medium, tier.group), 0),
             tier.removed,
             _counts(tier.tally, ORIGINS),
             _counts(tier.tally, CAUSES),
         )
-        for tier in sorted(book.tiers.values(), key=lambda tier: (tier.group, tier.medium))
+        for tier in sorted(account.tiers.values(), key=lambda tier: (tier.group, tier.medium))
     ]
     return StreamSummary(
-        *book.stream,
-        book.health.value,
-        book.batches,
-        book.gaps,
-        book.restarts,
-        _counts(book.tally, ORIGINS),
-        _counts(book.tally, CAUSES),
-        _ages(book.tally),
+        *account.stream,
+        account.cache.health.value,
+        account.batches,
+        account.gaps,
+        account.restarts,
+        _counts(account.tally, ORIGINS),
+        _counts(account.tally, CAUSES),
+        _ages(account.tally),
         tiers,
+    )
+
+
+def _prefix(prefix: Prefix) -> PrefixSummary:
+    return PrefixSummary(
+        hash_text(prefix.first_block),
+        prefix.times,
+        prefix.blocks,
+        prefix.tokens,
+        prefix.main_cause,
+        prefix.request_id,
     )
 
 

@@ -15,6 +15,7 @@ class Timeline:
         self._tokens: defaultdict[int, Counter[str]] = defaultdict(Counter)
 
     def add(self, entry: Entry) -> None:
+        """Count an entry in the interval of its time."""
         if not entry.counted:
             return
         index = int(entry.time // self.seconds)

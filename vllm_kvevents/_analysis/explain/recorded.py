@@ -3,12 +3,13 @@
 import heapq
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
-from ..._cache.copies import tier_of
+from ..._cache.copies import GPU
 from ..._errors import UserError
 from ..._recording.reader import Recording
 from ...schema import BlockHash, BlockStored
@@ -24,6 +25,8 @@ MAX_REQUEST_BLOCKS = 2_000_000
 
 
 class Step(msgspec.Struct):
+    """Consecutive blocks that a request came by in the same way."""
+
     time: float
     what: str  # reused, loaded, computed, recomputed, in_place or unlabelled
     blocks: int
@@ -47,6 +50,8 @@ class Hit(msgspec.Struct):
 
 
 class Overlap(msgspec.Struct):
+    """An earlier request, and the length of the prefix that it shares."""
+
     request_id: str
     blocks: int
     tokens: int
@@ -56,6 +61,8 @@ class Overlap(msgspec.Struct):
 
 
 class EngineRequest(msgspec.Struct):
+    """One request on one engine. A client's call can make several."""
+
     request_id: str
     source: str
     rank: int
@@ -66,6 +73,8 @@ class EngineRequest(msgspec.Struct):
 
 
 class RecordedRequest(msgspec.Struct, tag_field="kind", tag="recording"):
+    """All that is known of the id that the user gave."""
+
     request_id: str
     requests: list[EngineRequest]
     incomplete: list[str]
@@ -104,19 +113,33 @@ class _Past:
         return found[::-1]
 
 
+class _Position(NamedTuple):
+    """An event's place in a recording."""
+
+    update: int
+    event: int
+
+
+class _Candidate(NamedTuple):
+    """An overlap, and the number of the store that showed it."""
+
+    overlap: Overlap
+    order: int
+
+
 @dataclass
 class _Target:
+    """An engine request that is being explained."""
+
     request_id: str
     stream: StreamId
-    position: tuple[int, int]  # of its first event: (update, event)
+    position: _Position  # of its first event
     lineage: list[_Run]
     sparse: bool
     entries: list[Entry] = field(default_factory=list)
     # For each of its blocks, the (blocks, tokens) up to that block's end.
     depths: dict[BlockHash | None, tuple[int, int]] = field(default_factory=dict)
-    overlaps: dict[tuple[StreamId, str], tuple[tuple[int, int], Overlap]] = field(
-        default_factory=dict
-    )
+    overlaps: dict[tuple[StreamId, str], _Candidate] = field(default_factory=dict)
 
     @property
     def rooted(self) -> bool:
@@ -149,7 +172,7 @@ def explain(recording: Recording, request_id: str, *, top_k: int, history: int) 
             *target.stream,
             _hit(target),
             _timeline(target),
-            [overlap for _, overlap in heapq.nlargest(top_k, target.overlaps.values(), _rank)],
+            [best.overlap for best in heapq.nlargest(top_k, target.overlaps.values(), _rank)],
         )
         for target in targets
     ]
@@ -159,24 +182,26 @@ def explain(recording: Recording, request_id: str, *, top_k: int, history: int) 
 def _find(
     recording: Recording, accountant: Accountant, wanted: str
 ) -> tuple[list[_Target], list[str]]:
-    matcher, past = IdMatcher(wanted), _Past(accountant.history)
+    """The engine requests whose ids are closest to `wanted`, and why some may be missing."""
+    matcher = IdMatcher(wanted)
+    past = _Past(accountant.history)
     targets: dict[tuple[StreamId, str], _Target] = {}
-    closest, room, left_out = CUT_SHORT, MAX_REQUEST_BLOCKS, False
+    closest = CUT_SHORT
+    room = MAX_REQUEST_BLOCKS
+    left_out = False
     for number, update in enumerate(recording):
         entries = accountant.apply(update)
-        if (
-            isinstance(update, Snapshot)
-            and (book := accountant.books.get(update.stream))
-            and book.lead
-        ):
-            for event in (event for batch in update.batches for event in batch.events):
-                if isinstance(event, BlockStored) and book.tiers.get(tier_of(event)) is book.lead:
-                    past.add(_Run(event.parent_block_hash, event.block_hashes, event.block_size))
+        if isinstance(update, Snapshot):
+            for run in _counted_runs(update, accountant):
+                past.add(run)
         for entry in (entry for entry in entries if entry.counted):
             name = entry.request_id or ""
             distance = matcher.distance(name) if name else None
             if distance is not None and distance < closest:
-                closest, targets, room, left_out = distance, {}, MAX_REQUEST_BLOCKS, False
+                closest = distance
+                targets = {}
+                room = MAX_REQUEST_BLOCKS
+                left_out = False
             if distance == closest and isinstance(update, Batch):
                 key = entry.stream, name
                 room -= len(entry.hashes)
@@ -185,9 +210,10 @@ def _find(
                 elif key in targets:
                     targets[key].entries.append(entry)
                 else:
-                    lead = accountant.books[entry.stream].lead
-                    position = number, _first_event(update, name)
-                    lineage, sparse = past.lineage(entry.parent), bool(lead and lead.sparse)
+                    group = accountant.accounts[entry.stream].counted_group
+                    sparse = group is not None and group.sparse
+                    position = _Position(number, _first_event(update, name))
+                    lineage = past.lineage(entry.parent)
                     targets[key] = _Target(name, entry.stream, position, lineage, sparse, [entry])
             past.add(_Run(entry.parent, entry.hashes, entry.block_size))
     flaws = []
@@ -201,6 +227,19 @@ def _find(
     return list(targets.values()), flaws
 
 
+def _counted_runs(snapshot: Snapshot, accountant: Accountant) -> Iterator[_Run]:
+    account = accountant.accounts.get(snapshot.stream)
+    if account is None or account.counted_group is None:
+        return
+    counted = (account.counted_group.medium, account.counted_group.group)
+    for batch in snapshot.batches:
+        for event in batch.events:
+            if not isinstance(event, BlockStored):
+                continue
+            if (event.medium or GPU, event.group_idx or 0) == counted:
+                yield _Run(event.parent_block_hash, event.block_hashes, event.block_size)
+
+
 def _first_event(update: Batch, request_id: str) -> int:
     return next(
         index
@@ -210,7 +249,9 @@ def _first_event(update: Batch, request_id: str) -> int:
 
 
 def _measure(target: _Target) -> None:
-    depths, reached = target.depths, (0, 0)
+    """Fill in `target.depths`."""
+    depths = target.depths
+    reached = (0, 0)
     runs = [*target.lineage, *(_Run(e.parent, e.hashes, e.block_size) for e in target.entries)]
     for run in runs:
         blocks, tokens = (0, 0) if run.parent is None else depths.get(run.parent, reached)
@@ -230,7 +271,8 @@ def _hit(target: _Target) -> Hit:
         blocks, tokens = target.depths[entry.hashes[-1]]
     hit = Hit(blocks, tokens) if target.rooted and not target.sparse else Hit(None, None)
     if first_new is not None:
-        hit.ended_by, hit.held_by = first_new.cause, first_new.held_by
+        hit.ended_by = first_new.cause
+        hit.held_by = first_new.held_by
         hit.evicted_seconds = first_new.evicted_seconds
     return hit
 
@@ -272,7 +314,7 @@ def _kind(step: Step) -> tuple[object, ...]:
 
 def _find_overlaps(recording: Recording, targets: list[_Target], top_k: int) -> None:
     """Hashes are chained, so the deepest block that an event names tells the whole overlap."""
-    last = max(target.position[0] for target in targets)
+    last = max(target.position.update for target in targets)
     order = 0
     for number, update in zip(range(last + 1), recording, strict=False):
         if not isinstance(update, Batch):
@@ -295,12 +337,14 @@ def _note_overlap(target: _Target, update: Batch, event: BlockStored, order: int
     if not shared:
         return
     blocks, tokens = max(depths[block_hash] for block_hash in shared)
-    stream, name = update.stream, clip(event.request_id or "")
+    stream = update.stream
+    name = clip(event.request_id or "")
     known = target.overlaps.get((stream, name))
-    if known is None or tokens > known[1].tokens:
+    if known is None or tokens > known.overlap.tokens:
         overlap = Overlap(name, blocks, tokens, clip(stream.source), stream.rank, update.batch.ts)
-        target.overlaps[stream, name] = (tokens, order), overlap
+        target.overlaps[stream, name] = _Candidate(overlap, order)
 
 
-def _rank(found: tuple[tuple[int, int], Overlap]) -> tuple[int, int]:
-    return found[0]
+def _rank(candidate: _Candidate) -> tuple[int, int]:
+    """Longest first, and then latest first."""
+    return candidate.overlap.tokens, candidate.order

@@ -4,14 +4,17 @@ from collections import Counter
 import pytest
 from msgspec import msgpack
 
-from vllm_kvevents._publish.deduplicator import FirstAndLast
+from vllm_kvevents._publish.deduplicator import Deduplicator
+from vllm_kvevents._wire.decoders import decode_with_raw_tokens
 from vllm_kvevents.schema import (
     AllBlocksCleared,
     BlockRemoved,
     BlockStored,
     KVEventBatch,
-    _decode_with_raw_tokens,
 )
+from vllm_kvevents.updates import Batch, Gap, StreamId
+
+STREAM = StreamId("engine")
 
 
 def chain(first, count, origin="NEW", medium="GPU"):
@@ -22,11 +25,11 @@ def chain(first, count, origin="NEW", medium="GPU"):
 
 
 def reduce(relay, *events):
-    batch = _decode_with_raw_tokens(msgpack.encode(KVEventBatch(0, list(events))))
-    return list(map(msgpack.decode, relay.reduce(batch.events)))
+    batch = decode_with_raw_tokens(msgpack.encode(KVEventBatch(0, list(events))))
+    return list(map(msgpack.decode, relay.reduce(Batch(STREAM, 0, batch))))
 
 
-def follow(router, events):
+def follow(router, events, *, clears_every_tier=False):
     """A router that keeps a set, and would be surprised by anything that needs counting."""
     for event in events:
         keys = {(event["medium"], block_hash) for block_hash in event.get("block_hashes", ())}
@@ -43,13 +46,14 @@ def follow(router, events):
             assert len(keys) == len(event["block_hashes"]) > 0
             router -= keys
         else:
-            router -= {key for key in router if key[0] == "GPU"}
+            router -= {key for key in router if clears_every_tier or key[0] == "GPU"}
     return router
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_set_keeping_router_mirrors_the_engine(seed):
-    pick, relay, truth, router = random.Random(seed), FirstAndLast(), Counter(), set()
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("clears_every_tier", [False, True])
+def test_a_set_keeping_router_mirrors_the_engine(seed, clears_every_tier):
+    pick, relay, truth, router = random.Random(seed), Deduplicator(), Counter(), set()
     for step in range(3000):
         medium = pick.choice(("GPU", "CPU"))
         held = [block_hash for where, block_hash in truth.elements() if where == medium]
@@ -64,15 +68,16 @@ def test_a_set_keeping_router_mirrors_the_engine(seed):
         else:
             event = chain(pick.randrange(40), pick.randint(1, 9), medium=medium)
             truth.update((medium, block_hash) for block_hash in event.block_hashes)
-        assert follow(router, reduce(relay, event)) == set(truth)
+        sent = reduce(relay, event)
+        assert follow(router, sent, clears_every_tier=clears_every_tier) == set(truth)
         if step % 100 == 0:
-            assert follow(router, map(msgpack.decode, relay.retraction())) == set()
+            assert follow(router, map(msgpack.decode, relay.withdrawal())) == set()
             assert follow(router, map(msgpack.decode, relay.announcement())) == set(truth)
 
 
 def test_after_a_gap_a_hit_teaches_a_block_once():
-    relay = FirstAndLast()
-    relay.forget(complete=False)
+    relay = Deduplicator()
+    relay.reduce(Gap(STREAM, None, ""))
     hit = chain(0, 2, "REUSED")
     events = reduce(
         relay, BlockRemoved([9]), hit, chain(0, 3, "REUSED"), hit, BlockRemoved([0], "GPU")
@@ -81,5 +86,28 @@ def test_after_a_gap_a_hit_teaches_a_block_once():
 
 
 def test_stock_stores_whose_tokens_do_not_line_up_are_split_without_tokens():
-    _, part = reduce(FirstAndLast(), chain(1, 1), BlockStored([1, 2], None, [5, 6, 7], 1))
+    _, part = reduce(Deduplicator(), chain(1, 1), BlockStored([1, 2], None, [5, 6, 7], 1))
     assert (part["block_hashes"], part["token_ids"], part["block_size"]) == ([2], [], 0)
+
+
+def test_each_owner_has_its_own_first_copy_and_its_own_withdrawal():
+    relay = Deduplicator()
+    stores = [BlockStored([1], None, [], 0, medium="CPU", ownership=who) for who in (None, "kvcr")]
+    assert [event.get("ownership") for event in reduce(relay, *stores)] == [None, "kvcr"]
+    withdrawn = list(map(msgpack.decode, relay.withdrawal()))[:-1]
+    assert [event.get("ownership") for event in withdrawn] == [None, "kvcr"]
+    (removal,) = reduce(relay, BlockRemoved([1], "CPU", ownership="kvcr"))
+    assert (removal["block_hashes"], removal["ownership"]) == ([1], "kvcr")
+
+
+def test_a_hit_that_was_reported_by_its_hashes_goes_on_as_a_store_without_tokens():
+    relay = Deduplicator()
+    relay.reduce(Gap(STREAM, None, ""))
+    (store,) = reduce(relay, BlockStored([1, 2], None, [], 16, origin="REUSED"))
+    assert (store["block_hashes"], store["token_ids"], store["block_size"]) == ([1, 2], [], 0)
+
+
+def test_lookahead_is_dropped_for_a_router_that_rejects_it():
+    store = BlockStored([1], None, [5], 1, lookahead_token_ids=[[6]])
+    assert reduce(Deduplicator(), store)[0]["lookahead_token_ids"] == [[6]]
+    assert "lookahead_token_ids" not in reduce(Deduplicator(keep_lookahead=False), store)[0]

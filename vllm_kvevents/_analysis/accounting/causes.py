@@ -1,0 +1,111 @@
+"""Why a block had to be computed."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import NamedTuple
+
+import msgspec
+
+from ..._cache.copies import Tier
+from ..._cache.fleet import Fleet
+from ...schema import BlockHash
+from ...updates import StreamId
+from .bounded import clip
+from .entries import Entry
+from .stream_account import StreamAccount
+from .tier_account import TierAccount
+
+
+class _Finding(NamedTuple):
+    cause: str
+    held_by: str | None = None  # the other tier or server
+
+
+class _Holder(NamedTuple):
+    hashes: set[BlockHash]
+    finding: _Finding
+
+
+_DUPLICATE = _Finding("duplicate")
+
+
+class CauseFinder:
+    """Looks each computed block up in the fleet's caches and in its own tier's evictions."""
+
+    def __init__(self, fleet: Fleet, accounts: Mapping[StreamId, StreamAccount]) -> None:
+        self._fleet = fleet
+        self._accounts = accounts
+
+    def split(
+        self, account: StreamAccount, tier: TierAccount, whole: Entry, gained: list[BlockHash]
+    ) -> list[Entry]:
+        """Split a NEW store into runs of one cause. `gained` are its hashes that had no copy."""
+        hashes = whole.hashes
+        holders = list(self._holders(account, tier, hashes, gained))
+        if not holders and not tier.evictions.has_any(hashes):
+            whole.cause = "cold"
+            return [whole]
+
+        eviction_time = tier.evictions.time_of
+
+        def find(block_hash: BlockHash) -> _Finding | float | None:
+            """Who holds the block, or else when it was evicted."""
+            for held, finding in holders:
+                if block_hash in held:
+                    return finding
+            return eviction_time(block_hash)
+
+        entries = []
+        parent = whole.parent
+        for found, same in groupby(hashes, find):
+            run = list(same)
+            entries.append(_part(whole, run, parent, found))
+            parent = run[-1]
+        return entries
+
+    def _holders(
+        self,
+        account: StreamAccount,
+        tier: TierAccount,
+        hashes: list[BlockHash],
+        gained: list[BlockHash],
+    ) -> Iterator[_Holder]:
+        """The places that hold any of `hashes` for the same group, in the causes' order."""
+        if len(gained) < len(hashes):
+            yield _Holder(set(hashes).difference(gained), _DUPLICATE)
+        for other, copies in account.cache.tiers.items():
+            medium = clip(other.medium)
+            if medium != tier.medium and _holds(account, other, tier.group, hashes):
+                yield _Holder(copies.hashes, _Finding("other_tier", medium))
+        for stream in self._fleet.candidates(hashes):
+            peer = self._accounts[stream]
+            if peer is account or peer.went_stale:
+                continue
+            for other, copies in peer.cache.tiers.items():
+                if _holds(peer, other, tier.group, hashes):
+                    yield _Holder(copies.hashes, _Finding("other_server", str(stream)))
+
+
+def _holds(account: StreamAccount, tier: Tier, group: int, hashes: list[BlockHash]) -> bool:
+    if tier.group != group:
+        known = account.tiers.get((clip(tier.medium), tier.group))
+        if known is None or not known.any_group:
+            return False
+    return not account.cache.tiers[tier].hashes.isdisjoint(hashes)
+
+
+def _part(
+    whole: Entry, hashes: list[BlockHash], parent: BlockHash | None, found: _Finding | float | None
+) -> Entry:
+    part = msgspec.structs.replace(
+        whole, hashes=hashes, parent=parent, tokens=len(hashes) * whole.block_size
+    )
+    if isinstance(found, _Finding):
+        part.cause = found.cause
+        part.held_by = found.held_by
+    elif found is None:
+        part.cause = "cold"
+    else:
+        part.cause = "evicted"
+        part.evicted_seconds = max(0.0, whole.time - found)
+    return part

@@ -1,0 +1,232 @@
+"""The figures of one stream, kept by listening to its cache."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+
+from ..._cache.copies import GPU, Copies, Tier
+from ..._cache.health import Health
+from ..._cache.listener import CacheListener
+from ..._cache.stream_cache import StreamCache, StreamUpdate
+from ...schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
+from ...updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced
+from .bounded import RequestNotes, clip
+from .entries import Entry, Tally, origin_of
+from .evictions import EvictionHistory
+from .tier_account import TierAccount
+
+MAX_TIERS = 64
+_MAX_GROUP = (1 << 31) - 1
+_MAX_BLOCK_SIZE = 1 << 30
+_LAST_TIME = 253_402_300_799  # the end of the year 9999
+_MAX_FLAWS = 16
+
+# Splits a NEW entry by cause. It is also given those of its hashes that had no copy before.
+SplitByCause = Callable[["StreamAccount", TierAccount, Entry, list[BlockHash]], list[Entry]]
+
+
+class StreamAccount(CacheListener):
+    """Turns one stream's stores into entries, and adds them up."""
+
+    def __init__(
+        self, stream: StreamId, history: EvictionHistory, split_by_cause: SplitByCause
+    ) -> None:
+        self.stream = stream
+        self.cache = StreamCache(self)
+        self.tiers: dict[tuple[str, int], TierAccount] = {}
+        self.tally = Tally()
+        # Every group of a hybrid model reports the same tokens, so one stands for all.
+        self.counted_group: TierAccount | None = None
+        self.batches = 0
+        self.gaps = 0
+        self.restarts = 0
+        self.start: float | None = None  # the earliest and the latest time of any batch
+        self.end: float | None = None
+        self.stale_reason: str | None = None
+        self.flaws: Counter[str] = Counter()  # why its figures are incomplete
+        self._history = history
+        self._split_by_cause = split_by_cause
+        self._time = 0.0  # of the last batch
+        self._has_synced = False
+        self._entries: list[Entry] | None = None  # of the batch being applied, if it is one
+        # Each request's tokens that were counted in a sparse group, before a better one showed.
+        self._counted_early: RequestNotes[str, int] = RequestNotes()
+
+    @property
+    def went_stale(self) -> bool:
+        """Whether it was in step and no longer is. One that is still catching up was not."""
+        return self._has_synced and self.cache.health is Health.STALE
+
+    def apply(self, update: StreamUpdate) -> list[Entry]:
+        """Take the stream's next update. Returns the entries of its stores."""
+        if isinstance(update, Batch):
+            return self._apply_batch(update.batch)
+        if isinstance(update, Snapshot):
+            self._note_snapshot(update)
+        self.cache.apply(update)
+        if isinstance(update, Gap):
+            self.gaps += 1
+        elif isinstance(update, Restarted):
+            self.restarts += 1
+            self.counted_group = None
+            for tier in self.tiers.values():  # it may serve another model now
+                tier.kind_is_known = False
+        elif isinstance(update, Stale):
+            self.stale_reason = clip(update.reason)
+        elif isinstance(update, Synced):
+            self.stale_reason = None
+            self._has_synced = True
+        return []
+
+    def tier_account(self, medium: str, group: int) -> TierAccount | None:
+        """The account of a medium and group, which is opened if there is room for it."""
+        key = (clip(medium), group)
+        tier = self.tiers.get(key)
+        if tier is None:
+            if len(self.tiers) >= MAX_TIERS or not 0 <= group <= _MAX_GROUP:
+                return None
+            tier = TierAccount(*key, self._history.new_tier())
+            self.tiers[key] = tier
+        return tier
+
+    # What the cache says
+
+    def stored(self, event: BlockStored, tier: Tier, gained: list[BlockHash]) -> None:
+        if self._entries is None or not event.block_hashes:
+            return
+        account = self._account_or_flaw(tier)
+        if account is not None:
+            self._entries += self._count(event, account, gained)
+
+    def removed(self, event: BlockRemoved, tier: Tier, lost: list[BlockHash]) -> None:
+        if self._entries is None:
+            return
+        account = self._account_or_flaw(tier)
+        if account is not None:
+            account.removed += len(event.block_hashes)
+            self._remember_evicted(account, event.block_hashes)
+
+    def cleared(self, lost: Mapping[Tier, Copies]) -> None:
+        if self._entries is not None:
+            self.started_over(lost)
+
+    def started_over(self, lost: Mapping[Tier, Copies]) -> None:
+        # If one of these blocks is computed again, it was lost from here at about this time.
+        for tier, copies in lost.items():
+            account = self.tier_account(tier.medium, tier.group)
+            if account is not None:
+                self._remember_evicted(account, copies.hashes)
+
+    def lost_track(self, reason: str) -> None:
+        self._note_flaw(clip(reason))
+
+    # Batches and snapshots
+
+    def _apply_batch(self, batch: KVEventBatch) -> list[Entry]:
+        self.batches += 1
+        if 0 <= batch.ts <= _LAST_TIME:
+            self._time = batch.ts
+            self.start = batch.ts if self.start is None else min(self.start, batch.ts)
+            self.end = batch.ts if self.end is None else max(self.end, batch.ts)
+        self._learn_kinds(batch)
+        entries: list[Entry] = []
+        self._entries = entries
+        self.cache.apply_batch(batch)
+        self._entries = None
+        return entries
+
+    def _note_snapshot(self, snapshot: Snapshot) -> None:
+        if snapshot.seq >= 0:
+            self.gaps += 1
+            self._note_flaw("a snapshot stands in for missed batches, whose work is not counted")
+        for batch in snapshot.batches:
+            self._learn_kinds(batch)
+
+    def _learn_kinds(self, batch: KVEventBatch) -> None:
+        """Settle the counted group before any store of the batch is counted."""
+        has_news = False
+        for event in batch.events:
+            if isinstance(event, BlockStored):
+                tier = self.tier_account(event.medium or GPU, event.group_idx or 0)
+                if tier is not None and tier.learn_kind(event):
+                    has_news = True
+        if has_news:
+            self._choose_counted_group()
+
+    def _choose_counted_group(self) -> None:
+        """It changes only for a better kind of group, never for a lower number."""
+
+        def quality(tier: TierAccount) -> tuple[bool, bool]:
+            return tier.labelled, not tier.sparse
+
+        candidates = [
+            tier
+            for tier in self.tiers.values()
+            if tier.kind_is_known and (tier.labelled or tier.medium == GPU)
+        ]
+        if not candidates:
+            return
+        best = max(candidates, key=lambda tier: (quality(tier), tier.medium == GPU, -tier.group))
+        if self.counted_group is None or quality(best) > quality(self.counted_group):
+            self.counted_group = best
+
+    # Counting
+
+    def _count(self, event: BlockStored, tier: TierAccount, gained: list[BlockHash]) -> list[Entry]:
+        origin = origin_of(event)
+        counted = tier is self.counted_group
+        block_size = event.block_size if 0 < event.block_size <= _MAX_BLOCK_SIZE else 0
+        tokens = block_size * len(event.block_hashes)
+        request_id = event.request_id and clip(event.request_id)
+        repeated = tier.repeated_tokens(event, request_id, origin, block_size)
+        if counted:
+            repeated += self._counted_before(tier, request_id, tokens - repeated)
+        whole = Entry(
+            self._time,
+            self.stream,
+            tier.medium,
+            tier.group,
+            counted,
+            origin,
+            event.block_hashes,
+            event.parent_block_hash,
+            block_size,
+            tokens,
+            request_id,
+            event.lora_name and clip(event.lora_name),
+            event.load_seconds,
+        )
+        entries = self._split_by_cause(self, tier, whole, gained) if origin == "new" else [whole]
+        for entry in entries:
+            if repeated:
+                left_out = min(repeated, entry.tokens)
+                entry.tokens -= left_out
+                repeated -= left_out
+            tier.tally.add(entry)
+            if counted:
+                self.tally.add(entry)
+        return entries
+
+    def _counted_before(self, tier: TierAccount, request_id: str | None, tokens: int) -> int:
+        """How many of the counted group's `tokens` were counted under an earlier such group."""
+        if request_id is None or not (tier.sparse or self._counted_early):
+            return 0
+        early = self._counted_early.pop(request_id, 0)
+        still_early = early + tokens if tier.sparse else early - tokens
+        if still_early > 0:
+            self._counted_early.put(request_id, still_early)
+        return 0 if tier.sparse else min(early, tokens)
+
+    def _remember_evicted(self, tier: TierAccount, hashes: Iterable[BlockHash]) -> None:
+        if tier.labelled or not tier.kind_is_known:  # otherwise nothing will be NEW there
+            self._history.remember(tier.evictions, hashes, self._time)
+
+    def _account_or_flaw(self, tier: Tier) -> TierAccount | None:
+        account = self.tier_account(tier.medium, tier.group)
+        if account is None:
+            self._note_flaw(f"events outside the first {MAX_TIERS} media and groups were left out")
+        return account
+
+    def _note_flaw(self, flaw: str) -> None:
+        if flaw not in self.flaws and len(self.flaws) >= _MAX_FLAWS:
+            flaw = "batches were lost for further reasons"
+        self.flaws[flaw] += 1

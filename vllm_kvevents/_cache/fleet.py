@@ -1,0 +1,104 @@
+"""The caches of many streams, and an index of which of them hold each hash."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import or_
+
+from ..schema import BlockHash, BlockRemoved, BlockStored
+from ..updates import StreamId
+from .copies import Copies, Tier
+from .listener import CacheListener
+from .stream_cache import StreamCache
+
+# Up to this many streams, asking each costs less than keeping an index.
+_MAX_UNINDEXED_STREAMS = 4
+
+# For each tier and hash, a bit for each stream that holds it.
+_Index = dict[Tier, dict[BlockHash, int]]
+
+
+class Fleet:
+    """Streams' caches. Updates go to each cache itself, and the index follows them."""
+
+    def __init__(self) -> None:
+        self.caches: dict[StreamId, StreamCache] = {}
+        self._streams: list[StreamId] = []  # stream n has bit n
+        self._index: _Index | None = None
+
+    def add(self, stream: StreamId, cache: StreamCache) -> None:
+        """Take in the cache of a stream that is new to the fleet."""
+        self.caches[stream] = cache
+        self._streams.append(stream)
+        if self._index is not None:
+            cache.listeners.append(_Indexer(self._index, len(self._streams) - 1, cache))
+        elif len(self._streams) > _MAX_UNINDEXED_STREAMS:
+            self._index = {}
+            for number, each in enumerate(self.caches.values()):
+                each.listeners.append(_Indexer(self._index, number, each))
+
+    def candidates(self, hashes: Sequence[BlockHash]) -> Iterable[StreamId]:
+        """The streams worth asking for `hashes`, in the order in which they were added.
+
+        No other stream holds any of them. In a large fleet, each of these does.
+        """
+        if self._index is None:
+            return self._streams
+        holders = 0
+        for bits in self._index.values():
+            holders = reduce(or_, set(filter(None, map(bits.get, hashes))), holders)
+        return self._streams_of(holders)
+
+    def _streams_of(self, bits: int) -> Iterator[StreamId]:
+        while bits:
+            lowest = bits & -bits
+            yield self._streams[lowest.bit_length() - 1]
+            bits ^= lowest
+
+
+class _Indexer(CacheListener):
+    """Keeps one stream's bit in the index, starting with what its cache holds now."""
+
+    def __init__(self, index: _Index, number: int, cache: StreamCache) -> None:
+        self._index = index
+        self._bit = 1 << number
+        for tier, copies in cache.tiers.items():
+            self._set_bits(tier, list(copies.hashes))
+
+    def stored(self, event: BlockStored, tier: Tier, gained: list[BlockHash]) -> None:
+        self._set_bits(tier, gained)
+
+    def removed(self, event: BlockRemoved, tier: Tier, lost: list[BlockHash]) -> None:
+        self._clear_bits(tier, lost)
+
+    def forgot(self, tier: Tier, lost: list[BlockHash]) -> None:
+        self._clear_bits(tier, lost)
+
+    def cleared(self, lost: Mapping[Tier, Copies]) -> None:
+        for tier, copies in lost.items():
+            self._clear_bits(tier, copies.hashes)
+
+    def started_over(self, lost: Mapping[Tier, Copies]) -> None:
+        self.cleared(lost)
+
+    def _set_bits(self, tier: Tier, hashes: list[BlockHash]) -> None:
+        if not hashes:
+            return
+        bits = self._index.setdefault(tier, {})
+        bit = self._bit
+        for block_hash in hashes:
+            # Most hashes have one holder, and all of those share the object `bit`.
+            holders = bits.setdefault(block_hash, bit)
+            if holders is not bit:
+                bits[block_hash] = holders | bit
+
+    def _clear_bits(self, tier: Tier, hashes: Iterable[BlockHash]) -> None:
+        bits = self._index.get(tier)
+        if bits is None:
+            return
+        bit = self._bit
+        for block_hash in hashes:
+            holders = bits.pop(block_hash)
+            if holders != bit:
+                bits[block_hash] = holders ^ bit
+        if not bits:
+            del self._index[tier]

@@ -1,0 +1,220 @@
+"""The one place that knows what an event does to a cache, and when a stream is exact."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+from .._decoding.decoder import UNREADABLE
+from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
+from ..updates import Batch, Gap, Restarted, Snapshot, Stale, Synced
+from .copies import GPU, Copies, Tier, tier_key
+from .health import Health, reported_health
+from .listener import CacheListener
+
+DEFAULT_MAX_BLOCKS = 50_000_000
+# Some connectors announce stores and never a removal. Until an offload tier has sent one, it
+# keeps only its latest stores: this many tokens, with each block counted as at least 16.
+DEFAULT_MAX_UNREMOVED_TOKENS = 16_000_000
+_LEAST_BLOCK_TOKENS = 16
+_MAX_TIERS = 1024
+_MAX_TIER_NAME = 4096
+
+StreamUpdate = Batch | Snapshot | Gap | Restarted | Stale | Synced
+
+
+class TierCache(Copies):
+    """The copies in one tier."""
+
+    __slots__ = ("arrivals", "has_forgotten", "tier")
+
+    def __init__(self, tier: Tier) -> None:
+        super().__init__()
+        self.tier = tier
+        # Each copy in the order of its store, for as long as the tier has sent no removal.
+        self.arrivals: deque[BlockHash] | None = None if tier.medium == GPU else deque()
+        self.has_forgotten = False
+
+
+class StreamCache:
+    """What one engine's cache holds, as far as its stream tells. Not thread-safe.
+
+    Args:
+        listeners: are told of every change.
+        max_blocks: past this many hashes, the cache is emptied and no longer exact.
+        max_unremoved_tokens: the bound on an offload tier that has never sent a removal.
+    """
+
+    def __init__(
+        self,
+        *listeners: CacheListener,
+        max_blocks: int = DEFAULT_MAX_BLOCKS,
+        max_unremoved_tokens: int = DEFAULT_MAX_UNREMOVED_TOKENS,
+    ) -> None:
+        self.listeners = list(listeners)
+        self.tiers: dict[Tier, TierCache] = {}
+        self.synced = False  # whether the stream has caught up with its publisher
+        self.complete = True  # whether `tiers` hold all that the publisher has announced
+        self.reported = Health.EXACT  # what the publisher last said of itself
+        self._max_blocks = max_blocks
+        self._max_unremoved_tokens = max_unremoved_tokens
+        self._room = max_blocks  # how many more stores certainly fit
+
+    @property
+    def health(self) -> Health:
+        """The worse of what the stream shows and what its publisher says."""
+        if not self.synced or self.reported is Health.STALE:
+            return Health.STALE
+        return self.reported if self.complete else Health.PARTIAL
+
+    def num_blocks(self) -> int:
+        """The distinct hashes of each tier, added up."""
+        return sum(len(copies.hashes) for copies in self.tiers.values())
+
+    def blocks_by_medium_and_group(self) -> dict[tuple[str, int], int]:
+        """The distinct hashes in each (medium, group) that has any, whoever owns them."""
+        held: dict[tuple[str, int], set[BlockHash]] = {}
+        for tier, copies in self.tiers.items():
+            place = (tier.medium, tier.group)
+            held[place] = held[place] | copies.hashes if place in held else copies.hashes
+        return {place: len(hashes) for place, hashes in held.items() if hashes}
+
+    def apply(self, update: StreamUpdate) -> None:
+        """Take the stream's next update."""
+        if isinstance(update, Batch):
+            self.apply_batch(update.batch)
+        elif isinstance(update, Snapshot):
+            self._start_anew()
+            for batch in update.batches:
+                self.apply_batch(batch, live=False)
+        elif isinstance(update, Restarted):
+            self._start_anew()
+        elif isinstance(update, Gap):
+            self.forget_all(f"batches were lost ({update.reason})")
+        else:
+            self.synced = isinstance(update, Synced)
+
+    def apply_batch(self, batch: KVEventBatch, *, live: bool = True) -> None:
+        """Apply a batch's events in order. One that is not `live` is part of a snapshot."""
+        if batch.unknown_events:  # they may have moved blocks
+            self._note_left_out(batch.unknown_events)
+        for event in batch.events:
+            if isinstance(event, BlockStored):
+                self._store(event, live)
+            elif isinstance(event, BlockRemoved):
+                self._remove(event, live)
+            else:
+                self._clear()
+        if self._room < 0:
+            self._check_size()
+
+    def forget_all(self, reason: str) -> None:
+        """Empty every tier because any block may be gone. The cache is then not exact."""
+        self._start_over()
+        self._lose_track(reason)
+
+    def _store(self, event: BlockStored, live: bool) -> None:
+        key: Any = tier_key(event)
+        copies = self.tiers.get(key) or self._open(Tier(*key))
+        if copies is None:
+            return
+        is_copy = event.origin != "REUSED"
+        if is_copy:
+            gained = copies.add(event.block_hashes)
+        elif self.complete:
+            gained = []
+        else:  # a hit proves that a block is there
+            gained = copies.add_missing(event.block_hashes)
+        self._room -= len(gained)
+        for listener in self.listeners:
+            listener.stored(event, copies.tier, gained)
+        if copies.arrivals is not None and live:
+            copies.arrivals.extend(event.block_hashes if is_copy else gained)
+            self._forget_oldest(copies, copies.arrivals, event.block_size)
+
+    def _remove(self, event: BlockRemoved, live: bool) -> None:
+        if not event.block_hashes:
+            self._take_report(reported_health(event))
+            return
+        key: Any = tier_key(event)
+        copies = self.tiers.get(key) or self._open(Tier(*key))
+        if copies is None:
+            return
+        if live:  # a snapshot's removals are of its own making
+            copies.arrivals = None
+        if self.listeners:
+            all_held, lost = copies.remove_and_list(event.block_hashes)
+            for listener in self.listeners:
+                listener.removed(event, copies.tier, lost)
+        else:
+            all_held = copies.remove(event.block_hashes)
+        # Connectors do remove blocks that they never announced. The GPU pool does not.
+        if not all_held and self.complete and copies.tier.medium == GPU:
+            self._lose_track("it removed blocks whose stores were not seen")
+
+    def _clear(self) -> None:
+        gpu_tiers = [tier for tier in self.tiers if tier.medium == GPU]
+        lost = {tier: self.tiers.pop(tier) for tier in gpu_tiers}
+        for listener in self.listeners:
+            listener.cleared(lost)
+
+    def _open(self, tier: Tier) -> TierCache | None:
+        """A new tier, or None if its events cannot be kept."""
+        name_length = len(tier.medium) + len(tier.ownership or "")
+        if len(self.tiers) >= _MAX_TIERS or name_length > _MAX_TIER_NAME:
+            self._lose_track("events of too many or too long-named tiers were left out")
+            return None
+        self.tiers[tier] = TierCache(tier)
+        return self.tiers[tier]
+
+    def _forget_oldest(
+        self, copies: TierCache, arrivals: deque[BlockHash], block_size: int
+    ) -> None:
+        limit = self._max_unremoved_tokens // max(block_size, _LEAST_BLOCK_TOKENS)
+        if len(arrivals) <= limit:
+            return
+        oldest = [arrivals.popleft() for _ in range(len(arrivals) - limit)]
+        _, lost = copies.remove_and_list(oldest)
+        for listener in self.listeners:
+            listener.forgot(copies.tier, lost)
+        if not copies.has_forgotten:
+            copies.has_forgotten = True
+            self._lose_track(
+                f"its {copies.tier.medium} tier sends no removals, so it may hold stale blocks, "
+                f"and only its latest {limit:,} are kept"
+            )
+
+    def _check_size(self) -> None:
+        self._room = self._max_blocks - self.num_blocks()
+        if self._room < 0:
+            self.forget_all(f"its blocks were forgotten, with over {self._max_blocks:,} resident")
+
+    def _note_left_out(self, names: Iterable[str]) -> None:
+        if any(name.startswith(UNREADABLE) for name in names):
+            self._lose_track("events that could not be read were left out")
+        else:
+            self._lose_track("events of an unknown type were left out")
+
+    def _take_report(self, health: Health | None) -> None:
+        if health is None or health is self.reported:
+            return
+        self.reported = health
+        if health is Health.PARTIAL:
+            for listener in self.listeners:
+                listener.lost_track("its publisher says that it has lost track of some blocks")
+
+    def _start_anew(self) -> None:
+        self._start_over()
+        self.complete = True
+        self.reported = Health.EXACT
+
+    def _start_over(self) -> None:
+        lost = self.tiers
+        self.tiers = {}
+        self._room = self._max_blocks
+        for listener in self.listeners:
+            listener.started_over(lost)
+
+    def _lose_track(self, reason: str) -> None:
+        self.complete = False
+        for listener in self.listeners:
+            listener.lost_track(reason)

@@ -1,0 +1,125 @@
+"""Answers replay and snapshot requests on a thread, so that no client holds up the live stream."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import zmq
+
+from .._wire import frames
+from .._wire.sockets import Socket, send, send_shared
+
+_POLL_MS = 50
+_SNAPSHOT_SPACING_SECONDS = 0.25
+_SNAPSHOT_SPACING_FACTOR = 5  # making snapshots takes at most a fifth of the time
+_MAX_WAITING_CLIENTS = 256
+_MAX_UNREAD_SNAPSHOTS = 4
+# A long replay pauses this often, so that it leaves the GIL to an engine's scheduler.
+_REPLIES_PER_BURST = 64
+_PAUSE_SECONDS = 0.002
+
+_logger = logging.getLogger("vllm.kvevents")
+
+
+class SnapshotUnavailableError(Exception):
+    """No true snapshot can be given now."""
+
+
+class _Stream(Protocol):
+    topic: bytes
+    id: bytes
+    serves_snapshots: bool
+
+    def replay(self, start: int) -> list[tuple[int, bytes]]: ...
+    def snapshot(self) -> tuple[int, bytes, list[bytes]]: ...
+
+
+class _Client(NamedTuple):
+    router: Socket
+    identity: bytes
+
+
+class RequestServer:
+    """Serves `stream` on each of the `routers`, which it owns, until it is closed."""
+
+    def __init__(self, stream: _Stream, routers: Sequence[Socket]) -> None:
+        self._stream = stream
+        self._routers = list(routers)
+        # All who ask while a snapshot is too soon share the next one.
+        self._waiting: set[_Client] = set()
+        self._next_snapshot_at = 0.0
+        self._unread_snapshots: list[zmq.MessageTracker] = []
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="kvevents-server", daemon=True)
+        if routers:
+            self._thread.start()
+
+    def close(self) -> None:
+        """Stop answering, and close the sockets."""
+        self._stopping.set()
+        if self._routers:
+            self._thread.join()
+        for router in self._routers:
+            router.close()
+
+    def _serve(self) -> None:
+        poller = zmq.Poller()
+        for router in self._routers:
+            poller.register(router, zmq.POLLIN)
+        while not self._stopping.is_set():
+            try:
+                for router, _ in poller.poll(_POLL_MS):
+                    identity, *request = router.recv_multipart()
+                    self._take_request(_Client(router, identity), request)
+                if self._waiting and time.monotonic() >= self._next_snapshot_at:
+                    self._send_snapshot()
+            except Exception:
+                _logger.exception("kvevents could not answer a replay or snapshot request.")
+                self._stopping.wait(0.1)
+
+    def _take_request(self, client: _Client, request: list[bytes]) -> None:
+        if self._stream.serves_snapshots and request == [b"", frames.SNAPSHOT_REQUEST]:
+            if len(self._waiting) < _MAX_WAITING_CLIENTS:
+                self._waiting.add(client)
+            else:
+                send(client.router, client.identity, b"", *self._unavailable())
+        elif len(request) == 2:
+            self._send_replay(client, int.from_bytes(request[1]))
+
+    def _send_replay(self, client: _Client, start: int) -> None:
+        head = (client.identity, b"", self._stream.topic)
+        for count, (seq, payload) in enumerate(self._stream.replay(start), 1):
+            send_shared(client.router, *head, frames.pack_seq(seq), payload)
+            if count % _REPLIES_PER_BURST == 0:
+                time.sleep(_PAUSE_SECONDS)
+        send(client.router, client.identity, b"", b"", frames.END_OF_REPLAY, b"")
+
+    def _send_snapshot(self) -> None:
+        started = time.monotonic()
+        clients = self._waiting
+        self._waiting = set()
+        reply: Sequence[bytes | zmq.Frame]
+        try:
+            reply = self._snapshot_reply()
+        except SnapshotUnavailableError:
+            reply = self._unavailable()
+        for client in clients:
+            client.router.send_multipart([client.identity, b"", *reply], copy=False)
+        took = time.monotonic() - started
+        spacing = max(_SNAPSHOT_SPACING_SECONDS, _SNAPSHOT_SPACING_FACTOR * took)
+        self._next_snapshot_at = started + spacing
+
+    def _snapshot_reply(self) -> list[bytes | zmq.Frame]:
+        self._unread_snapshots = [sent for sent in self._unread_snapshots if not sent.done]
+        if len(self._unread_snapshots) >= _MAX_UNREAD_SNAPSHOTS:
+            raise SnapshotUnavailableError
+        seq, publisher_id, payloads = self._stream.snapshot()
+        batches = [zmq.Frame(payload, track=True, copy=False) for payload in payloads]
+        if batches:
+            self._unread_snapshots.append(zmq.MessageTracker(*batches))
+        return [frames.pack_seq(seq), publisher_id, *batches]
+
+    def _unavailable(self) -> list[bytes]:
+        return [frames.pack_seq(frames.SNAPSHOT_UNAVAILABLE), self._stream.id]

@@ -1,0 +1,98 @@
+"""Tells whether a batch comes from the process that sent the ones before it.
+
+An engine with snapshots names itself in each batch. A stock engine does not, and its sequence
+starts at 0 with each process. Then the only proof is a replay that repeats a delivered batch.
+"""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from .messages import Message
+
+_MAX_CHECKSUMS = 1 << 14
+# No engine restarts faster than this, so batches that are closer together share a process.
+_PAUSE_SECONDS = 0.1
+
+
+class _Span(NamedTuple):
+    first: int
+    last: int
+
+
+class ProcessIdentity:
+    """What is known of the process behind one stream."""
+
+    def __init__(self) -> None:
+        self.publisher_id: bytes | None = None
+        self.connection_broke = False  # and nothing since has shown who is at the other end
+        self._last_ts: float | None = None
+        self._checksums: OrderedDict[int, int] = OrderedDict()
+        # From the batch before the first pause to the one after the last: a restart may hide here.
+        self._unverified: _Span | None = None
+
+    @property
+    def has_unverified_batches(self) -> bool:
+        """Whether a replay should check the batches around a pause."""
+        return self._unverified is not None
+
+    def adopt(self, publisher_id: bytes | None) -> bool:
+        """Take the id. Returns whether the batches so far came from another process."""
+        knew_a_process = self._last_ts is not None or self.publisher_id is not None
+        changed = knew_a_process and publisher_id != self.publisher_id
+        self.publisher_id = publisher_id
+        return changed
+
+    def checksum_of(self, seq: int) -> int | None:
+        """The checksum of a delivered batch, if it is remembered."""
+        return self._checksums.get(seq)
+
+    def is_older(self, message: Message) -> bool:
+        """Whether the batch was made before the last one delivered."""
+        return self._last_ts is not None and message.batch.ts < self._last_ts
+
+    def follows_a_pause(self, message: Message) -> bool:
+        """Whether the engine had the time to restart before this batch."""
+        return self._last_ts is None or abs(message.batch.ts - self._last_ts) >= _PAUSE_SECONDS
+
+    def may_have_changed(self, message: Message) -> bool:
+        """Whether another process may have sent this batch than the ones delivered."""
+        if self.publisher_id is not None:
+            return False
+        return self.connection_broke or self.has_unverified_batches or self.follows_a_pause(message)
+
+    def replay_start(self, next_seq: int) -> int:
+        """Where a replay must start to show that the process is the same: a batch or more early."""
+        if self._unverified is not None:
+            return max(self._unverified.first, next_seq - _MAX_CHECKSUMS)
+        return max(0, next_seq - 1)
+
+    def note_delivered(self, message: Message, next_seq: int) -> None:
+        """Remember a batch that was delivered when `next_seq` was expected."""
+        if next_seq and self.publisher_id is None and self.follows_a_pause(message):
+            first = self._unverified.first if self._unverified else next_seq - 1
+            self._unverified = _Span(first, message.seq)
+        self._last_ts = message.batch.ts
+        self.note_checksum(message.seq, message.checksum)
+
+    def note_checksum(self, seq: int, checksum: int) -> None:
+        """Remember what was sent under a number."""
+        self._checksums[seq] = checksum
+        if len(self._checksums) > _MAX_CHECKSUMS:
+            self._checksums.popitem(last=False)
+
+    def note_verified(self, seq: int) -> None:
+        """A replay has confirmed the batches up to `seq`."""
+        span = self._unverified
+        if span is not None:
+            self._unverified = None if seq >= span.last else _Span(max(span.first, seq), span.last)
+
+    def forget_batches(self) -> None:
+        """The batches so far no longer matter, after a gap or a snapshot."""
+        self._checksums.clear()
+        self._unverified = None
+
+    def note_restart(self) -> None:
+        """A new process has taken over."""
+        self.forget_batches()
+        self._last_ts = None
+        self.connection_broke = False
