@@ -1,11 +1,11 @@
 """vLLM's block pool and store event, extended to say why each block was stored.
 
 vLLM's own methods do all the caching. The pool looks at the blocks before and after each call
-and writes the events itself, so it cannot change what is scheduled.
+and writes the events itself, so it cannot change what is scheduled. If that fails, it goes back
+to vLLM's events.
 """
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 from vllm.distributed.kv_events import MEDIUM_GPU, BlockRemoved, BlockStored, KVCacheEvent
@@ -13,18 +13,15 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import KVCacheBlock, make_block_hash_with_group_id
 from vllm.v1.request import Request
 
-from ._engine import vllm_internals
+from ._engine import labels, vllm_internals
+from ._engine.fallback import Fallback
+from ._engine.labels import LOADED, NEW, REUSED, Label, LabelledSpan
 from ._engine.request_notes import MAX_REQUEST_ID_BYTES, current_load, shortened_id
-from ._engine.wire_fields import HashConverter, extra_keys
+from ._engine.wire_fields import HashConverter, extra_keys, lookahead_tokens
 
 __all__ = ["OriginBlockPool", "OriginBlockStored"]
 
-# (origin, promotion)
-_Label = tuple[str, str | None]
-_NEW: _Label = ("NEW", None)
-_REUSED: _Label = ("REUSED", None)
-_LOADED: _Label = ("PROMOTED", "LOADED")
-_IN_PLACE: _Label = ("PROMOTED", "IN_PLACE")
+_MAX_STORE_TOKENS = 1 << 18  # a longer run becomes several events, so that batches can be small
 
 
 class OriginBlockStored(BlockStored, tag="BlockStored"):  # type: ignore[call-arg]
@@ -46,6 +43,7 @@ class OriginBlockStored(BlockStored, tag="BlockStored"):  # type: ignore[call-ar
 class OriginBlockPool(BlockPool):
     """A `BlockPool` whose stores are `OriginBlockStored`, one label to an event.
 
+    It takes the arguments of `BlockPool`, and each method passes on any that it does not know.
     Loads and admissions happen outside the pool. Without the scheduler hooks that the plugin
     installs, it reports no load, and reuse only through `emit_cached_block_events`.
     """
@@ -54,19 +52,7 @@ class OriginBlockPool(BlockPool):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._start_labelling([])
-
-    def _start_labelling(self, queue_pools: list["OriginBlockPool"]) -> None:
-        """Set up a new or upgraded pool. `queue_pools` are all the pools on its event queue."""
-        self._labelling = self.enable_kv_cache_events
-        self._hashes = HashConverter()
-        self._lookahead = vllm_internals.num_lookahead_tokens(self)
-        self._queue_pools = queue_pools
-        queue_pools.append(self)
-        # Keys removed since the last queued event. They become one event, not one each.
-        self._removed_keys: list[bytes] = []
-        if self._labelling:
-            vllm_internals.divert_removals(self, self._removed_keys.extend)
+        self._start_labelling([self], Fallback(self), reuse_has_tokens=True)
 
     def cache_full_blocks(
         self,
@@ -77,30 +63,53 @@ class OriginBlockPool(BlockPool):
         block_size: int,
         kv_cache_group_id: int,
         block_mask: list[bool] | None = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        first, last = num_cached_blocks, num_full_blocks
-        runs: Sequence[tuple[_Label, int, int]]
-        if not self._labelling:
-            runs = ()
-        elif (
-            last == first + 1
-            and block_mask is None
-            and blocks[first].block_hash is None
-            and not blocks[first].is_null
-            and current_load(request) is None
-        ):
-            runs = ((_NEW, first * block_size, last * block_size),)  # nearly every decode store
-        else:
-            runs = _label_runs(request, blocks, first, last, block_size, block_mask)
-        self.enable_kv_cache_events = False
+        """Cache the blocks as vLLM does, and queue a store for each run with one label.
+
+        Args:
+            request: the request that the blocks belong to.
+            blocks: all of its blocks in this group.
+            num_cached_blocks: how many of them are cached already.
+            num_full_blocks: how many are full, and so cached after this call.
+            block_size: the tokens in each block.
+            kv_cache_group_id: the group.
+            block_mask: for each block to be cached, False to skip it.
+        """
+        first = num_cached_blocks
+        last = num_full_blocks
+        spans: Sequence[LabelledSpan] = ()
+        if self._labelling:
+            try:
+                if (
+                    last == first + 1  # nearly every store of decoding is of this kind
+                    and block_mask is None
+                    and blocks[first].block_hash is None
+                    and not blocks[first].is_null
+                    and current_load(request) is None
+                ):
+                    spans = ((NEW, first * block_size, last * block_size),)
+                else:
+                    spans = labels.label_full_blocks(
+                        request, blocks, first, last, block_size, block_mask
+                    )
+            except Exception:
+                self._fallback.take()
+
+        events_are_on = self.enable_kv_cache_events
+        self.enable_kv_cache_events = events_are_on and not self._labelling
         try:
-            BlockPool.cache_full_blocks(
-                self, request, blocks, first, last, block_size, kv_cache_group_id, block_mask
-            )
+            known = (request, blocks, first, last, block_size, kv_cache_group_id, block_mask)
+            BlockPool.cache_full_blocks(self, *known, *args, **kwargs)
         finally:
-            self.enable_kv_cache_events = self._labelling
-        for label, start, end in runs:
-            self._queue_store(request, label, start, end, block_size, kv_cache_group_id)
+            self.enable_kv_cache_events = events_are_on
+
+        try:
+            for label, start, end in spans:
+                self._queue_store(request, label, start, end, block_size, kv_cache_group_id)
+        except Exception:
+            self._fallback.take()
 
     def cache_partial_block(
         self,
@@ -110,56 +119,115 @@ class OriginBlockPool(BlockPool):
         kv_cache_group_id: int,
         block_size: int,
         replace_existing_hashes: bool = False,
+        *args: Any,
+        **kwargs: Any,
     ) -> bytes | None:
+        """Cache a block that is not full as vLLM does, and queue a store from the block's start.
+
+        Args:
+            request: the request that the block belongs to.
+            block: the block.
+            num_tokens: the length of the prefix that the entry stands for.
+            kv_cache_group_id: the group.
+            block_size: the tokens in a full block.
+            replace_existing_hashes: the block's contents were overwritten.
+
+        Returns:
+            The entry's key, or None for a null block.
+        """
         # Replaced hashes mean replaced contents, which is no promotion.
         was_cached = block.block_hash is not None and not replace_existing_hashes
         queue = self.kv_event_queue
         num_queued = len(queue)
-        key = super().cache_partial_block(
-            request, block, num_tokens, kv_cache_group_id, block_size, replace_existing_hashes
-        )
-        if len(queue) > num_queued:
+        known = (request, block, num_tokens, kv_cache_group_id, block_size, replace_existing_hashes)
+        key = super().cache_partial_block(*known, *args, **kwargs)
+        if self._labelling and len(queue) > num_queued:
             # vLLM added an entry. Its own event covers only the last hash unit of it.
             del queue[num_queued:]
-            load = current_load(request)
-            loaded = load is not None and load.start < num_tokens <= load.end
-            label = _IN_PLACE if was_cached else _LOADED if loaded else _NEW
-            start = (num_tokens - 1) // block_size * block_size
-            size = num_tokens - start
-            self._queue_store(request, label, start, num_tokens, size, kv_cache_group_id)
+            try:
+                label = labels.label_partial_block(request, num_tokens, was_cached=was_cached)
+                start = (num_tokens - 1) // block_size * block_size
+                size = num_tokens - start
+                self._queue_store(request, label, start, num_tokens, size, kv_cache_group_id)
+            except Exception:
+                self._fallback.take()
         return key
 
     def emit_cached_block_events(
-        self, request: Request, num_cached_blocks: int, block_size: int, kv_cache_group_id: int
+        self,
+        request: Request,
+        num_cached_blocks: int,
+        block_size: int,
+        kv_cache_group_id: int,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        if self._labelling:
-            ends = range(block_size, num_cached_blocks * block_size + 1, block_size)
-            found = (self._cached_block(request, end, kv_cache_group_id) for end in ends)
-            blocks = [block or self.null_block for block in found]
-            self._report_hit(
-                request, blocks, num_cached_blocks * block_size, block_size, kv_cache_group_id
-            )
+        """Queue `REUSED` for those of the request's first blocks that are resident.
 
-    def reset_prefix_cache(self) -> bool:
+        Args:
+            request: the request that has a hit.
+            num_cached_blocks: the length of the hit in blocks.
+            block_size: the tokens in each block.
+            kv_cache_group_id: the group.
+        """
         if not self._labelling:
-            return super().reset_prefix_cache()
+            return
+        try:
+            num_tokens = num_cached_blocks * block_size
+            blocks = [
+                self._cached_block(request, end, kv_cache_group_id) or self.null_block
+                for end in range(block_size, num_tokens + 1, block_size)
+            ]
+            self._report_hit(request, blocks, num_tokens, block_size, kv_cache_group_id)
+        except Exception:
+            self._fallback.take()
+
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        """Empty the cache as vLLM does. Returns False if blocks are in use."""
         self._queue_all_removals()
-        if self.medium == MEDIUM_GPU:
-            return super().reset_prefix_cache()
+        if not self._labelling or self.medium == MEDIUM_GPU:
+            return super().reset_prefix_cache(*args, **kwargs)
         # AllBlocksCleared means the GPU tier, so any other pool has to name what it drops.
-        keys = vllm_internals.cached_keys(self)
+        try:
+            keys = vllm_internals.cached_keys(self)
+        except Exception:
+            self._fallback.take()
+            return super().reset_prefix_cache(*args, **kwargs)
         self.enable_kv_cache_events = False
         try:
-            was_reset = super().reset_prefix_cache()
+            was_reset = super().reset_prefix_cache(*args, **kwargs)
         finally:
             self.enable_kv_cache_events = True
         if was_reset:
             self._removed_keys += keys
         return was_reset
 
-    def take_events(self) -> list[KVCacheEvent]:
+    def take_events(self, *args: Any, **kwargs: Any) -> list[KVCacheEvent]:
+        """Return the queued events, and empty the queue."""
         self._queue_all_removals()
-        return BlockPool.take_events(self)
+        return BlockPool.take_events(self, *args, **kwargs)
+
+    def _start_labelling(
+        self, queue_pools: list["OriginBlockPool"], fallback: Fallback, *, reuse_has_tokens: bool
+    ) -> None:
+        """Set up a new or upgraded pool. `queue_pools` are all the pools on its event queue."""
+        self._labelling = self.enable_kv_cache_events
+        self._reuse_has_tokens = reuse_has_tokens
+        self._hashes = HashConverter()
+        self._lookahead = vllm_internals.num_lookahead_tokens(self)
+        self._queue_pools = queue_pools
+        self._fallback = fallback
+        # Keys removed since the last queued event. They become one event, not one each.
+        self._removed_keys: list[bytes] = []
+        if self._labelling:
+            vllm_internals.divert_removals(self, self._removed_keys.extend)
+            fallback.undo_steps.append(self._stop_labelling)
+
+    def _stop_labelling(self) -> None:
+        self._labelling = False
+        keys = self._removed_keys
+        self._removed_keys = []
+        vllm_internals.restore_removals(self, keys)
 
     def _report_hit(
         self,
@@ -171,18 +239,16 @@ class OriginBlockPool(BlockPool):
     ) -> None:
         """Queue `REUSED` for those of the request's `blocks` that hold its local hit."""
         num_full_blocks = num_hit_tokens // block_size
-        start = 0
-        for is_null, run in groupby([block.is_null for block in blocks[:num_full_blocks]]):
-            end = start + len(list(run)) * block_size
-            if not is_null:
-                self._queue_store(request, _REUSED, start, end, block_size, group_id)
-            start = end
+        full_blocks = blocks if len(blocks) <= num_full_blocks else blocks[:num_full_blocks]
+        for label, start, end in labels.label_hit(full_blocks, block_size):
+            self._queue_store(request, label, start, end, block_size, group_id)
         if len(blocks) > num_full_blocks and not blocks[num_full_blocks].is_null:
             # Another group can cut the hit short inside a block, where this group may have no
             # entry. Only a resident hash is ever named, so take the longest one that fits.
+            start = num_full_blocks * block_size
             for end in range(num_hit_tokens, start, -self.hash_block_size):
                 if self._cached_block(request, end, group_id) is not None:
-                    self._queue_store(request, _REUSED, start, end, end - start, group_id)
+                    self._queue_store(request, REUSED, start, end, end - start, group_id)
                     break
 
     def _cached_block(
@@ -193,9 +259,9 @@ class OriginBlockPool(BlockPool):
         return self.cached_block_hash_to_block.get_one_block(key)
 
     def _queue_store(
-        self, request: Request, label: _Label, start: int, end: int, block_size: int, group_id: int
+        self, request: Request, label: Label, start: int, end: int, block_size: int, group_id: int
     ) -> None:
-        """Queue the one event for tokens `start` to `end`, in entries of `block_size`.
+        """Queue the event for tokens `start` to `end`, in entries of `block_size`.
 
         Decoding stores one block at a time, and there each call made from here shows in the
         benchmark. So the common cases are spelt out before any helper is asked.
@@ -203,84 +269,87 @@ class OriginBlockPool(BlockPool):
         if self._removed_keys:
             self._queue_removals()
         # request.block_hashes[i] stands for the first (i + 1) * unit tokens.
-        digests, unit, convert = request.block_hashes, self.hash_block_size, self._hashes
+        digests = request.block_hashes
+        unit = self.hash_block_size
+        convert = self._hashes
         if end - start == block_size:
             hashes = [convert.one(digests[end // unit - 1])]
+        elif end - start > _MAX_STORE_TOKENS:
+            middle = start + (end - start) // block_size // 2 * block_size
+            self._queue_store(request, label, start, middle, block_size, group_id)
+            self._queue_store(request, label, middle, end, block_size, group_id)
+            return
         else:
             step = block_size // unit
             hashes = convert.many(digests[start // unit + step - 1 : end // unit : step])
+
         lora = request.lora_request
-        if lora or request.mm_features or request.cache_salt or request.prompt_embeds is not None:
-            keys = extra_keys(self, request, start, end, block_size)
-        else:
-            keys = [None] * len(hashes)
-        request_id = request.request_id
-        if len(request_id) > MAX_REQUEST_ID_BYTES or not request_id.isascii():
-            request_id = shortened_id(request)
         event = OriginBlockStored(
             hashes,
             convert.one(digests[start // unit - 1]) if start else None,
-            request.all_token_ids[start:end],
+            [],
             block_size,
             lora.adapter_id if lora else None,
             self.medium,
             lora.name if lora else None,
-            keys,
+            None,
             group_id,
         )
-        event.session_id = request.session_id
         event.origin, event.promotion = label
+        event.session_id = request.session_id
+        request_id = request.request_id
+        if len(request_id) > MAX_REQUEST_ID_BYTES or not request_id.isascii():
+            request_id = shortened_id(request)
         event.request_id = request_id
-        if lookahead := self._lookahead:
-            event.lookahead_token_ids = _tokens_after(request, start, end, block_size, lookahead)
-        if label is _LOADED and (load := current_load(request)) is not None:
-            event.load_seconds = load.seconds
+        if label is LOADED:
+            load = current_load(request)
+            event.load_seconds = None if load is None else load.seconds
+
+        if label is not REUSED or self._reuse_has_tokens:
+            event.token_ids = request.all_token_ids[start:end]
+            has_embeds = request.prompt_embeds is not None
+            if lora or request.mm_features or request.cache_salt or has_embeds:
+                event.extra_keys = extra_keys(self, request, start, end, block_size)
+            else:
+                event.extra_keys = [None] * len(hashes)
+            if self._lookahead:
+                event.lookahead_token_ids = lookahead_tokens(self, request, start, end, block_size)
         self.kv_event_queue.append(event)
 
     def _queue_removals(self) -> None:
-        keys = self._removed_keys
-        for group_id, hashes in self._hashes.by_group(keys):
+        by_group = self._hashes.by_group(self._removed_keys)
+        for group_id, hashes in by_group:
             self.kv_event_queue.append(BlockRemoved(hashes, self.medium, group_id))
-        keys.clear()
+        self._removed_keys.clear()
 
     def _queue_all_removals(self) -> None:
-        for pool in self._queue_pools:
-            if pool._removed_keys:
-                pool._queue_removals()
+        try:
+            for pool in self._queue_pools:
+                if pool._removed_keys:
+                    pool._queue_removals()
+        except Exception:
+            self._fallback.take()
 
 
-def _tokens_after(
-    request: Request, start: int, end: int, block_size: int, count: int
-) -> list[list[int]]:
-    ends = range(start + block_size, end + 1, block_size)
-    return [request.all_token_ids[block_end : block_end + count] for block_end in ends]
+# The plugin's two ways in. They are not in `__all__`, and not public.
 
 
-def _label_runs(
+def start_labelling(
+    pools: list[OriginBlockPool], fallback: Fallback, *, reuse_has_tokens: bool
+) -> None:
+    """Set up pools that were built as stock ones, and that share one event queue."""
+    for pool in pools:
+        pool._start_labelling(pools, fallback, reuse_has_tokens=reuse_has_tokens)
+
+
+def report_hit(
+    pool: OriginBlockPool,
     request: Request,
-    blocks: list[KVCacheBlock],
-    first: int,
-    last: int,
+    blocks: Sequence[KVCacheBlock],
+    num_hit_tokens: int,
     block_size: int,
-    block_mask: list[bool] | None,
-) -> list[tuple[_Label, int, int]]:
-    """Split `blocks[first:last]`, before vLLM caches them, into (label, start, end) token runs."""
-    labels: list[_Label | None] = [
-        None if block.is_null else _NEW if block.block_hash is None else _IN_PLACE
-        for block in blocks[first:last]
-    ]
-    if block_mask is not None:
-        labels = [label if keep else None for label, keep in zip(labels, block_mask, strict=False)]
-    if (load := current_load(request)) is not None:
-        whole = range(max(first, load.start // block_size), min(last, load.end // block_size))
-        for index in whole:
-            if labels[index - first] is _NEW:
-                labels[index - first] = _LOADED
-    runs = []
-    start = first * block_size
-    for label, run in groupby(labels):
-        end = start + len(list(run)) * block_size
-        if label is not None:
-            runs.append((label, start, end))
-        start = end
-    return runs
+    group_id: int,
+) -> None:
+    """Queue `REUSED` for an admission whose local hit is in the request's first `blocks`."""
+    if pool._labelling:
+        pool._report_hit(request, blocks, num_hit_tokens, block_size, group_id)

@@ -76,7 +76,7 @@ def test_a_read_only_folder(root, patch):
         (SCHEDULER, "attach_kvevents(self)", "attach_kvevents(self); mine()"),
         (SCHEDULER, "        # kvevents: end\n", ""),
         (EVENTS, "    # kvevents: begin", "    # mine"),
-        (POOL_COPY, '"NEW"', '"MINE"'),
+        (POOL_COPY, "def take_events", "def mine"),
     ],
 )
 def test_an_edit_of_the_patch_is_never_overwritten(root, patch, path, old, new):

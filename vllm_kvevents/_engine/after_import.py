@@ -8,6 +8,7 @@ from types import ModuleType
 
 
 def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Call `callback` with the module `name`: now if it is imported, and otherwise once it is."""
     if name in sys.modules:
         callback(sys.modules[name])
     else:

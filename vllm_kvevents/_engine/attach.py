@@ -8,10 +8,11 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
-from ..block_pool_ext import OriginBlockPool
-from . import request_notes, vllm_internals
-from .settings import Settings, decline, events_enabled, logger, read_settings, settings_given
-from .snapshot_publisher import serve_snapshots
+from ..block_pool_ext import OriginBlockPool, report_hit, start_labelling
+from . import request_notes, vllm_checks, vllm_internals
+from .fallback import Fallback
+from .publishing import improve_publishing
+from .settings import Settings, decline, events_enabled, logger, read_settings, warn_if_unused
 
 
 class _OriginHostPool(OriginBlockPool, vllm_internals.SharedEventQueueBlockPool):
@@ -19,7 +20,7 @@ class _OriginHostPool(OriginBlockPool, vllm_internals.SharedEventQueueBlockPool)
 
 
 def attach(scheduler: Any) -> None:
-    """Upgrade the scheduler's own pools in place, and watch its admissions and loads.
+    """Upgrade the scheduler's own pools in place, and watch its admissions, loads and resets.
 
     Rebinding `BlockPool` would also catch the pools of offload connectors, and a scheduler
     subclass would take the user's one `--scheduler-cls`.
@@ -27,33 +28,45 @@ def attach(scheduler: Any) -> None:
     config = scheduler.vllm_config
     settings = read_settings(config)
     if not events_enabled(config):
-        if settings_given(config):
-            logger.warning("kvevents settings have no effect: KV cache events are off.")
+        warn_if_unused(config)
         return
-    if missing := vllm_internals.missing_names(scheduler):
-        return decline(config, f"this vLLM has no {', '.join(missing)}")
-    pools = vllm_internals.pools(scheduler)
-    upgrades = [_upgrade_for(pool) for pool in pools]
-    if None in upgrades:
-        other = type(pools[upgrades.index(None)])
-        return decline(
-            config, f"another plugin's pool is in use, {other.__module__}.{other.__name__}"
-        )
+    obstacle = _obstacle(scheduler)
+    if obstacle is not None:
+        decline(config, obstacle)
+        return
 
-    queue_pools: list[OriginBlockPool] = []
-    for pool, upgrade in zip(pools, upgrades, strict=True):
-        pool.__class__ = upgrade
-        pool._start_labelling(queue_pools)
+    pools = vllm_internals.pools(scheduler)
+    fallback = Fallback(pools[0])
+    for pool in pools:
+        pool.__class__ = _upgrade_for(pool)
+    start_labelling(pools, fallback, reuse_has_tokens=settings.report_reuse != "hashes")
+    for pool in pools:
         # Changing the class leaves CPython with a kind of __dict__ that slows every attribute.
         pool.__dict__ = dict(vars(pool).items())
-    groups = scheduler.kv_cache_manager.coordinator.single_type_managers
-    vllm_internals.observe_admissions(scheduler, partial(_admitted, settings, groups))
-    vllm_internals.observe_loads(
-        scheduler, ready=request_notes.note_load_ready, caching=request_notes.note_load_result
+
+    groups = vllm_internals.groups(scheduler)
+    vllm_internals.observe_admissions(
+        scheduler, fallback.guard(partial(_admitted, settings, groups))
     )
-    if settings.snapshot_endpoint is not None:
-        serve_snapshots(scheduler, settings.snapshot_endpoint)
+    vllm_internals.observe_loads(
+        scheduler,
+        ready=fallback.guard(request_notes.note_load_ready),
+        caching=fallback.guard(request_notes.note_load_result),
+    )
+    improve_publishing(scheduler, settings, fallback)
     logger.info("kvevents is active: KV cache events carry their origin (%s).", settings)
+
+
+def _obstacle(scheduler: Any) -> str | None:
+    """Why this scheduler cannot be labelled, if it cannot."""
+    mismatch = vllm_checks.publishing_mismatch(scheduler) or vllm_checks.pool_mismatch(scheduler)
+    if mismatch is not None:
+        return mismatch
+    for pool in vllm_internals.pools(scheduler):
+        if _upgrade_for(pool) is None:
+            kind = type(pool)
+            return f"another plugin's pool is in use, {kind.__module__}.{kind.__name__}"
+    return None
 
 
 def _upgrade_for(pool: BlockPool) -> type[OriginBlockPool] | None:
@@ -77,12 +90,13 @@ def _admitted(
     if num_external_tokens:
         request_notes.note_load(request, num_local_tokens, num_local_tokens + num_external_tokens)
     # Pooling requests have no report mode.
-    if settings.report_reuse == "all" or getattr(request, "kv_cache_report_mode", None) == "full":
-        for group_id, (group, found) in enumerate(zip(groups, hit_blocks, strict=True)):
-            if found:
-                # A load can push blocks that the lookup found out of the attention window.
-                # The request's own table has those as null blocks.
-                kept = group.req_to_blocks[request.request_id][: len(found)]
-                group.block_pool._report_hit(
-                    request, kept, num_local_tokens, group.block_size, group_id
-                )
+    is_requested = getattr(request, "kv_cache_report_mode", None) == "full"
+    if settings.report_reuse == "requested" and not is_requested:
+        return
+    for group_id, (group, found) in enumerate(zip(groups, hit_blocks, strict=True)):
+        if found:
+            # A load can push blocks that the lookup found out of the attention window.
+            # The request's own table has those as null blocks.
+            kept = group.req_to_blocks[request.request_id][: len(found)]
+            pool = group.block_pool
+            report_hit(pool, request, kept, num_local_tokens, group.block_size, group_id)

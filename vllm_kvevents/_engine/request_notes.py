@@ -26,6 +26,7 @@ class Load:
 
 
 def note_load(request: Request, start: int, end: int) -> None:
+    """A connector will supply tokens `start` to `end` of this admission."""
     request._kvevents_load = Load(start, end, request.num_preemptions, time.monotonic())
 
 
@@ -36,13 +37,16 @@ def current_load(request: Request) -> Load | None:
 
 
 def note_load_ready(request: Request) -> None:
-    if (load := current_load(request)) is not None:
+    """The scheduler has learnt that an asynchronous load is over."""
+    load = current_load(request)
+    if load is not None:
         load.seconds = time.monotonic() - load.admitted_at
 
 
 def note_load_result(request: Request) -> None:
     """Cut the load back to what arrived. The engine computes the rest."""
-    if (load := current_load(request)) is not None:
+    load = current_load(request)
+    if load is not None:
         load.end = min(load.end, request.num_computed_tokens)
 
 

@@ -1,6 +1,6 @@
 """What the labelling relies on inside vLLM, and where the supported releases differ.
 
-Private or undocumented names, all checked by `missing_names`:
+Private or undocumented names, which `vllm_checks` looks for at start-up:
 
 Scheduler
     `__init__` has built `kv_cache_manager` when it returns, and no block is cached yet.
@@ -9,6 +9,10 @@ Scheduler
     `request.num_computed_tokens` back to the valid prefix.
     `kv_event_publisher` has sent nothing yet, and may be replaced by one that serves snapshots.
     `kv_events_config` and `parallel_config.data_parallel_index` are what it was made from.
+    `reset_prefix_cache` and `reset_connector_cache` queue events and publish none.
+Connectors
+    `MultiConnector._connectors` are its parts. A reset of `OffloadingConnector` empties its CPU
+    tier alone. `SimpleCPUOffloadConnector` sends `AllBlocksCleared` when its own tier is emptied.
 KVCacheCoordinator
     `allocate_new_computed_blocks` is called once for each admission with a hit or a load, when
     it can no longer fail and before any of its blocks is cached.
@@ -26,7 +30,9 @@ HiSparse
 The places where the patch adds lines are in `_patch/edits.py`.
 """
 
+import inspect
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from vllm.v1.core import kv_cache_utils
@@ -38,43 +44,90 @@ __all__ = ["SharedEventQueueBlockPool"]
 
 GROUP_ID_BYTES = 4
 
-_SCHEDULER_NAMES = ("_update_from_kv_xfer_finished", "_update_waiting_for_remote_kv", "requests")
-_COORDINATOR_NAMES = ("allocate_new_computed_blocks", "emit_cached_block_events")
-_POOL_NAMES = (
-    "_emit_block_removed_events",
-    "cache_partial_block",
-    "cached_block_hash_to_block",
-    "cached_block_hashes_by_block",
-    "kv_event_queue",
-)
+# Each name, with the first parameters of a method that the plugin overrides, wraps or calls.
+PUBLISHING_NAMES = {
+    "connector": None,
+    "kv_event_publisher": None,
+    "kv_events_config": None,
+    "reset_connector_cache": None,
+    "reset_prefix_cache": None,
+}
+SCHEDULER_NAMES = {
+    "_update_from_kv_xfer_finished": "kv_connector_output",
+    "_update_waiting_for_remote_kv": "request",
+    "requests": None,
+}
+COORDINATOR_NAMES = {
+    "allocate_new_computed_blocks": (
+        "request_id new_computed_blocks num_local_computed_tokens num_external_computed_tokens"
+    ),
+    "emit_cached_block_events": None,
+    "single_type_managers": None,
+}
+POOL_NAMES = {
+    "_emit_block_removed_events": "block_hashes",
+    "cache_full_blocks": (
+        "request blocks num_cached_blocks num_full_blocks block_size kv_cache_group_id block_mask"
+    ),
+    "cache_partial_block": (
+        "request block num_tokens kv_cache_group_id block_size replace_existing_hashes"
+    ),
+    "cached_block_hash_to_block": None,
+    "cached_block_hashes_by_block": None,
+    "emit_cached_block_events": "request num_cached_blocks block_size kv_cache_group_id",
+    "kv_event_queue": None,
+}
 
 
-def missing_names(scheduler: Any) -> list[str]:
-    """The names that this scheduler lacks. A fork may differ from the release that it claims."""
-    manager = scheduler.kv_cache_manager
-    return [
-        f"{type(owner).__name__}.{name}"
-        for owner, names in (
-            (scheduler, _SCHEDULER_NAMES),
-            (manager.coordinator, _COORDINATOR_NAMES),
-            (manager.block_pool, _POOL_NAMES),
-        )
-        for name in names
-        if not hasattr(owner, name)
-    ]
+def groups(scheduler: Any) -> list[Any]:
+    """The manager of each KV cache group."""
+    return scheduler.kv_cache_manager.coordinator.single_type_managers
 
 
 def pools(scheduler: Any) -> list[BlockPool]:
     """The pools that write to the scheduler's event queue. A connector's own pool is not one."""
-    manager = scheduler.kv_cache_manager
-    group_pools = (group.block_pool for group in manager.coordinator.single_type_managers)
-    return list(dict.fromkeys((manager.block_pool, *group_pools)))
+    group_pools = (group.block_pool for group in groups(scheduler))
+    return list(dict.fromkeys((scheduler.kv_cache_manager.block_pool, *group_pools)))
+
+
+def connectors(scheduler: Any) -> list[Any]:
+    """The scheduler's connector, and those inside a `MultiConnector`."""
+    found = [] if scheduler.connector is None else [scheduler.connector]
+    for connector in found:
+        found += getattr(connector, "_connectors", ())
+    return found
+
+
+def take_events(scheduler: Any) -> list[Any]:
+    """The events that the scheduler would publish at the end of its next step."""
+    events = list(scheduler.kv_cache_manager.take_events() or ())
+    if scheduler.connector is not None:
+        events += scheduler.connector.take_events() or ()
+    return events
+
+
+def observe_resets(scheduler: Any, after: Callable[[], None]) -> None:
+    """Call `after` when a reset is over. Even one that fails may have emptied a tier."""
+
+    def observed(reset: Callable[..., bool]) -> Callable[..., bool]:
+        @wraps(reset)
+        def reset_and_tell(*args: Any, **kwargs: Any) -> bool:
+            try:
+                return reset(*args, **kwargs)
+            finally:
+                after()
+
+        return reset_and_tell
+
+    scheduler.reset_prefix_cache = observed(scheduler.reset_prefix_cache)
+    scheduler.reset_connector_cache = observed(scheduler.reset_connector_cache)
 
 
 def observe_admissions(scheduler: Any, admitted: Callable[[Request, Any, int, int], None]) -> None:
     """Call `admitted(request, hit blocks by group, local tokens, external tokens)`."""
     coordinator = scheduler.kv_cache_manager.coordinator
-    allocate, requests = coordinator.allocate_new_computed_blocks, scheduler.requests
+    allocate = coordinator.allocate_new_computed_blocks
+    requests = scheduler.requests
 
     def allocate_new_computed_blocks(
         request_id: str,
@@ -83,12 +136,13 @@ def observe_admissions(scheduler: Any, admitted: Callable[[Request, Any, int, in
         num_external_computed_tokens: int,
         *args: Any,
         **kwargs: Any,
-    ) -> None:
+    ) -> Any:
         hit = (new_computed_blocks, num_local_computed_tokens, num_external_computed_tokens)
-        allocate(request_id, *hit, *args, **kwargs)
+        result = allocate(request_id, *hit, *args, **kwargs)
         # The cache manager can also be driven directly, with requests unknown to the scheduler.
-        if (request := requests.get(request_id)) is not None:
-            admitted(request, *hit)
+        if request_id in requests:
+            admitted(requests[request_id], *hit)
+        return result
 
     coordinator.allocate_new_computed_blocks = allocate_new_computed_blocks
     coordinator.emit_cached_block_events = lambda *args, **kwargs: None
@@ -98,18 +152,19 @@ def observe_loads(
     scheduler: Any, ready: Callable[[Request], None], caching: Callable[[Request], None]
 ) -> None:
     """Call `ready` when an asynchronous load is over, and `caching` before it is cached."""
-    finish, cache = scheduler._update_from_kv_xfer_finished, scheduler._update_waiting_for_remote_kv
+    finish = scheduler._update_from_kv_xfer_finished
+    cache = scheduler._update_waiting_for_remote_kv
     requests = scheduler.requests
 
-    def update_from_kv_xfer_finished(kv_connector_output: Any) -> Any:
-        for request_id in kv_connector_output.finished_recving or ():
-            if (request := requests.get(request_id)) is not None:
-                ready(request)
-        return finish(kv_connector_output)
+    def update_from_kv_xfer_finished(kv_connector_output: Any, *args: Any, **kwargs: Any) -> Any:
+        for request_id in getattr(kv_connector_output, "finished_recving", None) or ():
+            if request_id in requests:
+                ready(requests[request_id])
+        return finish(kv_connector_output, *args, **kwargs)
 
-    def update_waiting_for_remote_kv(request: Request) -> Any:
+    def update_waiting_for_remote_kv(request: Request, *args: Any, **kwargs: Any) -> Any:
         caching(request)
-        return cache(request)
+        return cache(request, *args, **kwargs)
 
     scheduler._update_from_kv_xfer_finished = update_from_kv_xfer_finished
     scheduler._update_waiting_for_remote_kv = update_waiting_for_remote_kv
@@ -117,7 +172,17 @@ def observe_loads(
 
 def divert_removals(pool: BlockPool, sink: Callable[[list[bytes]], None]) -> None:
     """Give removed keys to `sink` in place of one stock event each."""
-    pool._emit_block_removed_events = sink
+    emit = BlockPool._emit_block_removed_events
+    if list(inspect.signature(emit).parameters) == ["self", "block_hashes"]:
+        pool._emit_block_removed_events = sink  # it is called for every block, so add no call
+    else:
+        pool._emit_block_removed_events = lambda block_hashes, *args, **kwargs: sink(block_hashes)
+
+
+def restore_removals(pool: BlockPool, unsent: list[bytes]) -> None:
+    """Undo `divert_removals`, and queue stock events for the keys that have none yet."""
+    del pool._emit_block_removed_events
+    pool._emit_block_removed_events(unsent)
 
 
 def cached_keys(pool: BlockPool) -> list[bytes]:
@@ -139,7 +204,8 @@ def block_extra_keys(
     pool: BlockPool, request: Request, start: int, end: int, mm_index: int
 ) -> tuple[tuple[Any, ...] | None, int]:
     """One block's extra keys as they are hashed, and the next block's `mm_index`."""
-    if lookahead := num_lookahead_tokens(pool):
+    lookahead = num_lookahead_tokens(pool)
+    if lookahead:
         return kv_cache_utils.generate_lookahead_block_hash_extra_keys(
             request, start, end, end + lookahead, mm_index
         )

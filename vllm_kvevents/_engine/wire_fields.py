@@ -12,7 +12,7 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash, to_event_extra_keys
 from vllm.v1.request import Request
 
-from .vllm_internals import GROUP_ID_BYTES, block_extra_keys
+from .vllm_internals import GROUP_ID_BYTES, block_extra_keys, num_lookahead_tokens
 
 _INT_HASH_BYTES = 8  # an integer hash is the end of the digest, big-endian
 _from_bytes = int.from_bytes
@@ -29,9 +29,11 @@ class HashConverter:
         self._as_int = isinstance(maybe_convert_block_hash(bytes(32)), int)
 
     def one(self, digest: bytes) -> bytes | int:
+        """One digest as a wire hash."""
         return _from_bytes(digest[-_INT_HASH_BYTES:]) if self._as_int else digest
 
     def many(self, digests: list[bytes]) -> list[Any]:
+        """Digests as wire hashes."""
         if len(digests) < _FEW or not self._as_int:
             return list(map(self.one, digests))
         return _column(b"".join(digests), len(digests[0]), ">u8", _INT_HASH_BYTES).tolist()
@@ -47,7 +49,8 @@ class HashConverter:
                 group = grouped.setdefault(_from_bytes(key[-GROUP_ID_BYTES:]), [])
                 group.append(self.one(key[:-GROUP_ID_BYTES]))
             return grouped.items()
-        rows, width = b"".join(keys), len(keys[0])
+        rows = b"".join(keys)
+        width = len(keys[0])
         hashes = _column(rows, width, ">u8", _INT_HASH_BYTES + GROUP_ID_BYTES)
         groups = _column(rows, width, ">u4", GROUP_ID_BYTES)
         if groups.tobytes() == rows[-GROUP_ID_BYTES:] * len(keys):
@@ -77,3 +80,12 @@ def extra_keys(
         hashed.append(keys)
     published = to_event_extra_keys(hashed)
     return published + published[-1:] * (num_blocks - len(published))
+
+
+def lookahead_tokens(
+    pool: BlockPool, request: Request, start: int, end: int, block_size: int
+) -> list[list[int]]:
+    """The `lookahead_token_ids` of the blocks from token `start` to `end`."""
+    count = num_lookahead_tokens(pool)
+    block_ends = range(start + block_size, end + 1, block_size)
+    return [request.all_token_ids[block_end : block_end + count] for block_end in block_ends]
