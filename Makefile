@@ -11,7 +11,7 @@ OLDEST = $(firstword $(RELEASES))
 NEWEST = $(lastword $(RELEASES))
 venv_of = $(if $(filter $(NEWEST),$1),$(VENV),$(VENV)-$1)
 
-.PHONY: demo check test test-prometheus test-releases lint benchmark
+.PHONY: demo check test test-prometheus test-releases test-upstream series series-edit lint benchmark
 .PRECIOUS: $(VENV)-%/.dev
 .SECONDEXPANSION:
 
@@ -39,6 +39,18 @@ test-patch-%: $$(call venv_of,$$*)/.dev
 	$(<D)/bin/vllm-kvevents patch apply --vllm-root $(<D)/patched
 	KVEVENTS_SEEDS=$(or $(KVEVENTS_SEEDS),2) VLLM_PLUGINS= PYTHONPATH="$(abspath $(<D))/patched" \
 		$(<D)/bin/pytest tests/scheduler
+
+# Downloads vLLM's source package, and runs vLLM's own tests and ruff after each patch.
+test-upstream: $(VENV)/.dev
+	$(BIN)/pytest -rP tests/upstream/in_source_package.py
+
+# Checks the series out as commits in .upstream/vllm.
+series-edit: | $(BIN)/uv
+	$(BIN)/python upstream/series.py edit
+
+# Writes those commits back to upstream/*.patch.
+series: | $(BIN)/uv
+	$(BIN)/python upstream/series.py export
 
 # The exception: this one needs prometheus and promtool on PATH.
 test-prometheus: $(CHECK_VENV)/.dev
