@@ -28,6 +28,8 @@ from .groups import block_size_of
 load_general_plugins()
 envs.enable_envs_cache()  # as the engine does
 
+# True of a vLLM with the patches of upstream/.
+SERIES = hasattr(configs.KVEventsConfig, "report_origin")
 SAMPLED_TOKEN = 7
 _NEEDS_INDEX = "req_id_to_index" in {field.name for field in dataclasses.fields(ModelRunnerOutput)}
 _endpoints = (f"inproc://engine{number}" for number in itertools.count())
@@ -52,7 +54,7 @@ def _without_labels():
         owner, name, stock = scheduler_module, "attach_kvevents", lambda scheduler: None
     else:
         owner, name = scheduler_module.Scheduler, "__init__"
-        stock = owner.__init__.__wrapped__
+        stock = getattr(owner.__init__, "__wrapped__", owner.__init__)  # plugins may be off
     hooked = getattr(owner, name)
     setattr(owner, name, stock)
     try:
@@ -73,7 +75,15 @@ def make_config(
     settings=None,
     events=True,
     publisher=None,
+    stock=False,
 ):
+    """With the series in vLLM, `report_origin` is on unless `stock`, and takes `report_reuse`."""
+    events_options = {"endpoint": next(_endpoints), **(publisher or {})}
+    if SERIES and not stock:
+        settings = dict(settings or {})
+        events_options["report_origin"] = True
+        events_options["report_reuse"] = settings.pop("report_reuse", "requested")
+        settings = settings or None
     model, parallel = _model(max_len), configs.ParallelConfig()
     speculative = None
     if draft_tokens:
@@ -98,16 +108,18 @@ def make_config(
             async_scheduling=async_scheduling,
         ),
         speculative_config=speculative,
-        kv_events_config=configs.KVEventsConfig(
-            enable_kv_cache_events=events, **{"endpoint": next(_endpoints), **(publisher or {})}
-        ),
+        kv_events_config=configs.KVEventsConfig(enable_kv_cache_events=events, **events_options),
         kv_transfer_config=transfer_config(connector),
         additional_config={} if settings is None else {"kvevents": settings},
     )
 
 
 class Engine:
-    """A scheduler with `groups`. Further options go to `make_config`."""
+    """A scheduler with `groups`. Further options go to `make_config`.
+
+    The series sends no `request_id`. With `name_sessions`, each request is a session of its own
+    name, and `step` fills the id in from that.
+    """
 
     def __init__(
         self,
@@ -122,12 +134,13 @@ class Engine:
         host_blocks=None,
         stock=False,
         listen=True,
+        name_sessions=SERIES,
         **options,
     ):
         sizes = [block_size_of(group) for group in groups]
         # Only a CUDA platform accepts HiSparse in a config, though its scheduler half is Python.
         late_connector = options.pop("connector") if host_blocks else None
-        config = make_config(block_size=min(sizes), **options)
+        config = make_config(block_size=min(sizes), stock=stock, **options)
         if late_connector:
             config.kv_transfer_config = transfer_config(late_connector)
         config.parallel_config.decode_context_parallel_size = dcp
@@ -166,6 +179,7 @@ class Engine:
         self._depth = 2 if options.get("async_scheduling") else 1
         self._in_flight = deque()
         self._ids = itertools.count()
+        self._name_sessions = name_sessions
         self.scheduled = None
         self.finished_a_step = False
         self.payloads = []
@@ -203,6 +217,8 @@ class Engine:
             extra["kv_transfer_params"] = {"loads": list(loads)}
         params = SamplingParams(max_tokens=outputs, ignore_eos=True, extra_args=extra or None)
         name = name or f"r{next(self._ids)}"
+        if self._name_sessions:
+            options["session_id"] = name
         return Request(name, list(tokens), params, None, block_hasher=self._hasher, **options)
 
     def add(self, tokens, **options):
@@ -221,7 +237,12 @@ class Engine:
         self.advance()
         payloads = self.receive()
         self.payloads += payloads
-        return [event for payload in payloads for event in decode(payload).events]
+        events = [event for payload in payloads for event in decode(payload).events]
+        if self._name_sessions:
+            for event in events:
+                if getattr(event, "origin", None) and event.request_id is None:
+                    event.request_id = event.session_id
+        return events
 
     def advance(self):
         """Schedule once, and finish the oldest step in flight."""

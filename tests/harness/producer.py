@@ -6,14 +6,19 @@ import vllm
 
 from vllm_kvevents._engine.releases import release_of
 
+from .engine import SERIES
+
 RELEASE = release_of(vllm.__version__)
 PATCHED = find_spec("vllm._kvevents") is not None
 
-if PATCHED:
+if SERIES:
+    from vllm.distributed.kv_events import BlockStored as LabelledStored
+    from vllm.v1.core.block_pool import BlockPool as LabellingPool
+elif PATCHED:
     from vllm._kvevents.block_pool_ext import OriginBlockPool as LabellingPool
     from vllm.distributed.kv_events import BlockStored as LabelledStored
 else:
     from vllm_kvevents.block_pool_ext import OriginBlockPool as LabellingPool
     from vllm_kvevents.block_pool_ext import OriginBlockStored as LabelledStored
 
-__all__ = ["PATCHED", "RELEASE", "LabelledStored", "LabellingPool"]
+__all__ = ["PATCHED", "RELEASE", "SERIES", "LabelledStored", "LabellingPool"]

@@ -12,10 +12,13 @@ from .engine import SAMPLED_TOKEN
 
 
 class Workload:
-    def __init__(self, twins, seed, *, loads=False, keyed=False, resumable=True):
+    """Gives the same traffic to all of `twins.engines`. The first is `twins.ours`."""
+
+    def __init__(self, twins, seed, *, loads=False, keyed=False, resumable=True, asks=True):
         self._twins = twins
         self._random = random.Random(seed)
         self._loads, self._keyed, self._resumable = loads, keyed, resumable
+        self._asks = asks  # whether half the requests ask for a report of their hit
         self._prompts = [[]]
 
     def run(self, steps):
@@ -57,8 +60,10 @@ class Workload:
         if self._keyed and not options["resumable"]:
             options.update(self._keys(len(tokens)))
         # Stock reuse reports crash on partial hits, and change no schedule: the twin has none.
-        request = twins.ours.add(tokens, full_report=pick.random() < 0.5, **options)
-        twins.stock.add(tokens, **options)
+        full_report = pick.random() < 0.5 and self._asks
+        request = twins.ours.add(tokens, full_report=full_report, **options)
+        for twin in twins.engines[1:]:
+            twin.add(tokens, **options)
         twins.requests[request.request_id] = request
 
     def _load(self, length):

@@ -22,6 +22,7 @@ PREEMPTS = {"hit after preemption"}
 def scenario(groups, sees=frozenset(), *, keyed=False, resumable=True, **engine):
     """`sees` is what the traffic must have caused, so that no scenario passes by being idle."""
     loads = "ScriptedConnector" in str(engine.get("connector"))
+    engine = {"blocks": 32, "seqs": 4, "max_len": 128, **engine}
     return groups, ALWAYS | sees, dict(loads=loads, keyed=keyed, resumable=resumable), engine
 
 
@@ -96,7 +97,6 @@ MAY_OVERDRAW = {"loads, match unit", "loads, divergent hits"}
 
 def play(name, seed):
     groups, _, traffic, options = SCENARIOS[name]
-    options = {"blocks": 32, "seqs": 4, "max_len": 128, **options}
     report_all = seed % 2 == 0
     settings = {"report_reuse": "all"} if report_all else None
     with (

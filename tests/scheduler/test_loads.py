@@ -5,6 +5,7 @@ from vllm.v1.request import RequestStatus
 
 from tests.harness.connectors import OFFLOAD_CONNECTORS, Load, scripted
 from tests.harness.groups import full
+from tests.harness.producer import SERIES
 from tests.harness.spans import show
 
 
@@ -20,6 +21,7 @@ def test_a_block_that_is_offloaded_evicted_and_loaded_back_is_promoted(start, na
     assert show(engine, request, engine.drain()) == "PROMOTED/LOADED(0:16) NEW(16:20)"
 
 
+@pytest.mark.skipif(SERIES, reason="the series has no load_seconds")
 def test_load_seconds_runs_from_admission_until_the_load_is_ready(start):
     engine = start([full(4)], connector=scripted())
     engine.add(range(13), loads=[Load(8, steps=1)])

@@ -9,7 +9,7 @@ from vllm.distributed import kv_events as stock
 
 from tests.harness.connectors import Load, scripted
 from tests.harness.groups import full
-from tests.harness.producer import LabelledStored
+from tests.harness.producer import SERIES, LabelledStored
 from vllm_kvevents import schema
 
 LABEL_FIELDS = ["origin", "promotion", "request_id", "load_seconds"]
@@ -24,6 +24,7 @@ def shape(struct):
     ]
 
 
+@pytest.mark.skipif(SERIES, reason="the series has fewer fields: see the next test")
 def test_the_schema_has_the_producers_fields():
     expected = shape(schema.BlockStored)
     if "lookahead_token_ids" not in stock.BlockStored.__struct_fields__:  # vLLM 0.32
@@ -32,6 +33,16 @@ def test_the_schema_has_the_producers_fields():
     assert list(LabelledStored.__struct_fields__[-4:]) == LABEL_FIELDS
     vllms = shape(stock.BlockStored)
     assert expected[: len(vllms)] == vllms
+
+
+@pytest.mark.skipif(not SERIES, reason="tests/upstream runs it on a vLLM with the series")
+def test_the_schema_has_the_series_fields_and_values():
+    *vllms, origin, promotion = shape(stock.BlockStored)
+    assert vllms == shape(schema.BlockStored)[: -len(LABEL_FIELDS)]
+    assert origin == ("origin", stock.BlockOrigin | None, None)
+    assert promotion == ("promotion", stock.BlockPromotion | None, None)
+    assert set(typing.get_args(stock.BlockOrigin)) == set(schema.Origin)
+    assert set(typing.get_args(stock.BlockPromotion)) == set(schema.Promotion)
 
 
 @pytest.mark.parametrize("name", ["BlockRemoved", "AllBlocksCleared"])
