@@ -19,8 +19,10 @@ from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from vllm_kvevents import CacheMirror
 from vllm_kvevents._sandbox.launch import MODEL_DIR
 from vllm_kvevents.schema import decode
+from vllm_kvevents.updates import Batch, StreamId, Synced
 
 from .connectors import transfer_config, worker_answer
 from .groups import block_size_of
@@ -31,6 +33,7 @@ envs.enable_envs_cache()  # as the engine does
 # True of a vLLM with the patches of upstream/.
 SERIES = hasattr(configs.KVEventsConfig, "report_origin")
 SAMPLED_TOKEN = 7
+STREAM = StreamId("engine")
 _NEEDS_INDEX = "req_id_to_index" in {field.name for field in dataclasses.fields(ModelRunnerOutput)}
 _endpoints = (f"inproc://engine{number}" for number in itertools.count())
 
@@ -194,14 +197,14 @@ class Engine:
         self._socket.subscribe(b"")
         self._socket.connect(endpoint)
         time.sleep(0.02)  # a PUB socket looks for new subscriptions at most once a millisecond
-        publisher = self.scheduler.kv_event_publisher
-        publish = publisher.publish
+        queue = self.scheduler.kv_event_publisher._event_queue
+        put = queue.put
 
-        def count_and_publish(batch):
-            self._unread += 1
-            publish(batch)
+        def count_and_put(batch, *args, **kwargs):
+            self._unread += batch is not None
+            put(batch, *args, **kwargs)
 
-        publisher.publish = count_and_publish
+        queue.put = count_and_put
 
     def __enter__(self):
         return self
@@ -235,6 +238,10 @@ class Engine:
     def step(self):
         """Advance, and return the events that were published."""
         self.advance()
+        return self.published()
+
+    def published(self):
+        """The events that were published since the last step or call."""
         payloads = self.receive()
         self.payloads += payloads
         events = [event for payload in payloads for event in decode(payload).events]
@@ -307,6 +314,15 @@ class Engine:
     @property
     def pools(self):
         return list(dict.fromkeys(group.block_pool for group in self.groups))
+
+    def mirror(self, **options):
+        """A mirror of all that has been published, as the stream `STREAM`."""
+        self.published()
+        mirror = CacheMirror(**options)
+        mirror.apply(Synced(STREAM))
+        for seq, payload in enumerate(self.payloads):
+            mirror.apply(Batch(STREAM, seq, decode(payload)))
+        return mirror
 
     def resident(self):
         """The truth: physical copies of each (medium, group, hash), read from the pools."""

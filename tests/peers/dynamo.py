@@ -24,9 +24,9 @@ class Dynamo:
 
         return self._runner.run(call())
 
-    def overlap(self, prompt):
+    def overlap(self, prompt, blocks="device_blocks"):
         scores = self._call(self._service.overlap_scores, {"token_ids": list(prompt)})
-        return sum(worker["device_blocks"] for worker in scores["workers"])
+        return sum(worker[blocks] for worker in scores["workers"])
 
     def __enter__(self):
         return self

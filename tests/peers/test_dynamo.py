@@ -1,11 +1,13 @@
 """Dynamo's indexer behind the relay, and beside it on the engine's own stream."""
 
+import copy
 import itertools
 import random
 import time
 
 import pytest
 
+from tests.harness.connectors import OFFLOAD_CONNECTORS
 from tests.harness.engine import Engine
 from tests.harness.groups import full
 from tests.peers.dynamo import BLOCK_SIZE, Dynamo
@@ -82,3 +84,33 @@ def test_after_the_relay_is_killed_it_recovers_from_a_snapshot(use, endpoints):
     use(relay(*words)).expect("took a snapshot")
     eventually(lambda: wrong(relayed, running, asked), 0)
     assert not any(map(direct.overlap, asked)), "it rejects every batch with a publisher id"
+
+
+def test_offloaded_blocks_outlast_a_clear_and_leave_with_their_connector(use, endpoints):
+    def tiers():
+        host = relayed.overlap(prompt, "host_pinned_blocks")  # this includes the device's
+        return relayed.overlap(prompt), host
+
+    def serve_the_prompt():
+        running.run(prompt, outputs=3)
+        running.run([1])  # a store is announced a step after it is made
+
+    source, replay, output = *endpoints.values(), loopback()
+    offload = copy.deepcopy(OFFLOAD_CONNECTORS["OffloadingConnector"])
+    offload["kv_connector_extra_config"]["self_describing_kv_events"] = True
+    running = use(engine(endpoints, connector=offload))
+    # With a replay socket, the relay also sends its health, which Dynamo has to accept.
+    use(
+        relay(
+            source, output, "--replay", replay, "--router", "dynamo", "--serve-replay", loopback()
+        )
+    )
+    relayed = use(Dynamo(output))
+    prompt = range(8 * BLOCK_SIZE + 1)
+    for _ in range(2):
+        serve_the_prompt()
+        eventually(tiers, (8, 8))
+        running.scheduler.reset_prefix_cache()
+        eventually(tiers, (0, 8))
+        running.scheduler.reset_prefix_cache(True, reset_connector=True)
+        eventually(tiers, (0, 0))

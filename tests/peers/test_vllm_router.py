@@ -1,15 +1,17 @@
 """vllm-router in front of two sandbox servers, with and without relays."""
 
 import contextlib
+import re
 import sys
 import time
 import urllib.request
 from pathlib import Path
 
 import pytest
+from vllm.distributed.kv_events import BlockRemoved, BlockStored
 
 from tests.server.helpers import Process, complete, endpoint, eventually, flags, relay
-from tests.sockets.network import loopback
+from tests.sockets.network import Publisher, loopback
 from vllm_kvevents._sandbox.server import SandboxServer, free_port
 
 DECODE_ERROR = "unsupported KV event field"
@@ -73,8 +75,32 @@ def test_behind_relays_a_repeated_prompt_goes_to_its_server(use, servers, with_r
         for run in (1, 2):  # the second time, the router has outlived the relays
             with contextlib.ExitStack() as stack:
                 for url in outputs:
-                    process = relay(url, outputs[url], "--serve-replay", replays[url])
+                    flags = ("--router", "vllm-router", "--serve-replay", replays[url])
+                    process = relay(url, outputs[url], *flags)
                     stack.enter_context(process).expect("in step")
                 first_token = 10_000 * run + 50_000 * with_replay
                 assert hits_when_routed(router, servers, first_token) == 16, "".join(router.lines)
     assert DECODE_ERROR not in "".join(router.lines)
+
+
+def test_it_accepts_every_key_that_the_relay_sends_it(use, servers, tmp_path):
+    """Speculative decoding adds `lookahead_token_ids`. Offload tiers and sessions add others."""
+    engine = use(Publisher(f"ipc://{tmp_path}/live"))
+    store = BlockStored([1], None, [7] * 16, 16, None, "GPU", None, [None], 0, "full_attention")
+    store.kv_cache_spec_sliding_window = 64
+    store.locality = "LOCAL"
+    store.session_id = "chat"
+    store.lookahead_token_ids = [[8]]
+    owned = BlockStored([2], None, [], 0, None, "CPU", None, ownership="kvcr")
+    engine.publish(store, owned, BlockRemoved([2], "CPU", 0, "LOCAL", "kvcr"))
+    rejected = {}
+    for words in ((), ("--router", "vllm-router")):
+        output = loopback()
+        with (
+            relay(engine.live, output, "--replay", engine.replay, *words) as process,
+            Router({servers[0].url: output}) as router,
+        ):
+            process.expect("in step")
+            time.sleep(2)  # for the announcement
+        rejected[words[1:]] = set(re.findall(rf"{DECODE_ERROR}\W+(\w+)", "".join(router.lines)))
+    assert rejected == {(): {"lookahead_token_ids"}, ("vllm-router",): set()}

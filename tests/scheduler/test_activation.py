@@ -10,7 +10,7 @@ from vllm.v1.core import kv_cache_coordinator
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from tests.harness.engine import make_config
+from tests.harness.engine import Engine, make_config
 from tests.harness.groups import full
 from tests.harness.producer import PATCHED, RELEASE, LabelledStored, LabellingPool
 from vllm_kvevents._engine import plugin
@@ -27,6 +27,9 @@ OBSTACLES = {
     ),
     "this vLLM has no Scheduler._update_waiting_for_remote_kv": lambda patch: patch.delattr(
         Scheduler, "_update_waiting_for_remote_kv"
+    ),
+    "this vLLM's BlockPool.cache_partial_block does not take .request, block, ": lambda patch: (
+        patch.setattr(BlockPool, "cache_partial_block", lambda self, block, request: None)
     ),
 }
 if not PATCHED:  # `patch apply` checks the release, and a fork may then call itself what it likes
@@ -140,3 +143,60 @@ def test_the_pool_works_without_a_scheduler(start):
     pool.emit_cached_block_events(request, 3, 4, 0)
     events = [(event.origin, event.token_ids) for event in pool.take_events()]
     assert events == [("NEW", [*range(8)]), ("REUSED", [*range(8)])]
+
+
+def test_settings_come_from_the_environment_and_the_config_wins(start, log, monkeypatch):
+    monkeypatch.setenv("KVEVENTS_REPORT_REUSE", " Hashes")
+    monkeypatch.setenv("KVEVENTS_SNAPSHOT_ENDPOINT", "inproc://from-the-environment")
+    with Engine([full(4)]) as engine:
+        assert engine.scheduler.vllm_config.additional_config == {}
+    start([full(4)], settings={"report_reuse": "all"})
+    monkeypatch.setenv("KVEVENTS_SNAPSHOT_ENDPOINT", "")
+    start([full(4)])
+    assert [line.partition("(")[2] for line in log] == [
+        "report_reuse=hashes, snapshot_endpoint=inproc://from-the-environment).",
+        "report_reuse=all, snapshot_endpoint=inproc://from-the-environment).",
+        "report_reuse=hashes, snapshot_endpoint=None).",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("KVEVENTS_REPORT_REUSE", "every", "report_reuse cannot be 'every'"),
+        ("KVEVENTS_SNAPSHOT_ENDPOINT", "5757", "is not a ZMQ endpoint"),
+        ("KVEVENTS_SNAPSHOT_ENDPOINT", "tcp://127.0.0.1:99999", "has a port above 65535"),
+    ],
+)
+def test_a_bad_variable_stops_only_an_engine_with_events(monkeypatch, variable, value, cause):
+    monkeypatch.setenv(variable, value)
+    make_config(events=False)
+    with pytest.raises(ValueError, match=f"{variable}: .*{cause}"):
+        make_config()
+
+
+def test_a_new_argument_of_vllms_is_passed_through(start, monkeypatch):
+    stock = BlockPool.cache_full_blocks
+    received = []
+
+    def cache_full_blocks(
+        self,
+        request,
+        blocks,
+        num_cached_blocks,
+        num_full_blocks,
+        block_size,
+        kv_cache_group_id,
+        block_mask=None,
+        *,
+        priority=0,
+    ):
+        received.append(priority)
+        stock(self, request, blocks, num_cached_blocks, num_full_blocks, block_size, 0, block_mask)
+
+    monkeypatch.setattr(BlockPool, "cache_full_blocks", cache_full_blocks)
+    engine = start([full(4)])
+    pool = engine.pools[0]
+    pool.cache_full_blocks(engine.request(range(9)), pool.get_new_blocks(2), 0, 2, 4, 0, priority=3)
+    assert received == [3]
+    assert [event.origin for event in pool.take_events()] == ["NEW"]

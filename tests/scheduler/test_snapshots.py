@@ -1,6 +1,8 @@
 """The engine's publisher with `snapshot_endpoint` set."""
 
 import itertools
+import subprocess
+import sys
 from collections import Counter
 
 import psutil
@@ -13,7 +15,7 @@ from tests.harness.connectors import OFFLOAD_CONNECTORS, connector
 from tests.harness.groups import full, hisparse, mamba, sliding
 from tests.harness.laws import Twins
 from tests.harness.workload import Workload
-from tests.server.helpers import eventually
+from tests.server.helpers import Process, eventually
 from vllm_kvevents.schema import BlockStored, decode
 
 _addresses = (f"inproc://snapshots{number}" for number in itertools.count())
@@ -172,3 +174,30 @@ def test_a_taken_or_malformed_address_stops_start_up(start, address):
         start([full(4)], settings={"snapshot_endpoint": address})
     with pytest.raises(ValueError, match="snapshot_endpoint 5757 is not a ZMQ endpoint"):
         start([full(4)], settings={"snapshot_endpoint": 5757})
+
+
+def test_the_snapshot_process_ends_when_the_engine_is_killed():
+    script = (
+        "from vllm_kvevents._publish.snapshot_process import SnapshotProcess;"
+        "SnapshotProcess(); print('started', flush=True); input()"
+    )
+    with Process([sys.executable, "-c", script], stdin=subprocess.PIPE) as engine:
+        engine.expect("started")
+        (process,) = psutil.Process(engine.pid).children()
+        engine.kill()
+        eventually(lambda: has_ended(process), True)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_snapshot_after_the_reset_of_an_idle_engine_is_empty(start, address):
+    engine = start([full(4)], settings={"snapshot_endpoint": address})
+    engine.run(range(9))
+    engine.scheduler.reset_prefix_cache()
+    engine.wait_for_publisher()
+    assert ask(address)[2] == []

@@ -26,9 +26,9 @@ class Publisher:
         self.snapshot = loopback() if snapshots else None
         self._rank = rank
         self._config = KVEventsConfig(True, endpoint=live, replay_endpoint=self.replay, **config)
-        self._start()
+        self.start()
 
-    def _start(self):
+    def start(self):
         self.held = set()
         if self.snapshot:
             self._publisher = SnapshotPublisher(self._config, self.snapshot, self._rank)
@@ -48,10 +48,13 @@ class Publisher:
         if object not in map(type, events):
             self._publisher._event_queue.join()
 
-    def restart(self):
+    def stop(self):
         self._publisher.shutdown()
         time.sleep(0.2)  # ZMQ lets go of the ports in the background
-        self._start()
+
+    def restart(self):
+        self.stop()
+        self.start()
 
     def __enter__(self):
         return self
@@ -131,9 +134,13 @@ class Follower:
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, f"gave up. The last updates: {self.updates[-8:]}"
-            if (update := self.subscriber.receive(0.02)) is not None:
-                self.updates.append(update)
-                self.mirror.apply(update)
+            self.take()
+
+    def take(self):
+        update = self.subscriber.receive(0.02)
+        if update is not None:
+            self.updates.append(update)
+            self.mirror.apply(update)
 
     def settle(self, seconds=0.4):
         deadline = time.monotonic() + seconds

@@ -17,7 +17,7 @@ from tests.harness.workload import Workload
 from tests.scheduler.test_laws import MAY_OVERDRAW, SCENARIOS
 
 # The values on which the series is compared with the plugin.
-REPORT_REUSE = ["requested", "all"]
+REPORT_REUSE = ["requested", "all", "hashes"]
 SEEDS = int(os.environ.get("KVEVENTS_SEEDS", "1"))
 STEPS = 150
 

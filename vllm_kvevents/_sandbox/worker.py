@@ -140,5 +140,11 @@ class SandboxWorker(WorkerBase):
     def reset_encoder_cache(self) -> None:
         """There is no encoder."""
 
+    def sleep(self, level: int = 1) -> None:
+        """There is no device memory to give back."""
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """There is no device memory to take again."""
+
     def execute_dummy_batch(self) -> None:
         """Data-parallel ranks have no collective to keep in step."""
