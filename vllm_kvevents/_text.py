@@ -46,6 +46,8 @@ def describe_notice(update: Notice | Snapshot) -> str:
     match update:
         case Trouble():
             return printable(f"{update.source}: {update.reason}")
+        case Gap(left=True):
+            what = f"no longer followed: {update.reason}"
         case Gap():
             what = f"LOST {update.missed or 'an unknown number of'} batches: {update.reason}"
         case Restarted():

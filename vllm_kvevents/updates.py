@@ -24,7 +24,7 @@ class StreamId(NamedTuple):
     """One engine's stream: a data-parallel rank of a source.
 
     Attributes:
-        source: the URL or endpoint, as it was given.
+        source: the URL or endpoint as it was given, without any password.
         rank: the data-parallel rank.
         topic: the ZMQ topic of its messages.
     """
@@ -72,11 +72,14 @@ class Gap(msgspec.Struct, frozen=True):
         stream: the engine that sent them.
         missed: how many, or None if that is unknown.
         reason: why they cannot be had.
+        left: the stream has left the fleet, so forget it. `missed` is then 0 if it was in step
+            to the end. If it ever comes back, it starts over as a new stream.
     """
 
     stream: StreamId
     missed: int | None
     reason: str
+    left: bool = False
 
 
 class Restarted(msgspec.Struct, frozen=True):
@@ -102,12 +105,15 @@ class Trouble(msgspec.Struct, frozen=True):
     """A source gives nothing, or gives what cannot be used.
 
     Attributes:
-        source: the URL or endpoint, as it was given.
+        source: the source's address, as in `StreamId`.
         reason: the likely cause.
+        settled: the source needs no attention, whatever was said of it before. It has left the
+            fleet, repeats another source, or is a list of servers that can be read again.
     """
 
     source: str
     reason: str
+    settled: bool = False
 
 
 Notice = Gap | Restarted | Stale | Synced | Trouble

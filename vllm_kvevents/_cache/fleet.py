@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
+from itertools import count, filterfalse
 from operator import or_
 
 from ..schema import BlockHash, BlockRemoved, BlockStored
@@ -22,27 +23,36 @@ class Fleet:
 
     def __init__(self) -> None:
         self.caches: dict[StreamId, StreamCache] = {}
-        self._streams: list[StreamId] = []  # stream n has bit n
+        self._streams: dict[int, StreamId] = {}  # stream n has bit n
         self._index: _Index | None = None
 
     def add(self, stream: StreamId, cache: StreamCache) -> None:
         """Take in the cache of a stream that is new to the fleet."""
         self.caches[stream] = cache
-        self._streams.append(stream)
+        # The number of a stream that left is used again, so that the index's integers stay short.
+        number = next(filterfalse(self._streams.__contains__, count()))
+        self._streams[number] = stream
         if self._index is not None:
-            cache.listeners.append(_Indexer(self._index, len(self._streams) - 1, cache))
+            cache.listeners.append(_Indexer(self._index, number, cache))
         elif len(self._streams) > _MAX_UNINDEXED_STREAMS:
             self._index = {}
-            for number, each in enumerate(self.caches.values()):
-                each.listeners.append(_Indexer(self._index, number, each))
+            for number, each in self._streams.items():
+                self.caches[each].listeners.append(_Indexer(self._index, number, self.caches[each]))
+
+    def remove(self, stream: StreamId) -> None:
+        """Let a stream go. Its cache is emptied, and the index no longer follows it."""
+        cache = self.caches.pop(stream)
+        cache.start_anew()
+        cache.listeners = [each for each in cache.listeners if not isinstance(each, _Indexer)]
+        self._streams = {number: each for number, each in self._streams.items() if each != stream}
 
     def candidates(self, hashes: Sequence[BlockHash]) -> Iterable[StreamId]:
-        """The streams worth asking for `hashes`, in the order in which they were added.
+        """The streams worth asking for `hashes`.
 
         No other stream holds any of them. In a large fleet, each of these does.
         """
         if self._index is None:
-            return self._streams
+            return self._streams.values()
         holders = 0
         for bits in self._index.values():
             holders = reduce(or_, set(filter(None, map(bits.get, hashes))), holders)

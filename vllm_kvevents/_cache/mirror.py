@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..schema import BlockHash
-from ..updates import StreamId, Trouble, Update
+from ..updates import Gap, StreamId, Trouble, Update
 from .fleet import Fleet
 from .health import Health
 from .stream_cache import DEFAULT_MAX_BLOCKS, DEFAULT_MAX_UNREMOVED_TOKENS, StreamCache
@@ -64,6 +64,10 @@ class CacheMirror:
         if isinstance(update, Trouble):
             return
         cache = self._caches.get(update.stream)
+        if isinstance(update, Gap) and update.left:
+            if cache is not None:
+                self._fleet.remove(update.stream)
+            return
         if cache is None:
             cache = StreamCache(
                 max_blocks=self._max_blocks, max_unremoved_tokens=self._max_unremoved_tokens
@@ -72,7 +76,7 @@ class CacheMirror:
         cache.apply(update)
 
     def streams(self) -> list[StreamId]:
-        """The streams that the mirror has heard of, oldest first."""
+        """The streams that the mirror has heard of and that have not left, oldest first."""
         return list(self._caches)
 
     def health(self, stream: StreamId) -> Health:

@@ -83,11 +83,11 @@ class StreamCache:
         if isinstance(update, Batch):
             self.apply_batch(update.batch)
         elif isinstance(update, Snapshot):
-            self._start_anew()
+            self.start_anew()
             for batch in update.batches:
                 self.apply_batch(batch, live=False)
         elif isinstance(update, Restarted):
-            self._start_anew()
+            self.start_anew()
         elif isinstance(update, Gap):
             self.forget_all(f"batches were lost ({update.reason})")
         else:
@@ -111,6 +111,12 @@ class StreamCache:
         """Empty every tier because any block may be gone. The cache is then not exact."""
         self._start_over()
         self._lose_track(reason)
+
+    def start_anew(self) -> None:
+        """Empty every tier, as for an engine that has just started."""
+        self._start_over()
+        self.complete = True
+        self.reported = Health.EXACT
 
     def _store(self, event: BlockStored, live: bool) -> None:
         key: Any = tier_key(event)
@@ -201,11 +207,6 @@ class StreamCache:
         if health is Health.PARTIAL:
             for listener in self.listeners:
                 listener.lost_track("its publisher says that it has lost track of some blocks")
-
-    def _start_anew(self) -> None:
-        self._start_over()
-        self.complete = True
-        self.reported = Health.EXACT
 
     def _start_over(self) -> None:
         lost = self.tiers
