@@ -1,6 +1,7 @@
 # Each target installs what it needs. Only python3 (3.11 or later) has to be there.
 PYTHON ?= python3
 VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN = $(VENV)/bin
 CHECK_VENV = $(VENV)-check
 INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --constraints constraints.txt
@@ -11,7 +12,7 @@ OLDEST = $(firstword $(RELEASES))
 NEWEST = $(lastword $(RELEASES))
 venv_of = $(if $(filter $(NEWEST),$1),$(VENV),$(VENV)-$1)
 
-.PHONY: demo check test test-prometheus test-releases test-upstream series series-edit lint benchmark
+.PHONY: demo check test test-model test-prometheus test-releases test-upstream series series-edit lint benchmark
 .PRECIOUS: $(VENV)-%/.dev
 .SECONDEXPANSION:
 
@@ -40,6 +41,13 @@ test-patch-%: $$(call venv_of,$$*)/.dev
 	KVEVENTS_SEEDS=$(or $(KVEVENTS_SEEDS),2) VLLM_PLUGINS= PYTHONPATH="$(abspath $(<D))/patched" \
 		$(<D)/bin/pytest tests/scheduler
 
+# Real weights, with the vLLM of the interpreter that you name. That environment needs this
+# package and pytest.
+test-model:
+	$(if $(VLLM_PYTHON),,$(error Name an interpreter that has vLLM: make test-model VLLM_PYTHON=/path/to/python))
+	KVEVENTS_MODEL="$(MODEL)" KVEVENTS_SERVE_FLAGS="$(SERVE_FLAGS)" \
+		"$(VLLM_PYTHON)" -m pytest -rP -o addopts= tests/model/with_real_weights.py
+
 # Downloads vLLM's source package, and runs vLLM's own tests and ruff after each patch.
 test-upstream: $(VENV)/.dev
 	$(BIN)/pytest -rP tests/upstream/in_source_package.py
@@ -64,7 +72,9 @@ lint: $(CHECK_VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(if $(TRACE),,$(error Name a trace in Mooncake's format: make benchmark TRACE=trace.jsonl))
-	$(BIN)/python -m benchmarks.scheduler "$(TRACE)"
+	$(BIN)/python -m benchmarks.scheduler "$(TRACE)" $(if $(AGENT_TRACE),--agent "$(AGENT_TRACE)")
+	$(BIN)/python -m benchmarks.worst_step
+	$(BIN)/python -m benchmarks.snapshot_memory
 	$(BIN)/python -m benchmarks.engine_memory
 	$(BIN)/python -m benchmarks.subscriber "$(TRACE)"
 	$(BIN)/python -m benchmarks.relay "$(TRACE)"

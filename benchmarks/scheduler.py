@@ -1,6 +1,6 @@
 """What events cost the scheduler: off, stock and labelled, side by side.
 
-python -m benchmarks.scheduler TRACE.jsonl
+python -m benchmarks.scheduler TRACE.jsonl [--agent WEKA.json]
 """
 
 import argparse
@@ -15,11 +15,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from tests.harness.engine import Engine
 from tests.harness.groups import full
 
 from .stream import SHAPE, top_up
-from .workloads import Work, decode_heavy, mooncake
+from .workloads import Work, decode_heavy, mooncake, weka
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "events off": dict(events=False),
@@ -27,9 +29,11 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "stock": dict(stock=True),
     "plugin": {},
     'plugin, report_reuse "all"': dict(settings={"report_reuse": "all"}),
+    'plugin, report_reuse "hashes"': dict(settings={"report_reuse": "hashes"}),
     "plugin, snapshots": dict(settings={"snapshot_endpoint": "inproc://snapshots"}),
 }
 STEPS_PER_TURN = 16
+HELPER = "its snapshot process"
 
 
 def measure(work: Iterator[Work], blocks: int) -> tuple[Counter[str], Counter[str]]:
@@ -53,7 +57,8 @@ def measure(work: Iterator[Work], blocks: int) -> tuple[Counter[str], Counter[st
         shuffle(order)
         for name in order:
             pipes[name].send("go")
-            turn_seconds, turn_bytes, busy = pipes[name].recv()
+            turn_seconds, turn_bytes, helper_seconds, busy = pipes[name].recv()
+            seconds[HELPER] = max(seconds[HELPER], helper_seconds)
             seconds[name] += turn_seconds
             sent[name] += turn_bytes
     return seconds, sent
@@ -63,6 +68,9 @@ def _serve(pipe: Connection, work: Iterator[Work], blocks: int, options: dict[st
     with Engine([full(16)], blocks=blocks, **SHAPE, **options) as engine:
         gc.collect()
         gc.freeze()  # as the engine does after start-up
+        helpers = psutil.Process().children()
+        time.sleep(1 if helpers else 0)  # for its imports
+        at_start = _cpu_seconds(helpers)
         pipe.send("ready")
         busy = True
         while busy:
@@ -74,19 +82,27 @@ def _serve(pipe: Connection, work: Iterator[Work], blocks: int, options: dict[st
                 engine.advance()
             engine.wait_for_publisher()
             seconds = time.process_time() - started
-            pipe.send((seconds, sum(map(len, engine.receive())), busy))
+            helper_seconds = 0 if busy else _cpu_seconds(helpers) - at_start
+            pipe.send((seconds, sum(map(len, engine.receive())), helper_seconds, busy))
+
+
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 def report(title: str, seconds: Counter[str], sent: Counter[str]) -> None:
     base = (seconds["events off"] + seconds["events off, again"]) / 2
     print(f"\n{title:<30} {'CPU s':>7} {'added':>7} {'/stock':>7} {'MB sent':>8} {'/stock':>7}")
+    stock = seconds["stock"] - base
     for name in VARIANTS:
         added = seconds[name] - base
         print(
-            f"{name:<30} {seconds[name]:7.2f} {added:7.2f} {added / (seconds['stock'] - base):7.2f}"
+            f"{name:<30} {seconds[name]:7.2f} {added / base:7.0%} {added / stock:7.2f}"
             f" {sent[name] / 1e6:8.1f} {sent[name] / sent['stock']:7.2f}",
             flush=True,
         )
+    helper = seconds[HELPER]
+    print(f"{HELPER:<30} {helper:7.2f} {helper / base:7.0%} {helper / stock:7.2f}", flush=True)
 
 
 def main() -> None:
@@ -94,9 +110,12 @@ def main() -> None:
     parser.add_argument("trace", type=Path, help="a trace in Mooncake's format")
     parser.add_argument("--requests", type=int, default=2000, help="how many of its first rows")
     parser.add_argument("--blocks", type=int, default=40_000, help="the pool's size for the trace")
+    parser.add_argument("--agent", type=Path, help="a coding agent's trace in Weka's format")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     report("trace", *measure(mooncake(args.trace, args.requests), args.blocks))
+    if args.agent:
+        report("coding agent", *measure(weka(args.agent), args.blocks))
     report("decode-heavy", *measure(decode_heavy(args.requests // 4), blocks=4000))
 
 

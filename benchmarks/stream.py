@@ -12,7 +12,7 @@ from tests.harness.groups import full
 from .workloads import Work, mooncake
 
 CONCURRENCY = 32
-SHAPE: dict[str, Any] = dict(budget=8192, max_len=131_072, seqs=CONCURRENCY)
+SHAPE: dict[str, Any] = dict(budget=8192, max_len=262_144, seqs=CONCURRENCY)
 
 
 def payloads(trace: Path, requests: int, blocks: int) -> list[bytes]:

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
-from msgspec import Raw, msgpack
+from msgspec import msgpack
 from vllm.distributed import kv_events
 
 from vllm_kvevents import CacheMirror, schema
-from vllm_kvevents._publish.snapshot_store import Ledger
+from vllm_kvevents._publish.snapshot_worker import SnapshotKeeper
+from vllm_kvevents._wire.decoders import decode_without_tokens
 from vllm_kvevents.updates import Batch, StreamId
 
 from .stream import payloads
@@ -64,9 +65,7 @@ def speed(stream: list[bytes]) -> None:
         {
             "vLLM's decoder, counting dict": lambda: list(map(counting_dict(), stream)),
             "mirror": lambda: list(map(mirror(), stream)),
-            "mirror, tokens=False": lambda: list(
-                map(mirror(schema._decode_without_tokens), stream)
-            ),
+            "mirror, tokens=False": lambda: list(map(mirror(decode_without_tokens), stream)),
         }
     )
     peer = next(iter(best.values()))
@@ -113,18 +112,18 @@ def memory() -> None:
 
 
 def snapshot(stream: list[bytes]) -> None:
-    ledger = Ledger()
+    keeper = SnapshotKeeper()
     for payload in stream:
-        events = msgpack.decode(payload, type=kv_events.KVEventBatch).events
-        ledger.record(events, [Raw(msgpack.encode(event)) for event in events])
+        keeper.apply(payload)
 
     def build() -> list[bytes]:
-        return [msgpack.encode((0.0, events, 0, bytes(16))) for events in ledger.copy().snapshot()]
+        batches = keeper.store.state().snapshot()
+        return [msgpack.encode((0.0, events, 0, bytes(16))) for events in batches]
 
     decoded = [msgpack.decode(payload, type=kv_events.KVEventBatch) for payload in build()]
     best = best_seconds({"build": build, "encode": lambda: list(map(msgpack.encode, decoded))})
     print(
-        f"\nsnapshot of {ledger.tiers.num_blocks():,} blocks: {best['build'] * 1000:.0f} ms, "
+        f"\nsnapshot of {keeper.cache.num_blocks():,} blocks: {best['build'] * 1000:.0f} ms, "
         f"over {best['encode'] * 1000:.0f} ms to encode them: {best['build'] / best['encode']:.2f}"
     )
 

@@ -11,6 +11,7 @@ Work = tuple[list[int], int]
 
 VOCABULARY = 150_000
 _TOKENS_PER_ID = 512
+_TAIL_SEEDS = 1 << 40
 
 
 def _tokens(seed: int, count: int) -> list[int]:
@@ -25,6 +26,24 @@ def mooncake(path: Path, count: int) -> Iterator[Work]:
             yield prompt[: row["input_length"]], max(1, row["output_length"])
 
 
+def weka(path: Path) -> Iterator[Work]:
+    """A coding agent's session. Each hash id becomes its own tokens, and each tail new ones."""
+    session = json.loads(path.read_text())
+    size = session["block_size"]
+    blocks: dict[int, list[int]] = {}
+    for number, row in enumerate(session["requests"]):
+        prompt = []
+        for seed in row["hash_ids"]:
+            prompt += blocks.get(seed) or blocks.setdefault(seed, _tokens(seed, size))
+        prompt += _tokens(_TAIL_SEEDS + number, max(0, row["in"] - len(prompt)))
+        yield prompt[: row["in"]], max(1, row["out"])
+
+
 def decode_heavy(count: int) -> Iterator[Work]:
     """Short unrelated prompts with long answers of varied length."""
     return ((_tokens(seed, 40 + seed % 50), 800 + 7 * (seed % 59)) for seed in range(count))
+
+
+def unrelated_prompts(count: int) -> Iterator[Work]:
+    """Prompts of 2,000 tokens that share nothing, with answers of one token."""
+    return ((_tokens(seed, 2000), 1) for seed in range(count))

@@ -27,23 +27,38 @@ class Process:
         self.sent_at = 0.0
 
     def event(self, pick):
-        held = sorted(self.copies)
-        if pick.random() < 0.02:
-            self.copies.clear()
-            return AllBlocksCleared()
+        """Change the cache at random. `copies` counts each (medium, hash)."""
+        medium = pick.choice(("GPU", "GPU", "CPU"))
+        held = sorted(block_hash for place, block_hash in self.copies.elements() if place == medium)
+        if pick.random() < 0.03:  # a reset. That of an offload tier names its blocks
+            self.copies -= Counter((medium, block_hash) for block_hash in held)
+            return AllBlocksCleared() if medium == "GPU" else BlockRemoved(held, medium)
         if held and pick.random() < 0.5:
             hashes = pick.sample(held, min(len(held), 3))
-            if pick.random() < 0.3:
-                return BlockStored(hashes, None, [], 0, origin="REUSED")
-            self.copies -= Counter(hashes)
-            return BlockRemoved(hashes)
+            if medium == "GPU" and pick.random() < 0.3:
+                return BlockStored(hashes, None, [], 0, medium=medium, origin="REUSED")
+            self.copies -= Counter((medium, block_hash) for block_hash in hashes)
+            return BlockRemoved(hashes, medium)
         hashes = pick.sample(HASHES, 3)
-        self.copies.update(hashes)
-        return BlockStored(hashes, None, [], 0, origin="NEW")
+        self.copies.update((medium, block_hash) for block_hash in hashes)
+        return BlockStored(hashes, None, [], 0, medium=medium, origin="NEW")
+
+    def state(self):
+        """Its cache as a snapshot's batch."""
+        copies = self.copies.elements()
+        return KVEventBatch(0, [BlockStored([each], None, [], 0, medium=at) for at, each in copies])
+
+
+def copies_in(mirror):
+    places = ((each, place) for each in HASHES for place in mirror.locate(each))
+    return Counter({(place.medium, each): place.copies for each, place in places})
 
 
 class Simulation:
-    def __init__(self, seed, *, replay, snapshot):
+    """With `relay`, that is given every update too, and is told when the engine is gone."""
+
+    def __init__(self, seed, *, replay, snapshot, relay=None):
+        self.relay = relay
         self.pick = pick = random.Random(seed)
         self.now = 0.0
         self.notices = Counter()
@@ -76,7 +91,7 @@ class Simulation:
         return self.mirror.health(STREAM)
 
     def mirrored(self):
-        return Counter({h: place.copies for h in HASHES for place in self.mirror.locate(h)})
+        return copies_in(self.mirror)
 
     def _at(self, delay, action, *args):
         heapq.heappush(self._timeline, (self.now + delay, next(self._counter), action, args))
@@ -93,6 +108,8 @@ class Simulation:
             self._publish([])
         if self._tracker:
             self._tracker.tick(self.now)
+            if self.relay and self._tracker.engine_is_gone(self.now):
+                self.relay.withdraw()
             self._send_request()
 
     def _chance(self, probability):
@@ -156,7 +173,7 @@ class Simulation:
         if request.start is None and self._chance(0.2):
             replies = [(tracker.snapshot_refused,)]
         elif request.start is None:
-            state = KVEventBatch(0, [BlockStored(list(process.copies.elements()), None, [], 0)])
+            state = process.state()
             replies = [(tracker.snapshot, process.next_seq - 1, process.id, [state])]
         else:
             replies = [(tracker.replayed, m) for m in process.buffer if m.seq >= request.start]
@@ -187,6 +204,8 @@ class Simulation:
     def _on_update(self, update):
         self.notices[type(update).__name__] += 1
         self.mirror.apply(update)
+        if self.relay:
+            self.relay.take(update, self.mirror)
         if isinstance(update, Restarted):
             self._last_seq = -1
         elif isinstance(update, Batch):

@@ -1,11 +1,12 @@
-"""1,200 seeded schedules of drops, duplicates, delays and restarts."""
+"""Seeded schedules of drops, duplicates, delays, restarts and resets, in two tiers."""
 
 import os
 from collections import Counter
 
 import pytest
 
-from tests.plain.simulation import Simulation
+from tests.plain.simulated_relay import SimulatedRelay
+from tests.plain.simulation import STREAM, Simulation
 from vllm_kvevents import Health
 
 SEEDS = int(os.environ.get("KVEVENTS_SCHEDULES", "300"))
@@ -35,3 +36,25 @@ def test_the_mirror_is_exact_or_says_that_it_is_not(replay, snapshot):
     if replay and not snapshot:  # saying "not exact" every time would be no achievement
         assert endings[Health.EXACT] > SEEDS / 3
         assert endings[Health.STALE] < SEEDS / 30
+
+
+@pytest.mark.parametrize("snapshot", [False, True], ids=["stock", "snapshots"])
+def test_behind_a_relay_routers_end_at_the_engines_state_in_every_tier(snapshot):
+    seen = Counter()
+    for seed in range(SEEDS // 3):
+        relay = SimulatedRelay()
+        simulation = Simulation(seed, replay=True, snapshot=snapshot, relay=relay)
+        try:
+            health = simulation.run()
+            assert relay.mirror.health(STREAM) is health
+            if health is Health.EXACT:
+                assert relay.router.blocks == simulation.process.copies.keys()
+            elif health is Health.PARTIAL:
+                assert relay.router.blocks <= simulation.process.copies.keys()
+        except AssertionError as error:
+            error.add_note(f"seed {seed}")
+            raise
+        seen[health] += 1
+        seen["withdrawn"] += any("the engine is gone" in line for line in relay.log)
+    assert seen[Health.EXACT] > SEEDS / 10
+    assert seen["withdrawn"] > 0

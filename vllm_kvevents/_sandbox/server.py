@@ -1,4 +1,4 @@
-"""A sandbox server as a child process, with a small HTTP client for it."""
+"""A vLLM server as a child process, with a small HTTP client for it."""
 
 import contextlib
 import json
@@ -33,32 +33,25 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-class SandboxServer:
+class VllmServer:
     """Starts at once, in a process group of its own, which `stop` ends as a whole.
 
     Args:
-        flags: Flags for `vllm serve`.
-        layout: One of `launch.LAYOUTS`.
-        env: Variables to add to this process's environment.
+        command: A command line of `vllm serve` that binds loopback.
+        variables: Its whole environment.
         port: The HTTP port, or None for a free one.
     """
 
     def __init__(
-        self,
-        flags: Sequence[str],
-        *,
-        layout: str = "full",
-        env: Mapping[str, str] | None = None,
-        port: int | None = None,
+        self, command: Sequence[str], variables: Mapping[str, str], port: int | None = None
     ) -> None:
-        launch.check_vllm()
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
         self._stopped = False
         self._process = subprocess.Popen(
-            launch.command(["--port", str(self.port), *flags]),
-            env=launch.environment(layout, {**os.environ, **(env or {})}),
+            [*command, "--port", str(self.port)],
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -90,7 +83,7 @@ class SandboxServer:
             waiting(time.monotonic() - started)
             time.sleep(0.25)
         last_lines = "\n".join(self.log().splitlines()[-40:])
-        raise UserError(f"the sandbox server did not start. Its log ends:\n{last_lines}")
+        raise UserError(f"the server did not start. Its log ends:\n{last_lines}")
 
     def get(self, path: str) -> str:
         """The body of the reply to a GET of `path`."""
@@ -128,3 +121,26 @@ class SandboxServer:
     def _signal_group(self, signum: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signum)
+
+
+class SandboxServer(VllmServer):
+    """A `VllmServer` with the forward pass replaced.
+
+    Args:
+        flags: Flags for `vllm serve`.
+        layout: One of `launch.LAYOUTS`.
+        env: Variables to add to this process's environment.
+        port: The HTTP port, or None for a free one.
+    """
+
+    def __init__(
+        self,
+        flags: Sequence[str],
+        *,
+        layout: str = "full",
+        env: Mapping[str, str] | None = None,
+        port: int | None = None,
+    ) -> None:
+        launch.check_vllm()
+        variables = launch.environment(layout, {**os.environ, **(env or {})})
+        super().__init__(launch.command(flags), variables, port)
