@@ -77,6 +77,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.snapshot_memory
 	$(BIN)/python -m benchmarks.engine_memory
 	$(BIN)/python -m benchmarks.subscriber "$(TRACE)"
+	$(BIN)/python -m benchmarks.match
 	$(BIN)/python -m benchmarks.relay "$(TRACE)"
 	$(BIN)/python -m benchmarks.accounting "$(TRACE)"
 

@@ -25,10 +25,12 @@ BLOCK_SIZE = 16
 PROMPT_TOKENS = 4096  # one prompt to a step
 FILLS = 3.5  # enough turnover for a clean-up of a full pool
 TORCH_CALLS = 300
+VLLM_PAUSE_SECONDS = 0.05
 
 # Takes one snapshot after another, and prints the size of each.
 CLIENT = """
-import sys, time, zmq
+import os, sys, time, zmq
+os.nice(19)  # a real client has cores of its own
 socket = zmq.Context().socket(zmq.REQ)
 socket.connect(sys.argv[1])
 while True:
@@ -69,9 +71,12 @@ def in_a_fresh_process(blocks: int, **options: Any) -> np.ndarray:
 
 
 def report(name: str, seconds: np.ndarray, stock: np.ndarray) -> None:
-    """A step's loss is its time beyond stock's at the same step, which does the same work."""
+    """A step's loss is its time beyond stock's at the same step, which does the same work.
+
+    Steps in which vLLM itself pauses, to grow its tables, vary too much to compare.
+    """
     median, rare, worst = 1000 * np.percentile(seconds, [50, 99.9, 100])
-    loss = 1000 * (seconds - stock).max()
+    loss = 1000 * (seconds - stock)[stock < VLLM_PAUSE_SECONDS].max()
     print(f"{name:<26} {median:7.1f} {rare:7.1f} {worst:7.1f} {loss:11.1f}", flush=True)
 
 
@@ -93,6 +98,7 @@ def main() -> None:
             finally:
                 client.kill()
             sizes = list(map(int, client.communicate()[0].split()))
+    print(f"{(stock >= VLLM_PAUSE_SECONDS).sum()} of {len(stock):,} steps are vLLM's own pauses.")
     print(f"The client took {len(sizes)} snapshots, of up to {max(sizes) / 1e6:.0f} MB.")
 
 

@@ -5,7 +5,7 @@ python examples/kv_events_subscriber.py http://127.0.0.1:8000
 
 import argparse
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 
 from vllm_kvevents import Subscriber
 from vllm_kvevents.schema import BlockRemoved, BlockStored
@@ -20,7 +20,7 @@ def show(line: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", nargs="+", help="server URLs or ZMQ endpoints")
-    totals: Counter[str] = Counter()
+    totals: defaultdict[int, Counter[str]] = defaultdict(Counter)
     with Subscriber(parser.parse_args().sources, tokens=False) as subscriber:
         show("listening")
         for update in subscriber:
@@ -30,9 +30,10 @@ def main() -> None:
             for event in update.batch.events:
                 if isinstance(event, BlockStored):
                     origin, blocks = str(event.origin or "UNLABELLED"), len(event.block_hashes)
-                    if not event.group_idx:  # a hybrid model repeats its tokens in each group
-                        totals[origin] += blocks * event.block_size
-                    show(f"{origin} {blocks} blocks for {event.request_id} | tokens {dict(totals)}")
+                    # A hybrid model repeats its tokens in each group, so each has its totals.
+                    tokens = totals[event.group_idx or 0]
+                    tokens[origin] += blocks * event.block_size
+                    show(f"{origin} {blocks} blocks for {event.request_id} | tokens {dict(tokens)}")
                 elif isinstance(event, BlockRemoved):
                     show(f"REMOVED {len(event.block_hashes)} blocks")
                 else:

@@ -3,10 +3,24 @@
 import typing as _typing
 
 __version__ = "0.1.0"
-__all__ = ["AsyncSubscriber", "CacheMirror", "Health", "Location", "Source", "Subscriber"]
+__all__ = [
+    "AsyncSubscriber",
+    "CacheGroup",
+    "CacheMirror",
+    "HashScheme",
+    "Health",
+    "Location",
+    "Match",
+    "Source",
+    "Subscriber",
+    "block_hashes",
+]
 
 if _typing.TYPE_CHECKING:
+    from ._cache.hashing import HashScheme, block_hashes
     from ._cache.health import Health
+    from ._cache.layout import CacheGroup
+    from ._cache.matching import Match
     from ._cache.mirror import CacheMirror, Location
     from ._subscribe.source import Source
     from ._subscribe.subscriber import AsyncSubscriber, Subscriber
@@ -16,11 +30,15 @@ else:
     # would accept any name.
     _MODULES = {
         "AsyncSubscriber": "._subscribe.subscriber",
+        "CacheGroup": "._cache.layout",
         "CacheMirror": "._cache.mirror",
+        "HashScheme": "._cache.hashing",
         "Health": "._cache.health",
         "Location": "._cache.mirror",
+        "Match": "._cache.matching",
         "Source": "._subscribe.source",
         "Subscriber": "._subscribe.subscriber",
+        "block_hashes": "._cache.hashing",
     }
 
     def __getattr__(name: str) -> object:

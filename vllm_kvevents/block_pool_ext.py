@@ -14,6 +14,7 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock, make_block_hash_with_group
 from vllm.v1.request import Request
 
 from ._engine import labels, vllm_internals
+from ._engine.describe import Description
 from ._engine.fallback import Fallback
 from ._engine.labels import LOADED, NEW, REUSED, Label, LabelledSpan
 from ._engine.request_notes import MAX_REQUEST_ID_BYTES, current_load, shortened_id
@@ -35,6 +36,8 @@ class OriginBlockStored(BlockStored, tag="BlockStored"):  # type: ignore[call-ar
     request_id: str | None = None
     # Time from admission until an asynchronous load was ready.
     load_seconds: float | None = None
+    # On a store that starts a prompt: what decides the engine's hits, as JSON.
+    layout: str | None = None
 
     def __hash__(self) -> int:
         return hash((BlockStored.__hash__(self), self.origin, self.promotion))
@@ -52,7 +55,7 @@ class OriginBlockPool(BlockPool):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._start_labelling([self], Fallback(self), reuse_has_tokens=True)
+        self._start_labelling([self], Fallback(self), None, reuse_has_tokens=True)
 
     def cache_full_blocks(
         self,
@@ -208,7 +211,12 @@ class OriginBlockPool(BlockPool):
         return BlockPool.take_events(self, *args, **kwargs)
 
     def _start_labelling(
-        self, queue_pools: list["OriginBlockPool"], fallback: Fallback, *, reuse_has_tokens: bool
+        self,
+        queue_pools: list["OriginBlockPool"],
+        fallback: Fallback,
+        description: Description | None,
+        *,
+        reuse_has_tokens: bool,
     ) -> None:
         """Set up a new or upgraded pool. `queue_pools` are all the pools on its event queue."""
         self._labelling = self.enable_kv_cache_events
@@ -217,6 +225,7 @@ class OriginBlockPool(BlockPool):
         self._lookahead = vllm_internals.num_lookahead_tokens(self)
         self._queue_pools = queue_pools
         self._fallback = fallback
+        self._description = description
         # Keys removed since the last queued event. They become one event, not one each.
         self._removed_keys: list[bytes] = []
         if self._labelling:
@@ -301,6 +310,9 @@ class OriginBlockPool(BlockPool):
         if len(request_id) > MAX_REQUEST_ID_BYTES or not request_id.isascii():
             request_id = shortened_id(request)
         event.request_id = request_id
+        description = self._description
+        if description is not None and (start == 0 or description.on_every_store):
+            event.layout = description.text
         if label is LOADED:
             load = current_load(request)
             event.load_seconds = None if load is None else load.seconds
@@ -335,11 +347,15 @@ class OriginBlockPool(BlockPool):
 
 
 def start_labelling(
-    pools: list[OriginBlockPool], fallback: Fallback, *, reuse_has_tokens: bool
+    pools: list[OriginBlockPool],
+    fallback: Fallback,
+    description: Description,
+    *,
+    reuse_has_tokens: bool,
 ) -> None:
     """Set up pools that were built as stock ones, and that share one event queue."""
     for pool in pools:
-        pool._start_labelling(pools, fallback, reuse_has_tokens=reuse_has_tokens)
+        pool._start_labelling(pools, fallback, description, reuse_has_tokens=reuse_has_tokens)
 
 
 def report_hit(

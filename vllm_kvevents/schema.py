@@ -78,6 +78,7 @@ class BlockStored(_Event):
         promotion: a `Promotion` if the origin is `PROMOTED`, or plain text as for `origin`.
         request_id: the engine's id of the request behind the event.
         load_seconds: the time from admission until an asynchronous load was ready.
+        layout: on a store that starts a prompt, what decides the engine's hits, as JSON.
     """
 
     block_hashes: list[BlockHash]
@@ -99,6 +100,7 @@ class BlockStored(_Event):
     promotion: str | None = None
     request_id: str | None = None
     load_seconds: float | None = None
+    layout: str | None = None
 
     def __post_init__(self) -> None:
         if self.origin is not None:

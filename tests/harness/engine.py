@@ -43,10 +43,10 @@ def _model(max_len):
     return configs.ModelConfig(str(MODEL_DIR), skip_tokenizer_init=True, max_model_len=max_len)
 
 
-@functools.cache
 def _hash_function(name):
+    """vLLM has one root hash for a process, so the latest engine's stands."""
     function = get_hash_fn_by_name(name)
-    kv_cache_utils.init_none_hash(get_hash_fn_by_name("sha256"))
+    kv_cache_utils.init_none_hash(function)
     return function
 
 

@@ -13,6 +13,8 @@ from vllm_kvevents.schema import AllBlocksCleared, BlockRemoved, BlockStored
 from .oracle import Oracle
 from .spans import span
 
+_FIELDS = BlockStored.__struct_fields__
+ADDED_FIELDS = list(_FIELDS[_FIELDS.index("origin") :])
 _vllm_decoder = msgspec.msgpack.Decoder(kv_events.KVEventBatch)
 
 
@@ -188,7 +190,7 @@ def _blocks(events):
                     token_ids=event.token_ids[index * size : (index + 1) * size],
                     extra_keys=[event.extra_keys[index]],
                     lookahead_token_ids=lookahead and [lookahead[index]],
-                    **dict.fromkeys(("origin", "promotion", "request_id", "load_seconds")),
+                    **dict.fromkeys(ADDED_FIELDS),
                 )
                 for index, block_hash in enumerate(event.block_hashes)
             ]

@@ -10,6 +10,8 @@ from vllm.v1.request import RequestStatus
 from .connectors import Load
 from .engine import SAMPLED_TOKEN
 
+POET = LoRARequest("poet", 3, "/adapters/poet")
+
 
 class Workload:
     """Gives the same traffic to all of `twins.engines`. The first is `twins.ours`."""
@@ -88,8 +90,8 @@ class Workload:
             (
                 {},
                 {"cache_salt": "pepper"},
-                {"lora_request": LoRARequest("poet", 3, "poet")},
-                {"lora_request": LoRARequest("poet", 3, "poet"), "cache_salt": "pepper"},
+                {"lora_request": POET},
+                {"lora_request": POET, "cache_salt": "pepper"},
                 {"mm_features": images},
                 {"prompt_embeds": torch.arange(length * 2.0).reshape(length, 2)},
             )

@@ -12,7 +12,7 @@ from tests.harness.groups import full
 from tests.harness.producer import SERIES, LabelledStored
 from vllm_kvevents import schema
 
-LABEL_FIELDS = ["origin", "promotion", "request_id", "load_seconds"]
+LABEL_FIELDS = ["origin", "promotion", "request_id", "load_seconds", "layout"]
 # vLLM always sends these. SGLang and early vLLM releases do not.
 OPTIONAL_HERE = {"lora_id", "medium", "lora_name"}
 

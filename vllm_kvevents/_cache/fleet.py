@@ -1,9 +1,10 @@
 """The caches of many streams, and an index of which of them hold each hash."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial, reduce
 from itertools import count, filterfalse
 from operator import or_
+from typing import Any
 
 from ..schema import BlockHash, BlockRemoved, BlockStored
 from ..updates import StreamId
@@ -23,6 +24,7 @@ class Fleet:
 
     def __init__(self) -> None:
         self.caches: dict[StreamId, StreamCache] = {}
+        self.bits: dict[StreamId, int] = {}  # a set of streams is the sum of their bits
         self._streams: dict[int, StreamId] = {}  # stream n has bit n
         self._index: _Index | None = None
 
@@ -32,6 +34,7 @@ class Fleet:
         # The number of a stream that left is used again, so that the index's integers stay short.
         number = next(filterfalse(self._streams.__contains__, count()))
         self._streams[number] = stream
+        self.bits[stream] = 1 << number
         if self._index is not None:
             cache.listeners.append(_Indexer(self._index, number, cache))
         elif len(self._streams) > _MAX_UNINDEXED_STREAMS:
@@ -42,6 +45,7 @@ class Fleet:
     def remove(self, stream: StreamId) -> None:
         """Let a stream go. Its cache is emptied, and the index no longer follows it."""
         cache = self.caches.pop(stream)
+        del self.bits[stream]
         cache.start_anew()
         cache.listeners = [each for each in cache.listeners if not isinstance(each, _Indexer)]
         self._streams = {number: each for number, each in self._streams.items() if each != stream}
@@ -58,11 +62,46 @@ class Fleet:
             holders = reduce(or_, set(filter(None, map(bits.get, hashes))), holders)
         return self._streams_of(holders)
 
+    def cache_of(self, bit: int) -> StreamCache:
+        """The cache of the stream with this bit."""
+        return self.caches[self._streams[bit.bit_length() - 1]]
+
+    def holders_in(self, tiers: Sequence[Tier]) -> Callable[[Any], int | None]:
+        """A function that gives the bits of the streams that hold a hash in any of `tiers`.
+
+        It is good until the next update.
+        """
+        if self._index is None:
+            held = [
+                (self.bits[stream], cache.tiers[tier].hashes)
+                for stream, cache in self.caches.items()
+                for tier in tiers
+                if tier in cache.tiers
+            ]
+            return partial(_ask_each_stream, held)
+        indexes = [self._index[tier] for tier in tiers if tier in self._index]
+        return indexes[0].get if len(indexes) == 1 else partial(_ask_each_index, indexes)
+
     def _streams_of(self, bits: int) -> Iterator[StreamId]:
         while bits:
             lowest = bits & -bits
             yield self._streams[lowest.bit_length() - 1]
             bits ^= lowest
+
+
+def _ask_each_stream(held: list[tuple[int, set[BlockHash]]], block_hash: BlockHash) -> int:
+    holders = 0
+    for bit, hashes in held:
+        if block_hash in hashes:
+            holders |= bit
+    return holders
+
+
+def _ask_each_index(indexes: list[dict[BlockHash, int]], block_hash: BlockHash) -> int:
+    holders = 0
+    for index in indexes:
+        holders |= index.get(block_hash, 0)
+    return holders
 
 
 class _Indexer(CacheListener):

@@ -1,12 +1,16 @@
 """The public view of a fleet's caches."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..schema import BlockHash
 from ..updates import Gap, StreamId, Trouble, Update
+from .engine_facts import EngineFacts
 from .fleet import Fleet
+from .hashing import HashScheme, adapter, checked_tokens
 from .health import Health
+from .layout import CacheGroup
+from .matching import Match, Prompt, match_all
 from .stream_cache import DEFAULT_MAX_BLOCKS, DEFAULT_MAX_UNREMOVED_TOKENS, StreamCache
 
 
@@ -31,15 +35,17 @@ class CacheMirror:
 
     Example:
         mirror = CacheMirror()
-        for update in Subscriber("http://127.0.0.1:8000", tokens=False):
+        for update in Subscriber("http://127.0.0.1:8000"):
             mirror.apply(update)
-            print({stream: mirror.blocks(stream) for stream in mirror.streams()})
+            print(mirror.match(token_ids))
 
     Args:
         max_blocks: a stream that grows past this many hashes is emptied and becomes partial.
         max_unremoved_tokens: the bound on each offload tier that has never sent a removal,
             with each block counted as at least 16 tokens. Past it, the tier's oldest blocks
             are forgotten and the stream becomes partial.
+        scheme: how the engines hash, for those whose events do not reveal it. It is checked
+            against the events wherever they allow.
     """
 
     def __init__(
@@ -47,11 +53,14 @@ class CacheMirror:
         *,
         max_blocks: int = DEFAULT_MAX_BLOCKS,
         max_unremoved_tokens: int = DEFAULT_MAX_UNREMOVED_TOKENS,
+        scheme: HashScheme | None = None,
     ) -> None:
         if max_unremoved_tokens < 0:
             raise ValueError(f"max_unremoved_tokens cannot be {max_unremoved_tokens}")
         self._max_blocks = max_blocks
         self._max_unremoved_tokens = max_unremoved_tokens
+        self._stated_scheme = scheme
+        self._facts: dict[StreamId, EngineFacts] = {}
         self._fleet = Fleet()
         self._caches = self._fleet.caches
 
@@ -67,10 +76,14 @@ class CacheMirror:
         if isinstance(update, Gap) and update.left:
             if cache is not None:
                 self._fleet.remove(update.stream)
+                del self._facts[update.stream]
             return
         if cache is None:
+            self._facts[update.stream] = EngineFacts(self._stated_scheme)
             cache = StreamCache(
-                max_blocks=self._max_blocks, max_unremoved_tokens=self._max_unremoved_tokens
+                facts=self._facts[update.stream],
+                max_blocks=self._max_blocks,
+                max_unremoved_tokens=self._max_unremoved_tokens,
             )
             self._fleet.add(update.stream, cache)
         cache.apply(update)
@@ -83,6 +96,42 @@ class CacheMirror:
         """How far the mirror of `stream` can be trusted. One that it has not heard of is stale."""
         cache = self._caches.get(stream)
         return Health.STALE if cache is None else cache.health
+
+    def match(
+        self,
+        token_ids: Sequence[int],
+        *,
+        cache_salt: str | None = None,
+        lora_name: str | None = None,
+        lora_path: str | None = None,
+        has_media: bool = False,
+    ) -> dict[StreamId, Match]:
+        """For each stream, the hit that its engine would give a prompt that came now.
+
+        Args:
+            token_ids: the prompt, after any chat template, as the server's /tokenize gives it.
+            cache_salt: the request's salt.
+            lora_name: the name of the request's LoRA adapter.
+            lora_path: where the engines loaded that adapter from. The hashes cover it too.
+            has_media: the request has images, audio or prompt embeddings. Their hashes are out
+                of reach, so each match then says that it cannot tell.
+
+        Raises:
+            TypeError: the token ids are not integers.
+            ValueError: only one of `lora_name` and `lora_path` is given.
+        """
+        lora = adapter(lora_name, lora_path)
+        prompt = Prompt(checked_tokens(token_ids), cache_salt, lora, has_media)
+        return match_all(self._fleet, self._facts, prompt)
+
+    def groups(self, stream: StreamId) -> list[CacheGroup]:
+        """The kind and block size of each KV cache group of `stream`, as far as they are known."""
+        return self._facts[stream].groups() if stream in self._facts else []
+
+    def scheme(self, stream: StreamId) -> HashScheme | None:
+        """How `stream` hashes its blocks, for `block_hashes`. None if that is not known."""
+        scheme = self._facts[stream].scheme() if stream in self._facts else None
+        return scheme if isinstance(scheme, HashScheme) else None
 
     def __contains__(self, block_hash: BlockHash) -> bool:
         """Whether any engine holds the block, in any medium or group."""
@@ -107,7 +156,7 @@ class CacheMirror:
     ) -> dict[StreamId, int]:
         """For each stream, how many blocks it holds from the start of a prompt.
 
-        This is residency in one group. A hybrid model needs more than that for a hit.
+        This is residency in one group. For the hit that an engine would give, use `match`.
 
         Args:
             hashes: the hashes of the prompt's blocks, in order.

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from .._decoding.decoder import UNREADABLE
 from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
@@ -22,10 +22,20 @@ _MAX_TIER_NAME = 4096
 StreamUpdate = Batch | Snapshot | Gap | Restarted | Stale | Synced
 
 
+class Facts(Protocol):
+    """Learns about an engine from the few stores that can tell something new."""
+
+    def note_store(self, event: BlockStored, tier: Tier) -> None:
+        """Take a store that has no parent, or has the largest blocks yet in its tier."""
+
+    def forget(self) -> None:
+        """The stream starts over, perhaps with another engine."""
+
+
 class TierCache(Copies):
     """The copies in one tier."""
 
-    __slots__ = ("arrivals", "has_forgotten", "tier")
+    __slots__ = ("arrivals", "has_forgotten", "largest_block", "tier")
 
     def __init__(self, tier: Tier) -> None:
         super().__init__()
@@ -33,6 +43,7 @@ class TierCache(Copies):
         # Each copy in the order of its store, for as long as the tier has sent no removal.
         self.arrivals: deque[BlockHash] | None = None if tier.medium == GPU else deque()
         self.has_forgotten = False
+        self.largest_block = 0
 
 
 class StreamCache:
@@ -40,6 +51,7 @@ class StreamCache:
 
     Args:
         listeners: are told of every change.
+        facts: is shown the stores that it can learn from.
         max_blocks: past this many hashes, the cache is emptied and no longer exact.
         max_unremoved_tokens: the bound on an offload tier that has never sent a removal.
     """
@@ -47,6 +59,7 @@ class StreamCache:
     def __init__(
         self,
         *listeners: CacheListener,
+        facts: Facts | None = None,
         max_blocks: int = DEFAULT_MAX_BLOCKS,
         max_unremoved_tokens: int = DEFAULT_MAX_UNREMOVED_TOKENS,
     ) -> None:
@@ -55,6 +68,7 @@ class StreamCache:
         self.synced = False  # whether the stream has caught up with its publisher
         self.complete = True  # whether `tiers` hold all that the publisher has announced
         self.reported = Health.EXACT  # what the publisher last said of itself
+        self._facts = facts
         self._max_blocks = max_blocks
         self._max_unremoved_tokens = max_unremoved_tokens
         self._room = max_blocks  # how many more stores certainly fit
@@ -131,6 +145,10 @@ class StreamCache:
         else:  # a hit proves that a block is there
             gained = copies.add_missing(event.block_hashes)
         self._room -= len(gained)
+        if event.parent_block_hash is None or event.block_size > copies.largest_block:
+            copies.largest_block = max(copies.largest_block, event.block_size)
+            if self._facts is not None:
+                self._facts.note_store(event, copies.tier)
         for listener in self.listeners:
             listener.stored(event, copies.tier, gained)
         if copies.arrivals is not None and live:
@@ -212,6 +230,8 @@ class StreamCache:
         lost = self.tiers
         self.tiers = {}
         self._room = self._max_blocks
+        if self._facts is not None:
+            self._facts.forget()
         for listener in self.listeners:
             listener.started_over(lost)
 

@@ -12,12 +12,13 @@ from .._sandbox import launch
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add `--layout`. `main` collects all other flags in `args.serve_flags`."""
-    parser.usage = "%(prog)s [--layout {full,sliding,mamba}] [vllm serve flags]"
+    parser.usage = f"%(prog)s [--layout {{{','.join(launch.LAYOUTS)}}}] [vllm serve flags]"
     parser.add_argument(
         "--layout",
         choices=launch.LAYOUTS,
         default="full",
-        help="full attention alone (the default), or with a sliding-window or a Mamba group",
+        help="full attention alone (the default), or with a sliding-window or a Mamba group. "
+        "sliding-first puts the window before full attention, as gpt-oss does",
     )
 
 

@@ -10,6 +10,7 @@ from vllm.v1.request import Request
 
 from ..block_pool_ext import OriginBlockPool, report_hit, start_labelling
 from . import request_notes, vllm_checks, vllm_internals
+from .describe import Description
 from .fallback import Fallback
 from .publishing import improve_publishing
 from .settings import Settings, decline, events_enabled, logger, read_settings, warn_if_unused
@@ -39,7 +40,8 @@ def attach(scheduler: Any) -> None:
     fallback = Fallback(pools[0])
     for pool in pools:
         pool.__class__ = _upgrade_for(pool)
-    start_labelling(pools, fallback, reuse_has_tokens=settings.report_reuse != "hashes")
+    reuse_has_tokens = settings.report_reuse != "hashes"
+    start_labelling(pools, fallback, Description(scheduler), reuse_has_tokens=reuse_has_tokens)
     for pool in pools:
         # Changing the class leaves CPython with a kind of __dict__ that slows every attribute.
         pool.__dict__ = dict(vars(pool).items())

@@ -23,13 +23,12 @@ _Place = tuple[str | None, int | None, str | None]  # medium, group and locality
 def announce_offload_resets(scheduler: Any, fallback: Fallback) -> None:
     """Watch each of the scheduler's connectors that has a tier which a reset empties."""
     for connector in vllm_internals.connectors(scheduler):
-        kinds = {kind.__name__ for kind in type(connector).__mro__}
-        if "OffloadingConnector" in kinds:
+        if vllm_internals.is_a(connector, "OffloadingConnector"):
             # Its secondary tiers, on storage or with an owner, outlive a reset.
             tier = _OffloadTier(connector, fallback, medium="CPU")
             connector.take_events = tier.take_events
             connector.reset_cache = tier.reset_cache
-        elif "SimpleCPUOffloadConnector" in kinds:
+        elif vllm_internals.is_a(connector, "SimpleCPUOffloadConnector"):
             connector.take_events = _OffloadTier(connector, fallback).take_events
 
 

@@ -27,6 +27,13 @@ BlockPool
 HiSparse
     `SharedEventQueueBlockPool` is the only other pool on the scheduler's event queue.
 
+Read only for the `layout` field, which is left out if one is missing:
+
+    The coordinator's `attention_groups` and `_cache_hit_alignment_tokens`. The cache manager's
+    `kv_cache_event_metadata`. On 0.32, each group's `use_eagle`. The scheduler's
+    `prefix_replay_tokens`. `kv_cache_utils.NONE_HASH`. `OffloadingConnector`'s
+    `connector_scheduler.config.blocks_per_chunk`.
+
 The places where the patch adds lines are in `_patch/edits.py`.
 """
 
@@ -43,6 +50,12 @@ from vllm.v1.request import Request
 __all__ = ["SharedEventQueueBlockPool"]
 
 GROUP_ID_BYTES = 4
+_USUAL_MANAGERS = (
+    "ChunkedLocalAttentionManager",
+    "FullAttentionManager",
+    "MambaManager",
+    "SlidingWindowManager",
+)
 
 # Each name, with the first parameters of a method that the plugin overrides, wraps or calls.
 PUBLISHING_NAMES = {
@@ -96,6 +109,58 @@ def connectors(scheduler: Any) -> list[Any]:
     for connector in found:
         found += getattr(connector, "_connectors", ())
     return found
+
+
+def offload_connector(scheduler: Any) -> tuple[str | None, int]:
+    """The name of its offload connector, if it has just one of vLLM's, and a chunk's blocks."""
+    found = []
+    for connector in connectors(scheduler):
+        if is_a(connector, "OffloadingConnector"):
+            blocks_per_chunk = connector.connector_scheduler.config.blocks_per_chunk
+            found.append(("OffloadingConnector", blocks_per_chunk))
+        elif is_a(connector, "SimpleCPUOffloadConnector"):
+            found.append(("SimpleCPUOffloadConnector", 1))
+    return found[0] if len(found) == 1 else (None, 1)
+
+
+def is_a(connector: Any, class_name: str) -> bool:
+    """`isinstance`, without importing a connector that may not be in use."""
+    return any(kind.__name__ == class_name for kind in type(connector).__mro__)
+
+
+def groups_in_hits(scheduler: Any) -> list[int]:
+    """The indexes of the groups that a lookup asks. The others hold scratch space."""
+    coordinator = scheduler.kv_cache_manager.coordinator
+    if len(groups(scheduler)) == 1:
+        return [0]
+    return sorted(index for alike in coordinator.attention_groups for index in alike.group_ids)
+
+
+def hit_unit(scheduler: Any) -> int:
+    """Every hit is a multiple of this many tokens."""
+    if len(groups(scheduler)) == 1:
+        return groups(scheduler)[0].block_size
+    return scheduler.kv_cache_manager.coordinator._cache_hit_alignment_tokens
+
+
+def kind_and_window(scheduler: Any, index: int) -> tuple[str, int | None]:
+    """As in a group's events. The kind is "unknown" if its hits follow a rule of their own."""
+    kind, window = scheduler.kv_cache_manager.kv_cache_event_metadata[index]
+    lookup = type(groups(scheduler)[index]).find_longest_cache_hit
+    is_usual = lookup.__qualname__.partition(".")[0] in _USUAL_MANAGERS
+    replays_its_hits = getattr(scheduler, "prefix_replay_tokens", 0)
+    return kind if is_usual and not replays_its_hits else "unknown", window
+
+
+def holds_back_a_block(scheduler: Any, index: int) -> bool:
+    """Whether a group drops the end of each hit for a draft model, as on vLLM 0.32."""
+    return getattr(groups(scheduler)[index], "use_eagle", False)
+
+
+def root_hash() -> int | None:
+    """The parent of every first block, as an integer hash."""
+    digest = getattr(kv_cache_utils, "NONE_HASH", None)
+    return None if digest is None else int.from_bytes(digest[-8:])
 
 
 def take_events(scheduler: Any) -> list[Any]:

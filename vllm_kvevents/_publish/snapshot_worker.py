@@ -24,6 +24,7 @@ from .snapshot_store import SnapshotStore
 from .stock_events import encode, stock_store
 
 LENGTH_BYTES = 8  # each message starts with its length
+_NICENESS = 10  # where cores are short, the engine goes first
 
 
 class _EncodedBatch(msgspec.Struct, array_like=True):
@@ -72,6 +73,7 @@ def framed(message: bytes | Raw) -> tuple[bytes, bytes | Raw]:
 def main(descriptor: int, engine_pid: int) -> None:
     """Serve the engine at the other end of the socket, until it is gone."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the engine to act on
+    os.nice(_NICENESS)
     # Each collection would walk every hash, and next to no cycles are made.
     gc.set_threshold(1_000_000)
     threading.Thread(target=_exit_with, args=(engine_pid,), daemon=True).start()

@@ -9,7 +9,7 @@ from pathlib import Path
 from .._engine.releases import release_of
 from .._errors import UserError
 
-LAYOUTS = ("full", "sliding", "mamba")
+LAYOUTS = ("full", "sliding", "mamba", "sliding-first")
 LAYOUT_VARIABLE = "KVEVENTS_SANDBOX_LAYOUT"
 MODEL_NAME = "sandbox"
 MODEL_DIR = Path(__file__).parent / "model"

@@ -57,12 +57,16 @@ class SandboxWorker(WorkerBase):
         attention = AttentionSpec(
             block_size=block_size, num_kv_heads=1, head_size=8, dtype=torch.float16
         )
-        layers = {"model.layers.0.attn": FullAttentionManager.layer_config(attention)}
+        full = FullAttentionManager.layer_config(attention)
+        window = SlidingWindowManager.layer_config(
+            attention, sliding_window=_WINDOW_BLOCKS * block_size
+        )
+        layers = {"model.layers.0.attn": full}
         layout = os.environ[LAYOUT_VARIABLE]
-        if layout == "sliding":
-            layers["model.layers.1.attn"] = SlidingWindowManager.layer_config(
-                attention, sliding_window=_WINDOW_BLOCKS * block_size
-            )
+        if layout == "sliding-first":  # as in gpt-oss and Gemma 3
+            layers = {"model.layers.0.attn": window, "model.layers.1.attn": full}
+        elif layout == "sliding":
+            layers["model.layers.1.attn"] = window
         elif layout == "mamba":
             state = MambaSpec(
                 block_size=block_size,

@@ -1,0 +1,200 @@
+"""What a stream's stores reveal of its engine: its groups, offload tiers and hash scheme."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import msgspec
+
+from ..schema import BlockHash, BlockStored
+from .copies import GPU, Tier
+from .guessed_layouts import Guesses, guess_layouts
+from .hashing import HashScheme
+from .layout import FULL_KINDS, MAX_SIZE, CacheGroup, Layout, read_layout
+from .prediction import has_rule
+from .scheme_search import Sample, algorithm_and_seed, scheme_of_sample
+
+_MAX_ADAPTERS = 256
+_MAX_UNITS_IN_BLOCK = 256  # tried if the engine does not describe itself
+_DEPTHS_PER_PROMPT = 64
+_MAX_DEPTHS = 1024
+
+_NO_STORE = "no store that starts a prompt has shown how it hashes"
+_NO_TOKENS = "its stores came without tokens: use tokens=True, or give the mirror a scheme"
+_NO_FIT = (
+    "its hashes cannot be reproduced. If it sets PYTHONHASHSEED, give the mirror a scheme with "
+    "that seed. xxhash needs the xxhash package here, and draws a random seed if none is set"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class EngineModel:
+    """All that a prediction needs. Engines that are alike share one object."""
+
+    scheme: HashScheme
+    guesses: Guesses
+    offload_tiers: tuple[Tier, ...]
+
+
+_shared_model = lru_cache(maxsize=4096)(EngineModel)
+
+
+class EngineFacts:
+    """Collects cheaply as stores pass, and draws conclusions only when asked.
+
+    Args:
+        stated: the scheme that the caller says the engine has.
+    """
+
+    def __init__(self, stated: HashScheme | None) -> None:
+        self._stated = stated
+        self._scheme: HashScheme | str | None = None
+        self._model: EngineModel | str | None = None
+        self.forget()
+
+    def forget(self) -> None:
+        """The stream starts over, perhaps with another engine."""
+        self._layout_text: str | None = None
+        self._described: Layout | None = None
+        self._groups: dict[int, CacheGroup] = {}
+        self._offload_tiers: dict[Tier, None] = {}
+        self._samples: dict[str | None, Sample] = {}  # by adapter
+        self._as_bytes = False
+        self._saw_a_start = False
+        # How many blocks into its prompt each of some recent hashes is.
+        self._depths: dict[BlockHash, int] = {}
+        self._blocks_per_chunk = 0
+        self._forget_conclusions()
+
+    def note_store(self, event: BlockStored, tier: Tier) -> None:
+        """Take a store that has no parent, or has the largest blocks yet in its tier."""
+        if not event.block_hashes:
+            return
+        if event.layout is not None and event.layout != self._layout_text:
+            self._layout_text = event.layout
+            self._described = read_layout(event.layout)
+            self._forget_conclusions()
+        if tier.medium != GPU and event.origin is None:
+            self._note_offloaded(event, tier)
+        elif 0 < event.block_size <= MAX_SIZE:
+            self._note_group(event, tier)
+            if event.parent_block_hash is None:
+                self._note_start(event)
+
+    def groups(self) -> list[CacheGroup]:
+        """The groups that take part in hits, in the order of their indexes."""
+        if self._described is not None:
+            return list(self._described.groups)
+        return [self._groups[index] for index in sorted(self._groups)]
+
+    def scheme(self, lora: tuple[str, str] | None = None) -> HashScheme | str:
+        """The engine's scheme, or why it is not known. An adapter's own stores must fit it too."""
+        if self._scheme is None:
+            self._scheme = self._find_scheme()
+        sample = self._samples.get(lora[0]) if lora else None
+        if sample is None:
+            return self._scheme
+        if isinstance(self._scheme, HashScheme):
+            found = self._scheme if sample.fits(self._scheme, lora) else None
+        else:  # all of its traffic may be for adapters
+            found = scheme_of_sample(sample, self._units(sample), self._stated, lora)
+        return found or "its hashes for that adapter cannot be reproduced: check lora_path"
+
+    def model(self, lora: tuple[str, str] | None) -> EngineModel | str:
+        """What predicts the engine's hits, or why nothing can."""
+        if lora is not None:
+            return self._build_model(self.scheme(lora))
+        if self._model is None:
+            self._model = self._build_model(self.scheme())
+        return self._model
+
+    def _forget_conclusions(self) -> None:
+        self._scheme = None
+        self._model = None
+
+    # Collecting
+
+    def _note_group(self, event: BlockStored, tier: Tier) -> None:
+        known = self._groups.get(tier.group)
+        if known is None or event.block_size > known.block_size:  # partial entries are smaller
+            window = event.kv_cache_spec_sliding_window
+            window = window if window and window > 0 else None
+            kind = event.kv_cache_spec_kind
+            group = CacheGroup(tier.group, kind, event.block_size, window, tier.medium)
+            self._groups[tier.group] = group
+            self._as_bytes = isinstance(event.block_hashes[0], bytes)
+            self._forget_conclusions()
+
+    def _note_start(self, event: BlockStored) -> None:
+        self._saw_a_start = True
+        if event.lora_name not in self._samples and len(self._samples) < _MAX_ADAPTERS:
+            sample = Sample.of(event)
+            if sample is not None:
+                self._samples[event.lora_name] = sample
+                self._forget_conclusions()
+        if self._blocks_per_chunk != 1 and self._is_full_attention(event.group_idx or 0):
+            if len(self._depths) > _MAX_DEPTHS:
+                self._depths.clear()
+            depths = range(1, _DEPTHS_PER_PROMPT + 1)
+            self._depths.update(zip(event.block_hashes, depths, strict=False))
+
+    def _note_offloaded(self, event: BlockStored, tier: Tier) -> None:
+        """A chunk goes by its last hash, so the depths of those are multiples of its size.
+
+        Finding any of them also shows that the tier uses the engine's own hashes.
+        """
+        if tier not in self._offload_tiers:
+            self._offload_tiers[tier] = None
+            self._model = None
+        if self._blocks_per_chunk == 1 or not self._is_full_attention(tier.group):
+            return
+        last_hashes = event.block_hashes[-1:] if event.block_size else event.block_hashes
+        depths = (self._depths.get(block_hash, 0) for block_hash in last_hashes)
+        blocks_per_chunk = math.gcd(self._blocks_per_chunk, *depths)
+        if blocks_per_chunk != self._blocks_per_chunk:
+            self._blocks_per_chunk = blocks_per_chunk
+            self._model = None
+
+    def _is_full_attention(self, index: int) -> bool:
+        return index in self._groups and self._groups[index].kind in (None, *FULL_KINDS)
+
+    # Concluding
+
+    def _find_scheme(self) -> HashScheme | str:
+        sample = self._samples.get(None)
+        layout = self._described
+        if sample is not None:
+            return scheme_of_sample(sample, self._units(sample), self._stated, None) or _NO_FIT
+        if layout is not None and layout.root_hash is not None:
+            found = algorithm_and_seed(layout.root_hash, self._stated)
+            if found is None:
+                return _NO_FIT
+            return HashScheme(layout.hash_unit, *found, layout.lookahead, self._as_bytes)
+        if self._stated is not None:
+            return replace(self._stated, as_bytes=self._as_bytes)
+        return _NO_TOKENS if self._saw_a_start and not self._samples else _NO_STORE
+
+    def _units(self, sample: Sample) -> list[int]:
+        """The block sizes that the engine may hash with."""
+        if self._described is not None:
+            return [self._described.hash_unit]
+        size = sample.block_size
+        return [size // parts for parts in range(1, _MAX_UNITS_IN_BLOCK + 1) if size % parts == 0]
+
+    def _build_model(self, scheme: HashScheme | str) -> EngineModel | str:
+        if isinstance(scheme, str):
+            return scheme
+        layout = self._described
+        if layout is None:
+            guesses = guess_layouts(self.groups(), scheme)
+        else:
+            guesses = Guesses((msgspec.structs.replace(layout, root_hash=None),))
+        for each in guesses.layouts:
+            if not each.is_consistent() or each.hash_unit != scheme.block_size:
+                return f"its blocks do not fit a hash for every {scheme.block_size} tokens"
+            for group in each.groups:
+                if not has_rule(group):
+                    return f"the rule of its group {group.index} ({group.kind}) is not known"
+        if self._offload_tiers and self._blocks_per_chunk:
+            guesses = guesses.with_offload(self._blocks_per_chunk)
+        return _shared_model(scheme, guesses, tuple(sorted(self._offload_tiers, key=str)))

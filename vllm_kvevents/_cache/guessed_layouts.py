@@ -1,0 +1,76 @@
+"""The layouts that an engine may have, if it does not describe itself.
+
+That is so of stock vLLM, of the native series, and of any engine behind the relay. Where its
+events leave a choice, the two extremes are kept, and a prediction stands only if they agree.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from .hashing import HashScheme
+from .layout import (
+    CHUNKED,
+    FULL_KINDS,
+    MAMBA,
+    OFFLOADING,
+    SIMPLE_OFFLOAD,
+    CacheGroup,
+    Layout,
+)
+
+
+class Guesses(NamedTuple):
+    """Layouts, the least generous first, and what to say if their hits differ."""
+
+    layouts: tuple[Layout, ...]
+    doubt: str | None = None
+    fits_loads: bool = True  # a group that is left out or changed would also change a load
+
+    def with_offload(self, blocks_per_chunk: int) -> "Guesses":
+        """Give an offload tier of unknown make the rule of each connector that it could be."""
+        if self.layouts[0].offload is not None or not self.fits_loads:
+            return self
+        connectors = [SIMPLE_OFFLOAD, OFFLOADING] if blocks_per_chunk == 1 else [OFFLOADING]
+        layouts = tuple(
+            replace(layout, offload=connector, blocks_per_chunk=blocks_per_chunk)
+            for layout in self.layouts
+            for connector in connectors
+        )
+        return Guesses(layouts, self.doubt or "its events do not say which connector loads")
+
+
+def guess_layouts(groups: Sequence[CacheGroup], scheme: HashScheme) -> Guesses:
+    """The layouts that fit the groups that have stored something."""
+    certain = [group for group in groups if group.kind != CHUNKED]
+    # At worst, a group of which too little is known needs every block. At best it needs none.
+    uncertain = [replace(group, kind=None) for group in groups if group.kind == CHUNKED]
+    doubt = "its events do not give the size of its attention chunks"
+    indexes = {group.index for group in groups}
+    silent = next(index for index in range(len(groups) + 1) if index not in indexes)
+    if silent < len(groups):
+        uncertain.append(replace(groups[0], index=silent, kind=None))
+        doubt = f"its group {silent} has stored nothing, and may or may not take part in hits"
+    if uncertain:
+        layouts = (*_layouts(certain + uncertain, scheme), *_layouts(certain, scheme))
+        return Guesses(layouts, doubt, fits_loads=False)
+    layouts = _layouts(certain, scheme)
+    doubt = "its events do not say whether a hit can end inside a block"
+    return Guesses(layouts, doubt if len(layouts) > 1 else None)
+
+
+def _layouts(groups: Sequence[CacheGroup], scheme: HashScheme) -> tuple[Layout, ...]:
+    """Hits end inside blocks only for a Mamba model whose other groups can follow."""
+    unit = scheme.block_size
+    whole_blocks = math.lcm(*(group.block_size for group in groups))
+    coarse_kinds = {group.kind for group in groups if group.block_size != unit}
+    has_mamba = any(group.kind == MAMBA for group in groups)
+    if not has_mamba or not coarse_kinds or not coarse_kinds <= {MAMBA, *FULL_KINDS}:
+        hit_units = [whole_blocks]
+    elif MAMBA in coarse_kinds:
+        hit_units = [unit]
+    else:  # it depends on decode context parallelism
+        hit_units = [whole_blocks, unit]
+    return tuple(Layout(tuple(groups), unit, each, None, scheme.lookahead) for each in hit_units)

@@ -1,0 +1,88 @@
+"""What decides an engine's hits, besides the blocks that it holds.
+
+Stock events leave much of this unsaid. So the plugin sends it as JSON, in the `layout` field of
+each store that starts a prompt.
+"""
+
+import math
+from typing import Annotated
+
+import msgspec
+
+from .copies import GPU
+
+FULL_KINDS = ("full_attention", "mla_attention", "sink_full_attention")
+SLIDING_KINDS = ("sliding_window", "sliding_window_mla")
+CHUNKED = "chunked_local_attention"
+MAMBA = "mamba"
+
+OFFLOADING = "OffloadingConnector"
+SIMPLE_OFFLOAD = "SimpleCPUOffloadConnector"
+
+MAX_SIZE = 1 << 24
+_MAX_TEXT = 1 << 16
+_Size = Annotated[int, msgspec.Meta(gt=0, le=MAX_SIZE)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
+
+
+class CacheGroup(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One of an engine's KV cache groups. A hit needs the consent of each.
+
+    Attributes:
+        index: its `group_idx` in events.
+        kind: such as "full_attention", "sliding_window" or "mamba". None if the engine does not
+            say.
+        block_size: the tokens in each of its blocks.
+        window: the tokens in its sliding window or its attention chunk, if it has one and that
+            is known.
+        medium: where its blocks are.
+        held_back: tokens past a hit that must be cached too, and are computed again. vLLM 0.32
+            does that for speculative decoding.
+    """
+
+    index: int
+    kind: str | None
+    block_size: _Size
+    window: _Size | None = None
+    medium: str = GPU
+    held_back: _Count = 0
+
+
+class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
+    """See "The layout field" in docs/events.md."""
+
+    groups: tuple[CacheGroup, ...]
+    hash_unit: _Size
+    hit_unit: _Size
+    root_hash: int | None = None
+    lookahead: _Count = 0
+    offload: str | None = None
+    blocks_per_chunk: _Size = 1
+
+    @property
+    def common_block(self) -> int:
+        """The least number of tokens that fills whole blocks in every group."""
+        return math.lcm(*(group.block_size for group in self.groups))
+
+    def is_consistent(self) -> bool:
+        """Whether every block and every hit ends where a hash does."""
+        sizes = [self.hit_unit]
+        for group in self.groups:
+            sizes += [group.block_size, group.held_back]
+        return bool(self.groups) and not any(size % self.hash_unit for size in sizes)
+
+
+def write_layout(layout: Layout) -> str:
+    """The value of a store's `layout` field."""
+    return msgspec.json.encode(layout).decode()
+
+
+def read_layout(text: str) -> Layout | None:
+    """The layout in a store's field, or None if it cannot be used."""
+    if len(text) > _MAX_TEXT:
+        return None
+    try:
+        layout = msgspec.json.decode(text, type=Layout)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return layout if layout.is_consistent() else None

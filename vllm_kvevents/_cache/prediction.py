@@ -1,0 +1,205 @@
+"""The hit that engines of one layout would give a prompt: the local one, and then a load."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from .copies import Tier
+from .hashing import HashChain
+from .hit_rules import Holders, Need, Reach, Search, longest_hits
+from .layout import (
+    CHUNKED,
+    FULL_KINDS,
+    MAMBA,
+    OFFLOADING,
+    SIMPLE_OFFLOAD,
+    SLIDING_KINDS,
+    CacheGroup,
+    Layout,
+)
+
+# The engines that hold a hash in any of some tiers.
+HoldersIn = Callable[[Sequence[Tier]], Holders]
+ByMedium = tuple[tuple[str, int], ...]
+
+
+class Hit(NamedTuple):
+    """Tokens that are not computed, by medium. With a `doubt`, there may be more."""
+
+    local: ByMedium
+    loaded: ByMedium
+    doubt: str | None = None
+
+
+def has_rule(group: CacheGroup) -> bool:
+    """Whether it is known what this group needs for a hit."""
+    if group.kind in (*SLIDING_KINDS, CHUNKED):
+        return group.window is not None
+    return group.kind in (None, MAMBA, *FULL_KINDS)
+
+
+class Prediction:
+    """One prompt against engines that share a layout.
+
+    Args:
+        chain: the prompt's hashes.
+        layout: each of its groups must have a rule.
+        offload_tiers: the engines' tiers outside their block pools.
+        holders_in: says which engines hold a hash.
+    """
+
+    def __init__(
+        self, chain: HashChain, layout: Layout, offload_tiers: Sequence[Tier], holders_in: HoldersIn
+    ) -> None:
+        self._chain = chain
+        self._layout = layout
+        self._offload_tiers = offload_tiers
+        self._holders_in = holders_in
+        self._last_token = max(0, chain.num_tokens - 1)  # it is always computed, for its logits
+
+    def hits(self, engines: int) -> Iterator[tuple[Hit, int]]:
+        """Yield each distinct hit, with the engines that would give it."""
+        groups = self._layout.groups
+        needs = [
+            _pool_need(group, self._holders_in([Tier(group.medium, group.index)]))
+            for group in groups
+        ]
+        for local, some in longest_hits(needs, self._pool_search(0), engines).items():
+            if self._offload_tiers:
+                yield from self._with_loads(local, some)
+            else:
+                yield self._local_hit(local), some
+
+    def _local_hit(self, tokens: int, doubt: str | None = None) -> Hit:
+        return Hit(((self._layout.groups[0].medium, tokens),) if tokens else (), (), doubt)
+
+    def _pool_search(self, start: int) -> Search:
+        is_hybrid = len(self._layout.groups) > 1
+        horizon = self._chain.num_tokens if is_hybrid else self._last_token
+        return Search(self._chain, start, self._last_token, self._layout.hit_unit, horizon)
+
+    def _with_loads(self, local: int, engines: int) -> Iterator[tuple[Hit, int]]:
+        layout = self._layout
+        start = local - local % layout.common_block  # a load takes the place of a partial entry
+        doubt = _doubt_about_loads(layout)
+        if doubt is not None:
+            doubtful = engines if layout.offload is None else self._holding_any(start, engines)
+            yield self._local_hit(local, doubt), doubtful
+            yield self._local_hit(local), engines ^ doubtful
+            return
+        load = self._load_chunks if layout.offload == OFFLOADING else self._load_blocks
+        for end, some in load(start, engines).items():
+            if end <= local:
+                yield self._local_hit(local), some
+                continue
+            for loaded, alike in self._by_medium(start, end, some):
+                yield Hit(self._local_hit(start).local, loaded), alike
+
+    def _load_blocks(self, start: int, engines: int) -> dict[int, int]:
+        """`SimpleCPUOffloadConnector` looks the rest of the prompt up as the GPU pool would."""
+        groups = self._layout.groups
+        if any(group.kind == CHUNKED and start % (group.window or 1) for group in groups):
+            return {start: engines}
+        needs = [_pool_need(group, self._offloaded(group)) for group in groups]
+        return longest_hits(needs, self._pool_search(start), engines)
+
+    def _load_chunks(self, start: int, engines: int) -> dict[int, int]:
+        """`OffloadingConnector` loads whole chunks, and may cover the prompt's last token."""
+        groups = self._layout.groups
+        size = self._entry_size()
+        needs = [_chunk_need(group, self._offloaded(group), size) for group in groups]
+        has_mamba = any(group.kind == MAMBA for group in groups)
+        has_window = any(need.reach is not Reach.ALL for need in needs)
+        limit = self._last_token if has_mamba else self._chain.num_tokens
+        search = Search(self._chain, start, limit, size, limit)
+        loads: dict[int, int] = {}
+        for end, some in longest_hits(needs, search, engines).items():
+            usable = min(end, self._last_token)
+            fills_a_chunk = (usable if has_window else end) - start >= size
+            length = usable if fills_a_chunk else start
+            loads[length] = loads.get(length, 0) | some
+        return loads
+
+    def _entry_size(self) -> int:
+        return self._layout.groups[0].block_size * self._layout.blocks_per_chunk
+
+    def _offloaded(self, group: CacheGroup) -> Holders:
+        return self._holders_in([tier for tier in self._offload_tiers if tier.group == group.index])
+
+    def _holding_any(self, start: int, engines: int) -> int:
+        """Those of the engines that have offloaded any of the prompt after `start`."""
+        holders = self._holders_in(self._offload_tiers)
+        holding = 0
+        for block_hash in self._chain.first(self._chain.length)[start // self._chain.unit :]:
+            holding |= holders(block_hash) or 0
+        return engines & holding
+
+    def _by_medium(self, start: int, end: int, engines: int) -> Iterator[tuple[ByMedium, int]]:
+        """Share a load out among the media. Each entry counts for the nearest that holds it."""
+        media = sorted({tier.medium for tier in self._offload_tiers}, key=_distance)
+        if len(media) == 1:
+            yield ((media[0], end - start),), engines
+            return
+        holders = {
+            medium: self._holders_in([t for t in self._offload_tiers if t.medium == medium])
+            for medium in media
+        }
+        size = self._entry_size()
+        for engine in each_engine(engines):
+            tokens = dict.fromkeys(media, 0)
+            for first in range(start - start % size, end, size):
+                block_hash = self._chain.at(first + size)
+                holding = (each for each in media if engine & (holders[each](block_hash) or 0))
+                tokens[next(holding, media[0])] += min(first + size, end) - max(first, start)
+            yield tuple((medium, count) for medium, count in tokens.items() if count), engine
+
+
+def each_engine(engines: int) -> Iterator[int]:
+    """Each bit of a set of engines."""
+    while engines:
+        lowest = engines & -engines
+        yield lowest
+        engines ^= lowest
+
+
+def _distance(medium: str) -> tuple[bool, str]:
+    return medium != "CPU", medium
+
+
+def _pool_need(group: CacheGroup, holders: Holders) -> Need:
+    size = group.block_size
+    if group.kind == MAMBA:
+        return Need(holders, size, Reach.WINDOW, 1)
+    if group.window is None or group.kind in FULL_KINDS:
+        return Need(holders, size, Reach.ALL, held_back=group.held_back)
+    if group.kind == CHUNKED:
+        return Need(holders, size, Reach.CHUNK, group.window)
+    # The first token to be computed is itself part of the window.
+    blocks = max(1, _divide_up(group.window - 1, size))
+    return Need(holders, size, Reach.WINDOW, blocks, group.held_back)
+
+
+def _chunk_need(group: CacheGroup, holders: Holders, size: int) -> Need:
+    if group.kind == MAMBA:
+        return Need(holders, size, Reach.WINDOW, 1)
+    if group.window is None or group.kind in FULL_KINDS:
+        return Need(holders, size, Reach.ALL)
+    return Need(holders, size, Reach.WINDOW, _divide_up(group.window, size))
+
+
+def _divide_up(tokens: int, size: int) -> int:
+    return -(-tokens // size)
+
+
+def _doubt_about_loads(layout: Layout) -> str | None:
+    """Why the connector's rule cannot be followed, if it cannot."""
+    groups = layout.groups
+    if layout.offload not in (OFFLOADING, SIMPLE_OFFLOAD):
+        return "it is not known how its offload tier names and loads blocks"
+    if any(group.held_back for group in groups):
+        return "loads are not modelled for speculative decoding on vLLM 0.32"
+    if layout.offload == OFFLOADING:
+        if {group.block_size for group in groups} != {layout.hit_unit}:
+            return f"{OFFLOADING} is not modelled for partial entries or mixed block sizes"
+        if layout.lookahead and any(group.window for group in groups):
+            return f"{OFFLOADING} is not modelled for a window with speculative decoding"
+    return None
