@@ -5,10 +5,11 @@ import pickle
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from importlib import import_module
 from operator import index
 from typing import Any
+
+import cbor2
 
 from ..schema import BlockHash
 
@@ -112,7 +113,7 @@ def adapter(name: str | None, path: str | None) -> tuple[str, str] | None:
 def root_hash(algorithm: str, seed: str) -> int:
     """The parent of every first block, as an integer hash."""
     encode, digest = _steps(algorithm)
-    return int.from_bytes(digest(encode(seed)).digest()[-_INT_HASH_BYTES:])
+    return int.from_bytes(digest(encode(seed, _PICKLE_PROTOCOL)).digest()[-_INT_HASH_BYTES:])
 
 
 class HashChain:
@@ -131,7 +132,7 @@ class HashChain:
         self._tokens = tokens
         self._scheme = scheme
         self._encode, self._digest = _steps(scheme.algorithm)
-        self._parent = self._digest(self._encode(scheme.seed)).digest()
+        self._parent = self._digest(self._encode(scheme.seed, _PICKLE_PROTOCOL)).digest()
         self._hashes: list[BlockHash] = []
         lora_keys = [("lora", *map(_fresh, lora))] if lora else []
         salt_keys = [("cache_salt", _fresh(salt))] if salt else []
@@ -175,7 +176,7 @@ class HashChain:
         parent = self._parent
         digests = []
         for block, keys in zip(blocks, self._extra_keys(done, count), strict=True):
-            parent = digest(encode((parent, block, keys))).digest()
+            parent = digest(encode((parent, block, keys), _PICKLE_PROTOCOL)).digest()
             digests.append(parent)
         self._parent = parent
         if self._scheme.as_bytes:
@@ -196,17 +197,20 @@ class HashChain:
         return keys
 
 
-def _steps(algorithm: str) -> tuple[Callable[[Any], bytes], Callable[[bytes], Any]]:
+def _steps(algorithm: str) -> tuple[Callable[[Any, int], bytes], Callable[[bytes], Any]]:
     """How a value becomes bytes, and how those become a hash object."""
-    encode: Callable[[Any], bytes] = partial(pickle.dumps, protocol=_PICKLE_PROTOCOL)
-    if algorithm.endswith("_cbor"):
-        encode = partial(import_module("cbor2").dumps, canonical=True)
+    encode = _canonical_cbor if algorithm.endswith("_cbor") else pickle.dumps
     if algorithm.startswith("sha256"):
         return encode, hashlib.sha256
     try:
         return encode, import_module("xxhash").xxh3_128
     except ImportError:
         raise ImportError(f"{algorithm} needs the xxhash package: pip install xxhash") from None
+
+
+def _canonical_cbor(value: Any, pickle_protocol: int) -> bytes:
+    """Takes the arguments of `pickle.dumps`, so that the usual algorithm needs no wrapper."""
+    return cbor2.dumps(value, canonical=True)
 
 
 def _fresh(text: str) -> str:
