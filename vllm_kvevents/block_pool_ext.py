@@ -14,10 +14,10 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock, make_block_hash_with_group
 from vllm.v1.request import Request
 
 from ._engine import labels, vllm_internals
-from ._engine.describe import Description
+from ._engine.context import EngineContext
 from ._engine.fallback import Fallback
 from ._engine.labels import LOADED, NEW, REUSED, Label, LabelledSpan
-from ._engine.request_notes import MAX_REQUEST_ID_BYTES, current_load, shortened_id
+from ._engine.request_notes import current_load, wire_id
 from ._engine.wire_fields import HashConverter, extra_keys, lookahead_tokens
 
 __all__ = ["OriginBlockPool", "OriginBlockStored"]
@@ -38,6 +38,8 @@ class OriginBlockStored(BlockStored, tag="BlockStored"):  # type: ignore[call-ar
     load_seconds: float | None = None
     # On a store that starts a prompt: what decides the engine's hits, as JSON.
     layout: str | None = None
+    # On the first store of each admission: the prompt's length, its wait, and more.
+    admission: dict[str, Any] | None = None
 
     def __hash__(self) -> int:
         return hash((BlockStored.__hash__(self), self.origin, self.promotion))
@@ -55,7 +57,7 @@ class OriginBlockPool(BlockPool):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._start_labelling([self], Fallback(self), None, reuse_has_tokens=True)
+        self._start_labelling([self], Fallback(self), EngineContext())
 
     def cache_full_blocks(
         self,
@@ -211,21 +213,17 @@ class OriginBlockPool(BlockPool):
         return BlockPool.take_events(self, *args, **kwargs)
 
     def _start_labelling(
-        self,
-        queue_pools: list["OriginBlockPool"],
-        fallback: Fallback,
-        description: Description | None,
-        *,
-        reuse_has_tokens: bool,
+        self, queue_pools: list["OriginBlockPool"], fallback: Fallback, engine: EngineContext
     ) -> None:
         """Set up a new or upgraded pool. `queue_pools` are all the pools on its event queue."""
         self._labelling = self.enable_kv_cache_events
-        self._reuse_has_tokens = reuse_has_tokens
+        self._reuse_has_tokens = engine.reuse_has_tokens
         self._hashes = HashConverter()
         self._lookahead = vllm_internals.num_lookahead_tokens(self)
         self._queue_pools = queue_pools
         self._fallback = fallback
-        self._description = description
+        self._description = engine.description
+        self._admissions = engine.admissions
         # Keys removed since the last queued event. They become one event, not one each.
         self._removed_keys: list[bytes] = []
         if self._labelling:
@@ -306,13 +304,12 @@ class OriginBlockPool(BlockPool):
         )
         event.origin, event.promotion = label
         event.session_id = request.session_id
-        request_id = request.request_id
-        if len(request_id) > MAX_REQUEST_ID_BYTES or not request_id.isascii():
-            request_id = shortened_id(request)
-        event.request_id = request_id
+        event.request_id = wire_id(request)
         description = self._description
         if description is not None and (start == 0 or description.on_every_store):
             event.layout = description.text
+        if self._admissions.waiting:
+            event.admission = self._admissions.take(request)
         if label is LOADED:
             load = current_load(request)
             event.load_seconds = None if load is None else load.seconds
@@ -347,15 +344,11 @@ class OriginBlockPool(BlockPool):
 
 
 def start_labelling(
-    pools: list[OriginBlockPool],
-    fallback: Fallback,
-    description: Description,
-    *,
-    reuse_has_tokens: bool,
+    pools: list[OriginBlockPool], fallback: Fallback, engine: EngineContext
 ) -> None:
     """Set up pools that were built as stock ones, and that share one event queue."""
     for pool in pools:
-        pool._start_labelling(pools, fallback, description, reuse_has_tokens=reuse_has_tokens)
+        pool._start_labelling(pools, fallback, engine)
 
 
 def report_hit(

@@ -10,6 +10,7 @@ from ._decoding.limits import MAX_PAYLOAD_BYTES, DecodeError, check_extra_key_de
 
 __all__ = [
     "MAX_PAYLOAD_BYTES",
+    "Admission",
     "AllBlocksCleared",
     "BlockHash",
     "BlockRemoved",
@@ -49,6 +50,31 @@ _ORIGINS: dict[str, Origin] = {origin.value: origin for origin in Origin}
 _PROMOTIONS: dict[str, Promotion] = {promotion.value: promotion for promotion in Promotion}
 
 
+class Admission(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """A request was given its blocks, for the first time or again after a preemption.
+
+    Attributes:
+        prompt_tokens: the length of its prompt. After a preemption, that includes what it had
+            generated.
+        hit_tokens: those that were reused or loaded, as vLLM counts them. None if the engine
+            does not report this request's reuse.
+        arrived_at: when the server received the request, in Unix seconds. None if readmitted.
+        queue_seconds: the time from then until this admission. None if readmitted.
+        readmitted: it had been preempted.
+        reads_cache: False for a request that never hits, such as one with `prompt_logprobs`.
+        unstored_prompt_tokens: the prompts of other requests that have ended without a store
+            since the last admission was sent, because they filled no block.
+    """
+
+    prompt_tokens: int
+    hit_tokens: int | None = None
+    arrived_at: float | None = None
+    queue_seconds: float | None = None
+    readmitted: bool = False
+    reads_cache: bool = True
+    unstored_prompt_tokens: int = 0
+
+
 class _Event(msgspec.Struct, omit_defaults=True, gc=False, tag=True):
     pass
 
@@ -79,6 +105,7 @@ class BlockStored(_Event):
         request_id: the engine's id of the request behind the event.
         load_seconds: the time from admission until an asynchronous load was ready.
         layout: on a store that starts a prompt, what decides the engine's hits, as JSON.
+        admission: on the first store of each of a request's admissions, the facts of it.
     """
 
     block_hashes: list[BlockHash]
@@ -101,6 +128,7 @@ class BlockStored(_Event):
     request_id: str | None = None
     load_seconds: float | None = None
     layout: str | None = None
+    admission: Admission | None = None
 
     def __post_init__(self) -> None:
         if self.origin is not None:

@@ -214,11 +214,15 @@ class Engine:
         if self._socket is not None:
             self._socket.close()
 
-    def request(self, tokens, *, outputs=1, name=None, full_report=False, loads=(), **options):
+    def request(
+        self, tokens, *, outputs=1, name=None, full_report=False, loads=(), sampling=(), **options
+    ):
         extra = {"kv_cache_report_mode": "full"} if full_report else {}
         if loads:
             extra["kv_transfer_params"] = {"loads": list(loads)}
-        params = SamplingParams(max_tokens=outputs, ignore_eos=True, extra_args=extra or None)
+        params = SamplingParams(
+            max_tokens=outputs, ignore_eos=True, extra_args=extra or None, **dict(sampling)
+        )
         name = name or f"r{next(self._ids)}"
         if self._name_sessions:
             options["session_id"] = name

@@ -8,6 +8,7 @@ from tests.harness.groups import full
 from vllm_kvevents import Health
 from vllm_kvevents.schema import AllBlocksCleared, BlockStored
 
+FUTURE = 4e9  # so that no request waits
 OFFLOADS = {
     **OFFLOAD_CONNECTORS,
     "inside a MultiConnector": connector(
@@ -75,7 +76,7 @@ def test_hashes_reports_every_hit_as_all_does_but_for_the_tokens(start):
     def second_turn(report_reuse):
         engine = start([full(4)], settings={"report_reuse": report_reuse})
         engine.run(range(9), cache_salt="pepper")
-        return engine.run(range(17), cache_salt="pepper")
+        return engine.run(range(17), cache_salt="pepper", arrival_time=FUTURE)
 
     hit, *computed = second_turn("all")
     assert (hit.origin, hit.token_ids) == ("REUSED", [*range(8)])

@@ -12,7 +12,7 @@ from tests.harness.groups import full
 from tests.harness.producer import SERIES, LabelledStored
 from vllm_kvevents import schema
 
-LABEL_FIELDS = ["origin", "promotion", "request_id", "load_seconds", "layout"]
+LABEL_FIELDS = ["origin", "promotion", "request_id", "load_seconds", "layout", "admission"]
 # vLLM always sends these. SGLang and early vLLM releases do not.
 OPTIONAL_HERE = {"lora_id", "medium", "lora_name"}
 
@@ -26,7 +26,9 @@ def shape(struct):
 
 @pytest.mark.skipif(SERIES, reason="the series has fewer fields: see the next test")
 def test_the_schema_has_the_producers_fields():
-    expected = shape(schema.BlockStored)
+    *expected, admission = shape(schema.BlockStored)
+    assert admission == ("admission", schema.Admission | None, None)
+    expected.append(("admission", dict[str, typing.Any] | None, None))
     if "lookahead_token_ids" not in stock.BlockStored.__struct_fields__:  # vLLM 0.32
         expected = [field for field in expected if field[0] != "lookahead_token_ids"]
     assert shape(LabelledStored) == expected

@@ -13,7 +13,7 @@ import pytest
 from tests.harness.series import PROJECT, environment
 from tests.scheduler.test_laws import SCENARIOS
 
-PLUGIN_ONLY_FIELDS = ("request_id", "load_seconds", "layout")
+PLUGIN_ONLY_FIELDS = ("request_id", "load_seconds", "layout", "admission")
 SCHEDULER_TESTS = ["test_laws.py", "test_loads.py", "test_streams.py", "test_wire_contract.py"]
 
 pytestmark = pytest.mark.timeout(600 * int(os.environ.get("KVEVENTS_SEEDS", "1")))

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from vllm.distributed.kv_events import BlockRemoved
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
 from ..block_pool_ext import OriginBlockPool, report_hit, start_labelling
 from . import request_notes, vllm_checks, vllm_internals
+from .admissions import Admissions
+from .context import EngineContext
 from .describe import Description
 from .fallback import Fallback
 from .publishing import improve_publishing
@@ -41,14 +44,17 @@ def attach(scheduler: Any) -> None:
     for pool in pools:
         pool.__class__ = _upgrade_for(pool)
     reuse_has_tokens = settings.report_reuse != "hashes"
-    start_labelling(pools, fallback, Description(scheduler), reuse_has_tokens=reuse_has_tokens)
+    admissions = Admissions(scheduler.requests)
+    engine = EngineContext(reuse_has_tokens, Description(scheduler), admissions)
+    start_labelling(pools, fallback, engine)
     for pool in pools:
         # Changing the class leaves CPython with a kind of __dict__ that slows every attribute.
         pool.__dict__ = dict(vars(pool).items())
 
     groups = vllm_internals.groups(scheduler)
+    vllm_internals.observe_hits(scheduler, fallback.guard(partial(_hit, settings, groups)))
     vllm_internals.observe_admissions(
-        scheduler, fallback.guard(partial(_admitted, settings, groups))
+        scheduler, fallback.guard(partial(_admitted, settings, admissions, pools[0], fallback))
     )
     vllm_internals.observe_loads(
         scheduler,
@@ -81,7 +87,7 @@ def _upgrade_for(pool: BlockPool) -> type[OriginBlockPool] | None:
     return OriginBlockPool if is_stock or kind is OriginBlockPool else None
 
 
-def _admitted(
+def _hit(
     settings: Settings,
     groups: Sequence[Any],
     request: Request,
@@ -91,9 +97,7 @@ def _admitted(
 ) -> None:
     if num_external_tokens:
         request_notes.note_load(request, num_local_tokens, num_local_tokens + num_external_tokens)
-    # Pooling requests have no report mode.
-    is_requested = getattr(request, "kv_cache_report_mode", None) == "full"
-    if settings.report_reuse == "requested" and not is_requested:
+    if not _reports_reuse(settings, request):
         return
     for group_id, (group, found) in enumerate(zip(groups, hit_blocks, strict=True)):
         if found:
@@ -102,3 +106,34 @@ def _admitted(
             kept = group.req_to_blocks[request.request_id][: len(found)]
             pool = group.block_pool
             report_hit(pool, request, kept, num_local_tokens, group.block_size, group_id)
+
+
+def _admitted(
+    settings: Settings,
+    admissions: Admissions,
+    pool: BlockPool,
+    fallback: Fallback,
+    request: Request,
+    num_local_tokens: int,
+    reads_cache: bool,
+) -> None:
+    """The stores that the admission has made so far are the last in the pool's queue."""
+    if fallback.taken:
+        return
+    local_hit = num_local_tokens if _reports_reuse(settings, request) else None
+    admissions.note(request, local_hit, reads_cache=reads_cache)
+    request_id = request_notes.wire_id(request)
+    first_store = None
+    for event in reversed(pool.kv_event_queue):
+        if getattr(event, "request_id", None) == request_id:
+            first_store = event
+        elif not isinstance(event, BlockRemoved):
+            break
+    if first_store is not None:
+        first_store.admission = admissions.take(request)
+
+
+def _reports_reuse(settings: Settings, request: Request) -> bool:
+    # Pooling requests have no report mode.
+    is_requested = getattr(request, "kv_cache_report_mode", None) == "full"
+    return settings.report_reuse != "requested" or is_requested

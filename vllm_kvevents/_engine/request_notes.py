@@ -50,11 +50,14 @@ def note_load_result(request: Request) -> None:
         load.end = min(load.end, request.num_computed_tokens)
 
 
-def shortened_id(request: Request) -> str:
+def wire_id(request: Request) -> str:
     """The request's id within the limit. Clients choose most of it, and every store repeats it."""
+    request_id = request.request_id
+    if len(request_id) <= MAX_REQUEST_ID_BYTES and request_id.isascii():
+        return request_id
     if not hasattr(request, "_kvevents_id"):
         # A lone surrogate would make the whole batch fail to encode.
-        encoded = request.request_id.encode(errors="backslashreplace")
+        encoded = request_id.encode(errors="backslashreplace")
         if len(encoded) > MAX_REQUEST_ID_BYTES:
             digest = hashlib.sha256(encoded).hexdigest()[:_DIGEST_CHARS]
             encoded = encoded[: MAX_REQUEST_ID_BYTES - _DIGEST_CHARS - 1] + f"~{digest}".encode()

@@ -18,6 +18,7 @@ def pool_mismatch(scheduler: Any) -> str | None:
     return _mismatch(
         [
             (scheduler, vllm_internals.SCHEDULER_NAMES),
+            (manager, vllm_internals.MANAGER_NAMES),
             (manager.coordinator, vllm_internals.COORDINATOR_NAMES),
             (manager.block_pool, vllm_internals.POOL_NAMES),
         ]

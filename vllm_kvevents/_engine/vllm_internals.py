@@ -13,6 +13,9 @@ Scheduler
 Connectors
     `MultiConnector._connectors` are its parts. A reset of `OffloadingConnector` empties its CPU
     tier alone. `SimpleCPUOffloadConnector` sends `AllBlocksCleared` when its own tier is emptied.
+KVCacheManager
+    `record_prefix_cache_stats` is called once for each admission, just after its blocks are
+    allocated, also with statistics off. `prefix_cache_lookup_enabled` says if it reads the cache.
 KVCacheCoordinator
     `allocate_new_computed_blocks` is called once for each admission with a hit or a load, when
     it can no longer fail and before any of its blocks is cached.
@@ -69,6 +72,10 @@ SCHEDULER_NAMES = {
     "_update_from_kv_xfer_finished": "kv_connector_output",
     "_update_waiting_for_remote_kv": "request",
     "requests": None,
+}
+MANAGER_NAMES = {
+    "prefix_cache_lookup_enabled": "request",
+    "record_prefix_cache_stats": "request num_hits",
 }
 COORDINATOR_NAMES = {
     "allocate_new_computed_blocks": (
@@ -188,7 +195,22 @@ def observe_resets(scheduler: Any, after: Callable[[], None]) -> None:
     scheduler.reset_connector_cache = observed(scheduler.reset_connector_cache)
 
 
-def observe_admissions(scheduler: Any, admitted: Callable[[Request, Any, int, int], None]) -> None:
+def observe_admissions(scheduler: Any, admitted: Callable[[Request, int, bool], None]) -> None:
+    """Call `admitted(request, local hit tokens, whether it reads the cache)` as vLLM counts it."""
+    manager = scheduler.kv_cache_manager
+    record = manager.record_prefix_cache_stats
+    reads_cache = manager.prefix_cache_lookup_enabled
+
+    def record_prefix_cache_stats(
+        request: Request, num_hits: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        admitted(request, num_hits, reads_cache(request))
+        return record(request, num_hits, *args, **kwargs)
+
+    manager.record_prefix_cache_stats = record_prefix_cache_stats
+
+
+def observe_hits(scheduler: Any, admitted: Callable[[Request, Any, int, int], None]) -> None:
     """Call `admitted(request, hit blocks by group, local tokens, external tokens)`."""
     coordinator = scheduler.kv_cache_manager.coordinator
     allocate = coordinator.allocate_new_computed_blocks
