@@ -38,7 +38,6 @@ class Recording:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         try:
             self._reader = reader.Recording(Path(path), snapshot_tokens=True)
-            next(iter(self._reader), None)  # its first record says whether it has tokens
         except UserError as error:
             raise RecordingError(str(error)) from None
 
@@ -53,7 +52,7 @@ class Recording:
         return list(self._reader.flaws)
 
     def __iter__(self) -> Iterator[Update]:
-        """Yield each update, in the order in which the recorder got it."""
+        """Yield each update in the order of its arrival, with replayed batches merged by time."""
         try:
             yield from self._reader
         except UserError as error:

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from .._analysis.explain import recorded, traced
-from .._analysis.explain.trace_file import Trace
-from .._recording.reader import Recording, is_recording
+from .._analysis.traces.trace import Trace
 from .._report import markdown
+from .inputs import add_input_options, open_inputs
 from .progress import Progress
 from .reading import add_history_argument, print_json, whole_number
 
@@ -14,7 +14,7 @@ from .reading import add_history_argument, print_json, whole_number
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `explain`."""
     parser.add_argument(
-        "file", metavar="FILE", type=Path, help="a recording, or a request trace in JSON Lines"
+        "files", metavar="FILE", nargs="+", type=Path, help="recordings, or request traces"
     )
     parser.add_argument(
         "request_id",
@@ -36,22 +36,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="neighbours to list on each side, in a trace (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of Markdown")
+    add_input_options(parser)
     add_history_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    """Print the explanation. The file's first bytes tell a recording from a trace."""
+    """Print the explanation."""
     explanation: recorded.RecordedRequest | traced.TracedRequest
     with Progress("reading") as progress:
-        if is_recording(args.file):
-            recording = Recording(args.file, progress)
-            explanation = recorded.explain(
-                recording, args.request_id, top_k=args.top_k, history=args.history
+        source = open_inputs(args.files, args, progress)
+        if isinstance(source, Trace):
+            explanation = traced.explain(
+                source, args.request_id, top_k=args.top_k, window=args.window
             )
         else:
-            trace = Trace(args.file, progress)
-            explanation = traced.explain(
-                trace, args.request_id, top_k=args.top_k, window=args.window
+            explanation = recorded.explain(
+                source, args.request_id, top_k=args.top_k, history=args.history
             )
     if args.json:
         print_json(explanation)

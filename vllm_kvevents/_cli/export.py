@@ -7,7 +7,15 @@ import threading
 from .._analysis.accounting.accountant import Accountant
 from .._extras import require
 from .notes import note
-from .reading import add_history_argument, note_if_notice, read_all, recording_path, whole_number
+from .reading import (
+    add_history_argument,
+    add_window_arguments,
+    note_if_notice,
+    read_all,
+    recording_path,
+    whole_number,
+    window_of,
+)
 from .sources import add_source_arguments, open_subscriber
 
 
@@ -21,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=9557,
         help="to listen on, or 0 for a free one (default: %(default)s)",
     )
+    add_window_arguments(parser)
     add_history_argument(parser)
 
 
@@ -38,7 +47,10 @@ def run(args: argparse.Namespace) -> int:
         note(f"serving http://{host}:{port}/metrics")
 
     if path is not None:
-        for flaw in read_all(path, exporter.apply):
+        flaws = read_all(
+            path, window_of(args), lambda item: exporter.apply(item.update, item.counts)
+        )
+        for flaw in flaws:
             note(flaw)
         with contextlib.suppress(KeyboardInterrupt):
             serve()

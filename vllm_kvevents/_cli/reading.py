@@ -2,18 +2,24 @@
 
 import argparse
 import json
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from .._analysis.accounting.accountant import DEFAULT_HISTORY
 from .._errors import UserError
-from .._recording.reader import Recording
+from .._recording.excerpt import WHOLE, Excerpt, Item, Window
+from .._recording.moments import parse_moment
+from .._recording.reader import is_recording
 from .._text import describe_notice
 from ..updates import Batch, Update
 from .notes import note
 from .progress import Progress
+
+T = TypeVar("T")
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:
@@ -38,6 +44,45 @@ def add_history_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """`parse` as an argparse `type`, so that the user sees the message of its ValueError."""
+
+    def checked(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
+
+
+def add_window_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add `--since` and `--until`."""
+    group = parser.add_argument_group(
+        "part of a recording",
+        "WHEN is `start`, a duration before its last event (10m), one after its start (+10m), or "
+        "a time (14:30 or 2026-01-31T14:30, in UTC unless it has a zone, or Unix seconds)",
+    )
+    when = argument_type(parse_moment)
+    group.add_argument("--since", metavar="WHEN", type=when, help="count nothing before this")
+    group.add_argument("--until", metavar="WHEN", type=when, help="read nothing after this")
+
+
+def window_of(args: argparse.Namespace) -> Window:
+    """The window that `--since` and `--until` give."""
+    return Window(args.since, args.until)
+
+
+def check_output(path: Path, inputs: Sequence[Path] = ()) -> None:
+    """Refuse an output that would overwrite a recording or one of the `inputs`."""
+    if not os.path.isfile(path):
+        return
+    if is_recording(path):
+        raise UserError(f"{path} is a recording, and would be overwritten")
+    if any(os.path.exists(each) and os.path.samefile(path, each) for each in inputs):
+        raise UserError(f"{path} is an input, and would be overwritten")
+
+
 def recording_path(args: argparse.Namespace) -> Path | None:
     """The recording that was given in place of the SOURCE arguments, or None for live sources."""
     files = [source for source in args.sources if "://" not in source and Path(source).exists()]
@@ -45,36 +90,37 @@ def recording_path(args: argparse.Namespace) -> Path | None:
         for source in args.sources:
             if ":" not in source:
                 raise UserError(f"{source!r} is no file, and no URL or endpoint such as tcp://...")
+        if window_of(args) != WHOLE:
+            raise UserError("--since and --until choose a part of a recording, not of live sources")
         return None
     if len(args.sources) > 1 or args.replay or args.snapshot or args.topic or args.bind:
         raise UserError(f"{files[0]} is a file: give it with no other source or source option")
     return Path(files[0])
 
 
-def read_all(path: Path, take: Callable[[Update], object]) -> list[str]:
-    """Call `take` with each update of a recording, and show progress meanwhile.
+def read_all(path: Path, window: Window, take: Callable[[Item], object]) -> list[str]:
+    """Call `take` with each item of a recording, and show progress meanwhile.
 
     Returns:
         The reasons why the recording is incomplete, if it is.
     """
     with Progress("reading") as progress:
-        recording = Recording(path, progress)
-        for update in recording:
-            take(update)
-    return recording.flaws
+        excerpt = Excerpt([path], window, progress)
+        for item in excerpt:
+            take(item)
+    return excerpt.flaws
 
 
-def replayed(path: Path, *, tokens: bool) -> Iterator[Update]:
-    """Yield a recording's updates without showing progress, and then note its flaws.
+def replayed(path: Path, window: Window, *, tokens: bool) -> Iterator[Update]:
+    """Yield a recording's updates within `window`, without progress, and then note its flaws.
 
     With `tokens`, a recording that holds no token ids is refused.
     """
-    recording = Recording(path)
-    for update in recording:
-        if tokens and not recording.has_tokens:
-            raise UserError(f"{path} holds no token ids: it was recorded without --tokens")
-        yield update
-    for flaw in recording.flaws:
+    excerpt = Excerpt([path], window)
+    if tokens and not excerpt.has_tokens:
+        raise UserError(f"{path} holds no token ids: it was recorded without --tokens")
+    yield from (item.update for item in excerpt if item.counts)
+    for flaw in excerpt.flaws:
         note(flaw)
 
 

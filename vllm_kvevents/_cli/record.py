@@ -1,4 +1,4 @@
-"""Write streams to a file until Ctrl-C, for `report` and `explain`."""
+"""Write streams to a file until Ctrl-C, for `report`, `explain` and `plan`."""
 
 import argparse
 import signal
@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from .._recording.capacities import CapacityWatch
 from .._recording.writer import RecordingWriter
 from .._subscribe.subscriber import Subscriber
 from ..updates import Update
@@ -32,22 +33,33 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Record until interrupted, and then say how much was written."""
+    capacities = CapacityWatch()
     with (
         open_subscriber(args, tokens=args.tokens) as subscriber,
         RecordingWriter(args.output, tokens=args.tokens) as writer,
     ):
         for update in _until_interrupted(subscriber, f"recording to {args.output}. Ctrl-C ends it"):
-            writer.write(update)
-            note_if_notice(update)
+            if update is not None:
+                writer.write(update)
+                note_if_notice(update)
+                capacities.note(update)
+            _write_capacities(capacities, writer)
+        capacities.finish(_DRAIN_SECONDS)
+        _write_capacities(capacities, writer)
     note(f"wrote {writer.updates:,} updates, {writer.size:,} bytes, to {args.output}")
     return 0
 
 
-def _until_interrupted(subscriber: Subscriber, greeting: str) -> Iterator[Update]:
+def _write_capacities(capacities: CapacityWatch, writer: RecordingWriter) -> None:
+    for source, rank, capacity in capacities.changes():
+        writer.write_capacity(source, rank, capacity)
+
+
+def _until_interrupted(subscriber: Subscriber, greeting: str) -> Iterator[Update | None]:
     """Yield updates until a signal comes, and then those that have already arrived.
 
     The signal is only noted, so it never cuts a record short. `greeting` is printed once it is safe
-    to send one.
+    to send one. None is yielded whenever nothing has arrived for a moment.
     """
     signals: list[int] = []
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -55,9 +67,7 @@ def _until_interrupted(subscriber: Subscriber, greeting: str) -> Iterator[Update
             signal.signal(signum, lambda number, frame: signals.append(number))
     note(greeting)
     while not signals:
-        update = subscriber.receive(_WAIT_SECONDS)
-        if update is not None:
-            yield update
+        yield subscriber.receive(_WAIT_SECONDS)
     deadline = time.monotonic() + _DRAIN_SECONDS
     while time.monotonic() < deadline:
         update = subscriber.receive(_WAIT_SECONDS)

@@ -6,13 +6,21 @@ import os
 from pathlib import Path
 
 from .._analysis.accounting.accounts import Accounts
+from .._analysis.accounting.summary import Summary
 from .._errors import UserError
 from .._extras import require
 from .._files import replacing
-from .._recording.reader import is_recording
+from .._recording.excerpt import Item, Window
+from .._recording.moments import START
 from .._report import page, text
-from ..updates import Update
-from .reading import add_history_argument, print_json, read_all
+from .reading import (
+    add_history_argument,
+    add_window_arguments,
+    check_output,
+    print_json,
+    read_all,
+    window_of,
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,20 +29,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--html", metavar="OUT", type=Path, help="also write a page with charts")
     parser.add_argument("--parquet", metavar="OUT", type=Path, help="also write a flat table")
+    parser.add_argument(
+        "--baseline",
+        metavar="BEFORE",
+        type=Path,
+        help="a recording to compare with. Both then count from their own start",
+    )
+    add_window_arguments(parser)
     add_history_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    """Read the recording once, write the files that were asked for and print the report."""
+    """Read each recording once, write the files that were asked for and print the report."""
     _check_outputs([path for path in (args.html, args.parquet) if path])
-    accounts = Accounts(args.history)
+    window = window_of(args)
+    if args.baseline and window.since is None:
+        window = window._replace(since=START)
     with contextlib.ExitStack() as outputs:
         html = outputs.enter_context(replacing(args.html)) if args.html else None
+        baseline = _baseline(args.baseline, window, args.history) if args.baseline else None
+        accounts = Accounts(args.history)
         if args.parquet:
-            flaws = _read_into_parquet(args.file, accounts, args.parquet)
+            flaws = _read_into_parquet(args.file, window, accounts, args.parquet)
         else:
-            flaws = read_all(args.file, accounts.apply)
+            flaws = read_all(args.file, window, lambda item: accounts.apply(*item))
         summary = accounts.summary(flaws)
+        summary.baseline = baseline
         if html:
             html.write(page.render(summary, accounts.timeline, args.file.name).encode())
     if args.json:
@@ -49,19 +69,24 @@ def _check_outputs(paths: list[Path]) -> None:
     if len(set(map(os.path.realpath, paths))) < len(paths):
         raise UserError("--html and --parquet name the same file")
     for path in paths:
-        if os.path.isfile(path) and is_recording(path):
-            raise UserError(f"{path} is a recording, and would be overwritten")
+        check_output(path)
 
 
-def _read_into_parquet(path: Path, accounts: Accounts, output: Path) -> list[str]:
+def _baseline(path: Path, window: Window, history: int) -> Summary:
+    accounts = Accounts(history)
+    flaws = read_all(path, window, lambda item: accounts.apply(*item))
+    return accounts.summary(flaws)
+
+
+def _read_into_parquet(path: Path, window: Window, accounts: Accounts, output: Path) -> list[str]:
     """Read the recording at `path` as `read_all` does, and write its entries to `output`."""
     require("pyarrow", extra="parquet")
     from .._report.parquet import ParquetTable
 
     with replacing(output) as file, ParquetTable(file) as table:
 
-        def take(update: Update) -> None:
-            for entry in accounts.apply(update):
+        def take(item: Item) -> None:
+            for entry in accounts.apply(*item):
                 table.add(entry)
 
-        return read_all(path, take)
+        return read_all(path, window, take)

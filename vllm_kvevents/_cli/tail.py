@@ -15,7 +15,7 @@ from .._text import describe, describe_notice, printable
 from ..schema import BlockStored, Event, Origin
 from ..updates import Batch, Snapshot, StreamId, Trouble, Update
 from .notes import note
-from .reading import recording_path, replayed
+from .reading import add_window_arguments, recording_path, replayed, window_of
 from .sources import add_source_arguments, open_subscriber
 
 _QUIET_SECONDS = 8
@@ -24,6 +24,7 @@ _QUIET_SECONDS = 8
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `tail`."""
     add_source_arguments(parser, recordings=True)
+    add_window_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print JSON Lines, notices included")
     parser.add_argument(
         "--origin",
@@ -69,7 +70,7 @@ def _updates(args: argparse.Namespace) -> Iterator[Update]:
     """Yield the updates of a recording or of live sources, with a note if none comes soon."""
     path = recording_path(args)
     if path is not None:
-        yield from replayed(path, tokens=args.tokens)
+        yield from replayed(path, window_of(args), tokens=args.tokens)
         return
     with open_subscriber(args, tokens=args.tokens) as subscriber:
         deadline = time.monotonic() + _QUIET_SECONDS

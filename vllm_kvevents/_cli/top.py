@@ -7,7 +7,7 @@ import time
 from .._analysis.accounting.accounts import Accounts
 from .._extras import require
 from .._subscribe.subscriber import Subscriber
-from .reading import add_history_argument, read_all, recording_path
+from .reading import add_history_argument, add_window_arguments, read_all, recording_path, window_of
 from .sources import add_source_arguments, open_subscriber
 
 _FRAME_SECONDS = 1.0
@@ -16,6 +16,7 @@ _FRAME_SECONDS = 1.0
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `top`."""
     add_source_arguments(parser, recordings=True)
+    add_window_arguments(parser)
     add_history_argument(parser)
 
 
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     rates = screen.Rates()
     path = recording_path(args)
     if path is not None:
-        flaws = read_all(path, accounts.apply)
+        flaws = read_all(path, window_of(args), lambda item: accounts.apply(*item))
         console.print(screen.render(accounts.summary(flaws)))
         return 0
     with open_subscriber(args) as subscriber, contextlib.ExitStack() as stack:

@@ -1,7 +1,7 @@
 """Format 1. It has been released: add to it only what its readers may ignore."""
 
 import struct
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -22,6 +22,17 @@ MAX_SNAPSHOT_ITEMS = 1 << 24
 # What gives a prompt away, with its empty value. Extra keys hold cache salts and image hashes.
 PROMPT_FIELDS: dict[str, Any] = {"token_ids": [], "lookahead_token_ids": None, "extra_keys": None}
 
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Capacity(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
+    """The sizes of one engine's caches, as its server states them. 0 means "not stated"."""
+
+    blocks: _Size = 0  # vLLM's num_gpu_blocks
+    block_size: _Size = 0
+    memory_bytes: _Size = 0  # what those blocks take on each GPU
+    offload_blocks: _Size = 0
+
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):
     """One of every type. A field that a type does not use keeps its default."""
@@ -36,6 +47,8 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     missed: int | None = None
     reason: str = ""
     tokens: bool = False
+    replayed: bool = False  # a batch from before the recording's start
+    capacity: Capacity | None = None
 
 
 def without_prompt(event: Event) -> Event:

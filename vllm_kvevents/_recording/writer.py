@@ -21,6 +21,7 @@ from .records import (
     MAX_SNAPSHOT_ITEMS,
     RAW_DEFLATE,
     VERSION,
+    Capacity,
     Record,
     num_items,
     without_prompt,
@@ -38,6 +39,8 @@ class RecordingWriter:
         self.size = 0
         self._path = path
         self._tokens = tokens
+        self._started = time.time()
+        self._in_step: set[StreamId] = set()
         self._deflate = zlib.compressobj(3, wbits=RAW_DEFLATE)
         try:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
@@ -81,17 +84,26 @@ class RecordingWriter:
             self._record("gap", update.stream, missed=update.missed, reason=reason)
         elif isinstance(update, Stale):
             self._record("stale", update.stream, reason=update.reason[:_MAX_REASON])
+            self._in_step.discard(update.stream)
+        elif isinstance(update, Restarted):
+            self._record("restarted", update.stream)
         else:
-            self._record("restarted" if isinstance(update, Restarted) else "synced", update.stream)
+            self._record("synced", update.stream)
+            self._in_step.add(update.stream)
         self.updates += 1
+
+    def write_capacity(self, source: str, rank: int, capacity: Capacity) -> None:
+        """Append the sizes of one engine's caches."""
+        self._record("capacity", source=source, rank=rank, capacity=capacity)
 
     def _write_batch(self, update: Batch) -> None:
         payloads = self._encode(update.batch)
         if any(len(payload) > MAX_PAYLOAD_BYTES for payload in payloads):
             self._record("gap", update.stream, missed=1, reason=f"an event was {_TOO_LARGE}")
             return
+        replayed = update.stream not in self._in_step and update.batch.ts < self._started
         for payload in payloads:
-            self._record("batch", update.stream, seq=update.seq, payload=payload)
+            self._record("batch", update.stream, seq=update.seq, payload=payload, replayed=replayed)
 
     def _write_snapshot(self, snapshot: Snapshot) -> None:
         payloads = [payload for batch in snapshot.batches for payload in self._encode(batch)]

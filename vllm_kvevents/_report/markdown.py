@@ -106,6 +106,7 @@ def _detail(step: Step) -> str:
 
 def _traced(explanation: TracedRequest) -> Iterator[str]:
     facts = {
+        "Read as": "; ".join(explanation.read_as),
         "Position": explanation.position,
         "Timestamp": explanation.timestamp,
         "Input": f"{explanation.input_length:,} tokens in {explanation.blocks:,} blocks",

@@ -37,10 +37,10 @@ class Exporter(Collector):
         self._sources = set(map(clip, sources))
         self._lock = threading.Lock()
 
-    def apply(self, update: Update) -> None:
+    def apply(self, update: Update, counts: bool = True) -> None:
         """Count one update from a subscriber or a recording."""
         with self._lock:
-            self._accountant.apply(update)
+            self._accountant.apply(update, counts)
 
     def serve(self, host: str, port: int) -> int:
         """Answer scrapes from now on, on other threads. Returns the port, a free one for 0."""

@@ -1,12 +1,13 @@
 """The report as one HTML page. It has no script and loads nothing."""
 
+from collections.abc import Iterable, Iterator
 from html import escape
 
 from .._analysis.accounting.entries import CAUSES
 from .._analysis.accounting.summary import Summary
 from .._analysis.accounting.timeline import Timeline
 from .._text import printable
-from . import tables
+from . import comparison, tables
 from .charts import COLOURS, stacked_bars
 
 _ORIGINS_BOTTOM_UP = ("reused", "loaded", "in_place", "unlabelled", "new")
@@ -43,27 +44,47 @@ def render(summary: Summary, timeline: Timeline, name: str) -> str:
     causes = tables.causes(summary)
     origins_chart = stacked_bars(timeline, _ORIGINS_BOTTOM_UP, origins.title)
     causes_chart = stacked_bars(timeline, CAUSES[::-1], causes.title)
+    body = (
+        f"<header><p>KV cache report of {title}. {tables.period(summary)}.</p>",
+        f"<h1>{tables.headline(summary)}</h1></header>",
+        *map(remark, tables.remarks(summary)),
+        *(_comparison(summary.baseline, summary) if summary.baseline else ()),
+        '<div class="pair">',
+        section(origins, origins_chart, is_legend=True),
+        section(causes, causes_chart, is_legend=True),
+        "</div>",
+        *map(section, (tables.streams(summary), *tables.details(summary))),
+    )
+    return document(f"KV cache report: {title}", body)
+
+
+def document(title: str, body: Iterable[str]) -> str:
+    """A whole page in the reports' style. Both arguments are markup."""
     return "\n".join(
         (
             '<!doctype html><html lang="en"><meta charset="utf-8">',
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>KV cache report: {title}</title><style>{_STYLE}</style>",
-            f"<header><p>KV cache report of {title}. {tables.period(summary)}.</p>",
-            f"<h1>{tables.headline(summary)}</h1></header>",
-            *(f'<p class="remark">{escape(line)}</p>' for line in tables.remarks(summary)),
-            '<div class="pair">',
-            _section(origins, origins_chart, is_legend=True),
-            _section(causes, causes_chart, is_legend=True),
-            "</div>",
-            *map(_section, (tables.streams(summary), *tables.details(summary))),
+            f"<title>{title}</title><style>{_STYLE}</style>",
+            *body,
             "</html>\n",
         )
     )
 
 
-def _section(table: tables.Table, chart: str = "", *, is_legend: bool = False) -> str:
-    """With `is_legend`, the table's first column is also the chart's legend."""
+def remark(line: str) -> str:
+    """A line of text that qualifies the figures."""
+    return f'<p class="remark">{escape(line)}</p>'
+
+
+def _comparison(before: Summary, after: Summary) -> Iterator[str]:
+    yield section(comparison.table(before, after))
+    for line in (comparison.headline(before, after), *comparison.remarks(before, after)):
+        yield f"<p>{escape(line)}</p>"
+
+
+def section(table: tables.Table, chart: str = "", *, is_legend: bool = False) -> str:
+    """A table under its title and chart. With `is_legend`, its first column is the legend."""
     classes = [' class="number"' if header.startswith(">") else "" for header in table.headers]
 
     def row(tag: str, cells: list[str]) -> str:

@@ -1,6 +1,6 @@
 """A summary as tables of text. The terminal, the page and `top` all show these."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -87,7 +87,20 @@ def headline(summary: Summary) -> str:
 def remarks(summary: Summary) -> list[str]:
     """The lines that qualify the figures: why they are incomplete, and then any notes."""
     lines = [f"Incomplete: {reason}" for reason in summary.incomplete]
-    return [printable(line) for line in (*lines, *summary.notes)]
+    return [printable(line) for line in (*lines, *_before_start(summary), *summary.notes)]
+
+
+def _before_start(summary: Summary) -> Iterator[str]:
+    before = summary.before_start
+    if before.counted_tokens:
+        total = sum(count.tokens for count in summary.origins.values())
+        yield (
+            f"{before.counted_tokens:,} of these {total:,} tokens "
+            f"({share(before.counted_tokens, total)}) predate the recording's start: the engines "
+            "replayed them. `--since start` leaves them out."
+        )
+    elif before.tokens:
+        yield f"{before.tokens:,} tokens that predate the recording's start are left out."
 
 
 def origins(summary: Summary) -> Table:

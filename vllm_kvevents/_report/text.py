@@ -1,20 +1,28 @@
 """The report for a terminal or a log."""
 
 from .._analysis.accounting.summary import Summary
-from . import tables
+from . import comparison, tables
 
 
 def render(summary: Summary) -> str:
     """What `report` prints without `--json`: the headline, and each table that has rows."""
+    if summary.baseline is not None:
+        return _render_comparison(summary.baseline, summary)
     head = [f"{tables.period(summary)}.", tables.headline(summary), *tables.remarks(summary)]
     shown = [tables.origins(summary), tables.causes(summary), tables.streams(summary)]
     shown += tables.details(summary)
     sections = ["\n".join(head)]
-    sections += [_table(table) for table in shown if table.rows]
+    sections += [render_table(table) for table in shown if table.rows]
     return "\n\n".join(sections)
 
 
-def _table(table: tables.Table) -> str:
+def _render_comparison(before: Summary, after: Summary) -> str:
+    head = [comparison.headline(before, after), *comparison.remarks(before, after)]
+    return "\n".join([*head, "", render_table(comparison.table(before, after))])
+
+
+def render_table(table: tables.Table) -> str:
+    """The table under its title, with its columns aligned."""
     rows = [[header.lstrip(">") for header in table.headers], *table.rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [

@@ -41,8 +41,11 @@ class Accountant:
         """How many evictions the history had no room for."""
         return self._evictions.forgotten
 
-    def apply(self, update: Update) -> list[Entry]:
-        """Take the next update, notices too. Returns the entries of its stores."""
+    def apply(self, update: Update, counts: bool = True) -> list[Entry]:
+        """Take the next update, notices too. Returns the entries of its stores.
+
+        Unless it `counts`, it changes what is known of the caches but none of the sums.
+        """
         if isinstance(update, Trouble):
             self._note_trouble(update)
             return []
@@ -51,7 +54,7 @@ class Accountant:
             return []
         if self.troubled and isinstance(update, Batch | Synced):
             self.troubled.discard(account.stream.source)
-        entries = account.apply(update)
+        entries = account.apply(update, counts)
         for entry in entries:
             self._stored += len(entry.hashes)
         if self._stored * _CHECKS_PER_LIMIT >= self._max_blocks or isinstance(update, Snapshot):

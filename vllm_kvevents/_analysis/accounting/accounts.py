@@ -1,12 +1,13 @@
 """The accounting as `report`, `top` and `demo` use it."""
 
 from collections.abc import Iterable
+from copy import copy
 
 from ...updates import Update
 from .accountant import DEFAULT_HISTORY, Accountant
 from .entries import Entry
 from .prefixes import Prefixes
-from .summary import Summary, summarize
+from .summary import BeforeStart, Summary, summarize
 from .timeline import Timeline
 
 
@@ -17,10 +18,21 @@ class Accounts:
         self.timeline = Timeline()
         self._accountant = Accountant(history)
         self._prefixes = Prefixes()
+        self._before_start = BeforeStart()
 
-    def apply(self, update: Update) -> list[Entry]:
-        """Take the next update, notices too. Returns the entries of its stores."""
-        entries = self._accountant.apply(update)
+    def apply(self, update: Update, counts: bool = True, predates: bool = False) -> list[Entry]:
+        """Take the next update, notices too. Returns the entries that went into the sums.
+
+        Args:
+            update: the update.
+            counts: False if it should only tell what the caches hold.
+            predates: it is a batch from before the recording's start.
+        """
+        entries = self._accountant.apply(update, counts)
+        if predates:
+            self._before_start.add(entries, counts)
+        if not counts:
+            return []
         for entry in entries:
             self.timeline.add(entry)
             self._prefixes.add(entry)
@@ -28,4 +40,6 @@ class Accounts:
 
     def summary(self, flaws: Iterable[str] = ()) -> Summary:
         """The figures so far. `flaws` are further reasons why they are incomplete."""
-        return summarize(self._accountant, self._prefixes, flaws)
+        summary = summarize(self._accountant, self._prefixes, flaws)
+        summary.before_start = copy(self._before_start)
+        return summary

@@ -48,6 +48,7 @@ class Entry(msgspec.Struct, gc=False):
     cause: str | None = None
     held_by: str | None = None  # the other tier or server
     evicted_seconds: float | None = None  # how long before `time`
+    unseen: bool = False  # a hit on blocks whose stores the stream did not show
 
     @property
     def recomputed(self) -> bool:

@@ -47,6 +47,7 @@ class StreamAccount(CacheListener):
         self._split_by_cause = split_by_cause
         self._time = 0.0  # of the last batch
         self._has_synced = False
+        self._counts = True  # whether the update being applied goes into the sums
         self._entries: list[Entry] | None = None  # of the batch being applied, if it is one
         # Each request's tokens that were counted in a sparse group, before a better one showed.
         self._counted_early: RequestNotes[str, int] = RequestNotes()
@@ -56,17 +57,21 @@ class StreamAccount(CacheListener):
         """Whether it was in step and no longer is. One that is still catching up was not."""
         return self._has_synced and self.cache.health is Health.STALE
 
-    def apply(self, update: StreamUpdate) -> list[Entry]:
-        """Take the stream's next update. Returns the entries of its stores."""
+    def apply(self, update: StreamUpdate, counts: bool = True) -> list[Entry]:
+        """Take the stream's next update. Returns the entries of its stores.
+
+        Unless it `counts`, it changes what is known of the cache but none of the sums.
+        """
+        self._counts = counts
         if isinstance(update, Batch):
             return self._apply_batch(update.batch)
         if isinstance(update, Snapshot):
             self._note_snapshot(update)
         self.cache.apply(update)
         if isinstance(update, Gap):
-            self.gaps += 1
+            self.gaps += counts
         elif isinstance(update, Restarted):
-            self.restarts += 1
+            self.restarts += counts
             self.counted_group = None
             for tier in self.tiers.values():  # it may serve another model now
                 tier.kind_is_known = False
@@ -102,7 +107,8 @@ class StreamAccount(CacheListener):
             return
         account = self._account_or_flaw(tier)
         if account is not None:
-            account.removed += len(event.block_hashes)
+            if self._counts:
+                account.removed += len(event.block_hashes)
             self._remember_evicted(account, event.block_hashes)
 
     def cleared(self, lost: Mapping[Tier, Copies]) -> None:
@@ -122,9 +128,11 @@ class StreamAccount(CacheListener):
     # Batches and snapshots
 
     def _apply_batch(self, batch: KVEventBatch) -> list[Entry]:
-        self.batches += 1
-        if 0 <= batch.ts <= _LAST_TIME:
+        self.batches += self._counts
+        has_time = 0 <= batch.ts <= _LAST_TIME
+        if has_time:
             self._time = batch.ts
+        if has_time and self._counts:
             self.start = batch.ts if self.start is None else min(self.start, batch.ts)
             self.end = batch.ts if self.end is None else max(self.end, batch.ts)
         self._learn_kinds(batch)
@@ -135,7 +143,7 @@ class StreamAccount(CacheListener):
         return entries
 
     def _note_snapshot(self, snapshot: Snapshot) -> None:
-        if snapshot.seq >= 0:
+        if snapshot.seq >= 0 and self._counts:
             self.gaps += 1
             self._note_flaw("a snapshot stands in for missed batches, whose work is not counted")
         for batch in snapshot.batches:
@@ -194,6 +202,7 @@ class StreamAccount(CacheListener):
             request_id,
             event.lora_name and clip(event.lora_name),
             event.load_seconds,
+            unseen=origin == "reused" and bool(gained),
         )
         entries = self._split_by_cause(self, tier, whole, gained) if origin == "new" else [whole]
         for entry in entries:
@@ -201,8 +210,9 @@ class StreamAccount(CacheListener):
                 left_out = min(repeated, entry.tokens)
                 entry.tokens -= left_out
                 repeated -= left_out
-            tier.tally.add(entry)
-            if counted:
+            if self._counts:
+                tier.tally.add(entry)
+            if self._counts and counted:
                 self.tally.add(entry)
         return entries
 

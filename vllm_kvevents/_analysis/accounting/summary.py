@@ -8,11 +8,12 @@ from ..._cache.health import Health
 from ...schema import BlockHash
 from .accountant import MAX_STREAMS, Accountant
 from .bounded import clip
-from .entries import AGE_BOUNDS, CAUSES, ORIGINS, Tally
+from .entries import AGE_BOUNDS, CAUSES, ORIGINS, Entry, Tally
 from .prefixes import Prefix, Prefixes
 from .stream_account import StreamAccount
 
 TOP_PREFIXES = 10
+REPORT_HITS = "To have every hit reported, start vLLM with KVEVENTS_REPORT_REUSE=hashes."
 
 
 class Count(msgspec.Struct):
@@ -69,6 +70,22 @@ class PrefixSummary(msgspec.Struct):
     last_request_id: str | None
 
 
+class BeforeStart(msgspec.Struct):
+    """What engines replayed from before the recording began, and how much of it is in the sums."""
+
+    batches: int = 0
+    tokens: int = 0
+    counted_tokens: int = 0
+
+    def add(self, entries: list[Entry], counts: bool) -> None:
+        """Take the entries of one such batch."""
+        tokens = sum(entry.tokens for entry in entries if entry.counted)
+        self.batches += 1
+        self.tokens += tokens
+        if counts:
+            self.counted_tokens += tokens
+
+
 class Summary(msgspec.Struct):
     """The whole fleet. `incomplete` lists why its figures may be wrong."""
 
@@ -81,6 +98,8 @@ class Summary(msgspec.Struct):
     prefixes: list[PrefixSummary]
     incomplete: list[str]
     notes: list[str]
+    before_start: BeforeStart = msgspec.field(default_factory=BeforeStart)
+    baseline: "Summary | None" = None  # the recording that this one is compared with
 
 
 def summarize(
@@ -114,6 +133,17 @@ def summarize(
 
 def incomplete(accountant: Accountant) -> list[str]:
     """Every reason why work may be missing, or have the wrong cause."""
+    reasons = missing_work(accountant)
+    if accountant.forgotten:
+        reasons.append(
+            f"{accountant.forgotten:,} evictions fell out of the history, so some blocks shown as "
+            f"cold may have been evicted. Raise --history from {accountant.history}"
+        )
+    return reasons
+
+
+def missing_work(accountant: Accountant) -> list[str]:
+    """Every reason why the streams may not show all that their engines did."""
     reasons = [f"{source}: {accountant.troubles[source]}" for source in sorted(accountant.troubled)]
     for stream, account in sorted(accountant.accounts.items()):
         for flaw, times in account.flaws.items():
@@ -124,11 +154,6 @@ def incomplete(accountant: Accountant) -> list[str]:
             reasons.append(f"{stream}: stale (its publisher says so)")
     if accountant.too_many_streams:
         reasons.append(f"streams after the first {MAX_STREAMS} were left out")
-    if accountant.forgotten:
-        reasons.append(
-            f"{accountant.forgotten:,} evictions fell out of the history, so some blocks shown as "
-            f"cold may have been evicted. Raise --history from {accountant.history}"
-        )
     return reasons
 
 
@@ -143,8 +168,8 @@ def _notes(account: StreamAccount) -> Iterable[str]:
         yield f"{account.stream} sends no origins, so its work has no causes. Is the plugin active?"
     elif blocks["new"] and not blocks["reused"]:
         yield (
-            f"{account.stream} shows no reuse: it had no hit, or its report_reuse is neither "
-            '"hashes" nor "all".'
+            f"{account.stream} shows no reuse: it had no hit, or it does not report hits. "
+            f"{REPORT_HITS}"
         )
 
 

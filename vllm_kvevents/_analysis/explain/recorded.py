@@ -11,7 +11,7 @@ import msgspec
 
 from ..._cache.copies import GPU
 from ..._errors import UserError
-from ..._recording.reader import Recording
+from ..._recording.excerpt import Excerpt
 from ...schema import BlockHash, BlockStored
 from ...updates import Batch, Snapshot, StreamId
 from ..accounting.accountant import Accountant
@@ -147,16 +147,17 @@ class _Target:
         return (self.lineage[0] if self.lineage else self.entries[0]).parent is None
 
 
-def explain(recording: Recording, request_id: str, *, top_k: int, history: int) -> RecordedRequest:
+def explain(recording: Excerpt, request_id: str, *, top_k: int, history: int) -> RecordedRequest:
     """Reads the recording twice: for the request's blocks, and for who had them before."""
     accountant = Accountant(history)
     targets, flaws = _find(recording, accountant, request_id)
     flaws = [*recording.flaws, *incomplete(accountant), *flaws]
     if not targets:
         raise UserError(
-            f"no event in {recording.path} names the request {request_id!r}. A request leaves "
+            f"no event in {recording.name} names the request {request_id!r}. A request leaves "
             "none if its engine lacks the plugin, or if it stored no full block and its reuse "
-            "was not reported" + (f". The recording is incomplete: {flaws[0]!r}" if flaws else "")
+            "was not reported (KVEVENTS_REPORT_REUSE=hashes reports it)"
+            + (f". The recording is incomplete: {flaws[0]!r}" if flaws else "")
         )
     for target in targets:
         _measure(target)
@@ -180,7 +181,7 @@ def explain(recording: Recording, request_id: str, *, top_k: int, history: int) 
 
 
 def _find(
-    recording: Recording, accountant: Accountant, wanted: str
+    recording: Excerpt, accountant: Accountant, wanted: str
 ) -> tuple[list[_Target], list[str]]:
     """The engine requests whose ids are closest to `wanted`, and why some may be missing."""
     matcher = IdMatcher(wanted)
@@ -189,14 +190,14 @@ def _find(
     closest = CUT_SHORT
     room = MAX_REQUEST_BLOCKS
     left_out = False
-    for number, update in enumerate(recording):
-        entries = accountant.apply(update)
+    for number, (update, counts, _) in enumerate(recording):
+        entries = accountant.apply(update, counts)
         if isinstance(update, Snapshot):
             for run in _counted_runs(update, accountant):
                 past.add(run)
         for entry in (entry for entry in entries if entry.counted):
             name = entry.request_id or ""
-            distance = matcher.distance(name) if name else None
+            distance = matcher.distance(name) if name and counts else None
             if distance is not None and distance < closest:
                 closest = distance
                 targets = {}
@@ -312,11 +313,11 @@ def _kind(step: Step) -> tuple[object, ...]:
     return step.what, step.cause, step.held_by, step.load_seconds, step.own_blocks, step.inferred
 
 
-def _find_overlaps(recording: Recording, targets: list[_Target], top_k: int) -> None:
+def _find_overlaps(recording: Excerpt, targets: list[_Target], top_k: int) -> None:
     """Hashes are chained, so the deepest block that an event names tells the whole overlap."""
     last = max(target.position.update for target in targets)
     order = 0
-    for number, update in zip(range(last + 1), recording, strict=False):
+    for number, (update, _, _) in zip(range(last + 1), recording, strict=False):
         if not isinstance(update, Batch):
             continue
         for index, event in enumerate(update.batch.events):

@@ -1,14 +1,13 @@
 """What a request trace says of one request. `explain --json` prints these structs."""
 
 import heapq
-from itertools import compress, count
-from operator import ne
 from typing import NamedTuple
 
 import msgspec
 
 from ..._errors import UserError
-from .trace_file import Request, Trace
+from ..prefix import common_length
+from ..traces.trace import Request, Trace
 
 # How a `parent_chat_id` reads as text when the chat has no parent.
 _NO_PARENT = ("None", "-1", "")
@@ -50,6 +49,7 @@ class TracedRequest(msgspec.Struct, tag_field="kind", tag="trace"):
     neighbors: list[Related]
     parent: Related | None
     notes: list[str]
+    read_as: list[str]  # the form and block size that the files were taken to have
 
 
 class _Overlap(NamedTuple):
@@ -85,7 +85,9 @@ def explain(trace: Trace, request_id: str, *, top_k: int, window: int) -> Traced
         is_earlier = other.position < target.position
         if other.request_id == request_id:
             rows_with_same_id += 1
-        blocks = _common_blocks(row.hash_ids, other.row.hash_ids)
+        blocks = (
+            common_length(row.hash_ids, other.row.hash_ids) if other.scope == target.scope else 0
+        )
         if is_earlier and blocks and top_k:
             if len(best) < top_k:
                 heapq.heappush(best, _overlap(target, other, blocks))
@@ -116,6 +118,7 @@ def explain(trace: Trace, request_id: str, *, top_k: int, window: int) -> Traced
         neighbors=neighbors,
         parent=parent,
         notes=notes,
+        read_as=trace.describe(),
     )
 
 
@@ -125,18 +128,11 @@ def _find(trace: Trace, request_id: str) -> Request:
         if last.request_id == request_id:
             return last
     if last is None:
-        raise UserError(f"{trace.path} holds no requests")
+        raise UserError(f"{trace.name} holds no requests")
     hint = f"The last id is {last.request_id[:200]!r}"
     if last.row.request_id is None:
         hint = f"With no request_id field, ids are positions: 0 to {last.position}"
-    raise UserError(f"{trace.path} has no request {request_id!r}. {hint}")
-
-
-def _common_blocks(ours: list[int], theirs: list[int]) -> int:
-    """Compared from the start, because an unchained id says nothing of the blocks before it."""
-    # These iterators keep the loop in C, and it runs for every row.
-    differing_positions = compress(count(), map(ne, ours, theirs))
-    return next(differing_positions, min(len(ours), len(theirs)))
+    raise UserError(f"{trace.name} has no request {request_id!r}. {hint}")
 
 
 def _overlap(target: Request, other: Request, blocks: int) -> _Overlap:

@@ -1,0 +1,1 @@
+"""Request traces in their public forms."""

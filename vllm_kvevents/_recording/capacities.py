@@ -1,0 +1,111 @@
+"""The sizes of a server's caches, from its /metrics."""
+
+import contextlib
+import http.client
+import queue
+import re
+import threading
+import time
+import urllib.request
+from collections.abc import Iterator
+
+from ..updates import Batch, Restarted, Synced, Update
+from .records import Capacity
+
+_MAX_REPLY_BYTES = 16 << 20
+_TIMEOUT_SECONDS = 5.0
+_REFRESH_SECONDS = 60.0
+_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+# The event sockets cannot go through an HTTP proxy, so this does not either.
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def parse_capacities(metrics: str) -> dict[int, Capacity]:
+    """Each rank's capacity, from the text of vLLM's /metrics. Ranks that lack one are left out."""
+    caches = _series_by_rank(metrics, "vllm:cache_config_info")
+    tiers = _series_by_rank(metrics, "vllm:kv_offload_config_info")
+    capacities = {}
+    for rank, cache in caches.items():
+        # Each rank's series has the sum over all ranks.
+        blocks = _number(cache, "num_gpu_blocks") // len(caches)
+        block_size = _number(cache, "block_size")
+        if not (blocks and block_size):
+            continue
+        # With an override, the blocks no longer fill the memory that was set aside.
+        is_overridden = _number(cache, "num_gpu_blocks_override")
+        memory = 0 if is_overridden else _number(cache, "kv_cache_memory_bytes")
+        tier = tiers.get(rank, {})
+        offload_blocks = _number(tier, "cpu_num_chunks") * _number(tier, "cpu_blocks_per_chunk")
+        capacities[rank] = Capacity(blocks, block_size, memory, offload_blocks)
+    return capacities
+
+
+def _series_by_rank(metrics: str, name: str) -> dict[int, dict[str, str]]:
+    found: dict[int, dict[str, str]] = {}
+    for line in metrics.splitlines():
+        if line.startswith(name + "{"):
+            labels = {key: value for key, value in _LABEL.findall(line[:65_536]) if value}
+            found.setdefault(_number(labels, "engine"), {}).update(labels)
+    return found
+
+
+def _number(labels: dict[str, str], name: str) -> int:
+    """The label's value, or 0 if it is absent or, like "None", no number."""
+    value = labels.get(name, "")
+    return int(value) if re.fullmatch("[0-9]{1,15}", value) else 0
+
+
+class CapacityWatch:
+    """Asks the servers behind a subscriber's updates for their sizes, without ever blocking."""
+
+    def __init__(self) -> None:
+        self._due_at: dict[str, float] = {}
+        self._has_worked: set[str] = set()
+        self._asking: dict[str, threading.Thread] = {}
+        self._answers: queue.SimpleQueue[tuple[str, dict[int, Capacity]]] = queue.SimpleQueue()
+        self._known: dict[str, dict[int, Capacity]] = {}
+
+    def note(self, update: Update) -> None:
+        """Ask the update's server if it is new or has restarted, and then now and again."""
+        if not isinstance(update, Batch | Synced | Restarted):
+            return
+        source = update.stream.source
+        if isinstance(update, Restarted):
+            self._due_at.pop(source, None)
+        elif isinstance(update, Batch) and source not in self._has_worked:
+            self._has_worked.add(source)  # an offload tier's size is published after a step
+            self._due_at[source] = min(self._due_at.get(source, 0.0), time.monotonic() + 1)
+        if time.monotonic() >= self._due_at.get(source, 0.0):
+            self._start_asking(source)
+
+    def finish(self, seconds: float) -> None:
+        """Wait this long at most for the answers that are still to come."""
+        deadline = time.monotonic() + seconds
+        for thread in self._asking.values():
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+    def changes(self) -> Iterator[tuple[str, int, Capacity]]:
+        """Yield (source, rank, capacity) for what has been learnt since the last call."""
+        while not self._answers.empty():
+            source, capacities = self._answers.get()
+            if capacities != self._known.get(source):
+                self._known[source] = capacities
+                for rank, capacity in capacities.items():
+                    yield source, rank, capacity
+
+    def _start_asking(self, source: str) -> None:
+        self._due_at[source] = time.monotonic() + _REFRESH_SECONDS
+        is_asking = source in self._asking and self._asking[source].is_alive()
+        if source.startswith(("http://", "https://")) and not is_asking:
+            self._asking[source] = threading.Thread(target=self._ask, args=(source,), daemon=True)
+            self._asking[source].start()
+
+    def _ask(self, source: str) -> None:
+        url = source.rstrip("/").removesuffix("/v1") + "/metrics"
+        # Without an answer, `plan` infers the size from the events and says so.
+        with (
+            contextlib.suppress(OSError, ValueError, http.client.HTTPException),
+            _direct.open(url, timeout=_TIMEOUT_SECONDS) as response,
+        ):
+            metrics = response.read(_MAX_REPLY_BYTES).decode(errors="replace")
+            self._answers.put((source, parse_capacities(metrics)))

@@ -1,0 +1,156 @@
+"""One or more recordings as one sequence of updates, between two moments."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from .._errors import UserError
+from ..updates import Batch, StreamId, Synced, Trouble, Update
+from .moments import START, Moment
+from .reader import Recorded, Recording
+from .records import Capacity
+
+
+class Window(NamedTuple):
+    """The part of a recording that counts. None leaves that side open."""
+
+    since: Moment | None = None
+    until: Moment | None = None
+
+
+WHOLE = Window()
+
+
+class Item(NamedTuple):
+    """An update, and what to do with it.
+
+    Attributes:
+        update: the update.
+        counts: False before the window, where it only tells what the caches held.
+        predates: it is a batch that the engine sent before the recording began.
+    """
+
+    update: Update
+    counts: bool = True
+    predates: bool = False
+
+
+class Excerpt:
+    """Each iteration yields all updates up to the window's end. Afterwards `flaws` is set.
+
+    Several files are merged by time, and a batch that is in more than one is given once.
+
+    Args:
+        paths: the recordings.
+        window: the part that counts.
+        progress: is given the fraction read.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        window: Window = WHOLE,
+        progress: Callable[[float], None] = lambda done: None,
+    ) -> None:
+        self.name = ", ".join(map(str, paths))
+        self._window = window
+        self._progress = progress
+        self._recordings = [Recording(path, self._note_progress) for path in paths]
+        self._size = sum(recording.size for recording in self._recordings)
+        self._started = min(recording.started for recording in self._recordings)
+        self._since, self._until = self._resolve(window)
+        self._missed_all = False
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether every file was recorded with token ids."""
+        return all(recording.has_tokens for recording in self._recordings)
+
+    @property
+    def capacities(self) -> dict[tuple[str, int], Capacity]:
+        """The last known size of each (source, rank), as far as the files have been read."""
+        return {
+            engine: capacity
+            for recording in sorted(self._recordings, key=lambda recording: recording.started)
+            for engine, capacity in recording.capacities.items()
+        }
+
+    @property
+    def flaws(self) -> list[str]:
+        """Why the last iteration may have given less than was wanted."""
+        several = len(self._recordings) > 1
+        flaws = [
+            f"{recording.path}: {flaw}" if several else flaw
+            for recording in self._recordings
+            for flaw in recording.flaws
+        ]
+        if self._missed_all:
+            flaws.append("all of the recording's batches are outside the chosen time")
+        return flaws
+
+    def __iter__(self) -> Iterator[Item]:
+        has_begun = self._window.since is None
+        has_batches = False
+        has_counted = False
+        ended: set[StreamId] = set()
+        for recorded in self._merged():
+            update = recorded.update
+            if isinstance(update, Batch):
+                has_batches = True
+                predates = recorded.replayed and update.batch.ts < self._started
+                if update.stream in ended or self._is_after(update.batch.ts, predates):
+                    ended.add(update.stream)
+                    continue
+                counts = not self._is_before(update.batch.ts, predates)
+                has_counted |= counts
+                yield Item(update, counts, predates)
+            elif not ended or isinstance(update, Synced):
+                yield Item(update, has_begun or has_counted)
+            elif not isinstance(update, Trouble):
+                ended.add(update.stream)  # its later batches would mislead without this notice
+        self._missed_all = has_batches and not has_counted
+
+    # The start is known from the marks, which do not depend on how well the clocks agree.
+
+    def _is_before(self, time: float, predates: bool) -> bool:
+        return predates if self._window.since == START else time < self._since
+
+    def _is_after(self, time: float, predates: bool) -> bool:
+        return not predates if self._window.until == START else time > self._until
+
+    def _resolve(self, window: Window) -> tuple[float, float]:
+        end = self._started
+        if any(moment and moment.anchor in ("end", "midnight") for moment in window):
+            end = max(recording.last_batch_time() for recording in self._recordings)
+        since = window.since.resolve(self._started, end) if window.since else -math.inf
+        until = window.until.resolve(self._started, end) if window.until else math.inf
+        if since > until:
+            raise UserError(
+                f"--since is {since - until:,.1f} s later than --until. A duration such as 10m "
+                "counts back from the recording's end, and +10m counts from its start"
+            )
+        return since, until
+
+    def _merged(self) -> Iterator[Recorded]:
+        if len(self._recordings) == 1:
+            yield from self._recordings[0].read()
+            return
+
+        def numbered(number: int) -> Iterator[tuple[int, Recorded]]:
+            return ((number, recorded) for recorded in self._recordings[number].read())
+
+        latest: dict[StreamId, tuple[float, int]] = {}  # each stream's last batch: time and file
+        files = map(numbered, range(len(self._recordings)))
+        for number, recorded in heapq.merge(*files, key=lambda pair: pair[1].time):
+            update = recorded.update
+            if isinstance(update, Batch):
+                last_time, last_file = latest.get(update.stream, (-math.inf, number))
+                if number != last_file and update.batch.ts <= last_time:
+                    continue
+                latest[update.stream] = (update.batch.ts, number)
+            yield recorded
+
+    def _note_progress(self, fraction: float) -> None:
+        self._progress(sum(recording.bytes_read for recording in self._recordings) / self._size)

@@ -1,0 +1,125 @@
+"""Puts replayed batches back where they belong in time.
+
+A recorder takes each server's replay as it comes, so one server's past can follow another's
+present in the file. All other records keep their order, and so does each stream.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+import msgspec
+from msgspec import msgpack
+
+from .records import Record
+
+# How long after a replay, by the recorder's clock, another is still expected.
+_HOLD_SECONDS = 30.0
+_MAX_HELD_BYTES = 4 << 20
+MAX_REPLAY_BYTES = 256 << 20
+_RECORD_OVERHEAD_BYTES = 400
+
+_Stream = tuple[str, int, str]
+
+
+class _BatchHead(msgspec.Struct, array_like=True):
+    ts: float
+
+
+_decode_head = msgpack.Decoder(_BatchHead).decode
+
+
+def batch_time(record: Record) -> float:
+    """When the engine sent a record's batch. If that is unreadable, when it was recorded."""
+    try:
+        return _decode_head(record.payload).ts
+    except (msgspec.DecodeError, RecursionError):
+        return record.time
+
+
+class Placed(msgspec.Struct, gc=False):
+    """A record, with its place in the file and in time."""
+
+    record: Record
+    offset: int
+    time: float = 0.0
+
+
+class ReplayMerger:
+    """Holds records back for a while, so that a later replay can be put before them."""
+
+    def __init__(self) -> None:
+        self.overflowed = False  # whether replays were too large to be held together
+        self._held: deque[Placed] = deque()
+        self._held_bytes = 0
+        self._has_replay = False  # whether `_held` needs sorting
+        self._started = float("-inf")
+        self._now = float("-inf")
+        self._last_replay_at = float("-inf")
+        self._in_step: set[_Stream] = set()
+        self._snapshot_at: dict[_Stream, float] = {}
+
+    def merge(self, records: Iterable[Placed]) -> Iterator[Placed]:
+        """Yield the same records in the order of their `time`, which this sets."""
+        for placed in records:
+            self._hold(placed)
+            if self._has_replay:
+                if self._held_bytes > MAX_REPLAY_BYTES:
+                    self.overflowed = True
+                elif self._now - self._last_replay_at <= _HOLD_SECONDS:
+                    continue
+                self._sort()
+            while self._held and (
+                self._held_bytes > _MAX_HELD_BYTES or self._now - self._held[0].time > _HOLD_SECONDS
+            ):
+                self._held_bytes -= _size(self._held[0].record)
+                yield self._held.popleft()
+        if self._has_replay:
+            self._sort()
+        yield from self._held
+
+    def _hold(self, placed: Placed) -> None:
+        record = placed.record
+        stream = _stream(record)
+        self._now = max(self._now, record.time)
+        placed.time = self._now
+        if record.type == "batch":
+            if stream not in self._in_step:
+                self._place_replayed(placed, stream)
+        elif record.type == "synced":
+            self._in_step.add(stream)
+        elif record.type == "stale":
+            self._in_step.discard(stream)
+        elif record.type == "snapshot":
+            self._snapshot_at[stream] = self._now
+        elif record.type == "start":
+            self._started = record.time
+        self._held.append(placed)
+        self._held_bytes += _size(record)
+
+    def _place_replayed(self, placed: Placed, stream: _Stream) -> None:
+        sent_at = batch_time(placed.record)
+        if sent_at < self._started:
+            placed.record.replayed = True  # the first recorders did not mark these
+        if sent_at < self._now:
+            # A snapshot has to stay behind its parts, so nothing may pull it forward.
+            placed.time = max(sent_at, self._snapshot_at.get(stream, sent_at))
+            self._has_replay = True
+            self._last_replay_at = self._now
+
+    def _sort(self) -> None:
+        next_time: dict[_Stream, float] = {}
+        for placed in reversed(self._held):  # a batch takes along what precedes it in its stream
+            stream = _stream(placed.record)
+            placed.time = min(placed.time, next_time.get(stream, placed.time))
+            next_time[stream] = placed.time
+        self._held = deque(sorted(self._held, key=lambda placed: placed.time))
+        self._has_replay = False
+
+
+def _stream(record: Record) -> _Stream:
+    return record.source, record.rank, record.topic
+
+
+def _size(record: Record) -> int:
+    text = len(record.source) + len(record.topic) + len(record.reason) + len(record.type)
+    return len(record.payload) + text + _RECORD_OVERHEAD_BYTES
