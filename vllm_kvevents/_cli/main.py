@@ -5,30 +5,34 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
 
 from .. import __version__
 from .._errors import UserError
-from . import demo, explain, export, patch, record, relay, report, sandbox, tail, top
 
-# Each module has `configure(parser)` and `run(args)`, which returns the exit status. Its docstring
-# is the command's help text.
-_COMMANDS = {
-    "demo": demo,
-    "sandbox": sandbox,
-    "patch": patch,
-    "tail": tail,
-    "relay": relay,
-    "record": record,
-    "report": report,
-    "explain": explain,
-    "top": top,
-    "export": export,
-}
+# Each is a module with `configure(parser)` and `run(args)`, which returns the exit status. Its
+# docstring is the command's help text.
+_COMMANDS = (
+    "demo",
+    "sandbox",
+    "patch",
+    "tail",
+    "relay",
+    "record",
+    "report",
+    "explain",
+    "plan",
+    "top",
+    "export",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command in `argv`, or else in `sys.argv`, and return its exit status."""
-    parser = _build_parser()
+    argv = sys.argv[1:] if argv is None else argv
+    # Importing every command takes longer than some of them run.
+    parser = _build_parser(argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS)
     args, unrecognized = parser.parse_known_args(argv)
     if args.command == "sandbox":
         args.serve_flags = unrecognized
@@ -40,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if signal.getsignal(signum) is signal.SIG_DFL:  # nohup stays in force
             signal.signal(signum, signal.default_int_handler)
     try:
-        return int(_COMMANDS[args.command].run(args))
+        return int(_module(args.command).run(args))
     except UserError as error:
         print(f"vllm-kvevents {args.command}: {error}", file=sys.stderr)
         return 1
@@ -51,13 +55,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
 
 
-def _build_parser() -> argparse.ArgumentParser:
+def _module(command: str) -> ModuleType:
+    return import_module(f".{command}", __package__)
+
+
+def _build_parser(names: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="vllm-kvevents", description="KV cache events from vLLM, with their origin."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name in names:
+        module = _module(name)
         summary = (module.__doc__ or "").splitlines()[0]
         module.configure(
             commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)

@@ -40,7 +40,7 @@ def stacked_bars(timeline: Timeline, names: Sequence[str], title: str) -> str:
     peak = max((sum(tokens[name] for name in names) for _, tokens in intervals), default=0)
     if not peak:
         return ""
-    grid_step = _round_step(peak / 4)
+    grid_step = round_step(peak / 4)
     axis_max = grid_step * math.ceil(peak / grid_step)
     token_height = (_BASELINE - _TOP_MARGIN) / axis_max
     slot_width = (_WIDTH - _LEFT_MARGIN) / len(intervals)
@@ -83,7 +83,7 @@ def _time_axis(start: float, span: float) -> Iterator[str]:
         yield f'<text x="{x:.0f}" y="{_HEIGHT - 5}" text-anchor="{anchor}">{label}</text>'
 
 
-def _round_step(least: float) -> int:
+def round_step(least: float) -> int:
     """The smallest of 1, 2, 5, 10, 20, 50 and so on that is at least `least`."""
     power: int = 10 ** max(0, math.floor(math.log10(least)))
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)

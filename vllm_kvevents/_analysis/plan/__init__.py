@@ -1,0 +1,1 @@
+"""Replays recorded or traced requests under other settings."""

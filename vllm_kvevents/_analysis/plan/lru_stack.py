@@ -1,0 +1,156 @@
+"""One cache under vLLM's eviction order, at every size at once.
+
+vLLM evicts the block that has been free the longest, and frees a request's blocks from the last
+to the first. A smaller cache therefore holds the top of a larger one's stack of blocks, and a
+block is a hit in every cache that is at least as large as its distance from the top.
+"""
+
+from .prefix_tree import Stretch
+
+# Consecutive blocks of a prompt: the least cache size that holds the first, and their number.
+# Each further block needs a cache that is one block larger.
+Run = tuple[int, int]
+
+_GROUP_BITS = 6
+
+
+def hit_blocks(runs: list[Run], size: int) -> int:
+    """How many blocks of a prompt a cache of `size` blocks has."""
+    total = 0
+    for least_size, blocks in runs:
+        if size < least_size + blocks - 1:
+            return total + max(0, size - least_size + 1)
+        total += blocks
+    return total
+
+
+class _Layers:
+    """The free blocks, as layers in the order in which they were freed."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._sizes: list[int] = []
+        self._groups: list[int] = []  # sums of 64 layers
+        self._supergroups: list[int] = []  # sums of 64 groups
+
+    def push(self, blocks: int) -> int:
+        layer = len(self._sizes)
+        self._sizes.append(0)
+        if layer >> _GROUP_BITS == len(self._groups):
+            self._groups.append(0)
+            if layer >> 2 * _GROUP_BITS == len(self._supergroups):
+                self._supergroups.append(0)
+        self.resize(layer, blocks)
+        return layer
+
+    def resize(self, layer: int, change: int) -> None:
+        self.total += change
+        self._sizes[layer] += change
+        self._groups[layer >> _GROUP_BITS] += change
+        self._supergroups[layer >> 2 * _GROUP_BITS] += change
+
+    def blocks_above(self, layer: int) -> int:
+        next_group = (layer >> _GROUP_BITS) + 1
+        next_supergroup = (layer >> 2 * _GROUP_BITS) + 1
+        return (
+            sum(self._sizes[layer + 1 : next_group << _GROUP_BITS])
+            + sum(self._groups[next_group : next_supergroup << _GROUP_BITS])
+            + sum(self._supergroups[next_supergroup:])
+        )
+
+
+class LruStack:
+    """The blocks that running requests hold, on top of the free ones.
+
+    Args:
+        is_gpu: leave room for vLLM's null block, and for each request's last, partial block.
+    """
+
+    def __init__(self, *, is_gpu: bool) -> None:
+        self.running = 0  # requests. The caller keeps this up to date
+        self.most_held = 0  # the most blocks that running requests have needed at once
+        self._is_gpu = is_gpu
+        self._most_cached = 0
+        self._held_blocks = 0
+        self._holds: dict[int, list[int]] = {}  # for each branch, where each hold on it ends
+        self._layers = _Layers()
+        # For each branch, its free blocks as (end, layer). The last is nearest to the root.
+        self._free: dict[int, list[tuple[int, int]]] = {}
+
+    @property
+    def fills(self) -> int:
+        """The largest cache that has been full so far."""
+        return max(self._most_cached, self._layers.total + self._held_blocks + self._reserved())
+
+    def look_up(self, path: list[Stretch], limit: int) -> list[Run]:
+        """The prompt's first blocks, `limit` at most, as far as a cache of any size has them."""
+        runs = []
+        first_free = self._held_blocks + self._reserved() + 1
+        for branch, start, end in path:
+            end = min(end, limit)
+            depth = start
+            if branch in self._holds and depth < end:
+                depth = min(end, max(self._holds[branch]))
+                runs.append((start + 1, depth - start))
+            for free_end, layer in reversed(self._free.get(branch, ())):
+                if depth >= end:
+                    break
+                reached = min(free_end, end)
+                runs.append((first_free + self._layers.blocks_above(layer), reached - depth))
+                depth = reached
+            if depth < end or end == limit:
+                break
+        return runs
+
+    def hold(self, path: list[Stretch], *, as_copies: bool = False) -> None:
+        """Keep the path's blocks from eviction until `release`.
+
+        With `as_copies` they are computed without a look-up, as a reply's blocks are. Any older
+        copy of them then takes up room until it is evicted.
+        """
+        for branch, start, end in path:
+            holds = self._holds.setdefault(branch, [])
+            depth = max(holds) if holds else start
+            holds.append(end)
+            if end <= depth:
+                continue
+            self._held_blocks += end - depth
+            free = self._free.get(branch)
+            while free and depth < end:
+                free_end, layer = free[-1]
+                if not as_copies:
+                    self._layers.resize(layer, depth - min(free_end, end))
+                if free_end <= end:
+                    free.pop()
+                depth = free_end
+        if self._held_blocks > self.most_held:
+            self.most_held = self._held_blocks
+
+    def release(self, path: list[Stretch]) -> None:
+        """End a hold. Blocks that no other request holds go on top of the free ones."""
+        for branch, start, end in reversed(path):
+            holds = self._holds[branch]
+            holds.remove(end)
+            if holds:
+                depth = max(holds)
+            else:
+                depth = start
+                del self._holds[branch]
+            if end > depth:
+                self._held_blocks -= end - depth
+                layer = self._layers.push(end - depth)
+                self._free.setdefault(branch, []).append((end, layer))
+
+    def add_unnamed(self, blocks: int) -> None:
+        """Put blocks on top of the free ones that nothing will look up."""
+        self._layers.push(blocks)
+
+    def clear(self) -> None:
+        """Drop every free block."""
+        self._most_cached = self.fills
+        self._layers = _Layers()
+        self._free = {}
+
+    def _reserved(self) -> int:
+        # The null block, and a partial block for each running request and the last to finish.
+        return self.running + 2 if self._is_gpu else 0

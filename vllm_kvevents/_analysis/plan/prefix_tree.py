@@ -1,0 +1,141 @@
+"""Every distinct block of a workload, in a tree whose paths are prompts.
+
+Blocks that follow each other without a fork share a branch. A replay handles whole stretches of
+a branch at once, so its cost follows the number of requests and not that of blocks.
+"""
+
+from array import array
+from collections.abc import Sequence
+
+from ..._errors import UserError
+from ...schema import BlockHash
+from ..prefix import common_length
+
+MAX_BLOCKS = 100_000_000
+MAX_INDEXED_BLOCKS = 20_000_000
+_HASH_VALUES = 1 << 64
+
+# A branch, and a number of blocks from the prompt's start. Negative branches are roots.
+Position = tuple[int, int]
+# A branch, and the depths at which a path enters and leaves it.
+Stretch = tuple[int, int, int]
+
+
+def root(scope: int = 0) -> Position:
+    """The start of every prompt. Prompts of different scopes share no block."""
+    return -1 - scope, 0
+
+
+class PrefixTree:
+    """It takes 8 bytes for each block, and more once `find` has been used."""
+
+    def __init__(self) -> None:
+        self._hashes: list[array[int]] = []  # by branch
+        self._forks: list[Position] = []  # where each branch leaves its parent
+        self._children: dict[tuple[int, int, int], int] = {}  # by fork and first hash
+        self._branch_of: dict[int, int] | None = None
+        self._num_blocks = 0
+
+    def extend(self, position: Position, block_hashes: Sequence[BlockHash]) -> Position:
+        """Follow the blocks on from `position`, add those that are new, and return the end."""
+        hashes = _as_array(block_hashes)
+        branch, depth = position
+        done = 0
+        while done < len(hashes):
+            is_at_tip = False
+            if branch >= 0:
+                known = self._hashes[branch]
+                offset = depth - self._forks[branch][1]
+                size = min(len(known) - offset, len(hashes) - done)
+                ours = known[offset : offset + size]
+                theirs = hashes[done : done + size]
+                common = size if ours == theirs else common_length(ours, theirs)
+                done += common
+                depth += common
+                if done == len(hashes):
+                    break
+                is_at_tip = common == size
+            child = self._children.get((branch, depth, hashes[done]))
+            if child is None:
+                if not is_at_tip:
+                    branch = self._fork(branch, depth, hashes[done])
+                self._append(branch, hashes[done:])
+                return branch, depth + len(hashes) - done
+            branch = child
+        return branch, depth
+
+    def path(self, position: Position) -> list[Stretch]:
+        """The stretches that lead from the root to `position`."""
+        branch, end = position
+        stretches = []
+        while branch >= 0:
+            parent, start = self._forks[branch]
+            stretches.append((branch, start, end))
+            branch = parent
+            end = start
+        stretches.reverse()
+        return stretches
+
+    def root_of(self, position: Position) -> Position:
+        """Where the path to a block starts."""
+        first_branch, _, _ = self.path(position)[0]
+        return self._forks[first_branch]
+
+    def leads_to(self, earlier: Position, later: Position) -> bool:
+        """Whether `earlier` is on the path to `later`."""
+        branch, depth = earlier
+        return any(branch == each and depth <= end for each, _, end in self.path(later))
+
+    def find_on_path(self, block_hash: BlockHash, position: Position) -> Position | None:
+        """The end of a block on the path to `position`, if it is there."""
+        (wanted,) = _as_array([block_hash])
+        for branch, start, end in self.path(position):
+            hashes = self._hashes[branch][: end - start]
+            if wanted in hashes:
+                return branch, start + hashes.index(wanted) + 1
+        return None
+
+    def find(self, block_hash: BlockHash) -> Position | None:
+        """The end of a block anywhere in the tree. The hashes have to be chained ones."""
+        if self._branch_of is None:
+            self._branch_of = {}
+            self._check_size()
+            for number, hashes in enumerate(self._hashes):
+                self._branch_of.update(dict.fromkeys(hashes, number))
+        (wanted,) = _as_array([block_hash])
+        branch = self._branch_of.get(wanted)
+        if branch is None:
+            return None
+        hashes = self._hashes[branch]
+        offset = len(hashes) - 1 if hashes[-1] == wanted else hashes.index(wanted)
+        return branch, self._forks[branch][1] + offset + 1
+
+    def _fork(self, parent: int, depth: int, first_hash: int) -> int:
+        branch = len(self._hashes)
+        self._hashes.append(array("Q"))
+        self._forks.append((parent, depth))
+        self._children[parent, depth, first_hash] = branch
+        return branch
+
+    def _append(self, branch: int, hashes: "array[int]") -> None:
+        self._num_blocks += len(hashes)
+        self._check_size()
+        self._hashes[branch] += hashes
+        if self._branch_of is not None:
+            self._branch_of.update(dict.fromkeys(hashes, branch))
+
+    def _check_size(self) -> None:
+        limit = MAX_BLOCKS if self._branch_of is None else MAX_INDEXED_BLOCKS
+        if self._num_blocks > limit:
+            raise UserError(f"the input has over {limit:,} distinct blocks. Plan on a part of it")
+
+
+def _as_array(hashes: Sequence[BlockHash]) -> "array[int]":
+    """A hash in bytes becomes its last eight, as vLLM makes its integer hashes."""
+    try:
+        return array("Q", hashes)  # type: ignore[arg-type]
+    except (TypeError, OverflowError):
+        numbers = (
+            int.from_bytes(each[-8:]) if isinstance(each, bytes) else each for each in hashes
+        )
+        return array("Q", [number % _HASH_VALUES for number in numbers])

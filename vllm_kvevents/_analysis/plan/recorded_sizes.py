@@ -1,0 +1,64 @@
+"""The sizes of a recorded server's caches: as its /metrics stated them, or as its events imply."""
+
+from bisect import bisect_left, bisect_right
+from collections import deque
+from statistics import median
+
+from ..._cache.copies import GPU, Copies
+from ..._recording.records import Capacity
+from ..accounting.stream_account import StreamAccount
+from .recorded_requests import Life
+from .setups import UNLIMITED
+
+_KEPT_SAMPLES = 1000
+
+
+class SizeWatch:
+    """Notes how much one engine's caches hold whenever they evict, which is when they are full."""
+
+    def __init__(self, account: StreamAccount) -> None:
+        self.has_loaded = False
+        self._account = account
+        self._most_held: dict[str, int] = {}
+        self._gpu_samples: deque[tuple[int, int]] = deque(maxlen=_KEPT_SAMPLES)
+
+    def note_evictions(self, medium: str, batch: int) -> None:
+        """Call this after a batch that removed blocks from the medium."""
+        counted = self._account.counted_group
+        held = sum(
+            _num_copies(copies)
+            for tier, copies in self._account.cache.tiers.items()
+            if tier.medium == medium and tier.group == (counted.group if counted else 0)
+        )
+        self._most_held[medium] = max(held, self._most_held.get(medium, 0))
+        if medium == GPU and self._account.cache.complete:
+            self._gpu_samples.append((batch, held))
+
+    def blocks(self, stated: Capacity | None, lives: list[Life]) -> int:
+        """The engine's `num_gpu_blocks`, given its requests. UNLIMITED if it never evicted."""
+        if stated and stated.blocks:
+            return stated.blocks
+        if GPU not in self._most_held:
+            return UNLIMITED
+        admissions = sorted(life.admitted for life in lives)
+        finishes = sorted(life.finished for life in lives)
+        # Events show neither vLLM's null block nor each running request's partial one.
+        estimates = [
+            held + 1 + bisect_right(admissions, batch) - bisect_left(finishes, batch)
+            for batch, held in self._gpu_samples
+        ]
+        return max(self._most_held[GPU] + 1, round(median(estimates or [0])))
+
+    def offload_blocks(self, stated: Capacity | None) -> int:
+        """The size of the engine's offload tier. UNLIMITED if it has one that never evicted."""
+        if stated and stated.offload_blocks:
+            return stated.offload_blocks
+        sizes = [held for medium, held in self._most_held.items() if medium != GPU]
+        if any(sizes):
+            return max(sizes)
+        has_tier = any(tier.medium != GPU for tier in self._account.tiers.values())
+        return UNLIMITED if has_tier or self.has_loaded else 0
+
+
+def _num_copies(copies: Copies) -> int:
+    return len(copies.hashes) + sum(copies.extra.values())

@@ -1,0 +1,144 @@
+"""Hit rate against cache size, as inline SVG. Sizes are on a logarithmic axis."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from .._analysis.plan.results import Plan, SizeCurve
+from .._analysis.plan.setups import CACHE_AWARE
+from . import plan_tables
+from .charts import COLOURS, round_step
+from .tables import short
+
+# In SVG units, where y grows downwards.
+_WIDTH = 520
+_HEIGHT = 290
+_LEFT = 52
+_RIGHT = 500
+_TOP = 18
+_BOTTOM = 236
+_LINE_HEIGHT = 14
+_MOST_SIZE_LABELS = 7
+
+
+class _Axes:
+    """Maps sizes and hits to the figure."""
+
+    def __init__(self, plan: Plan, curve: SizeCurve) -> None:
+        self.smallest = curve.points[0].blocks
+        self.largest = curve.points[-1].blocks
+        self._prompt_tokens = plan.prompt_tokens
+        ceiling = max(1.0, 100 * plan.ceiling_hit_tokens / plan.prompt_tokens)
+        self.percent_step = round_step(ceiling / 7)
+        self.top_percent = self.percent_step * math.ceil(ceiling / self.percent_step)
+
+    def x(self, blocks: float) -> float:
+        fraction = math.log(blocks / self.smallest) / math.log(self.largest / self.smallest)
+        return round(_LEFT + fraction * (_RIGHT - _LEFT), 1)
+
+    def y(self, hit_tokens: int) -> float:
+        return self.y_of_percent(100 * hit_tokens / self._prompt_tokens)
+
+    def y_of_percent(self, percent: float) -> float:
+        return round(_BOTTOM - percent / self.top_percent * (_BOTTOM - _TOP), 1)
+
+    def round_sizes(self) -> list[int]:
+        """The sizes to label: 1, 2 and 5 times the powers of ten, or fewer if those crowd."""
+        for factors in ((1, 2, 5), (1, 3), (1,)):
+            sizes = [factor * 10**power for power in range(19) for factor in factors]
+            sizes = [size for size in sizes if self.smallest <= size <= self.largest]
+            if len(sizes) <= _MOST_SIZE_LABELS:
+                break
+        return sizes[:: math.ceil(len(sizes) / _MOST_SIZE_LABELS)]
+
+
+def curve_chart(plan: Plan, curves: Sequence[SizeCurve], title: str) -> str:
+    """A figure of curves that vary the same size. The first is that of today's setup, if any.
+
+    `title` is the label for screen readers. It is not escaped, so it must be safe markup.
+    """
+    first = curves[0]
+    axes = _Axes(plan, first)
+    parts = [*_unfilled(axes, first), *_grid(plan, axes), *_ceiling(plan, axes)]
+    legend = []
+    for curve in curves:
+        colour = COLOURS["reused" if curve.base.routing == CACHE_AWARE else "other_server"]
+        points = " ".join(f"{axes.x(p.blocks)},{axes.y(p.hit_tokens)}" for p in curve.points)
+        parts.append(
+            f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>'
+        )
+        name = f"{curve.base.routing} routing" if curve.base.servers > 1 else "one server"
+        legend.append(f'<span class="key" style="background:{colour}"></span>{name}')
+    parts += _marks(plan, axes, first)
+    return (
+        f"<figure><figcaption>{' &nbsp; '.join(legend)}</figcaption>"
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">'
+        f"{''.join(parts)}</svg></figure>"
+    )
+
+
+def _grid(plan: Plan, axes: _Axes) -> Iterator[str]:
+    for percent in range(0, axes.top_percent + 1, axes.percent_step):
+        y = axes.y_of_percent(percent)
+        yield f'<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>'
+        yield _text(_LEFT - 6, y + 4, f"{percent}%", "end")
+    sizes = axes.round_sizes()
+    rows = {
+        "blocks": [short(size) for size in sizes],
+        "tokens": [short(size * plan.block_size) for size in sizes],
+    }
+    if plan.bytes_per_token:
+        rows["GiB"] = [plan_tables.gibibytes(plan, size) for size in sizes]
+    for size in sizes:
+        yield f'<path class="grid" d="M{axes.x(size)} {_TOP}V{_BOTTOM + 4}"/>'
+    for line, (unit, labels) in enumerate(rows.items(), 1):
+        y = _BOTTOM + 4 + line * _LINE_HEIGHT
+        yield _text(0, y, unit, "start")
+        for size, label in zip(sizes, labels, strict=True):
+            yield _text(axes.x(size), y, label, "middle")
+
+
+def _unfilled(axes: _Axes, curve: SizeCurve) -> Iterator[str]:
+    if curve.filled_blocks >= axes.largest:
+        return
+    x = axes.x(max(axes.smallest, curve.filled_blocks))
+    yield (
+        f'<rect x="{x}" y="{_TOP}" width="{_RIGHT - x:.1f}" height="{_BOTTOM - _TOP}" '
+        f'fill="{COLOURS["cold"]}" opacity="0.25"/>'
+    )
+    yield _text(_RIGHT - 4, _BOTTOM - 6, "never full", "end")
+
+
+def _ceiling(plan: Plan, axes: _Axes) -> Iterator[str]:
+    y = axes.y(plan.ceiling_hit_tokens)
+    yield f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="currentColor" stroke-dasharray="4 4"/>'
+    yield _text(_LEFT + 4, y - 5, f"ceiling {plan_tables.rate(plan, plan.ceiling_hit_tokens)}")
+
+
+def _marks(plan: Plan, axes: _Axes, curve: SizeCurve) -> Iterator[str]:
+    base = curve.base
+    knee = curve.knee
+    if knee is not None:
+        x, y = axes.x(knee.blocks), axes.y(knee.hit_tokens)
+        yield f'<circle cx="{x}" cy="{y}" r="4" fill="Canvas" stroke="currentColor"/>'
+        yield _label(x, y + 16, f"knee: {knee.blocks:,}")
+    own_size = base.blocks if curve.varies == "blocks" else base.offload_blocks
+    if own_size is not None:
+        x, y = axes.x(max(own_size, axes.smallest)), axes.y(base.hit_tokens)
+        name = "today" if plan.today else f"{own_size:,} blocks"
+        if not own_size:
+            name = "today, no tier" if plan.today else "no tier"
+        is_crowded = knee is not None and abs(axes.y(knee.hit_tokens) - y) < _LINE_HEIGHT
+        yield f'<circle cx="{x}" cy="{y}" r="5" fill="{COLOURS["evicted"]}"/>'
+        label_y = y + 16 + is_crowded * _LINE_HEIGHT
+        label = f"{name}: {plan_tables.rate(plan, base.hit_tokens)}"
+        yield _label(x, label_y if label_y < _BOTTOM else y - 10, label)
+
+
+def _label(x: float, y: float, words: str) -> str:
+    """Beside a mark, on the side where there is room."""
+    has_room = x < _RIGHT - 110
+    return _text(x + 6 if has_room else x - 6, y, words, "start" if has_room else "end", "mark")
+
+
+def _text(x: float, y: float, words: str, anchor: str = "start", kind: str = "axis") -> str:
+    return f'<text class="{kind}" x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{words}</text>'

@@ -1,0 +1,51 @@
+"""A plan as one HTML page. It has no script and loads nothing."""
+
+from collections.abc import Iterator
+from html import escape
+
+from .._analysis.plan.results import Plan
+from .._text import printable
+from . import page, plan_tables
+from .curve_chart import curve_chart
+
+_CHART_TITLES = {
+    "blocks": "Hit rate by each server's GPU cache",
+    "offload_blocks": "Hit rate by each server's CPU tier",
+}
+
+
+def render(plan: Plan, name: str) -> str:
+    """The whole page. `name` is that of the input."""
+    title = escape(printable(name))
+    ranking = "".join(f"<li>{escape(line)}</li>" for line in plan_tables.ranking(plan))
+    notes = [*plan_tables.knees(plan), *plan_tables.routing_note(plan)]
+    body = (
+        f"<header><p>Plan for {title}. {escape(plan_tables.scope(plan))}</p>",
+        f"<h1>{_headline(plan)}</h1></header>",
+        *map(page.remark, plan_tables.doubts(plan)),
+        f"<p>{escape(' '.join(plan_tables.standing(plan)))}</p>",
+        f"<h2>What would gain most</h2><ol>{ranking}</ol>" if ranking else "",
+        '<div class="pair">',
+        *_charts(plan),
+        "</div>",
+        *(f"<p>{escape(line)}</p>" for line in notes),
+        page.section(plan_tables.scenarios(plan)),
+        *map(page.remark, plan_tables.warnings(plan)),
+    )
+    return page.document(f"KV cache plan: {title}", body)
+
+
+def _headline(plan: Plan) -> str:
+    ceiling = plan_tables.rate(plan, plan.ceiling_hit_tokens)
+    if plan.observed_hit_tokens is None:
+        return f"The hit rate can reach {ceiling}."
+    observed = plan_tables.rate(plan, plan.observed_hit_tokens)
+    return f"The hit rate is {observed}" + ("." if plan.doubts else f", and can reach {ceiling}.")
+
+
+def _charts(plan: Plan) -> Iterator[str]:
+    for varies, title in _CHART_TITLES.items():
+        curves = [curve for curve in plan.curves if curve.varies == varies]
+        if curves:
+            chart = curve_chart(plan, curves, escape(title))
+            yield f"<section><h2>{escape(title)}</h2>{chart}</section>"

@@ -1,0 +1,32 @@
+"""A plan for a terminal or a log."""
+
+from .._analysis.plan.results import Plan
+from . import plan_tables
+from .text import render_table
+
+
+def render(plan: Plan, *, was_asked: bool = False) -> str:
+    """What `plan` prints without `--json`. `was_asked` says that the user chose the scenarios."""
+    sections = [
+        [plan_tables.scope(plan)],
+        [*plan_tables.standing(plan), *plan_tables.doubts(plan)],
+    ]
+    ranking = plan_tables.ranking(plan)
+    if ranking:
+        numbered = (f"  {number}. {line}" for number, line in enumerate(ranking, 1))
+        sections.append(["What would gain most", *numbered])
+    elif plan.today and not (was_asked or plan.doubts):
+        sections.append([plan_tables.no_gain(plan)])
+    if was_asked or not plan.doubts:
+        sections.append([render_table(plan_tables.scenarios(plan))])
+    if plan.today and not was_asked:  # a trace's scenarios are its curve
+        own_curves = [curve for curve in plan.curves if curve.base == plan.today and curve.knee]
+        sections += [[render_table(plan_tables.curve_table(plan, curve))] for curve in own_curves]
+    remarks = [*plan_tables.knees(plan), *plan_tables.routing_note(plan)]
+    if not (plan.today or was_asked):
+        remarks.append(
+            "A trace names no setup. For a fleet or a CPU tier, give --servers, --blocks, "
+            "--offload-blocks and --routing."
+        )
+    sections += [remarks, plan_tables.warnings(plan)]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
