@@ -60,7 +60,7 @@ def record(rows: list[Row], path: Path, *, servers: int, blocks: int) -> None:
     options = dict(blocks=blocks, budget=length, max_len=length, publisher={"buffer_steps": 1})
     engines = {
         StreamId(f"server-{number}"): Engine(
-            [full(BLOCK)], settings={"report_reuse": "all"}, **options
+            [full(BLOCK)], settings={"report_reuse": "hashes"}, **options
         )
         for number in range(servers)
     }
@@ -124,13 +124,17 @@ def compare(rows: list[Row], recording: Path) -> None:
 
 
 def measure(sizes: list[tuple[object, ...]]) -> list[tuple[float, ...]]:
-    """Median CPU seconds and peak megabytes. The sizes take turns, so drift falls on all alike."""
+    return measure_commands([(*_COMMAND, *arguments) for arguments in sizes], _REPEATS)
 
-    def run(arguments: tuple[object, ...]) -> list[float]:
-        command = [sys.executable, "-c", _MEASURE, *_COMMAND, *map(str, arguments)]
-        return list(map(float, subprocess.check_output(command).split()))
 
-    turns = [list(map(run, sizes)) for _ in range(_REPEATS)]
+def measure_commands(commands: list[tuple[object, ...]], repeats: int) -> list[tuple[float, ...]]:
+    """Median CPU seconds and peak megabytes. They take turns, so drift falls on all alike."""
+
+    def run(command: tuple[object, ...]) -> list[float]:
+        measured = [sys.executable, "-c", _MEASURE, *map(str, command)]
+        return list(map(float, subprocess.check_output(measured).split()))
+
+    turns = [list(map(run, commands)) for _ in range(repeats)]
     return [tuple(map(median, zip(*runs, strict=True))) for runs in zip(*turns, strict=True)]
 
 

@@ -8,8 +8,13 @@ from typing import NamedTuple
 
 from .._analysis.accounting.accounts import Accounts
 from .._analysis.accounting.summary import Summary
+from .._analysis.plan.choices import Question
+from .._analysis.plan.from_recording import WorkloadBuilder
+from .._analysis.plan.planner import make_plan
 from .._errors import UserError
-from .._report import text
+from .._recording.capacities import parse_capacities
+from .._recording.excerpt import Item
+from .._report import plan_text, text
 from .._sandbox.launch import MODEL_NAME
 from .._sandbox.server import OFFLOAD_CONNECTOR, SandboxServer
 from .._subscribe.subscriber import Subscriber
@@ -21,8 +26,8 @@ _FLAGS = (
     *("--block-size", "16", "--num-gpu-blocks-override", "49", "--max-model-len", "768"),
     *("--kv-events-config", json.dumps(_EVENTS)),
     *("--kv-transfer-config", json.dumps(OFFLOAD_CONNECTOR)),
-    *("--additional-config", '{"kvevents": {"report_reuse": "all"}}'),
 )
+_ENVIRONMENT = {"KVEVENTS_REPORT_REUSE": "hashes"}
 _SYSTEM = "You are a patient tutor. Answer in one short sentence, and never guess. " * 2
 
 
@@ -56,22 +61,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Print each turn's events as they arrive, and then the totals and the report."""
+    """Print each turn's events as they arrive, and then the totals, the report and the plan."""
     print("Starting the real `vllm serve` with its forward pass replaced, a cache of 48 blocks")
     print("and a stand-in offload tier. This takes about half a minute.", flush=True)
     accounts = Accounts()
-    with SandboxServer(_FLAGS) as server:
+    requests = WorkloadBuilder()
+    with SandboxServer(_FLAGS, env=_ENVIRONMENT) as server:
         server.wait_until_ready(_StartupProgress())
         with Subscriber(server.url, tokens=False) as subscriber:
             for _ in _chat(server):
                 for update in _arrivals(subscriber):
                     accounts.apply(update)
+                    requests.add(Item(update))
                     _print_events(update)
         summary = accounts.summary()
         if not summary.origins["new"].blocks:
             raise UserError("no labelled event arrived. Does VLLM_PLUGINS leave out `kvevents`?")
         _print_totals(server, summary)
+        capacities = parse_capacities(server.get("/metrics"))
     print(f"\nWhat `vllm-kvevents report` makes of these events:\n\n{text.render(summary)}")
+    workload = requests.finish({(server.url, rank): each for rank, each in capacities.items()})
+    plan = make_plan(workload, Question())
+    print(
+        f"\nWhat `vllm-kvevents plan` says that other settings would do:\n\n{plan_text.render(plan)}"
+    )
     return 0
 
 

@@ -21,6 +21,7 @@ from .setups import RECORDED, UNLIMITED, Setup
 from .workload import Action, Workload
 
 _HISTORY = 10_000  # a plan does not ask when a block was evicted
+_MAX_UNPLACED_SHARE = 0.05
 
 
 @dataclass
@@ -29,11 +30,16 @@ class _Server:
     account: StreamAccount
     sizes: SizeWatch
     block_size: int = 0
-    has_batches: bool = False
+    batches: int = 0
+    taken_up_at: int | None = None  # its batches before the last gap or snapshot
     lost_batches: bool = False  # after its first
     reports_reuse: bool = False
     unlabelled: bool = False
     lives: list[Life] = field(default_factory=list)
+
+    def lacks_reuse_reports(self) -> bool:
+        hidden_hits = (life.is_inferred and not life.may_be_older for life in self.lives)
+        return not self.reports_reuse or any(hidden_hits)
 
 
 class WorkloadBuilder:
@@ -55,17 +61,19 @@ class WorkloadBuilder:
             return
         self._batch += 1
         if isinstance(update, Batch):
-            server.has_batches = True
+            server.batches += 1
             self._note_removals(server, update)
             for entry in entries:
                 if entry.counted:
                     self._add_entry(server, entry, item.counts)
         elif isinstance(update, Snapshot):
+            server.taken_up_at = server.batches
             self._add_snapshot(server, update)
         elif isinstance(update, Restarted):
             self._requests.add_reset(Action.RESTART, server.number, self._batch)
         elif isinstance(update, Gap):
-            server.lost_batches |= server.has_batches
+            server.taken_up_at = server.batches
+            server.lost_batches |= server.batches > 0
 
     def finish(
         self, capacities: Mapping[tuple[str, int], Capacity], flaws: Iterable[str] = ()
@@ -79,21 +87,28 @@ class WorkloadBuilder:
         servers = list(self._servers.values())
         workload.steps = self._requests.steps()
         workload.warnings = [*flaws, *missing_work(self._accountant)]
+        for life in self._requests.lives:
+            if life.request.is_routed:
+                servers[life.request.server].lives.append(life)
+        unplaced = sum(map(_leave_out_partial_requests, servers))
         counted = [life for life in self._requests.lives if life.request.counts]
         if not counted:
-            raise UserError(self._why_nothing_counts())
+            raise UserError(self._why_nothing_counts(unplaced))
         size = workload.block_size = _common_block_size(servers)
         workload.prompt_tokens = size * sum(life.request.prompt[1] for life in counted)
         workload.observed_hit_tokens = size * sum(life.hit_blocks for life in counted)
         times = [life.time for life in counted]
         workload.seconds = max(times) - min(times)
-        for life in self._requests.lives:
-            if life.request.is_routed:
-                servers[life.request.server].lives.append(life)
         stated = [capacities.get(server.account.stream[:2]) for server in servers]
         self._set_today(servers, stated)
         workload.warnings += self._warnings(servers)
         workload.obstacles += _obstacles(servers)
+        if unplaced:
+            is_minor = unplaced <= _MAX_UNPLACED_SHARE * len(counted)
+            (workload.warnings if is_minor else workload.obstacles).append(
+                f"{unplaced:,} requests are left out, because their hits were not reported and "
+                "the recording does not show the blocks that they hit"
+            )
         return workload
 
     def _server(self, stream: StreamId) -> _Server | None:
@@ -127,7 +142,10 @@ class WorkloadBuilder:
         server.sizes.has_loaded |= entry.origin == "loaded"
         if entry.unseen and not server.lost_batches:
             self._requests.add_held(entry.parent, entry.hashes, server.number, None)
-        self._requests.add(entry, entry.request_id, server.number, self._batch, counts)
+        life = self._requests.add(entry, entry.request_id, server.number, self._batch, counts)
+        if life.admitted == self._batch and server.taken_up_at is not None:
+            # A running request stores a block within as many steps as a block has tokens.
+            life.may_be_older = server.batches - server.taken_up_at <= server.block_size
 
     def _add_snapshot(self, server: _Server, snapshot: Snapshot) -> None:
         counted = server.account.counted_group
@@ -153,7 +171,11 @@ class WorkloadBuilder:
         if all(stated):
             source = "from /metrics"
         elif UNLIMITED in blocks:
-            source = "unknown: there is none from /metrics, and not every cache was seen to evict"
+            source = "unknown"
+            workload.warnings.append(
+                "the recording has no size from /metrics and is too short to fill every cache, "
+                "so today's size is unknown, and is replayed as no limit"
+            )
         else:
             source = "inferred from evictions"
         workload.read_as = [f"a recording in blocks of {workload.block_size} tokens"]
@@ -162,26 +184,24 @@ class WorkloadBuilder:
             workload.read_as.append("the servers' sizes differ, and their mean is shown")
 
     def _warnings(self, servers: list[_Server]) -> Iterable[str]:
-        requests = self._requests
         for server in servers:
             stream = server.account.stream
             if server.unlabelled:
                 yield f"{stream} sent stores with no origin, which were left out"
-            has_hidden_hits = server.number in requests.servers_with_unreported_hits
-            if server.lives and (has_hidden_hits or not server.reports_reuse):
+            if server.lives and server.lacks_reuse_reports():
                 yield (
                     f"{stream} lacks reuse reports, or had no hit. Its hits were inferred from its "
                     f"stores, which misses any request that stored no block. {REPORT_HITS}"
                 )
-        if requests.unplaced:
-            yield f"{requests.unplaced:,} requests are left out: their first blocks are not known"
-        if any(not life.request.is_routed for life in requests.lives):
+        if any(not life.request.is_routed for life in self._requests.lives):
             yield (
                 "the caches were in use before the recording shows them, so at first a larger "
                 "cache would hold more than is simulated. `--since +10m` skips a warm-up"
             )
 
-    def _why_nothing_counts(self) -> str:
+    def _why_nothing_counts(self, unplaced: int) -> str:
+        if unplaced:
+            return f"the recording does not show how any prompt starts. {REPORT_HITS}"
         times = [life.time for life in self._requests.lives if life.request.is_routed]
         if times:
             first = datetime.fromtimestamp(min(times), UTC)
@@ -194,6 +214,19 @@ class WorkloadBuilder:
             return "the recording's stores name no requests. Is the plugin active in the engines?"
         cause = f": {self._workload.warnings[0]!r}" if self._workload.warnings else ""
         return f"the recording holds no requests{cause}"
+
+
+def _leave_out_partial_requests(server: _Server) -> int:
+    """Stop counting requests whose start is not shown. Returns how many of them were new."""
+    is_inferring = server.lacks_reuse_reports()
+    unplaced = 0
+    for life in server.lives:
+        if life.is_inferred and not is_inferring:  # it was admitted before the stream shows it
+            life.request.counts = False
+        elif not life.is_placed:
+            unplaced += life.request.counts
+            life.request.counts = False
+    return unplaced
 
 
 def _common_block_size(servers: list[_Server]) -> int:

@@ -31,6 +31,9 @@ class Life(msgspec.Struct, gc=False):
     hit_blocks: int = 0  # what the engine found for it at its first admission
     is_computing: bool = False  # whether it has stored a block of its own
     fills_last_block: bool = False  # its prompt has no partial block
+    is_inferred: bool = False  # its first store has a parent: a hit that was not reported
+    is_placed: bool = True  # the recording shows its prompt's first blocks
+    may_be_older: bool = False  # it may have been running when the stream was taken up
 
 
 class RecordedRequests:
@@ -38,21 +41,20 @@ class RecordedRequests:
 
     def __init__(self, workload: Workload) -> None:
         self.lives: list[Life] = []  # in the order of the workload's requests
-        self.unplaced = 0  # requests whose first blocks are not known
-        self.servers_with_unreported_hits: set[int] = set()
         self._workload = workload
         self._tree = workload.tree
         self._open: dict[int, RequestNotes[str, Life]] = {}  # by server
         self._resets: list[tuple[int, Step]] = []
 
-    def add(self, entry: Entry, request_id: str, server: int, batch: int, counts: bool) -> None:
-        """Take the next entry of a server's counted group."""
+    def add(self, entry: Entry, request_id: str, server: int, batch: int, counts: bool) -> Life:
+        """Take the next entry of a server's counted group. Returns its request."""
         lives = self._open.setdefault(server, RequestNotes())
         life = lives.get(request_id)
         if life is None or not self._continue(life, entry, batch):
             life = self._begin(entry, server, batch, counts)
         life.finished = batch
         lives.put(request_id, life)
+        return life
 
     def add_held(
         self, parent: BlockHash | None, hashes: list[BlockHash], server: int, batch: int | None
@@ -107,15 +109,12 @@ class RecordedRequests:
 
     def _begin(self, entry: Entry, server: int, batch: int, counts: bool) -> Life:
         start = root()
-        if entry.parent is not None:  # a hit that was not reported
+        if entry.parent is not None:
             start = self._tree.find(entry.parent) or self._tree.extend(_UNKNOWN, [entry.parent])
-            if self._tree.root_of(start) == _UNKNOWN:
-                self.unplaced += counts
-                counts = False
-            elif len(entry.hashes) > 1:  # one block may be of a reply that was under way
-                self.servers_with_unreported_hits.add(server)
         request = Request(start, start, 0, server, counts)
         life = Life(request, batch, batch, batch, time=entry.time, hit_blocks=start[1])
+        life.is_inferred = entry.parent is not None
+        life.is_placed = entry.parent is None or self._tree.root_of(start) != _UNKNOWN
         self._keep(life)
         self._grow(life, entry, self._tree.extend(start, entry.hashes), batch)
         return life
@@ -139,6 +138,9 @@ class RecordedRequests:
             return True
         if not self._tree.leads_to(known_end, end):
             return False
+        if end[1] > known_end[1] + 1:  # it had not finished its prefill
+            life.request.prompt = end
+            life.prefilled = batch
         life.request.end = end
         life.last_hash = entry.hashes[-1]
         return True
