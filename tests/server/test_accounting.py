@@ -50,8 +50,8 @@ def start_servers(stack):
         "kv_connector_module_path": "tests.server.announcing_offload",
         "kv_role": "kv_both",
     }
-    options = dict(settings={"report_reuse": "all"}, blocks=33, replay_endpoint="tcp://*:0")
-    env = {"PYTHONPATH": str(Path(__file__).parents[2])}
+    options = dict(blocks=33, replay_endpoint="tcp://*:0")
+    env = {"PYTHONPATH": str(Path(__file__).parents[2]), "KVEVENTS_REPORT_REUSE": "hashes"}
     servers = [
         stack.enter_context(SandboxServer(flags(connector=connector, **options), env=env))
         for connector in (offload, None)
@@ -129,6 +129,25 @@ def test_explain(cli, run):
         assert {s["cause"] or s["what"]: s["blocks"] for s in request["timeline"]} == blocks
         assert request["hit"]["ended_by"] == list(blocks)[-1]
     assert f"was resident on `{run.urls[0]} rank 0`" in cli.text("explain", run.file, "misrouted")
+
+
+def test_plan_knows_the_servers_sizes(cli, run):
+    plan = cli.json("plan", run.file)
+    assert (plan["today"]["servers"], plan["today"]["blocks"]) == (2, 33)
+    assert "cache size from /metrics" in plan["read_as"]
+    assert plan["observed_hit_tokens"] == (ORIGINS["reused"] + ORIGINS["loaded"]) * BLOCK
+
+
+def test_a_late_recorder_merges_and_marks_the_servers_replays(cli, run, tmp_path):
+    with Process([*COMMAND, "record", *run.urls, "-o", tmp_path / "late"]) as recorder:
+        for _ in run.urls:
+            recorder.expect("in step")
+    text = cli.text("report", tmp_path / "late")
+    assert figures(text) == EXPECTED
+    assert "(100.0%) predate the recording's start" in text
+    assert (
+        cli.json("report", tmp_path / "late", "--since", "start")["origins"]["new"]["tokens"] == 0
+    )
 
 
 def test_tail(cli, run):

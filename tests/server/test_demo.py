@@ -33,6 +33,8 @@ def test_the_demos_totals_match_the_engines_counters(tmp_path):
     assert report["reused"] == f"{totals['REUSED'][1]:,}"
     assert report["evicted"] == "32"
     assert "Incomplete" not in "".join(demo.lines)
+    assert "Today: 1 server of 49 blocks" in "".join(demo.lines)
+    assert re.search(r"Hit rate: ([\d.]+)% observed, \1% predicted", "".join(demo.lines))
 
 
 @pytest.mark.parametrize("moment", ["waiting for the server", "2. A follow-up"])

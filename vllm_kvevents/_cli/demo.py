@@ -82,9 +82,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"\nWhat `vllm-kvevents report` makes of these events:\n\n{text.render(summary)}")
     workload = requests.finish({(server.url, rank): each for rank, each in capacities.items()})
     plan = make_plan(workload, Question())
-    print(
-        f"\nWhat `vllm-kvevents plan` says that other settings would do:\n\n{plan_text.render(plan)}"
-    )
+    print(f"\nWhat `vllm-kvevents plan` makes of them:\n\n{plan_text.render(plan)}")
     return 0
 
 

@@ -141,7 +141,7 @@ class _Planner:
         yield size_curve
         if outcome.tier_curve is not None:
             # A tier has the GPU's blocks too, so it gains nothing until it is larger.
-            least = min(base.blocks) // 2 if is_sized else smallest
+            least = (min(base.blocks) + 1) // 2 if is_sized else smallest
             least = min([least, *filter(None, base.offload_blocks)])
             curve = outcome.tier_curve
             yield self._curve("offload_blocks", figures, curve, least, outcome.fills_tier)

@@ -11,6 +11,7 @@ from .recorded_requests import Life
 from .setups import UNLIMITED
 
 _KEPT_SAMPLES = 1000
+_MOST_GROWTH = 1.1
 
 
 class SizeWatch:
@@ -24,12 +25,7 @@ class SizeWatch:
 
     def note_evictions(self, medium: str, batch: int) -> None:
         """Call this after a batch that removed blocks from the medium."""
-        counted = self._account.counted_group
-        held = sum(
-            _num_copies(copies)
-            for tier, copies in self._account.cache.tiers.items()
-            if tier.medium == medium and tier.group == (counted.group if counted else 0)
-        )
+        held = self._held(medium)
         self._most_held[medium] = max(held, self._most_held.get(medium, 0))
         if medium == GPU and self._account.cache.complete:
             self._gpu_samples.append((batch, held))
@@ -47,7 +43,9 @@ class SizeWatch:
             held + 1 + bisect_right(admissions, batch) - bisect_left(finishes, batch)
             for batch, held in self._gpu_samples
         ]
-        return max(self._most_held[GPU] + 1, round(median(estimates or [0])))
+        blocks = max(self._most_held[GPU] + 1, round(median(estimates or [0])))
+        # A cache that has grown since was not full. A failed load removes blocks too.
+        return blocks if self._held(GPU) <= _MOST_GROWTH * blocks else UNLIMITED
 
     def offload_blocks(self, stated: Capacity | None) -> int:
         """The size of the engine's offload tier. UNLIMITED if it has one that never evicted."""
@@ -58,6 +56,14 @@ class SizeWatch:
             return max(sizes)
         has_tier = any(tier.medium != GPU for tier in self._account.tiers.values())
         return UNLIMITED if has_tier or self.has_loaded else 0
+
+    def _held(self, medium: str) -> int:
+        counted = self._account.counted_group
+        return sum(
+            _num_copies(copies)
+            for tier, copies in self._account.cache.tiers.items()
+            if tier.medium == medium and tier.group == (counted.group if counted else 0)
+        )
 
 
 def _num_copies(copies: Copies) -> int:

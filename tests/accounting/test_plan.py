@@ -1,0 +1,110 @@
+"""`plan` against vLLM's real scheduler, run again with the other settings."""
+
+import functools
+
+import duckdb
+import pytest
+
+from tests.accounting.fleet import BLOCK, Settings, chats, serve
+from tests.harness.groups import full, sliding
+from vllm_kvevents._analysis.accounting.accountant import Accountant
+from vllm_kvevents._recording.reader import Recording
+from vllm_kvevents._report.metrics import Exporter
+
+CALLS = chats(0, 70, steps_between=6, pause=120)
+TODAY = Settings(servers=2, blocks=500)
+TIERED = TODAY._replace(offload_blocks=1000)
+
+
+@functools.cache
+def run(settings, report_reuse="hashes"):
+    return serve(CALLS, settings, report_reuse=report_reuse)
+
+
+def error_in_points(cli, recording, real):
+    settings = real.settings
+    if settings.servers == TODAY.servers and settings.routing == TODAY.routing:
+        settings = settings._replace(routing="recorded")
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings._asdict().items()]
+    (scenario,) = cli.json("plan", recording, *flags)["scenarios"]
+    return 100 * abs(scenario["hit_tokens"] - real.hit_tokens) / real.prompt_tokens
+
+
+@pytest.mark.parametrize(
+    ("change", "bound"),
+    [
+        (dict(blocks=330), 1),
+        (dict(blocks=1000), 1),
+        (dict(offload_blocks=1000), 1.5),
+        (dict(servers=1), 2.5),
+        (dict(routing="cache-aware"), 2.5),
+    ],
+    ids=str,
+)
+def test_predictions(cli, tmp_path, change, bound):
+    today, real = run(TODAY), run(TODAY._replace(**change))
+    assert real.most_running >= 8
+    assert abs(real.hit_tokens - today.hit_tokens) > 2 * bound / 100 * real.prompt_tokens
+    assert error_in_points(cli, today.record(tmp_path / "r"), real) <= bound
+
+
+@pytest.mark.parametrize("settings", [TODAY, TIERED], ids=["gpu", "tier"])
+def test_the_recorded_setup_is_found_with_no_metrics(cli, tmp_path, settings):
+    real = run(settings)
+    path = real.record(tmp_path / "r", with_capacity=False)
+    plan = cli.json("plan", path)
+    assert plan["observed_hit_tokens"] == real.hit_tokens
+    assert 0.98 < plan["prompt_tokens"] / real.prompt_tokens <= 1
+    assert plan["today"]["blocks"] == pytest.approx(settings.blocks, rel=0.02)
+    assert plan["today"]["offload_blocks"] == pytest.approx(settings.offload_blocks, rel=0.02)
+    assert abs(plan["today"]["hit_tokens"] - real.hit_tokens) < 0.01 * real.prompt_tokens
+    assert plan["doubts"] == []
+    assert error_in_points(cli, path, run(TODAY)) <= 1
+
+
+def test_a_recording_with_preemptions_counts_first_admissions(cli, tmp_path):
+    real = run(TODAY._replace(blocks=170))
+    plan = cli.json("plan", real.record(tmp_path / "r"))
+    assert real.preemptions > 10
+    assert (plan["requests"], plan["observed_hit_tokens"]) == (len(CALLS), real.hit_tokens)
+    assert error_in_points(cli, tmp_path / "r", real) <= 1
+
+
+def test_a_recording_with_no_reuse_reports_says_so(cli, tmp_path):
+    path = run(TODAY, "requested").record(tmp_path / "r")
+    assert "lacks reuse reports" in cli.text("plan", path)
+    assert error_in_points(cli, path, run(TODAY._replace(blocks=1000))) <= 1
+
+
+def test_a_hybrid_model_gets_no_ranking(cli, tmp_path):
+    hybrid = serve(CALLS[:60], TODAY, groups=[sliding(BLOCK, 64), full(BLOCK)])
+    plan = cli.json("plan", hybrid.record(tmp_path / "r"))
+    assert plan["observed_hit_tokens"] == hybrid.hit_tokens
+    assert "hybrid" in plan["doubts"][0]
+    assert plan["changes"] == []
+
+
+def test_reuse_reported_as_hashes_gives_the_answers_of_all(cli, tmp_path):
+    def answers(report_reuse):
+        path = run(TIERED, report_reuse).record(tmp_path / report_reuse)
+        exporter = Exporter(Accountant(), ())
+        for update in Recording(path):
+            exporter.apply(update)
+        return [
+            list(Recording(path)),
+            cli.json("report", path, "--parquet", tmp_path / "table"),
+            duckdb.read_parquet(str(tmp_path / "table")).project("* EXCLUDE time").fetchall(),
+            *(cli.json("explain", path, f"r{number}") for number in (50, 200)),
+            cli.text("top", path),
+            list(exporter.collect()),
+            cli.json("plan", path),
+        ]
+
+    def reused_tokens(report_reuse):
+        events = (
+            event for each in run(TIERED, report_reuse).batches for event in each.batch.events
+        )
+        return sum(len(e.token_ids) for e in events if getattr(e, "origin", None) == "REUSED")
+
+    assert reused_tokens("hashes") == 0 < reused_tokens("all")
+    assert answers("hashes") == answers("all")
