@@ -162,7 +162,7 @@ def test_the_smallest_inputs_get_a_page(cli, trace, tmp_path, prompts):
 def test_it_says_when_a_cache_is_never_full_or_too_small(cli, trace):
     plan = cli.json("plan", trace([[1, 2, 3], [4, 5, 6]]), "--blocks", "2,8,9")
     assert [scenario["filled"] for scenario in plan["scenarios"]] == [True, True, False]
-    assert "too short to fill a cache of 9 blocks" in plan["warnings"][0]
+    assert "too short to fill" in plan["warnings"][0]
     assert "a cache of 2 blocks cannot always hold" in plan["warnings"][1]
 
 
@@ -204,6 +204,7 @@ def test_changes_are_ranked_in_plain_words(cli, tmp_path):
     assert "Ceiling: 47.8%" in text
     assert "1. cache-aware routing: 13.0% to 47.8%, 64 fewer tokens computed an hour" in text
     page = (tmp_path / "page").read_text()
+    assert "and twice" not in text  # no pair does better
     assert page.count("<polyline") == 3
     assert re.findall(r">(today[^<]*%)<", page) == ["today: 13.0%", "today, no tier: 13.0%"]
     assert cli.json("plan", path, "--blocks", "50GiB")["scenarios"][0]["blocks"] == 50

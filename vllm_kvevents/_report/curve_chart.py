@@ -12,12 +12,13 @@ from .tables import short
 # In SVG units, where y grows downwards.
 _WIDTH = 520
 _HEIGHT = 290
-_LEFT = 52
+_LEFT = 60
 _RIGHT = 500
 _TOP = 18
 _BOTTOM = 236
 _LINE_HEIGHT = 14
 _MOST_SIZE_LABELS = 7
+_LABEL_WIDTH = 90
 
 
 class _Axes:
@@ -42,8 +43,8 @@ class _Axes:
         return round(_BOTTOM - percent / self.top_percent * (_BOTTOM - _TOP), 1)
 
     def round_sizes(self) -> list[int]:
-        """The sizes to label: 1, 2 and 5 times the powers of ten, or fewer if those crowd."""
-        for factors in ((1, 2, 5), (1, 3), (1,)):
+        """The sizes to label: round multiples of the powers of ten, as many as fit."""
+        for factors in ((1, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
             sizes = [factor * 10**power for power in range(19) for factor in factors]
             sizes = [size for size in sizes if self.smallest <= size <= self.largest]
             if len(sizes) <= _MOST_SIZE_LABELS:
@@ -115,29 +116,25 @@ def _ceiling(plan: Plan, axes: _Axes) -> Iterator[str]:
 
 
 def _marks(plan: Plan, axes: _Axes, curve: SizeCurve) -> Iterator[str]:
+    """A curve only rises, so there is room above a point to its left, and below to its right."""
     base = curve.base
-    knee = curve.knee
-    if knee is not None:
-        x, y = axes.x(knee.blocks), axes.y(knee.hit_tokens)
+    if curve.knee is not None:
+        x = axes.x(curve.knee.blocks)
+        y = axes.y(curve.knee.hit_tokens)
+        label = f"knee: {curve.knee.blocks:,}"
         yield f'<circle cx="{x}" cy="{y}" r="4" fill="Canvas" stroke="currentColor"/>'
-        yield _label(x, y + 16, f"knee: {knee.blocks:,}")
+        yield _text(max(x - 6, _LEFT + _LABEL_WIDTH), y - 6, label, "end", "mark")
     own_size = base.blocks if curve.varies == "blocks" else base.offload_blocks
     if own_size is not None:
-        x, y = axes.x(max(own_size, axes.smallest)), axes.y(base.hit_tokens)
+        x = axes.x(max(own_size, axes.smallest))
+        y = axes.y(base.hit_tokens)
         name = "today" if plan.today else f"{own_size:,} blocks"
         if not own_size:
             name = "today, no tier" if plan.today else "no tier"
-        is_crowded = knee is not None and abs(axes.y(knee.hit_tokens) - y) < _LINE_HEIGHT
-        yield f'<circle cx="{x}" cy="{y}" r="5" fill="{COLOURS["evicted"]}"/>'
-        label_y = y + 16 + is_crowded * _LINE_HEIGHT
         label = f"{name}: {plan_tables.rate(plan, base.hit_tokens)}"
-        yield _label(x, label_y if label_y < _BOTTOM else y - 10, label)
-
-
-def _label(x: float, y: float, words: str) -> str:
-    """Beside a mark, on the side where there is room."""
-    has_room = x < _RIGHT - 110
-    return _text(x + 6 if has_room else x - 6, y, words, "start" if has_room else "end", "mark")
+        yield f'<circle cx="{x}" cy="{y}" r="5" fill="{COLOURS["evicted"]}"/>'
+        left = min(x + 7, _WIDTH - _LABEL_WIDTH)
+        yield _text(left, min(y + 15, _BOTTOM - 4), label, "start", "mark")
 
 
 def _text(x: float, y: float, words: str, anchor: str = "start", kind: str = "axis") -> str:

@@ -27,7 +27,8 @@ section { overflow-x: auto }
 figure { margin: 0 0 8px }
 svg text { font-size: 11px; fill: var(--soft) }
 .grid { stroke: var(--line) }
-svg text.mark { font-weight: 600; fill: currentColor }
+svg text.mark { font-weight: 600; fill: currentColor; stroke: Canvas; stroke-width: 3px;
+  paint-order: stroke }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 .pair table { width: 100% }
 .pair td:last-child { white-space: normal; padding-right: 0 }

@@ -58,12 +58,11 @@ def knees(plan: Plan) -> Iterator[str]:
     for curve in plan.curves:
         if curve.knee is not None:
             what = "GPU cache" if curve.varies == "blocks" else "CPU tier"
-            line = (
-                f"Knee of the {what}: {size(plan, curve.knee.blocks)} a server gives "
-                f"{rate(plan, curve.knee.hit_tokens)}, which is {KNEE_SHARE:.0%} of all that a "
-                "larger one can gain."
+            yield (
+                f"Knee of the {what}: {rate(plan, curve.knee.hit_tokens)} at "
+                f"{size(plan, curve.knee.blocks)} a server, where the curve has made "
+                f"{KNEE_SHARE:.0%} of its rise."
             )
-            yield line
 
 
 def routing_note(plan: Plan) -> Iterator[str]:

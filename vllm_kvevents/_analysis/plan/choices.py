@@ -78,11 +78,12 @@ def _in_blocks(sizes: Sequence[Size], workload: Workload, *, may_be_zero: bool) 
 
 
 def likely_changes(today: Setup) -> Iterator[tuple[str, Setup]]:
-    """What could be done about today's setup, each with its name."""
+    """Single things that could be done about today's setup, each with its name."""
     is_sized = UNLIMITED not in today.blocks
-    twice_the_memory = today._replace(blocks=scaled(today.blocks, 2))
+    if today.servers > 1:
+        yield "cache-aware routing", today.changed(routing=CACHE_AWARE)
     if is_sized:
-        yield "twice the memory", twice_the_memory
+        yield "twice the memory", today._replace(blocks=scaled(today.blocks, 2))
     if is_sized and not any(today.offload_blocks):
         tier = today._replace(offload_blocks=scaled(today.blocks, _NEW_TIER_FACTOR))
         yield f"a CPU tier of {_NEW_TIER_FACTOR} times the GPU cache", tier
@@ -91,11 +92,14 @@ def likely_changes(today: Setup) -> Iterator[tuple[str, Setup]]:
             larger = scaled(today.offload_blocks, 2)
             yield "twice the offload tier", today._replace(offload_blocks=larger)
         yield "no offload tier", today.changed(offload_blocks=0)
-    if today.servers > 1:
-        yield "cache-aware routing", today._replace(routing=CACHE_AWARE)
-        if is_sized:
-            both = twice_the_memory._replace(routing=CACHE_AWARE)
-            yield "cache-aware routing and twice the memory", both
-    for routing in (ROUND_ROBIN, CACHE_AWARE):
-        more_servers = today.changed(servers=2 * today.servers, routing=routing)
-        yield f"twice the servers, {routing}", more_servers
+    more_servers = today.changed(servers=2 * today.servers, routing=ROUND_ROBIN)
+    yield "twice the servers, round-robin", more_servers
+
+
+def likely_pairs(today: Setup) -> Iterator[tuple[str, Setup]]:
+    """Cache-aware routing together with more hardware."""
+    routed = today.changed(routing=CACHE_AWARE)
+    if today.servers > 1 and UNLIMITED not in today.blocks:
+        larger = routed._replace(blocks=scaled(today.blocks, 2))
+        yield "cache-aware routing and twice the memory", larger
+    yield "cache-aware routing and twice the servers", routed.changed(servers=2 * today.servers)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from .choices import ONE_UNLIMITED_SERVER, Question, asked_setups, likely_changes
+from .choices import ONE_UNLIMITED_SERVER, Question, asked_setups, likely_changes, likely_pairs
 from .curve import Curve
 from .replay import Outcome, Replayer, ceiling_hit_blocks
 from .results import Change, Plan, Point, Scenario, SizeCurve
@@ -11,6 +11,7 @@ from .workload import Workload
 
 MAX_MISMATCH_POINTS = 3
 LEAST_GAIN_POINTS = 0.5
+_LEAST_PAIR_GAIN_POINTS = 3
 _CURVE_POINTS = 64
 _ROUTED_CURVE_POINTS = 9  # cache-aware routing depends on the size, so each takes a replay
 _LADDER_RUNGS = 10
@@ -48,13 +49,21 @@ def make_plan(
     elif plan.doubts:
         plan.scenarios = [plan.today]
     else:
-        changes = [planner.change(name, setup, plan.today) for name, setup in likely_changes(base)]
-        plan.scenarios = [plan.today, *(change.scenario for change in changes)]
-        least_gain = LEAST_GAIN_POINTS / 100 * plan.prompt_tokens
-        gaining = [change for change in changes if change.saved_tokens >= least_gain]
-        plan.changes = sorted(gaining, key=lambda change: -change.saved_tokens)
+        singles = [planner.change(name, setup, plan.today) for name, setup in likely_changes(base)]
+        pairs = [planner.change(name, setup, plan.today) for name, setup in likely_pairs(base)]
+        plan.scenarios = [plan.today, *(change.scenario for change in (*singles, *pairs))]
+        plan.changes = _rank(singles, pairs, tokens_per_point=plan.prompt_tokens / 100)
     plan.warnings += planner.warnings()
     return plan
+
+
+def _rank(singles: list[Change], pairs: list[Change], tokens_per_point: float) -> list[Change]:
+    """The changes that gain, best first. A pair has to do clearly better than any single one."""
+    best_single = max(0, *(change.saved_tokens for change in singles))
+    worth_a_pair = best_single + _LEAST_PAIR_GAIN_POINTS * tokens_per_point
+    ranked = [each for each in singles if each.saved_tokens >= LEAST_GAIN_POINTS * tokens_per_point]
+    ranked += [each for each in pairs if each.saved_tokens >= worth_a_pair]
+    return sorted(ranked, key=lambda change: -change.saved_tokens)
 
 
 def _ladder(curve: SizeCurve) -> list[Setup]:
@@ -70,7 +79,7 @@ class _Planner:
         self._workload = workload
         self._progress = progress
         self._replayer = Replayer(workload, progress)
-        self._unfilled: list[int] = []  # sizes that were simulated and never filled
+        self._has_unfilled = False
         self._crowded: list[int] = []  # sizes below what the running requests held
 
     def check(self, *, follow_tier: bool) -> Plan:
@@ -112,7 +121,7 @@ class _Planner:
     def scenario(self, setup: Setup) -> Scenario:
         """The setup's figures. What qualifies them goes into `warnings`."""
         outcome = self._replayer.outcome(setup)
-        self._unfilled += _unfilled_sizes(setup, outcome)
+        self._has_unfilled |= not _is_filled(setup, outcome)
         if min(setup.blocks) < outcome.most_held and setup != self._workload.today:
             self._crowded.append(min(setup.blocks))
         return self._figures(setup, outcome)
@@ -150,10 +159,10 @@ class _Planner:
 
     def warnings(self) -> Iterator[str]:
         """What qualifies the scenarios so far."""
-        if self._unfilled:
+        if self._has_unfilled:
             yield (
-                f"the input is too short to fill a cache of {min(self._unfilled):,} blocks, so "
-                "where one is not full, a longer input may give another hit rate"
+                "the input is too short to fill the caches that are marked as never full, so a "
+                "longer one may give them another hit rate"
             )
         if self._crowded:
             yield (
@@ -182,7 +191,7 @@ class _Planner:
             hit_tokens,
             hit_tokens / self._workload.prompt_tokens,
             outcome.imbalance,
-            filled=not _unfilled_sizes(setup, outcome),
+            filled=_is_filled(setup, outcome),
         )
 
     def _curve(
@@ -193,7 +202,7 @@ class _Planner:
 
         own_size = base.blocks if varies == "blocks" else base.offload_blocks
         enough = curve.least_size_for(curve.hit_blocks(UNLIMITED))
-        largest = max(round(1.25 * enough), 4 * smallest, 2 * (own_size or 0))
+        largest = max(round(1.25 * enough), 4 * smallest, 4 * (own_size or 0))
         points = list(map(point, _spread(smallest, largest, _CURVE_POINTS)))
         knee = curve.knee(smallest)
         return SizeCurve(varies, base, points, None if knee is None else point(knee), fills)
@@ -211,9 +220,9 @@ class _Planner:
         return blocks * self._workload.block_size
 
 
-def _unfilled_sizes(setup: Setup, outcome: Outcome) -> list[int]:
+def _is_filled(setup: Setup, outcome: Outcome) -> bool:
     pairs = ((min(setup.blocks), outcome.fills), (min(setup.offload_blocks), outcome.fills_tier))
-    return [size for size, fills in pairs if fills < size < UNLIMITED]
+    return not any(fills < size < UNLIMITED for size, fills in pairs)
 
 
 def _limit(sizes: tuple[int, ...]) -> int | None:
