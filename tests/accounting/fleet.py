@@ -14,7 +14,7 @@ from tests.harness.engine import SAMPLED_TOKEN, Engine
 from tests.harness.groups import full
 from vllm_kvevents._recording.records import Capacity
 from vllm_kvevents._recording.writer import RecordingWriter
-from vllm_kvevents.schema import decode
+from vllm_kvevents.schema import BlockStored, decode
 from vllm_kvevents.updates import Batch, StreamId, Synced
 
 BLOCK = 16
@@ -119,6 +119,9 @@ def _serve(waiting, settings, engines):
                 hits.setdefault(admitted.req_id, admitted.num_computed_tokens)
             for batch in map(decode, engine.receive()):
                 batch.ts = step * STEP_SECONDS
+                for event in batch.events:
+                    if isinstance(event, BlockStored):
+                        event.load_seconds = None  # by the wall clock, so no two runs agree
                 batches.append(Batch(StreamId(f"server-{number}"), seqs[number], batch))
                 seqs[number] += 1
         step += 1

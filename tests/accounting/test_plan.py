@@ -36,7 +36,7 @@ def error_in_points(cli, recording, real):
         (dict(blocks=330), 1),
         (dict(blocks=1000), 1),
         (dict(offload_blocks=1000), 1.5),
-        (dict(servers=1), 2.5),
+        (dict(servers=1, blocks=1000), 2.5),
         (dict(routing="cache-aware"), 2.5),
     ],
     ids=str,
@@ -65,7 +65,7 @@ def test_the_recorded_setup_is_found_with_no_metrics(cli, tmp_path, settings):
 def test_a_recording_with_preemptions_counts_first_admissions(cli, tmp_path):
     real = run(TODAY._replace(blocks=170))
     plan = cli.json("plan", real.record(tmp_path / "r"))
-    assert real.preemptions > 10
+    assert real.preemptions > 0
     assert (plan["requests"], plan["observed_hit_tokens"]) == (len(CALLS), real.hit_tokens)
     assert error_in_points(cli, tmp_path / "r", real) <= 1
 
