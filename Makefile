@@ -80,6 +80,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.match
 	$(BIN)/python -m benchmarks.relay "$(TRACE)"
 	$(BIN)/python -m benchmarks.accounting "$(TRACE)"
+	$(BIN)/python -m benchmarks.diagnosis
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -2,6 +2,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 import time
 from collections import Counter, deque
 
@@ -43,11 +44,11 @@ def _model(max_len):
     return configs.ModelConfig(str(MODEL_DIR), skip_tokenizer_init=True, max_model_len=max_len)
 
 
-def _hash_function(name):
-    """vLLM has one root hash for a process, so the latest engine's stands."""
-    function = get_hash_fn_by_name(name)
-    kv_cache_utils.init_none_hash(function)
-    return function
+@functools.cache
+def _root_hash(algorithm, seed):
+    """Drawn once, since it may be random, and twins have to share it."""
+    kv_cache_utils.init_none_hash(get_hash_fn_by_name(algorithm))
+    return kv_cache_utils.NONE_HASH
 
 
 @contextlib.contextmanager
@@ -175,8 +176,9 @@ class Engine:
         self.scheduler.encoder_cache_manager = EncoderCacheManager(4096)
 
         self.lookahead = getattr(config, "num_hash_lookahead_tokens", 0)
+        self._root_hash = _root_hash(hash_algorithm, os.environ.get("PYTHONHASHSEED"))
         self._hasher = kv_cache_utils.get_request_block_hasher(
-            self.hash_size, _hash_function(hash_algorithm), *filter(None, [self.lookahead])
+            self.hash_size, get_hash_fn_by_name(hash_algorithm), *filter(None, [self.lookahead])
         )
         self._draft_tokens = options.get("draft_tokens", 0)
         self._depth = 2 if options.get("async_scheduling") else 1
@@ -226,6 +228,7 @@ class Engine:
         name = name or f"r{next(self._ids)}"
         if self._name_sessions:
             options["session_id"] = name
+        self._use_own_root_hash()
         return Request(name, list(tokens), params, None, block_hasher=self._hasher, **options)
 
     def add(self, tokens, **options):
@@ -258,6 +261,7 @@ class Engine:
     def advance(self):
         """Schedule once, and finish the oldest step in flight."""
         scheduler = self.scheduler
+        self._use_own_root_hash()
         self.scheduled = scheduler.schedule()
         self._in_flight.append((self.scheduled, self._run_model(self.scheduled)))
         self.finished_a_step = len(self._in_flight) == self._depth
@@ -267,6 +271,10 @@ class Engine:
             ids = list(self.scheduled.num_scheduled_tokens)
             drafts = [[SAMPLED_TOKEN] * self._draft_tokens for _ in ids]
             scheduler.update_draft_token_ids(DraftTokenIds(ids, drafts))
+
+    def _use_own_root_hash(self):
+        """vLLM has one for a whole process, and a test may have engines that hash differently."""
+        kv_cache_utils.NONE_HASH = self._root_hash
 
     def _run_model(self, step):
         requests, drafts = self.scheduler.requests, step.scheduled_spec_decode_tokens

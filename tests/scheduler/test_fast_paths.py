@@ -66,7 +66,7 @@ def test_long_and_single_block_stores_equal_the_stock_ones(start, keys):
     )
     assert [len(event.block_hashes) for event in ours] == [30, 20, 1, 1]
     for event in ours:
-        event.origin = event.request_id = None
+        event.origin = event.request_id = event.layout = event.admission = None
     assert ours == stock
 
 

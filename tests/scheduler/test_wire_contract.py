@@ -32,7 +32,7 @@ def test_the_schema_has_the_producers_fields():
     if "lookahead_token_ids" not in stock.BlockStored.__struct_fields__:  # vLLM 0.32
         expected = [field for field in expected if field[0] != "lookahead_token_ids"]
     assert shape(LabelledStored) == expected
-    assert list(LabelledStored.__struct_fields__[-4:]) == LABEL_FIELDS
+    assert list(LabelledStored.__struct_fields__[-len(LABEL_FIELDS) :]) == LABEL_FIELDS
     vllms = shape(stock.BlockStored)
     assert expected[: len(vllms)] == vllms
 

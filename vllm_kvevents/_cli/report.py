@@ -12,6 +12,7 @@ from .._extras import require
 from .._files import replacing
 from .._recording.excerpt import Item, Window
 from .._recording.moments import START
+from .._recording.reader import Recording
 from .._report import page, text
 from .reading import (
     add_history_argument,
@@ -35,6 +36,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="a recording to compare with. Both then count from their own start",
     )
+    parser.add_argument(
+        "--no-diagnosis",
+        action="store_true",
+        help="skip the search for where prompts break, which takes time and memory",
+    )
     add_window_arguments(parser)
     add_history_argument(parser)
 
@@ -49,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
         html = outputs.enter_context(replacing(args.html)) if args.html else None
         baseline = _baseline(args.baseline, window, args.history) if args.baseline else None
         accounts = Accounts(args.history)
+        if not args.no_diagnosis:
+            accounts.diagnose(has_tokens=Recording(args.file).has_tokens)
         if args.parquet:
             flaws = _read_into_parquet(args.file, window, accounts, args.parquet)
         else:

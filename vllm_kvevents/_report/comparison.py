@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from .._analysis.accounting.summary import Summary
 from . import tables
 
-_UNKNOWN = "unknown"
+_UNKNOWN = tables.UNKNOWN
 
 
 def headline(before: Summary, after: Summary) -> str:
-    """The sentence that says how the share of cached tokens changed."""
-    old, new = (_share(summary, "reused", "loaded") for summary in (before, after))
-    line = f"Tokens reused or loaded: {_percent(old)} before, {_percent(new)} after"
+    """The sentence that says how the hit rate changed, or else the share of cached tokens."""
+    what = "Hit rate"
+    old, new = _hit_rate(before), _hit_rate(after)
+    if before.prompts.tokens is None or after.prompts.tokens is None:
+        what = "Tokens reused or loaded"
+        old, new = (_share(summary, "reused", "loaded") for summary in (before, after))
+    line = f"{what}: {_percent(old)} before, {_percent(new)} after"
     return f"{line}." if old is None or new is None else f"{line} ({_points(old, new)} points)."
 
 
@@ -53,11 +57,18 @@ def _tokens(summary: Summary, name: str) -> int:
 
 
 def _share(summary: Summary, *names: str) -> float | None:
-    """None if no reuse was seen, since hits that are not reported are missing from the whole."""
-    if not _tokens(summary, "reused"):
-        return None
+    """None without reuse reports, since those hits are then missing from the whole."""
     total = sum(count.tokens for count in summary.origins.values())
+    if not summary.reports_reuse or not total:
+        return None
     return sum(_tokens(summary, name) for name in names) / total
+
+
+def _hit_rate(summary: Summary) -> float | None:
+    prompts = summary.prompts
+    if not prompts.tokens or prompts.hit_tokens is None:
+        return None
+    return prompts.hit_tokens / prompts.tokens
 
 
 def _percent(share: float | None) -> str:

@@ -3,11 +3,25 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from .._analysis.explain.divergence import Divergence
+from .._analysis.explain.phases import CallTime
 from .._analysis.explain.recorded import EngineRequest, Hit, RecordedRequest, Step
 from .._analysis.explain.traced import Related, TracedRequest
 from .._text import printable
 from ..updates import StreamId
 from .tables import duration, moment
+
+_DIFFERENCES = {
+    "edited": "They differ at token {token}, and then match for {matched} tokens.",
+    "reordered": "From token {token} on, they have {matched} tokens in another order.",
+    "salt": "They start with the same tokens, but have different cache salts.",
+    "adapter": "They start with the same tokens, but have different LoRA adapters.",
+    "media": "They start with the same tokens, but have different images or embeddings.",
+    "hashing": "They start with the same tokens and keys, but their engines hash differently.",
+    "below_one_block": "They start alike, but for less than the shortest possible hit.",
+    "speculation": "They share more than was hit: speculative decoding holds the last block back.",
+    "skipped_cache": "They start alike, but this request does not read the cache.",
+}
 
 
 def render(explanation: RecordedRequest | TracedRequest) -> str:
@@ -20,15 +34,71 @@ def render(explanation: RecordedRequest | TracedRequest) -> str:
 
 def _recorded(explanation: RecordedRequest) -> Iterator[str]:
     yield from (f"> Incomplete: {_code(reason)}" for reason in explanation.incomplete)
+    call = explanation.time
+    # All of a call's timelines count from one moment, so that they can be read together.
+    start = call.start if call else min(each.timeline[0].time for each in explanation.requests)
+    if call is not None:
+        yield "## Where its time went"
+        yield from _call_time(call)
     for request in explanation.requests:
         stream = StreamId(request.source, request.rank, request.topic)
-        start = request.timeline[0].time
         yield f"## {_code(request.request_id)} on {_code(str(stream))}"
         yield _hit(request.hit)
+        yield from _diagnosis(request)
         yield f"### Timeline, from {moment(start):%Y-%m-%d %H:%M:%S} UTC"
         yield _timeline(request, start)
         yield "### Earlier requests that share its prefix"
-        yield _overlaps(request, start)
+        yield _overlaps(request, request.timeline[0].time)
+
+
+def _call_time(call: CallTime) -> Iterator[str]:
+    rows = [
+        (
+            duration(phase.time - call.start),
+            phase.what,
+            duration(phase.seconds),
+            _code(str(StreamId(phase.source, phase.rank))),
+            _code(phase.request_id),
+        )
+        for phase in call.phases
+    ]
+    if call.between_seconds:
+        rows.append(("", "in no engine", duration(call.between_seconds), "", ""))
+    rows.append(("", "total", duration(call.total_seconds), "", ""))
+    yield _table((">after", "what", ">took", "on", "request"), rows)
+    note = "The total runs from its arrival to its last stored block."
+    if call.spans_servers:
+        note += " Each server's times are by its own clock, so any skew shifts its rows as a whole."
+    if call.skew_seconds is not None:
+        note += f" The clocks disagree by at least {duration(call.skew_seconds)}."
+    yield note
+
+
+def _diagnosis(request: EngineRequest) -> Iterator[str]:
+    divergence = request.divergence
+    if request.undiagnosed is not None:
+        yield f"Whether its prompt was at fault is unknown: {request.undiagnosed}."
+    elif divergence is None:
+        yield "Nothing in its prompt kept it from a longer hit."
+    else:
+        yield f"### Why it missed: {divergence.reason}"
+        yield _difference(divergence)
+        if divergence.diff is not None:
+            diff = divergence.diff
+            yield "\n".join(
+                f"- {label}: {_code(f'{diff.before}[{changed}]{diff.after}')}"
+                for label, changed in (("earlier", diff.earlier), ("this one", diff.this))
+            )
+        yield divergence.fix
+
+
+def _difference(divergence: Divergence) -> str:
+    stream = StreamId(divergence.source, divergence.rank)
+    like = f"It is most like {_code(divergence.request_id)} on {_code(str(stream))}."
+    how = _DIFFERENCES[divergence.reason].format(
+        token=f"{divergence.token:,}", matched=f"{divergence.matched_tokens:,}"
+    )
+    return f"{like} {how} That cost it {divergence.lost_tokens:,} tokens."
 
 
 def _timeline(request: EngineRequest, start: float) -> str:

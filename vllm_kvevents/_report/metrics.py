@@ -22,6 +22,13 @@ from ..updates import Update
 
 _STREAM_LABELS = ("source", "rank", "topic")
 _TIER_LABELS = (*_STREAM_LABELS, "medium", "group")
+_PROMPT_COUNTERS = {
+    "tokens": ("prompt_tokens", "Prompt tokens at first admission."),
+    "hit_tokens": ("prompt_hit_tokens", "Those that were reused or loaded."),
+    "readmissions": ("readmissions", "Times that a preempted request came back."),
+    "readmitted_tokens": ("readmitted_tokens", "The tokens that such requests needed again."),
+    "readmitted_hit_tokens": ("readmitted_hit_tokens", "Those that were still cached."),
+}
 
 
 class Exporter(Collector):
@@ -59,6 +66,7 @@ class Exporter(Collector):
             sources = self._sources | set(self._accountant.troubles)
             forgotten = self._accountant.forgotten
         yield from _work(streams)
+        yield from _prompts(streams)
         yield from _tiers(streams)
         yield from _health(streams)
         sources_up = {stream.source for stream in streams if stream.health != Health.STALE}
@@ -79,7 +87,8 @@ def _work(streams: list[StreamSummary]) -> Iterator[Metric]:
         by_cause = _counter(f"new_{unit}", f"Computed {unit}, by cause.", *_STREAM_LABELS, "cause")
         for stream in streams:
             for origin, count in stream.origins.items():
-                by_origin.add_metric([*_labels(stream), origin], getattr(count, unit))
+                if origin != "reused" or stream.reports_reuse or count.blocks:
+                    by_origin.add_metric([*_labels(stream), origin], getattr(count, unit))
             for cause, count in stream.causes.items():
                 by_cause.add_metric([*_labels(stream), cause], getattr(count, unit))
         yield from (by_origin, by_cause)
@@ -98,6 +107,25 @@ def _work(streams: list[StreamSummary]) -> Iterator[Metric]:
     yield ages
 
 
+def _prompts(streams: list[StreamSummary]) -> Iterator[Metric]:
+    """A figure that is unknown has no series, since 0 would be a guess."""
+    for field, (name, help_text) in _PROMPT_COUNTERS.items():
+        counter = _counter(name, help_text, *_STREAM_LABELS)
+        for stream in streams:
+            value = getattr(stream.prompts, field)
+            if value is not None:
+                counter.add_metric(_labels(stream), value)
+        yield counter
+    reported = GaugeMetricFamily(
+        "kvevents_reuse_reported",
+        "0 if hits are not reported, so reuse is unknown. Set KVEVENTS_REPORT_REUSE=hashes.",
+        labels=_STREAM_LABELS,
+    )
+    for stream in streams:
+        reported.add_metric(_labels(stream), stream.reports_reuse)
+    yield reported
+
+
 def _tiers(streams: list[StreamSummary]) -> Iterator[Metric]:
     blocks = _counter("tier_blocks", "Blocks of each medium and group.", *_TIER_LABELS, "origin")
     tokens = _counter(
@@ -111,8 +139,9 @@ def _tiers(streams: list[StreamSummary]) -> Iterator[Metric]:
             labels = [*_labels(stream), _label_value(tier.medium), str(tier.group)]
             resident.add_metric(labels, tier.resident_blocks)
             for origin, count in tier.origins.items():
-                blocks.add_metric([*labels, origin], count.blocks)
-                tokens.add_metric([*labels, origin], count.tokens)
+                if origin != "reused" or stream.reports_reuse or count.blocks:
+                    blocks.add_metric([*labels, origin], count.blocks)
+                    tokens.add_metric([*labels, origin], count.tokens)
     yield from (blocks, tokens, resident)
 
 

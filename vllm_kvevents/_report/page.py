@@ -9,6 +9,7 @@ from .._analysis.accounting.timeline import Timeline
 from .._text import printable
 from . import comparison, tables
 from .charts import COLOURS, stacked_bars
+from .diagnosis_tables import costliest_break, diagnosis_tables
 
 _ORIGINS_BOTTOM_UP = ("reused", "loaded", "in_place", "unlabelled", "new")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -46,15 +47,18 @@ def render(summary: Summary, timeline: Timeline, name: str) -> str:
     causes = tables.causes(summary)
     origins_chart = stacked_bars(timeline, _ORIGINS_BOTTOM_UP, origins.title)
     causes_chart = stacked_bars(timeline, CAUSES[::-1], causes.title)
+    findings = [tables.headline(summary), *costliest_break(summary), *tables.preemption(summary)]
     body = (
         f"<header><p>KV cache report of {title}. {tables.period(summary)}.</p>",
-        f"<h1>{tables.headline(summary)}</h1></header>",
+        f"<h1>{tables.hit_rate(summary)}</h1></header>",
+        *(f"<p>{escape(line)}</p>" for line in findings),
         *map(remark, tables.remarks(summary)),
         *(_comparison(summary.baseline, summary) if summary.baseline else ()),
         '<div class="pair">',
         section(origins, origins_chart, is_legend=True),
         section(causes, causes_chart, is_legend=True),
         "</div>",
+        *map(section, diagnosis_tables(summary)),
         *map(section, (tables.streams(summary), *tables.details(summary))),
     )
     return document(f"KV cache report: {title}", body)

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from .._analysis.accounting.summary import Summary
 from . import tables
+from .tables import UNKNOWN
 
 _RATE_SECONDS = 10
 _HEALTH_STYLES = {"exact": "green", "partial": "yellow", "stale": "bold red"}
@@ -44,12 +45,14 @@ def render(summary: Summary, rates: dict[str, float] | None = None) -> Group:
     """
     parts: list[Text | Group] = [
         Text.assemble((f"{tables.period(summary)}. ", "dim"), (_warning(summary), "yellow")),
-        Text(tables.headline(summary), "bold"),
+        Text(tables.hit_rate(summary), "bold"),
+        Text(tables.headline(summary)),
     ]
     if summary.streams:
         parts.append(_table(tables.streams(summary, tables.short), titled=True))
     for table in (tables.origins(summary), tables.causes(summary)):
         parts.append(_table(_with_rates(table, rates), titled=False))
+    parts += map(Text, tables.preemption(summary))
     parts += [Text(line, "yellow") for line in tables.remarks(summary)]
     parts += [_table(table, titled=True) for table in tables.details(summary)]
     return Group(*parts)
@@ -67,7 +70,8 @@ def _with_rates(table: tables.Table, rates: dict[str, float] | None) -> tables.T
     if rates is None:
         return table
     rows = [
-        (name, *numbers, f"{rates[name]:,.0f}", meaning) for name, *numbers, meaning in table.rows
+        (name, *numbers, numbers[0] if numbers[0] == UNKNOWN else f"{rates[name]:,.0f}", meaning)
+        for name, *numbers, meaning in table.rows
     ]
     headers = (*table.headers[:-1], ">tokens/s", table.headers[-1])
     return tables.Table(table.title, headers, rows)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from .._analysis.accounting.admissions import Prompts
 from .._analysis.accounting.summary import Count, StreamSummary, Summary
 from .._text import printable
 from ..updates import StreamId
@@ -20,6 +21,7 @@ MEANINGS = {
     "evicted": "evicted here earlier",
     "cold": "none of the above",
 }
+UNKNOWN = "unknown"
 _ALWAYS_SHOWN = ("new", "reused", "loaded")
 _END_OF_YEAR_9999 = 253_402_300_799  # the last second that a datetime can hold
 
@@ -66,19 +68,48 @@ def recomputed(causes: dict[str, Count]) -> int:
 
 def period(summary: Summary) -> str:
     """How many streams the summary covers, for how long and from when."""
-    if summary.start is None or summary.end is None:
-        return "No events"
     count = len(summary.streams)
+    if not count:
+        return "No events, because no source was reached"
+    streams = f"{count} stream{'' if count == 1 else 's'}"
+    if summary.start is None or summary.end is None:
+        return f"No events from {streams}"
     return (
-        f"{count} stream{'' if count == 1 else 's'}, {duration(summary.end - summary.start)} "
+        f"{streams}, {duration(summary.end - summary.start)} "
         f"from {moment(summary.start):%Y-%m-%d %H:%M:%S} UTC"
     )
+
+
+def hit_rate(summary: Summary) -> str:
+    """The sentence that gives the hit rate as vLLM counts it: prompt tokens at first admission."""
+    prompts = summary.prompts
+    if prompts.tokens is None or prompts.hit_tokens is None:
+        return f"Hit rate: {UNKNOWN}."
+    if not prompts.tokens:
+        return "No prompt looked in the cache, so there is no hit rate."
+    rate = share(prompts.hit_tokens, prompts.tokens)
+    return f"Hit rate: {rate}, {prompts.hit_tokens:,} of {prompts.tokens:,} prompt tokens."
+
+
+def preemption(summary: Summary) -> list[str]:
+    """The sentence on readmissions, which the hit rate leaves out, if there were any."""
+    prompts = summary.prompts
+    if not prompts.readmissions or prompts.readmitted_tokens is None:
+        return []
+    times = "once" if prompts.readmissions == 1 else f"{prompts.readmissions:,} times"
+    line = f"Preempted requests came back {times}, for {prompts.readmitted_tokens:,} tokens."
+    if prompts.readmitted_hit_tokens is not None:
+        again = prompts.readmitted_tokens - prompts.readmitted_hit_tokens
+        line += f" They computed {again:,} of those again, and the rest count as reused or loaded."
+    return [line]
 
 
 def headline(summary: Summary) -> str:
     """The sentence that says how much of the computed work was recomputed."""
     again = recomputed(summary.causes)
     computed = summary.origins["new"].tokens
+    if not summary.streams:
+        return "Nothing is known of any engine's work."
     if not computed:
         return "No tokens were labelled as computed."
     return f"{again:,} of {computed:,} computed tokens were recomputed ({share(again, computed)})."
@@ -87,7 +118,9 @@ def headline(summary: Summary) -> str:
 def remarks(summary: Summary) -> list[str]:
     """The lines that qualify the figures: why they are incomplete, and then any notes."""
     lines = [f"Incomplete: {reason}" for reason in summary.incomplete]
-    return [printable(line) for line in (*lines, *_before_start(summary), *summary.notes)]
+    lines += [*_before_start(summary), *summary.notes]
+    lines += summary.diagnosis.notes if summary.diagnosis else []
+    return list(map(printable, lines))
 
 
 def _before_start(summary: Summary) -> Iterator[str]:
@@ -110,12 +143,20 @@ def origins(summary: Summary) -> Table:
         for name, count in summary.origins.items()
         if count.blocks or name in _ALWAYS_SHOWN
     }
-    return _shares("Where tokens came from", "origin", shown)
+    table = _shares("Where tokens came from", "origin", shown if summary.streams else {})
+    if summary.reports_reuse:
+        return table
+    rows = []
+    for name, blocks, tokens, _, meaning in table.rows:  # the whole is unknown too
+        is_missing = name == "reused" and not shown[name].blocks
+        counts = (UNKNOWN, UNKNOWN) if is_missing else (blocks, tokens)
+        rows.append((name, *counts, UNKNOWN, meaning))
+    return table._replace(rows=rows)
 
 
 def causes(summary: Summary) -> Table:
     """Computed blocks and tokens by cause."""
-    return _shares("Why tokens were computed", "cause", summary.causes)
+    return _shares("Why tokens were computed", "cause", summary.causes if summary.streams else {})
 
 
 def streams(summary: Summary, format_tokens: Callable[[int], str] = "{:,}".format) -> Table:
@@ -125,6 +166,7 @@ def streams(summary: Summary, format_tokens: Callable[[int], str] = "{:,}".forma
         "health",
         ">gaps",
         ">restarts",
+        ">hit rate",
         ">reused",
         ">loaded",
         ">new",
@@ -135,7 +177,9 @@ def streams(summary: Summary, format_tokens: Callable[[int], str] = "{:,}".forma
             _name(stream),
             stream.health,
             *_numbers(stream.gaps, stream.restarts),
-            *(format_tokens(stream.origins[name].tokens) for name in ("reused", "loaded", "new")),
+            _hit_rate(stream.prompts),
+            format_tokens(stream.origins["reused"].tokens) if stream.reports_reuse else UNKNOWN,
+            *(format_tokens(stream.origins[name].tokens) for name in ("loaded", "new")),
             format_tokens(recomputed(stream.causes)),
         )
         for stream in summary.streams
@@ -205,6 +249,12 @@ def _tiers(summary: Summary) -> Table:
             numbers = _numbers(*stored, tier.removed_blocks, tier.resident_blocks)
             rows.append((_name(stream), printable(tier.medium), group, *numbers))
     return Table("Blocks by medium and group", headers, rows)
+
+
+def _hit_rate(prompts: Prompts) -> str:
+    if prompts.tokens is None or prompts.hit_tokens is None:
+        return UNKNOWN
+    return share(prompts.hit_tokens, prompts.tokens)
 
 
 def _name(stream: StreamSummary) -> str:

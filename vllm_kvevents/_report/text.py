@@ -2,15 +2,17 @@
 
 from .._analysis.accounting.summary import Summary
 from . import comparison, tables
+from .diagnosis_tables import costliest_break, diagnosis_tables
 
 
 def render(summary: Summary) -> str:
     """What `report` prints without `--json`: the headline, and each table that has rows."""
     if summary.baseline is not None:
         return _render_comparison(summary.baseline, summary)
-    head = [f"{tables.period(summary)}.", tables.headline(summary), *tables.remarks(summary)]
-    shown = [tables.origins(summary), tables.causes(summary), tables.streams(summary)]
-    shown += tables.details(summary)
+    head = [f"{tables.period(summary)}.", tables.hit_rate(summary), tables.headline(summary)]
+    head += [*costliest_break(summary), *tables.preemption(summary), *tables.remarks(summary)]
+    shown = [tables.origins(summary), tables.causes(summary), *diagnosis_tables(summary)]
+    shown += [tables.streams(summary), *tables.details(summary)]
     sections = ["\n".join(head)]
     sections += [render_table(table) for table in shown if table.rows]
     return "\n\n".join(sections)

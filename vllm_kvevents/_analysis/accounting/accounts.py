@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from copy import copy
 
 from ...updates import Update
+from ..diagnosis.breaks import Breaks
+from ..diagnosis.diagnoser import Diagnoser
+from ..diagnosis.results import conclude
 from .accountant import DEFAULT_HISTORY, Accountant
 from .entries import Entry
 from .prefixes import Prefixes
@@ -12,13 +15,26 @@ from .timeline import Timeline
 
 
 class Accounts:
-    """An accountant, with all that a report derives from its entries."""
+    """An accountant, with all that a report derives from its entries.
+
+    Args:
+        history: how many evictions, and blocks of earlier prompts, to remember.
+    """
 
     def __init__(self, history: int = DEFAULT_HISTORY) -> None:
         self.timeline = Timeline()
         self._accountant = Accountant(history)
         self._prefixes = Prefixes()
         self._before_start = BeforeStart()
+        self._breaks = Breaks()
+        self._diagnoser: Diagnoser | None = None
+
+    def diagnose(self, *, has_tokens: bool) -> None:
+        """Also find why prompts missed. Call this before the first update."""
+        accountant = self._accountant
+        self._diagnoser = Diagnoser(
+            accountant.accounts, accountant.history, has_tokens=has_tokens, found=self._breaks.add
+        )
 
     def apply(self, update: Update, counts: bool = True, predates: bool = False) -> list[Entry]:
         """Take the next update, notices too. Returns the entries that went into the sums.
@@ -29,11 +45,14 @@ class Accounts:
             predates: it is a batch from before the recording's start.
         """
         entries = self._accountant.apply(update, counts)
+        if self._diagnoser is not None:
+            self._diagnoser.add(entries, counts)
         if predates:
             self._before_start.add(entries, counts)
         if not counts:
             return []
         for entry in entries:
+            entry.store = None
             self.timeline.add(entry)
             self._prefixes.add(entry)
         return entries
@@ -42,4 +61,11 @@ class Accounts:
         """The figures so far. `flaws` are further reasons why they are incomplete."""
         summary = summarize(self._accountant, self._prefixes, flaws)
         summary.before_start = copy(self._before_start)
+        if self._diagnoser is not None:
+            summary.diagnosis = conclude(
+                self._diagnoser,
+                self._breaks,
+                summary.causes["cold"].tokens,
+                has_prompt_lengths=summary.prompts.tokens is not None,
+            )
         return summary

@@ -57,10 +57,13 @@ class CauseFinder:
 
         entries = []
         parent = whole.parent
+        offset = 0
         for found, same in groupby(hashes, find):
             run = list(same)
             entries.append(_part(whole, run, parent, found))
+            entries[-1].offset = offset
             parent = run[-1]
+            offset += len(run)
         return entries
 
     def _holders(

@@ -49,6 +49,10 @@ class Entry(msgspec.Struct, gc=False):
     held_by: str | None = None  # the other tier or server
     evicted_seconds: float | None = None  # how long before `time`
     unseen: bool = False  # a hit on blocks whose stores the stream did not show
+    # Its store, and how many of that one's blocks come before it. Drop the store before keeping
+    # an entry for long: it may hold a prompt's tokens.
+    store: BlockStored | None = None
+    offset: int = 0
 
     @property
     def recomputed(self) -> bool:

@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 
 from ..._cache.copies import GPU, Copies, Tier
 from ..._cache.health import Health
+from ..._cache.layout import Layout, read_layout
 from ..._cache.listener import CacheListener
 from ..._cache.stream_cache import StreamCache, StreamUpdate
 from ...schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
 from ...updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced
+from .admissions import Prompts, unknown_prompts
 from .bounded import RequestNotes, clip
 from .entries import Entry, Tally, origin_of
 from .evictions import EvictionHistory
@@ -34,6 +37,10 @@ class StreamAccount(CacheListener):
         self.cache = StreamCache(self)
         self.tiers: dict[tuple[str, int], TierAccount] = {}
         self.tally = Tally()
+        self.layout: Layout | None = None  # if the engine describes itself
+        self._layout_text: str | None = None
+        self._prompts = Prompts()
+        self._sends_admissions = False
         # Every group of a hybrid model reports the same tokens, so one stands for all.
         self.counted_group: TierAccount | None = None
         self.batches = 0
@@ -57,6 +64,27 @@ class StreamAccount(CacheListener):
         """Whether it was in step and no longer is. One that is still catching up was not."""
         return self._has_synced and self.cache.health is Health.STALE
 
+    @property
+    def prompts(self) -> Prompts:
+        """The sums of its admissions. They are unknown if it works without sending any."""
+        if self._sends_admissions or not self.tally.blocks.total():
+            return copy(self._prompts)
+        return unknown_prompts()
+
+    @property
+    def reports_reuse(self) -> bool:
+        """Whether its reuse is known. Without admissions, only a reported hit shows that."""
+        if self._sends_admissions:
+            return self._prompts.hit_tokens is not None
+        return bool(self.tally.blocks["reused"]) or not self.tally.blocks.total()
+
+    def block_size_of(self, entry: Entry) -> int:
+        """That of a full block in the entry's group."""
+        for group in self.layout.groups if self.layout else ():
+            if group.index == entry.group:
+                return group.block_size
+        return self.tiers[entry.medium, entry.group].block_size
+
     def apply(self, update: StreamUpdate, counts: bool = True) -> list[Entry]:
         """Take the stream's next update. Returns the entries of its stores.
 
@@ -73,8 +101,11 @@ class StreamAccount(CacheListener):
         elif isinstance(update, Restarted):
             self.restarts += counts
             self.counted_group = None
+            self.layout = None
+            self._layout_text = None
             for tier in self.tiers.values():  # it may serve another model now
                 tier.kind_is_known = False
+                tier.block_size = 0
         elif isinstance(update, Stale):
             self.stale_reason = clip(update.reason)
         elif isinstance(update, Synced):
@@ -100,6 +131,7 @@ class StreamAccount(CacheListener):
             return
         account = self._account_or_flaw(tier)
         if account is not None:
+            self._learn_of_engine(event, account)
             self._entries += self._count(event, account, gained)
 
     def removed(self, event: BlockRemoved, tier: Tier, lost: list[BlockHash]) -> None:
@@ -177,6 +209,27 @@ class StreamAccount(CacheListener):
         if self.counted_group is None or quality(best) > quality(self.counted_group):
             self.counted_group = best
 
+    def _learn_of_engine(self, event: BlockStored, tier: TierAccount) -> None:
+        if tier.block_size < event.block_size <= _MAX_BLOCK_SIZE:
+            tier.block_size = event.block_size
+        if event.layout is not None and event.layout != self._layout_text:
+            self._layout_text = event.layout
+            self.layout = read_layout(event.layout)
+        if event.admission is not None:
+            self._sends_admissions = True
+            if self._counts:
+                self._prompts.add(event.admission)
+        if event.origin is None and tier.medium != GPU and not tier.shares_hashes:
+            tier.shares_hashes = self._has_had_any(event.block_hashes)
+            tier.foreign_stores += self.cache.complete and not tier.shares_hashes
+
+    def _has_had_any(self, hashes: list[BlockHash]) -> bool:
+        """Whether the GPU holds any of these, or is known to have evicted one."""
+        on_gpu = (copies for tier, copies in self.cache.tiers.items() if tier.medium == GPU)
+        return any(not copies.hashes.isdisjoint(hashes) for copies in on_gpu) or any(
+            tier.evictions.has_any(hashes) for tier in self.tiers.values() if tier.medium == GPU
+        )
+
     # Counting
 
     def _count(self, event: BlockStored, tier: TierAccount, gained: list[BlockHash]) -> list[Entry]:
@@ -203,6 +256,7 @@ class StreamAccount(CacheListener):
             event.lora_name and clip(event.lora_name),
             event.load_seconds,
             unseen=origin == "reused" and bool(gained),
+            store=event,
         )
         entries = self._split_by_cause(self, tier, whole, gained) if origin == "new" else [whole]
         for entry in entries:

@@ -6,9 +6,12 @@ import msgspec
 
 from ..._cache.health import Health
 from ...schema import BlockHash
+from ..diagnosis.results import Diagnosis
 from .accountant import MAX_STREAMS, Accountant
+from .admissions import Prompts, total_of, unknown_prompts
 from .bounded import clip
 from .entries import AGE_BOUNDS, CAUSES, ORIGINS, Entry, Tally
+from .hashing_check import hashing_warnings
 from .prefixes import Prefix, Prefixes
 from .stream_account import StreamAccount
 
@@ -57,6 +60,8 @@ class StreamSummary(msgspec.Struct):
     causes: dict[str, Count]
     eviction_ages: EvictionAges
     tiers: list[TierSummary]
+    prompts: Prompts
+    reports_reuse: bool  # if not, the figures under `reused` are missing some or all hits
 
 
 class PrefixSummary(msgspec.Struct):
@@ -100,6 +105,9 @@ class Summary(msgspec.Struct):
     notes: list[str]
     before_start: BeforeStart = msgspec.field(default_factory=BeforeStart)
     baseline: "Summary | None" = None  # the recording that this one is compared with
+    prompts: Prompts = msgspec.field(default_factory=unknown_prompts)
+    reports_reuse: bool = False  # whether every stream does
+    diagnosis: Diagnosis | None = None
 
 
 def summarize(
@@ -111,6 +119,7 @@ def summarize(
     for account in accounts:
         total.merge(account.tally)
     notes = [note for account in accounts for note in _notes(account)]
+    notes += hashing_warnings(accounts)
     for source, reason in accountant.troubles.items():
         if source not in accountant.troubled:  # if it cost any batch, a gap says so
             notes.append(f"Earlier, {source}: {reason}")
@@ -128,6 +137,8 @@ def summarize(
         [_prefix(prefix) for prefix in prefixes.top(TOP_PREFIXES)] if prefixes else [],
         [*flaws, *incomplete(accountant)],
         notes,
+        prompts=total_of([account.prompts for account in accounts]),
+        reports_reuse=all(account.reports_reuse for account in accounts),
     )
 
 
@@ -152,6 +163,8 @@ def missing_work(accountant: Accountant) -> list[str]:
             reasons.append(f"{stream}: stale ({account.stale_reason or 'it has not caught up'})")
         elif account.cache.health is Health.STALE:
             reasons.append(f"{stream}: stale (its publisher says so)")
+    if not accountant.accounts and not reasons:
+        reasons.append("no engine was heard from. Check the sources, and that their events are on")
     if accountant.too_many_streams:
         reasons.append(f"streams after the first {MAX_STREAMS} were left out")
     return reasons
@@ -166,10 +179,17 @@ def _notes(account: StreamAccount) -> Iterable[str]:
     blocks = account.tally.blocks
     if blocks["unlabelled"] and not blocks["new"]:
         yield f"{account.stream} sends no origins, so its work has no causes. Is the plugin active?"
-    elif blocks["new"] and not blocks["reused"]:
+    elif account.prompts.tokens is None and not account.reports_reuse:
         yield (
             f"{account.stream} shows no reuse: it had no hit, or it does not report hits. "
             f"{REPORT_HITS}"
+        )
+    elif not account.reports_reuse:
+        yield f"{account.stream} does not report every hit, so its reuse is unknown. {REPORT_HITS}"
+    elif account.prompts.tokens is None:
+        yield (
+            f"{account.stream} does not give its prompts' lengths, so its hit rate is unknown. "
+            "That needs a newer release of the plugin in the engine."
         )
 
 
@@ -200,6 +220,8 @@ def _stream(account: StreamAccount) -> StreamSummary:
         _counts(account.tally, CAUSES),
         _ages(account.tally),
         tiers,
+        account.prompts,
+        account.reports_reuse,
     )
 
 

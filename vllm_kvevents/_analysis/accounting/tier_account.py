@@ -36,6 +36,10 @@ class TierAccount:
     labelled: bool = False  # its stores have an origin
     sparse: bool = False  # it stores only some of a request's blocks
     any_group: bool = False  # its events name no group, as some connectors' do
+    block_size: int = 0  # the largest so far. Partial entries are smaller
+    # For an offload tier: whether it has named a block of the engine's, and its stores until then.
+    shares_hashes: bool = False
+    foreign_stores: int = 0
     _last_entries: RequestNotes[str, _LastEntry] = field(default_factory=RequestNotes)
 
     def learn_kind(self, event: BlockStored) -> bool:

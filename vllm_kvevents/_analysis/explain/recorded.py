@@ -12,12 +12,17 @@ import msgspec
 from ..._cache.copies import GPU
 from ..._errors import UserError
 from ..._recording.excerpt import Excerpt
-from ...schema import BlockHash, BlockStored
+from ...schema import Admission, BlockHash, BlockStored
 from ...updates import Batch, Snapshot, StreamId
 from ..accounting.accountant import Accountant
 from ..accounting.bounded import clip
 from ..accounting.entries import Entry
 from ..accounting.summary import incomplete
+from ..diagnosis.diagnoser import Diagnoser
+from ..diagnosis.prompts import Prompt
+from ..diagnosis.reasons import Finding
+from .divergence import Detokenize, Divergence, divergence_of
+from .phases import CallTime, Leg, call_time
 from .request_ids import CUT_SHORT, IdMatcher
 
 MAX_MATCHES = 64
@@ -70,6 +75,11 @@ class EngineRequest(msgspec.Struct):
     hit: Hit
     timeline: list[Step]
     overlaps: list[Overlap]
+    # None if its miss was new content, or an eviction or the routing explains it. But if
+    # `undiagnosed` gives a reason, it is not known.
+    divergence: Divergence | None = None
+    undiagnosed: str | None = None
+    admission: Admission | None = None  # its first
 
 
 class RecordedRequest(msgspec.Struct, tag_field="kind", tag="recording"):
@@ -78,6 +88,7 @@ class RecordedRequest(msgspec.Struct, tag_field="kind", tag="recording"):
     request_id: str
     requests: list[EngineRequest]
     incomplete: list[str]
+    time: CallTime | None = None
 
 
 class _Run(msgspec.Struct, gc=False):
@@ -136,10 +147,13 @@ class _Target:
     position: _Position  # of its first event
     lineage: list[_Run]
     sparse: bool
+    prompt: Prompt | None
     entries: list[Entry] = field(default_factory=list)
     # For each of its blocks, the (blocks, tokens) up to that block's end.
     depths: dict[BlockHash | None, tuple[int, int]] = field(default_factory=dict)
     overlaps: dict[tuple[StreamId, str], _Candidate] = field(default_factory=dict)
+    finding: Finding | None = None
+    admission: Admission | None = None
 
     @property
     def rooted(self) -> bool:
@@ -147,8 +161,18 @@ class _Target:
         return (self.lineage[0] if self.lineage else self.entries[0]).parent is None
 
 
-def explain(recording: Excerpt, request_id: str, *, top_k: int, history: int) -> RecordedRequest:
-    """Reads the recording twice: for the request's blocks, and for who had them before."""
+def explain(
+    recording: Excerpt,
+    request_id: str,
+    *,
+    top_k: int,
+    history: int,
+    detokenize: Detokenize | None = None,
+) -> RecordedRequest:
+    """Reads the recording twice: for the request's blocks, and for who had them before.
+
+    The result has text from prompts only if `detokenize` is given.
+    """
     accountant = Accountant(history)
     targets, flaws = _find(recording, accountant, request_id)
     flaws = [*recording.flaws, *incomplete(accountant), *flaws]
@@ -174,10 +198,45 @@ def explain(recording: Excerpt, request_id: str, *, top_k: int, history: int) ->
             _hit(target),
             _timeline(target),
             [best.overlap for best in heapq.nlargest(top_k, target.overlaps.values(), _rank)],
+            _divergence(target, detokenize),
+            _why_undiagnosed(target, has_tokens=recording.has_tokens),
+            target.admission,
         )
         for target in targets
     ]
-    return RecordedRequest(request_id, requests, flaws)
+    return RecordedRequest(request_id, requests, flaws, call_time(list(map(_leg, targets))))
+
+
+def _divergence(target: _Target, detokenize: Detokenize | None) -> Divergence | None:
+    if target.prompt is None or target.finding is None:
+        return None
+    return divergence_of(target.prompt, target.finding, detokenize)
+
+
+def _why_undiagnosed(target: _Target, *, has_tokens: bool) -> str | None:
+    if target.finding is not None:
+        return None
+    if target.prompt is None:
+        return "the recording does not show how its prompt starts"
+    if not target.prompt.is_diagnosed:
+        return "the recording does not show its whole prompt"
+    if not has_tokens and target.prompt.cold_tokens:
+        return (
+            "the recording has no tokens. With `record --tokens`, this would name the earlier "
+            "request that it is most like, the first token that differs, and why"
+        )
+    return None
+
+
+def _leg(target: _Target) -> Leg:
+    prompt_tokens = target.admission.prompt_tokens if target.admission else 0
+    prompt_done_at = target.entries[0].time
+    for entry in target.entries:
+        _, tokens = target.depths[entry.hashes[-1]]
+        if tokens > prompt_tokens:
+            break
+        prompt_done_at = entry.time
+    return Leg(target.request_id, target.stream, target.admission, prompt_done_at, target.entries)
 
 
 def _find(
@@ -187,11 +246,19 @@ def _find(
     matcher = IdMatcher(wanted)
     past = _Past(accountant.history)
     targets: dict[tuple[StreamId, str], _Target] = {}
+    findings: dict[Prompt, Finding | None] = {}  # those of one batch
+    diagnoser = Diagnoser(
+        accountant.accounts,
+        accountant.history,
+        has_tokens=recording.has_tokens,
+        found=findings.__setitem__,
+    )
     closest = CUT_SHORT
     room = MAX_REQUEST_BLOCKS
     left_out = False
     for number, (update, counts, _) in enumerate(recording):
         entries = accountant.apply(update, counts)
+        diagnoser.add(entries, counts)
         if isinstance(update, Snapshot):
             for run in _counted_runs(update, accountant):
                 past.add(run)
@@ -215,8 +282,17 @@ def _find(
                     sparse = group is not None and group.sparse
                     position = _Position(number, _first_event(update, name))
                     lineage = past.lineage(entry.parent)
-                    targets[key] = _Target(name, entry.stream, position, lineage, sparse, [entry])
+                    prompt = diagnoser.prompt_of(entry.stream, name)
+                    target = _Target(name, entry.stream, position, lineage, sparse, prompt, [entry])
+                    target.admission = diagnoser.admission_of(entry.stream, name)
+                    targets[key] = target
+            entry.store = None
             past.add(_Run(entry.parent, entry.hashes, entry.block_size))
+        if findings:
+            for target in targets.values():
+                if target.prompt in findings:
+                    target.finding = findings[target.prompt]
+            findings.clear()
     flaws = []
     if left_out:
         flaws.append(

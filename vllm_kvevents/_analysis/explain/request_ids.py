@@ -1,14 +1,15 @@
 """From the id that a client saw to the ids that engines report.
 
 vLLM puts its API's name before a client's own id, and after it a prompt's index and eight random
-digits. With `n` above 1, a choice's index comes first. The plugin then cuts ids that are too long.
+digits. With `n` above 1, a choice's index comes first. Beam search makes a request for each step
+and beam, with random digits for the step. The plugin then cuts ids that are too long.
 """
 
 import re
 
 _CHOICE = r"(?:\d+_)?"
 _API = r"(?:[a-z]+|generate-tokens|generative-scoring)-"
-_RANDOM = r"(?:-[0-9a-f]{8})?"
+_RANDOM = r"(?:-[0-9a-f]{16,32}-beam-\d+)?(?:-[0-9a-f]{8})?"
 # What may come before the client's id.
 _PREFIXES = (re.compile(""), re.compile(_CHOICE), re.compile(_CHOICE + _API))
 
@@ -16,7 +17,7 @@ _PREFIXES = (re.compile(""), re.compile(_CHOICE), re.compile(_CHOICE + _API))
 _CUT_ID = re.compile(r"(.{27,})~[0-9a-f]{16}", re.DOTALL)
 _CUT_ID_BYTES = range(125, 129)  # a character may have been dropped at the cut
 # What is left of the prompt's index and the random digits if the cut fell among them.
-_CUT_SUFFIX = re.compile(r"(?:[-_]\d*)?(?:-[0-9a-f]{0,8})?")
+_CUT_SUFFIX = re.compile(r"(?:[-_]\d*)?(?:-[0-9a-f]{0,32})?(?:-[beam]{0,4}(?:-[-0-9a-f]*)?)?")
 
 # The distance of an id that was cut, and so matches only by its start. No match is looser.
 CUT_SHORT = 4

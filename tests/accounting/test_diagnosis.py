@@ -1,0 +1,91 @@
+"""The diagnosis and the hit rate, on the streams of vLLM's real scheduler."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from tests.accounting.seeded_changes import play
+from tests.accounting.test_real_streams import updates
+from tests.harness.engine import Engine
+from tests.harness.groups import full
+from tests.plain.made_up import record
+from vllm_kvevents._analysis.accounting.accountant import DEFAULT_HISTORY, Accountant
+from vllm_kvevents._analysis.diagnosis.diagnoser import Diagnoser
+
+CHANGES = 1000
+SEED = int(os.environ.get("KVEVENTS_SEED", "0"))
+HASHES = {"report_reuse": "hashes"}
+CHAT = list(range(1000, 1200))
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    return play(CHANGES, SEED)
+
+
+def test_seeded_changes_get_their_reason_request_and_token(fleet):
+    found = {}
+
+    def note(prompt, finding):
+        answer = finding and (finding.reason, finding.earlier.request_id, finding.token)
+        found[prompt.request_id] = answer
+
+    accountant = Accountant()
+    diagnoser = Diagnoser(accountant.accounts, DEFAULT_HISTORY, has_tokens=True, found=note)
+    for update in fleet.updates:
+        diagnoser.add(accountant.apply(update))
+    assert found.keys() == fleet.expected.keys()
+    wrong = {
+        name: (each, found[name]) for name, each in fleet.expected.items() if found[name] != each
+    }
+    missed = [pair for pair in wrong.values() if pair[0] is not None]
+    ordinary = len(found) - CHANGES
+    blamed = len(wrong) - len(missed)
+    print(
+        f"{CHANGES - len(missed)} of {CHANGES} right, {blamed} of {ordinary} ordinary ones blamed"
+    )
+    assert len(missed) <= CHANGES / 100, missed
+    assert blamed <= ordinary / 100, wrong
+
+
+def test_the_report_accounts_for_every_cold_token_and_warns_of_other_hashes(fleet, cli, tmp_path):
+    report = cli.json("report", record(tmp_path / "r", fleet.updates, tokens=True))
+    cold = report["diagnosis"]["cold"]
+    assert sum(cold.values()) == report["causes"]["cold"]["tokens"]
+    assert {kind for kind, tokens in cold.items() if not tokens} <= {"unexplained", "skipped_cache"}
+    changes = Counter(each.reason for each in fleet.expected.values() if each)
+    ranked = {place["reason"]: place["requests"] for place in report["diagnosis"]["breaks"]}
+    assert ranked["salt"] == changes["salt"]
+    assert any("hash differently" in note for note in report["notes"])
+
+
+def test_the_hit_rate_leaves_out_what_preempted_requests_find_of_their_own(cli, tmp_path):
+    with Engine([full(4)], blocks=40, max_len=128, settings=HASHES) as engine:
+        for first in range(1000, 9000, 1000):
+            engine.add(range(first, first + 33), outputs=40)
+        engine.drain()
+    path = record(tmp_path / "r", updates(engine.payloads))
+    report = cli.json("report", path)
+    prompts = report["prompts"]
+    assert (prompts["tokens"], prompts["hit_tokens"]) == (8 * 33, 0)
+    assert prompts["readmitted_hit_tokens"] == report["origins"]["reused"]["tokens"] > 0
+    text = cli.text("report", path)
+    assert "Hit rate: 0.0%, 0 of 264 prompt tokens." in text
+    assert f"Preempted requests came back {prompts['readmissions']} times" in text
+
+
+def test_without_reuse_reports_the_hit_rate_is_unknown_and_prompts_are_still_diagnosed(
+    cli, tmp_path
+):
+    with Engine([full(16)]) as engine:
+        engine.run(CHAT, name="first")
+        engine.run([*CHAT[:70], 5, *CHAT[70:]], name="second")
+    path = record(tmp_path / "r", updates(engine.payloads), tokens=True)
+    assert cli.json("report", path)["prompts"]["hit_tokens"] is None
+    for text in (cli.text("report", path), cli.text("top", path)):
+        assert "Hit rate: unknown." in text
+        assert "KVEVENTS_REPORT_REUSE=hashes" in text
+        assert " 0.0%" not in next(line for line in text.splitlines() if "its own cache" in line)
+    divergence = cli.json("explain", path, "second")["requests"][0]["divergence"]
+    assert [divergence[key] for key in ("reason", "request_id", "token")] == ["edited", "first", 70]

@@ -1,0 +1,220 @@
+"""Why prompts missed, on made-up streams. tests/accounting has the real scheduler's."""
+
+import itertools
+import random
+import re
+
+import pytest
+
+from tests.plain.made_up import HOSTILE, A, B, batch, offloaded, record, removed, stored
+from vllm_kvevents import HashScheme, block_hashes
+from vllm_kvevents._analysis.accounting.accountant import Accountant
+from vllm_kvevents._analysis.diagnosis.token_text import as_text, as_token_ids, common_run
+from vllm_kvevents._report.metrics import Exporter
+from vllm_kvevents._sandbox.launch import MODEL_DIR
+from vllm_kvevents.schema import Admission
+from vllm_kvevents.updates import Synced, Trouble
+
+CHAT = list(range(1000, 1200))
+SIZE = 16
+
+
+def request(name, tokens, *, hit=0, on=A, at=0.0, salt=None, generated=0, label="NEW", **fields):
+    """One batch with a request's stores. Its hit is reported by hashes alone."""
+    hashes = block_hashes(tokens, HashScheme(SIZE), cache_salt=salt)
+    blocks = hit // SIZE
+    common = dict(size=SIZE, request=name)
+    events = [stored("REUSED", *hashes[:blocks], **common)] if blocks else []
+    keys = [(salt,) if salt and not index else None for index in range(blocks, len(hashes))]
+    parent = hashes[blocks - 1] if blocks else None
+    rest = dict(parent=parent, tokens=tokens[hit : len(hashes) * SIZE], extra_keys=keys)
+    load = fields.pop("load_seconds", None)
+    events.append(stored(label, *hashes[blocks:], load_seconds=load, **rest, **common))
+    events[0].admission = Admission(len(tokens) - generated, hit, **fields)
+    return batch(*events, on=on, at=at)
+
+
+@pytest.fixture
+def recording(tmp_path):
+    numbers = itertools.count()
+
+    def make(*updates, tokens=True):
+        path = tmp_path / f"{next(numbers)}.kvev"
+        return record(path, [Synced(A), Synced(B), *updates], tokens=tokens)
+
+    return make
+
+
+def divergence(cli, path, name="second"):
+    found = cli.json("explain", path, name)["requests"][0]["divergence"]
+    return found and (found["reason"], found["request_id"], found["token"])
+
+
+def stamped(number):
+    return [*CHAT[:9], number, *CHAT[10:]]
+
+
+def test_common_run_agrees_with_a_plain_count():
+    pick = random.Random(0)
+    for length in [*range(70), 1000, 5000]:
+        same = pick.choices(range(0xD700, 0xE100), k=length)  # surrogates among them
+        assert as_token_ids(as_text(same)) == same
+        assert common_run(as_text([9, *same, 1, 5]), 1, as_text([*same, 2, 5]), 0) == length
+        assert common_run(as_text(same), 0, as_text([*same, -1, 2**70]), 0) == length
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [
+        ([5, *CHAT], ("edited", "first", 0)),
+        ([*CHAT[:50], *CHAT[53:]], ("edited", "first", 50)),
+        ([*CHAT[:50], *CHAT[150:170], *CHAT[50:]], ("edited", "first", 50)),
+        ([*CHAT[:50], *range(500), *CHAT[50:]], ("edited", "first", 50)),
+        ([*CHAT[:40], *CHAT[120:], *CHAT[40:120]], ("reordered", "first", 40)),
+        ([*CHAT, *range(100)], None),
+        ([*CHAT[:100], *range(100)], None),
+        ([*CHAT[:100], *range(100), *CHAT[170:180]], None),
+        (CHAT, None),
+    ],
+)
+def test_only_a_change_that_is_followed_by_a_match_is_a_fault(cli, recording, second, expected):
+    path = recording(request("first", CHAT), request("second", second, on=B))
+    assert divergence(cli, path) == expected
+
+
+def test_the_report_ranks_breaks_and_names_a_request(cli, recording, tmp_path):
+    stamps = [request(f"r{number}", stamped(number)) for number in range(5)]
+    path = recording(*stamps, request("salted", stamped(0), salt="plum"))
+    text = cli.text("report", path, "--html", tmp_path / "page.html")
+    sentence = "4 requests differ at token 9 and then match for 182 tokens: 728 tokens, 60.7 points"
+    for output in (text, (tmp_path / "page.html").read_text()):
+        assert sentence in output
+        assert "plum" not in output
+    assert re.search(r"edited +4 +9 +182 +728 +60.7 +r4\n +salt +1 +- +- +192 +16.0 +salted", text)
+    assert cli.json("report", path, "--no-diagnosis")["diagnosis"] is None
+
+
+def test_cold_tokens_are_broken_down_as_far_as_the_recording_allows(cli, recording):
+    def cold(**options):
+        first = request("first", CHAT[:192], generated=40)
+        gone = batch(removed(*first.batch.events[0].block_hashes))
+        path = recording(first, gone, request("moved", CHAT[:65], on=B), **options)
+        kinds = cli.json("report", path)["diagnosis"]["cold"]
+        return {kind: tokens for kind, tokens in kinds.items() if tokens}, kinds["edited"]
+
+    known = {"generated": 40, "evicted_elsewhere": 64}
+    assert cold() == ({**known, "new_content": 152}, 0)
+    assert cold(tokens=False) == ({**known, "unexplained": 152}, None)
+
+
+def test_without_tokens_explain_says_what_they_would_add(cli, recording):
+    skipping = request("third", CHAT, reads_cache=False)
+    path = recording(request("first", CHAT), request("second", stamped(1)), skipping, tokens=False)
+    assert "With `record --tokens`" in cli.text("explain", path, "second")
+    assert divergence(cli, path, "third") == ("skipped_cache", "first", 0)
+    assert "needs a recording that was made with --tokens" in cli.error(
+        "explain", path, "second", "--tokenizer", "any"
+    )
+
+
+def test_a_prefix_from_before_the_recording_is_not_guessed_at(cli, recording):
+    late = request("first", CHAT, hit=96)
+    same_start = request("same start", [*CHAT[:110], 5, *CHAT[110:]], hit=96)
+    path = recording(late, same_start, request("second", stamped(1)))
+    assert divergence(cli, path, "same start") == ("edited", "first", 110)
+    assert divergence(cli, path) is None
+
+
+def test_text_is_shown_only_with_a_tokenizer_and_stays_text(cli, recording):
+    first = list(f"Today is {HOSTILE}. {bytes(range(100)).hex()}".encode())
+    second = list(f"Today is Friday. {bytes(range(100)).hex()}".encode())
+    path = recording(request("first", first), request("second", second))
+    assert "Today" not in cli.text("explain", path, "second")
+    assert cli.json("explain", path, "second")["requests"][0]["divergence"]["diff"] is None
+    text = cli.text("explain", path, "second", "--tokenizer", MODEL_DIR)
+    assert "- this one: `Today is [Friday]. 0001" in text
+    assert "- earlier: `` Today is [<img src=x onerror=alert(1)>\\x1b[2J" in text
+    assert "\x1b" not in text
+    assert "cannot load a tokenizer.json" in cli.error(
+        "explain", path, "second", "--tokenizer", path.parent
+    )
+
+
+def test_a_call_across_two_servers_is_on_one_clock(cli, recording):
+    def call(skew):
+        prefill = request(
+            "cmpl-x-0-0123abcd", CHAT, at=100.15, arrived_at=100.0, queue_seconds=0.05
+        )
+        times = dict(arrived_at=100.2 + skew, queue_seconds=0.01, load_seconds=0.08)
+        load = dict(on=B, at=100.3 + skew, label="PROMOTED/LOADED")
+        return recording(prefill, request("cmpl-x-0-89abcdef", CHAT, **load, **times))
+
+    time = cli.json("explain", call(skew=0), "x")["time"]
+    phases = [(each["source"], each["what"], round(each["seconds"], 3)) for each in time["phases"]]
+    assert phases == [
+        ("a", "queue", 0.05),
+        ("a", "prefill", 0.1),
+        ("b", "queue", 0.01),
+        ("b", "transfer", 0.08),
+        ("b", "prefill", 0.01),
+    ]
+    assert (time["total_seconds"], time["between_seconds"]) == pytest.approx((0.3, 0.05))
+    assert "0.300 s | loaded" in cli.text("explain", call(skew=0), "x")
+    assert "The clocks disagree by at least 1.9 s" in cli.text("explain", call(skew=-2), "x")
+
+
+def test_a_source_that_was_never_reached_is_not_a_quiet_server(cli, tmp_path):
+    never = record(tmp_path / "never", [Trouble("http://a", "the server cannot be reached")])
+    quiet = record(tmp_path / "quiet", [Synced(A)])
+    assert "no source was reached" in cli.text("report", never)
+    assert "Where tokens came from" not in cli.text("report", never)
+    assert "No events from 1 stream" in cli.text("report", quiet)
+    assert [cli.json("report", path)["prompts"]["tokens"] for path in (never, quiet)] == [None, 0]
+
+
+def test_a_tier_with_hashes_of_its_own_gets_a_warning(cli, recording):
+    def warnings(*hashes):
+        path = recording(request("first", CHAT), batch(*map(offloaded, hashes)))
+        return [note for note in cli.json("report", path)["notes"] if "hash differently" in note]
+
+    assert len(warnings(1, 2, 3)) == 1
+    assert warnings(1, 2, 3, block_hashes(CHAT, HashScheme(SIZE))[0]) == []
+
+
+def test_export_has_no_series_for_what_is_unknown():
+    exporter = Exporter(Accountant())
+    unreported = request("first", CHAT, on=B)
+    unreported.batch.events[0].admission = Admission(200)
+    for update in (request("first", CHAT), request("second", CHAT, hit=96), unreported):
+        exporter.apply(update)
+    samples = {
+        (sample.name, sample.labels["source"]): sample.value
+        for metric in exporter.collect()
+        for sample in metric.samples
+        if sample.labels.get("origin", "reused") == "reused" and "source" in sample.labels
+    }
+    for name, on_a, on_b in (
+        ("kvevents_prompt_tokens_total", 400, 200),
+        ("kvevents_prompt_hit_tokens_total", 96, None),
+        ("kvevents_tokens_total", 96, None),
+        ("kvevents_reuse_reported", 1, 0),
+    ):
+        assert (samples[name, "a"], samples.get((name, "b"))) == (on_a, on_b)
+
+
+def test_a_small_history_forgets_old_prompts_and_says_so(cli, recording):
+    others = [request(f"r{n}", list(range(n << 12, (n + 1) << 12))) for n in range(1, 30)]
+    path = recording(request("first", CHAT), *others, request("second", stamped(1)))
+    assert cli.json("report", path)["diagnosis"]["cold"]["edited"] == 182
+    small = cli.json("report", path, "--history", 2)["diagnosis"]
+    assert small["cold"]["edited"] == 0
+    assert "Raise --history" in small["notes"][0]
+
+
+@pytest.mark.parametrize("start", ["chatcmpl-x", "cmpl-x-0"])
+def test_each_step_of_a_beam_search_is_found_by_the_clients_id(cli, recording, start):
+    names = [f"{start}-{step:016x}-beam-{beam}-0123abcd" for step in (1, 2) for beam in (0, 1)]
+    path = recording(*(request(name, CHAT) for name in [*names, f"{start}y-0123abcd"]))
+    for wanted in ("x", start.removesuffix("-0")):
+        found = cli.json("explain", path, wanted)["requests"]
+        assert [each["request_id"] for each in found] == names

@@ -1,0 +1,1 @@
+"""Why a prompt missed: where it diverged, from which request, and what that cost."""

@@ -1,0 +1,76 @@
+"""The latest prompts, found by a block's hash or by a piece of their content.
+
+An insertion shifts every later block, so hashes cannot find what follows it. The index therefore
+holds each prompt's content in pieces, and a search tries every shift of a piece.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from ...schema import BlockHash
+from .prompts import Prompt
+
+PIECE = 16  # tokens
+
+# Estimates of the memory in use.
+_BYTES_PER_PROMPT = 1000
+_BYTES_PER_TOKEN = 4
+_BYTES_PER_HASH = 8
+_BYTES_PER_KEY = 100
+
+
+@dataclass(slots=True)
+class _Generation:
+    by_hash: dict[BlockHash, Prompt] = field(default_factory=dict)  # the latest with it
+    by_piece: dict[int, Prompt] = field(default_factory=dict)  # the first with it
+    prompt_bytes: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.prompt_bytes + _BYTES_PER_KEY * (len(self.by_hash) + len(self.by_piece))
+
+
+class History:
+    """Keeps about `max_bytes` at most, and always the latest half of that."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.has_forgotten = False
+        self._max_bytes = max_bytes
+        self._current = _Generation()
+        self._previous = _Generation()
+
+    def holder_of(self, block_hash: BlockHash) -> Prompt | None:
+        """The latest request that had this block."""
+        return self._current.by_hash.get(block_hash) or self._previous.by_hash.get(block_hash)
+
+    def count_seen(self, hashes: Sequence[BlockHash]) -> int:
+        """How many of these consecutive blocks, from the first on, some request has had."""
+        return len(list(takewhile(self.holder_of, hashes)))
+
+    def add_blocks(self, prompt: Prompt, hashes: Sequence[BlockHash], num_tokens: int) -> None:
+        """The request has these blocks, and keeps `num_tokens` for them."""
+        generation = self._current
+        generation.by_hash.update(dict.fromkeys(hashes, prompt))
+        generation.prompt_bytes += _BYTES_PER_HASH * len(hashes) + _BYTES_PER_TOKEN * num_tokens
+        if len(prompt.hashes) == len(hashes):
+            generation.prompt_bytes += _BYTES_PER_PROMPT
+        if 2 * generation.size > self._max_bytes:
+            self.has_forgotten |= bool(self._previous.by_hash)
+            self._previous = generation
+            self._current = _Generation()
+
+    def add_content(self, prompt: Prompt, start: int) -> None:
+        """Index the prompt's text from about `start` on."""
+        text = prompt.text
+        first = max(start - start % PIECE, prompt.hidden)
+        keys = {hash(text[at : at + PIECE]) for at in range(first, len(text) - PIECE + 1, PIECE)}
+        by_piece = self._current.by_piece
+        by_piece.update(dict.fromkeys(keys.difference(by_piece), prompt))
+
+    def with_piece(self, text: str, start: int, shifts: int = 1) -> Iterator[Prompt]:
+        """The prompts that have the piece of `text` at `start`, or one up to `shifts` later."""
+        last = min(start + shifts, len(text) - PIECE + 1)
+        keys = [hash(text[at : at + PIECE]) for at in range(max(start, 0), last)]
+        for generation in (self._current, self._previous):
+            yield from filter(None, map(generation.by_piece.get, keys))
