@@ -1,11 +1,12 @@
 """`plan` against vLLM's real scheduler, run again with the other settings."""
 
 import functools
+import random
 
 import duckdb
 import pytest
 
-from tests.accounting.fleet import BLOCK, Settings, chats, serve
+from tests.accounting.fleet import BLOCK, Call, Settings, chats, serve
 from tests.harness.groups import full, sliding
 from vllm_kvevents._analysis.accounting.accountant import Accountant
 from vllm_kvevents._recording.reader import Recording
@@ -68,6 +69,16 @@ def test_a_recording_with_preemptions_counts_first_admissions(cli, tmp_path):
     assert real.preemptions > 0
     assert (plan["requests"], plan["observed_hit_tokens"]) == (len(CALLS), real.hit_tokens)
     assert error_in_points(cli, tmp_path / "r", real) <= 1
+
+
+def test_requests_wait_in_a_cache_that_cannot_hold_them_all(cli, tmp_path):
+    pick = random.Random(0)
+    documents = [pick.choices(range(10, 5000), k=pick.randint(64, 400)) for _ in range(30)]
+    burst = [Call(0, [*pick.choice(documents), n], pick.randint(1, 60)) for n in range(200)]
+    roomy, crowded = (serve(burst, Settings(1, blocks)) for blocks in (600, 250))
+    assert crowded.preemptions > roomy.preemptions == 0
+    assert error_in_points(cli, roomy.record(tmp_path / "r"), crowded) <= 2.5
+    assert "less certain" in cli.text("plan", tmp_path / "r", "--blocks", 250)
 
 
 def test_a_recording_with_no_reuse_reports_says_so(cli, tmp_path):

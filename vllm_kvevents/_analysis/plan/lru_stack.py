@@ -64,12 +64,14 @@ class LruStack:
 
     Args:
         is_gpu: leave room for vLLM's null block, and for each request's last, partial block.
+        may_queue: requests overlap, so in a small cache some would have to wait.
     """
 
-    def __init__(self, *, is_gpu: bool) -> None:
+    def __init__(self, *, is_gpu: bool, may_queue: bool = False) -> None:
         self.running = 0  # requests. The caller keeps this up to date
         self.most_held = 0  # the most blocks that running requests have needed at once
         self._is_gpu = is_gpu
+        self._by_admission = LruStack(is_gpu=False) if may_queue else None
         self._most_cached = 0
         self._held_blocks = 0
         self._holds: dict[int, list[int]] = {}  # for each branch, where each hold on it ends
@@ -84,14 +86,13 @@ class LruStack:
 
     def look_up(self, path: list[Stretch], limit: int) -> list[Run]:
         """The prompt's first blocks, `limit` at most, as far as a cache of any size has them."""
-        runs = []
+        runs = self._held_runs(path, limit) if self._holds else []
         first_free = self._held_blocks + self._reserved() + 1
         for branch, start, end in path:
             end = min(end, limit)
             depth = start
             if branch in self._holds and depth < end:
                 depth = min(end, max(self._holds[branch]))
-                runs.append((start + 1, depth - start))
             for free_end, layer in reversed(self._free.get(branch, ())):
                 if depth >= end:
                     break
@@ -123,8 +124,10 @@ class LruStack:
                 if free_end <= end:
                     free.pop()
                 depth = free_end
-        if self._held_blocks > self.most_held:
-            self.most_held = self._held_blocks
+        if self._by_admission is not None:
+            self._by_admission.hold(path)
+            self._by_admission.release(path)
+        self.most_held = max(self.most_held, self._held_blocks + self.running + 1)
 
     def release(self, path: list[Stretch]) -> None:
         """End a hold. Blocks that no other request holds go on top of the free ones."""
@@ -150,6 +153,29 @@ class LruStack:
         self._most_cached = self.fills
         self._layers = _Layers()
         self._free = {}
+
+    def _held_runs(self, path: list[Stretch], limit: int) -> list[Run]:
+        """The prompt's first blocks that running requests hold.
+
+        Any cache with room for all of those requests has them. A smaller one makes requests wait,
+        so it has only the blocks of those that were admitted last.
+        """
+        held = 0
+        for branch, _, end in path:
+            if branch not in self._holds:
+                break
+            held = min(end, limit, max(self._holds[branch]))
+            if held < end:
+                break
+        if not held or self._by_admission is None:
+            return [(1, held)] if held else []
+        runs = []
+        depth = 0
+        for least_size, blocks in self._by_admission.look_up(path, held):
+            least_size = min(least_size, self._held_blocks - held + depth + 1)
+            runs.append((least_size + self._reserved() * least_size // self._held_blocks, blocks))
+            depth += blocks
+        return runs
 
     def _reserved(self) -> int:
         # The null block, and a partial block for each running request and the last to finish.

@@ -167,7 +167,7 @@ class _Planner:
         if self._crowded:
             yield (
                 f"a cache of {max(self._crowded):,} blocks cannot always hold the requests that "
-                "run on it. vLLM would queue, preempt or refuse some, which the replay does not do"
+                "run on it. vLLM would queue, preempt or refuse some, so its figure is less certain"
             )
 
     def _choose_tier_model(self, today: Setup) -> None:

@@ -142,7 +142,8 @@ class _Fleet:
         self._tree = workload.tree
         self._setup = setup
         self._servers = setup.servers
-        self._gpus = [LruStack(is_gpu=True) for _ in setup.blocks]
+        may_queue = workload.today is not None  # a trace's requests do not overlap
+        self._gpus = [LruStack(is_gpu=True, may_queue=may_queue) for _ in setup.blocks]
         self._tiers = [LruStack(is_gpu=False) for _ in setup.blocks] if follow_tier else []
         self._tier_keeps_replies = tier_keeps_replies
         is_aware = setup.routing == CACHE_AWARE and setup.servers > 1
