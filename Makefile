@@ -80,6 +80,10 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.match
 	$(BIN)/python -m benchmarks.relay "$(TRACE)"
 	$(BIN)/python -m benchmarks.accounting "$(TRACE)"
+	$(BIN)/python -m benchmarks.plan_accuracy
+	$(BIN)/python -m benchmarks.plan_trial
+	$(INSTALL) --python $(VENV) kvcache-simulator
+	$(BIN)/python -m benchmarks.plan_speed "$(TRACE)" --simulator $(BIN)/kvcache-simulator
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -45,7 +45,7 @@ def sizes(others):
 
 
 def test_mooncake(cli, file):
-    found = cli.json("explain", file(MOONCAKE), 4, "--window", 1)
+    found = cli.json("explain", file(MOONCAKE), "--window", 1, 4)
     assert sizes(found["overlaps"]) == [("1", 2, 1024), ("0", 2, 1024), ("2", 1, 512)]
     best = found["overlaps"][0]
     assert (best["block_fraction"], best["token_fraction"]) == (0.5, 0.512)

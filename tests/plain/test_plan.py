@@ -146,6 +146,8 @@ def test_questions_that_have_no_answer(cli, trace, tmp_path, monkeypatch):
     assert "holds no requests" in cli.error("plan", tmp_path / "r")
     unlabelled = record(tmp_path / "stock", [Synced(A), batch(stored(None, 1, request=None))])
     assert "Is the plugin active" in cli.error("plan", unlabelled)
+    assert "has over 100,000,000 blocks" in cli.error("plan", trace([[1]], tail=1 << 50))
+    path = trace([[1, 2, 3], [4]])
     monkeypatch.setattr(prefix_tree, "MAX_BLOCKS", 3)
     assert "over 3 distinct blocks" in cli.error("plan", path)
     monkeypatch.setattr(workload, "MAX_REQUESTS", 0)

@@ -14,6 +14,7 @@ from .records import Record
 
 # How long after a replay, by the recorder's clock, another is still expected.
 _HOLD_SECONDS = 30.0
+_LIVE_DELAY_SECONDS = 1.0
 _MAX_HELD_BYTES = 4 << 20
 MAX_REPLAY_BYTES = 256 << 20
 _RECORD_OVERHEAD_BYTES = 400
@@ -48,7 +49,7 @@ class ReplayMerger:
     """Holds records back for a while, so that a later replay can be put before them."""
 
     def __init__(self) -> None:
-        self.overflowed = False  # whether replays were too large to be held together
+        self.overflowed = False  # whether the replays of the start were too large to hold
         self._held: deque[Placed] = deque()
         self._held_bytes = 0
         self._has_replay = False  # whether `_held` needs sorting
@@ -64,7 +65,7 @@ class ReplayMerger:
             self._hold(placed)
             if self._has_replay:
                 if self._held_bytes > MAX_REPLAY_BYTES:
-                    self.overflowed = True
+                    self.overflowed |= any(each.record.replayed for each in self._held)
                 elif self._now - self._last_replay_at <= _HOLD_SECONDS:
                     continue
                 self._sort()
@@ -100,7 +101,8 @@ class ReplayMerger:
         sent_at = batch_time(placed.record)
         if sent_at < self._started:
             placed.record.replayed = True  # the first recorders did not mark these
-        if sent_at < self._now:
+        # The first live batch after a quiet spell also comes while its stream is not in step.
+        if sent_at < self._now - (0 if placed.record.replayed else _LIVE_DELAY_SECONDS):
             # A snapshot has to stay behind its parts, so nothing may pull it forward.
             placed.time = max(sent_at, self._snapshot_at.get(stream, sent_at))
             self._has_replay = True

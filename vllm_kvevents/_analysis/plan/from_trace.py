@@ -2,7 +2,7 @@
 
 from ..._errors import UserError
 from ..traces import trace as traces
-from .prefix_tree import root
+from .prefix_tree import MAX_BLOCKS, root
 from .workload import Action, Request, Step, Workload
 
 
@@ -49,6 +49,8 @@ def _request(workload: Workload, traced: traces.Request) -> Request:
     prompt = workload.tree.extend(root(traced.scope), hash_ids)
     end = workload.tree.extend(prompt, traced.reply_ids) if traced.reply_ids else prompt
     computed = tokens + max(0, (traced.row.output_length or 0) - 1)
+    if computed // size > MAX_BLOCKS:
+        raise UserError(f"request {traced.position} of the trace has over {MAX_BLOCKS:,} blocks")
     _, named_blocks = end
     return Request(
         prompt,
