@@ -1,5 +1,6 @@
 """`plan` against vLLM's real scheduler, run again with the other settings."""
 
+import copy
 import functools
 import random
 
@@ -11,6 +12,7 @@ from tests.harness.groups import full, sliding
 from vllm_kvevents._analysis.accounting.accountant import Accountant
 from vllm_kvevents._recording.reader import Recording
 from vllm_kvevents._report.metrics import Exporter
+from vllm_kvevents.schema import BlockStored
 
 CALLS = chats(0, 70, steps_between=6, pause=120)
 TODAY = Settings(servers=2, blocks=500)
@@ -55,7 +57,7 @@ def test_the_recorded_setup_is_found_with_no_metrics(cli, tmp_path, settings):
     path = real.record(tmp_path / "r", with_capacity=False)
     plan = cli.json("plan", path)
     assert plan["observed_hit_tokens"] == real.hit_tokens
-    assert 0.98 < plan["prompt_tokens"] / real.prompt_tokens <= 1
+    assert plan["prompt_tokens"] == real.prompt_tokens
     assert plan["today"]["blocks"] == pytest.approx(settings.blocks, rel=0.02)
     assert plan["today"]["offload_blocks"] == pytest.approx(settings.offload_blocks, rel=0.02)
     assert abs(plan["today"]["hit_tokens"] - real.hit_tokens) < 0.01 * real.prompt_tokens
@@ -87,6 +89,17 @@ def test_a_recording_with_no_reuse_reports_says_so(cli, tmp_path):
     assert error_in_points(cli, path, run(TODAY._replace(blocks=1000))) <= 1
 
 
+def test_a_recording_with_no_prompt_lengths_counts_full_blocks(cli, tmp_path):
+    older = copy.deepcopy(run(TODAY))
+    for event in (event for each in older.batches for event in each.batch.events):
+        if isinstance(event, BlockStored):
+            event.admission = None
+    plan = cli.json("plan", older.record(tmp_path / "r"))
+    assert 0.98 < plan["prompt_tokens"] / older.prompt_tokens < 1
+    assert "prompt lengths unknown" in plan["read_as"][-1]
+    assert error_in_points(cli, tmp_path / "r", run(TODAY._replace(blocks=1000))) <= 1
+
+
 def test_a_hybrid_model_gets_no_ranking(cli, tmp_path):
     hybrid = serve(CALLS[:60], TODAY, groups=[sliding(BLOCK, 64), full(BLOCK)])
     plan = cli.json("plan", hybrid.record(tmp_path / "r"))
@@ -102,7 +115,6 @@ def test_reuse_reported_as_hashes_gives_the_answers_of_all(cli, tmp_path):
         for update in Recording(path):
             exporter.apply(update)
         return [
-            list(Recording(path)),
             cli.json("report", path, "--parquet", tmp_path / "table"),
             duckdb.read_parquet(str(tmp_path / "table")).project("* EXCLUDE time").fetchall(),
             *(cli.json("explain", path, f"r{number}") for number in (50, 200)),

@@ -12,7 +12,7 @@ from tests.plain.made_up import HOSTILE, A, B, batch, new, record, removed, stor
 from vllm_kvevents._analysis.plan import prefix_tree, workload
 from vllm_kvevents._recording.records import Capacity
 from vllm_kvevents._recording.writer import RecordingWriter
-from vllm_kvevents.schema import AllBlocksCleared
+from vllm_kvevents.schema import Admission, AllBlocksCleared
 from vllm_kvevents.updates import Gap, Restarted, Snapshot, StreamId, Synced
 
 SIZE = 4
@@ -97,6 +97,7 @@ def test_the_curves_and_their_knees_match_a_plain_lru(cli, trace, tmp_path):
 def test_a_prompts_last_token_is_always_computed(cli, trace):
     assert cli.json("plan", trace([[1, 2]] * 2, tail=1))["ceiling_hit_tokens"] == 8
     assert cli.json("plan", trace([[1, 2]] * 2, tail=0))["ceiling_hit_tokens"] == 4
+    assert hits(cli.json("plan", trace([[1, 2]] * 2, tail=0), "--offload-blocks", 9)) == [8]
 
 
 def test_replies_take_room(cli, trace):
@@ -237,6 +238,24 @@ def test_replies_are_no_part_of_the_prompt_but_can_be_hit(cli, tmp_path):
     assert plan["observed_hit_tokens"] == plan["today"]["hit_tokens"] == 6 * SIZE
     assert plan["today"]["blocks"] is None
     assert "size is unknown" in plan["warnings"][0]
+
+
+def test_an_admission_gives_the_prompts_length(cli, tmp_path):
+    def admitted(name, origin, *hashes, **facts):
+        return batch(stored(origin, *hashes, request=name, admission=Admission(**facts)))
+
+    updates = [
+        Synced(A),
+        admitted("short", "NEW", 9, prompt_tokens=3, hit_tokens=0),  # its block is of its reply
+        admitted("long", "NEW", 1, prompt_tokens=11, hit_tokens=0, unstored_prompt_tokens=2),
+        batch(new(2, parent=1, request="long")),
+        admitted("again", "REUSED", 1, 2, prompt_tokens=10, hit_tokens=8),
+        admitted("logprobs", "NEW", 1, 2, prompt_tokens=10, hit_tokens=0, reads_cache=False),
+        admitted("preempted", "REUSED", 1, 2, prompt_tokens=9, hit_tokens=8, readmitted=True),
+    ]
+    plan = cli.json("plan", record(tmp_path / "r", updates))
+    assert (plan["prompt_tokens"], plan["observed_hit_tokens"]) == (3 + 11 + 2 + 10, 8)
+    assert plan["today"]["hit_tokens"] == plan["ceiling_hit_tokens"] == 8
 
 
 def test_a_prompt_of_whole_blocks_never_hits_its_last(cli, tmp_path):

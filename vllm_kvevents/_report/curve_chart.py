@@ -28,7 +28,8 @@ class _Axes:
         self.smallest = curve.points[0].blocks
         self.largest = curve.points[-1].blocks
         self._prompt_tokens = plan.prompt_tokens
-        ceiling = max(1.0, 100 * plan.ceiling_hit_tokens / plan.prompt_tokens)
+        most_hits = max(plan.ceiling_hit_tokens, curve.points[-1].hit_tokens)
+        ceiling = max(1.0, 100 * most_hits / plan.prompt_tokens)
         self.percent_step = round_step(ceiling / 7)
         self.top_percent = self.percent_step * math.ceil(ceiling / self.percent_step)
 

@@ -14,8 +14,7 @@ from .tables import Table, duration, share, short
 def scope(plan: Plan) -> str:
     """What was read, and how it was understood."""
     over = f" over {duration(plan.seconds)}" if plan.seconds else ""
-    tokens = "prompt tokens in full blocks" if plan.today else "prompt tokens"
-    line = f"{plan.requests:,} requests with {short(plan.prompt_tokens)} {tokens}{over}"
+    line = f"{plan.requests:,} requests with {short(plan.prompt_tokens)} prompt tokens{over}"
     if plan.warm_up_requests:
         line += f", after {plan.warm_up_requests:,} that only warm the caches"
     return f"{line}. Read as {'; '.join(plan.read_as)}."

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ...schema import BlockHash, BlockStored
+from ...schema import Admission, BlockHash, BlockStored
 from ...updates import StreamId
 
 ORIGINS = ("new", "reused", "loaded", "in_place", "unlabelled")
@@ -49,6 +49,7 @@ class Entry(msgspec.Struct, gc=False):
     held_by: str | None = None  # the other tier or server
     evicted_seconds: float | None = None  # how long before `time`
     unseen: bool = False  # a hit on blocks whose stores the stream did not show
+    admission: Admission | None = None  # on every entry of an admission's first store
 
     @property
     def recomputed(self) -> bool:

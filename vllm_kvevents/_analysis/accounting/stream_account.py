@@ -203,6 +203,7 @@ class StreamAccount(CacheListener):
             event.lora_name and clip(event.lora_name),
             event.load_seconds,
             unseen=origin == "reused" and bool(gained),
+            admission=event.admission,
         )
         entries = self._split_by_cause(self, tier, whole, gained) if origin == "new" else [whole]
         for entry in entries:

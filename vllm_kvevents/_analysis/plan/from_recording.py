@@ -63,8 +63,11 @@ class WorkloadBuilder:
         if isinstance(update, Batch):
             server.batches += 1
             self._note_removals(server, update)
+            # An admission's first store may be in a group that is not the counted one.
+            admissions = {entry.request_id: entry.admission for entry in entries if entry.admission}
             for entry in entries:
                 if entry.counted:
+                    entry.admission = admissions.pop(entry.request_id, None)
                     self._add_entry(server, entry, item.counts)
         elif isinstance(update, Snapshot):
             server.taken_up_at = server.batches
@@ -85,7 +88,6 @@ class WorkloadBuilder:
         """
         workload = self._workload
         servers = list(self._servers.values())
-        workload.steps = self._requests.steps()
         workload.warnings = [*flaws, *missing_work(self._accountant)]
         for life in self._requests.lives:
             if life.request.is_routed:
@@ -95,12 +97,17 @@ class WorkloadBuilder:
         if not counted:
             raise UserError(self._why_nothing_counts(unplaced))
         size = workload.block_size = _common_block_size(servers)
-        workload.prompt_tokens = size * sum(life.request.prompt[1] for life in counted)
-        workload.observed_hit_tokens = size * sum(life.hit_blocks for life in counted)
+        workload.steps = self._requests.steps()
+        workload.prompt_tokens = sum(life.prompt_tokens(size) for life in counted)
+        if not workload.prompt_tokens:
+            raise UserError("none of the recording's requests reads the cache")
+        workload.observed_hit_tokens = sum(life.hit_tokens(size) for life in counted)
         times = [life.time for life in counted]
         workload.seconds = max(times) - min(times)
         stated = [capacities.get(server.account.stream[:2]) for server in servers]
         self._set_today(servers, stated)
+        if not all(life.admission for life in counted):
+            workload.read_as.append("prompt lengths unknown, so only their full blocks count")
         workload.warnings += self._warnings(servers)
         workload.obstacles += _obstacles(servers)
         if unplaced:
@@ -139,11 +146,12 @@ class WorkloadBuilder:
         if entry.origin == "in_place" or not 0 < entry.block_size == server.block_size:
             return  # a hybrid model's entry for a part of a block
         server.reports_reuse |= entry.origin == "reused"
+        server.reports_reuse |= bool(entry.admission and entry.admission.hit_tokens is not None)
         server.sizes.has_loaded |= entry.origin == "loaded"
         if entry.unseen and not server.lost_batches:
             self._requests.add_held(entry.parent, entry.hashes, server.number, None)
         life = self._requests.add(entry, entry.request_id, server.number, self._batch, counts)
-        if life.admitted == self._batch and server.taken_up_at is not None:
+        if life.admitted == self._batch and server.taken_up_at is not None and not life.admission:
             # A running request stores a block within as many steps as a block has tokens.
             life.may_be_older = server.batches - server.taken_up_at <= server.block_size
 

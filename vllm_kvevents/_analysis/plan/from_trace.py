@@ -56,5 +56,6 @@ def _request(workload: Workload, traced: traces.Request) -> Request:
         prompt,
         end,
         hittable=max(0, tokens - 1) // size,
+        loadable=tokens // size,
         unnamed_blocks=max(0, computed // size - named_blocks),
     )

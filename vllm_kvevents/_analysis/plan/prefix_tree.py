@@ -76,6 +76,13 @@ class PrefixTree:
         stretches.reverse()
         return stretches
 
+    def cut(self, position: Position, blocks: int) -> Position:
+        """The end of the first `blocks` on the path to `position`."""
+        branch, depth = position
+        while branch >= 0 and self._forks[branch][1] >= blocks:
+            branch, depth = self._forks[branch]
+        return branch, min(depth, blocks)
+
     def root_of(self, position: Position) -> Position:
         """Where the path to a block starts."""
         first_branch, _, _ = self.path(position)[0]

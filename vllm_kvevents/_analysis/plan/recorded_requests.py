@@ -1,15 +1,15 @@
 """Puts the stores of a recording together into requests.
 
-No event marks the end of a prompt or of a request. The prompt is taken to be all that a request
-stored in the step that admitted it, and in any later store of several blocks, which is a further
-chunk of its prefill. The request is taken to end with its last store.
+No event marks the end of a request, so it is taken to end with its last store. Older engines do
+not give a prompt's length either. The prompt is then all that a request stored in the step that
+admitted it, and in any later store of several blocks, which is a further chunk of its prefill.
 """
 
 from collections.abc import Iterator
 
 import msgspec
 
-from ...schema import BlockHash
+from ...schema import Admission, BlockHash
 from ..accounting.bounded import RequestNotes
 from ..accounting.entries import Entry
 from .prefix_tree import Position, root
@@ -34,6 +34,20 @@ class Life(msgspec.Struct, gc=False):
     is_inferred: bool = False  # its first store has a parent: a hit that was not reported
     is_placed: bool = True  # the recording shows its prompt's first blocks
     may_be_older: bool = False  # it may have been running when the stream was taken up
+    admission: Admission | None = None  # what the engine said when it was first seen
+
+    def prompt_tokens(self, block_size: int) -> int:
+        """What it adds to vLLM's count of prompt tokens, or else the tokens of its full blocks."""
+        if self.admission is None:
+            return self.request.prompt[1] * block_size
+        own = self.admission.prompt_tokens if self.admission.reads_cache else 0
+        return max(0, own + self.admission.unstored_prompt_tokens)
+
+    def hit_tokens(self, block_size: int) -> int:
+        """What it reused or loaded at its first admission."""
+        if self.admission is None or self.admission.hit_tokens is None:
+            return self.hit_blocks * block_size
+        return self.admission.hit_tokens
 
 
 class RecordedRequests:
@@ -64,7 +78,7 @@ class RecordedRequests:
         if start is None or not hashes:
             return
         end = self._tree.extend(start, hashes)
-        request = Request(end, end, 0, server, counts=False, is_routed=False)
+        request = Request(end, end, server=server, counts=False, is_routed=False)
         when = _BEFORE_ALL_BATCHES if batch is None else batch
         self._keep(Life(request, when, when, when))
 
@@ -73,19 +87,31 @@ class RecordedRequests:
         self._resets.append((batch, Step(action, server)))
 
     def steps(self) -> list[Step]:
-        """All that happened, in order. This also settles each request's `hittable`."""
+        """All that happened, in order. This also settles each request's prompt."""
         whole_prompts = {life.request.prompt for life in self.lives if life.fills_last_block}
         timed = list(self._resets)
         for number, life in enumerate(self.lives):
-            request = life.request
+            self._settle_prompt(life, whole_prompts)
+            if life.request.is_routed:
+                timed += self._steps_of(number, life)
+        timed.sort()
+        return list(self._with_held_blocks(timed))
+
+    def _settle_prompt(self, life: Life, whole_prompts: set[Position]) -> None:
+        request = life.request
+        size = self._workload.block_size
+        if life.admission is None:
             _, blocks = request.prompt
             # A prompt that missed does not show that it has no partial block, but its repeats do.
             is_whole = request.prompt in whole_prompts and life.hit_blocks < blocks
             request.hittable = blocks - is_whole
-            if request.is_routed:
-                timed += self._steps_of(number, life)
-        timed.sort()
-        return list(self._with_held_blocks(timed))
+            request.loadable = request.hittable
+            return
+        tokens = max(1, life.admission.prompt_tokens)
+        request.prompt = self._tree.cut(request.end, tokens // size)
+        if life.admission.reads_cache:
+            request.hittable = (tokens - 1) // size
+            request.loadable = tokens // size
 
     def _steps_of(self, number: int, life: Life) -> Iterator[tuple[int, Step]]:
         yield life.admitted, Step(Action.ADMIT, number)
@@ -111,8 +137,11 @@ class RecordedRequests:
         start = root()
         if entry.parent is not None:
             start = self._tree.find(entry.parent) or self._tree.extend(_UNKNOWN, [entry.parent])
-        request = Request(start, start, 0, server, counts)
+        request = Request(start, start, server=server, counts=counts)
         life = Life(request, batch, batch, batch, time=entry.time, hit_blocks=start[1])
+        life.admission = entry.admission
+        if entry.admission and entry.admission.readmitted:
+            request.counts = False
         life.is_inferred = entry.parent is not None
         life.is_placed = entry.parent is None or self._tree.root_of(start) != _UNKNOWN
         self._keep(life)

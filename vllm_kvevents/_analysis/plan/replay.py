@@ -43,7 +43,8 @@ class Replayer:
     Args:
         workload: the requests.
         progress: is given the fraction of each replay that is done.
-        tier_keeps_replies: vLLM's CPU tier keeps only prompts by default. Others keep all.
+        tier_keeps_replies: vLLM's CPU tier by default keeps only prompts, and loads part of a
+            block. With this, the tier keeps replies too and loads only whole blocks.
     """
 
     def __init__(
@@ -171,7 +172,7 @@ class _Fleet:
         path = self._tree.path(request.prompt)
         server = self._route(request, path)
         if request.counts:
-            self._count(server, path, request.hittable)
+            self._count(server, path, request)
         self._running[number] = (server, path)
         self._gpus[server].running += 1
         self._gpus[server].hold(path)
@@ -197,11 +198,12 @@ class _Fleet:
             return max(hit, hit_blocks(self._tiers[server].look_up(path, limit), tier_size))
         return hit
 
-    def _count(self, server: int, path: list[Stretch], limit: int) -> None:
-        gpu_runs = self._gpus[server].look_up(path, limit)
+    def _count(self, server: int, path: list[Stretch], request: Request) -> None:
+        gpu_runs = self._gpus[server].look_up(path, request.hittable)
         gpu_hit = hit_blocks(gpu_runs, self._setup.blocks[server])
         tier_hit = 0
         if self._tiers:
+            limit = request.hittable if self._tier_keeps_replies else request.loadable
             tier_runs = self._tiers[server].look_up(path, limit)
             tier_hit = hit_blocks(tier_runs, self._setup.offload_blocks[server])
             self._tier_curve.add(tier_runs, gpu_hit)

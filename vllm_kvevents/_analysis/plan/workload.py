@@ -20,6 +20,7 @@ class Request(msgspec.Struct, gc=False):
         prompt: the end of its prompt's full blocks.
         end: the end of the blocks that its reply filled, or else `prompt`.
         hittable: the most blocks that it can hit. vLLM always computes a prompt's last token.
+        loadable: the most that vLLM's CPU tier can supply. It loads all but that one token.
         server: the number of the server that it was recorded on.
         counts: False if it only warms the caches.
         is_routed: False if it stands for blocks that `server` held to begin with.
@@ -28,7 +29,8 @@ class Request(msgspec.Struct, gc=False):
 
     prompt: Position
     end: Position
-    hittable: int
+    hittable: int = 0
+    loadable: int = 0
     server: int = 0
     counts: bool = True
     is_routed: bool = True
