@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ...schema import BlockHash, BlockStored
+from ...schema import Admission, BlockHash, BlockStored
 from ...updates import StreamId
 
 ORIGINS = ("new", "reused", "loaded", "in_place", "unlabelled")
@@ -53,6 +53,7 @@ class Entry(msgspec.Struct, gc=False):
     # an entry for long: it may hold a prompt's tokens.
     store: BlockStored | None = None
     offset: int = 0
+    admission: Admission | None = None  # on every entry of an admission's first store
 
     @property
     def recomputed(self) -> bool:

@@ -257,6 +257,7 @@ class StreamAccount(CacheListener):
             event.load_seconds,
             unseen=origin == "reused" and bool(gained),
             store=event,
+            admission=event.admission,
         )
         entries = self._split_by_cause(self, tier, whole, gained) if origin == "new" else [whole]
         for entry in entries:

@@ -67,10 +67,10 @@ class Diagnoser:
         self._counts = counts
         unsure: dict[Prompt, None] = {}
         for entry in entries:
-            if entry.request_id is None or entry.store is None:
+            if entry.request_id is None:
                 continue
             key = (entry.stream, entry.request_id)
-            admission = entry.store.admission
+            admission = entry.admission
             if admission is not None and not admission.readmitted and not entry.offset:
                 self._prompts.pop(key, None)  # a client may use an id again
                 self._admissions.put(key, admission)

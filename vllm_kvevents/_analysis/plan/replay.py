@@ -43,7 +43,8 @@ class Replayer:
     Args:
         workload: the requests.
         progress: is given the fraction of each replay that is done.
-        tier_keeps_replies: vLLM's CPU tier keeps only prompts by default. Others keep all.
+        tier_keeps_replies: vLLM's CPU tier by default keeps only prompts, and loads part of a
+            block. With this, the tier keeps replies too and loads only whole blocks.
     """
 
     def __init__(
@@ -142,7 +143,8 @@ class _Fleet:
         self._tree = workload.tree
         self._setup = setup
         self._servers = setup.servers
-        self._gpus = [LruStack(is_gpu=True) for _ in setup.blocks]
+        may_queue = workload.today is not None  # a trace's requests do not overlap
+        self._gpus = [LruStack(is_gpu=True, may_queue=may_queue) for _ in setup.blocks]
         self._tiers = [LruStack(is_gpu=False) for _ in setup.blocks] if follow_tier else []
         self._tier_keeps_replies = tier_keeps_replies
         is_aware = setup.routing == CACHE_AWARE and setup.servers > 1
@@ -170,7 +172,7 @@ class _Fleet:
         path = self._tree.path(request.prompt)
         server = self._route(request, path)
         if request.counts:
-            self._count(server, path, request.hittable)
+            self._count(server, path, request)
         self._running[number] = (server, path)
         self._gpus[server].running += 1
         self._gpus[server].hold(path)
@@ -196,11 +198,12 @@ class _Fleet:
             return max(hit, hit_blocks(self._tiers[server].look_up(path, limit), tier_size))
         return hit
 
-    def _count(self, server: int, path: list[Stretch], limit: int) -> None:
-        gpu_runs = self._gpus[server].look_up(path, limit)
+    def _count(self, server: int, path: list[Stretch], request: Request) -> None:
+        gpu_runs = self._gpus[server].look_up(path, request.hittable)
         gpu_hit = hit_blocks(gpu_runs, self._setup.blocks[server])
         tier_hit = 0
         if self._tiers:
+            limit = request.hittable if self._tier_keeps_replies else request.loadable
             tier_runs = self._tiers[server].look_up(path, limit)
             tier_hit = hit_blocks(tier_runs, self._setup.offload_blocks[server])
             self._tier_curve.add(tier_runs, gpu_hit)
