@@ -13,6 +13,7 @@ from ...updates import Batch, Gap, Restarted, Snapshot, StreamId, Trouble
 from ..accounting.accountant import Accountant
 from ..accounting.bounded import clip
 from ..accounting.entries import Entry
+from ..accounting.hashing_check import hashing_warnings
 from ..accounting.stream_account import StreamAccount
 from ..accounting.summary import REPORT_HITS, missing_work
 from .recorded_requests import Life, RecordedRequests
@@ -109,6 +110,7 @@ class WorkloadBuilder:
         if not all(life.admission for life in counted):
             workload.read_as.append("prompt lengths unknown, so only their full blocks count")
         workload.warnings += self._warnings(servers)
+        workload.warnings += hashing_warnings(list(self._accountant.accounts.values()))
         workload.obstacles += _obstacles(servers)
         if unplaced:
             is_minor = unplaced <= _MAX_UNPLACED_SHARE * len(counted)
