@@ -41,7 +41,7 @@ def run(tmp_path_factory):
             complete(server, range(100, 200))
             complete(server, range(100, 200))
             time.sleep(0.5)
-            recorder.send_signal(signal.SIGINT)
+            recorder.send_signal(signal.SIGTERM)
             assert recorder.wait(30) == 0
         yield server, path
 
