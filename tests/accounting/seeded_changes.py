@@ -81,14 +81,16 @@ class Fleet:
         self.updates += [Batch(stream, 0, decode(payload)) for payload in engine.receive()]
         return name
 
-    def chat(self):
-        """Send a first question, a next turn or a retry. Returns the id and tokens if it is new."""
+    def chat(self, may_retry=False):
+        """Send a first question or a next turn, sometimes twice. Returns its id and tokens."""
         pick = self.pick
         is_first = not self._chats or pick.random() < 0.4
         history = pick.choice(self._systems) if is_first else self._chats.pop(0)
         tokens = history + USER + self.words(80, 200) + ASSISTANT
         outputs = pick.choice((1, 1, 5, 40))
         name = self.send(tokens, outputs=outputs)
+        if may_retry and pick.random() < 0.2:
+            self.send(tokens)
         if len(tokens) < 900:
             self._chats.append(tokens + [SAMPLED_TOKEN] * outputs)
         return name, tokens
@@ -100,7 +102,7 @@ class Fleet:
             return
         name, tokens = self.chat()
         for _ in range(self.pick.randrange(2)):
-            self.chat()
+            self.chat(may_retry=True)
         if kind in EDITS or kind in ("swap", "shuffle"):
             changed = self._edit(kind, tokens) if kind in EDITS else self._reorder(kind, tokens)
             token = next(

@@ -218,3 +218,14 @@ def test_each_step_of_a_beam_search_is_found_by_the_clients_id(cli, recording, s
     for wanted in ("x", start.removesuffix("-0")):
         found = cli.json("explain", path, wanted)["requests"]
         assert [each["request_id"] for each in found] == names
+
+
+def test_a_short_question_tells_which_request_was_edited(cli, recording):
+    def asking(number):
+        return [*CHAT, *range(number * 100, number * 100 + 24)]
+
+    shifted = [request(f"s{shift}", [*range(shift), *CHAT]) for shift in range(1, 16)]
+    others = [request(f"r{number}", asking(number), hit=192) for number in range(2, 9)]
+    edited = request("second", [*asking(5)[:20], 1, 2, 3, *asking(5)[20:]])
+    path = recording(request("first", asking(1)), *shifted, *others, edited)
+    assert divergence(cli, path) == ("edited", "r5", 20)

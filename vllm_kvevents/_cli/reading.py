@@ -1,6 +1,7 @@
 """What the commands that read streams or recordings have in common."""
 
 import argparse
+import gc
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -104,6 +105,8 @@ def read_all(path: Path, window: Window, take: Callable[[Item], object]) -> list
     Returns:
         The reasons why the recording is incomplete, if it is.
     """
+    # Each collection walks every hash that has been kept, and reading makes next to no cycles.
+    gc.set_threshold(200_000)
     with Progress("reading") as progress:
         excerpt = Excerpt([path], window, progress)
         for item in excerpt:

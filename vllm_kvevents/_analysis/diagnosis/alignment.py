@@ -38,7 +38,7 @@ def runs_after(text: str, earlier: str, divergence: int) -> list[Run]:
     covered = divergence  # in `text`
     expected = divergence  # in `earlier`, if nothing has moved
     position = divergence
-    stride = 1
+    stride = _SEED_TOKENS
     last_position = len(text) - _SEED_TOKENS
     for _ in range(_MAX_SEARCHES):
         if position > last_position:
@@ -59,18 +59,16 @@ def runs_after(text: str, earlier: str, divergence: int) -> list[Run]:
         covered = run.end
         expected = run.earlier_end
         position = covered
-        stride = 1
+        stride = _SEED_TOKENS
     return runs
 
 
 def _find(seed: str, earlier: str, likeliest: int, expected: int, divergence: int) -> int:
-    """Look first where a replacement would leave it, then ahead, and last for a move back."""
+    """Look first where a replacement would leave it. Prefer a place ahead to a move back."""
     if earlier.startswith(seed, likeliest):
         return likeliest
-    found = earlier.find(seed, expected)
-    if found < 0:
-        found = earlier.find(seed, divergence, expected + len(seed) - 1)
-    return found
+    first = earlier.find(seed, divergence)
+    return max(first, earlier.find(seed, expected)) if 0 <= first < expected else first
 
 
 def is_reordering(text: str, earlier: str, runs: Sequence[Run], unseen_tail: int) -> bool:

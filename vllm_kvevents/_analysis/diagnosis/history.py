@@ -4,14 +4,21 @@ An insertion shifts every later block, so hashes cannot find what follows it. Th
 holds each prompt's content in pieces, and a search tries every shift of a piece.
 """
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from operator import attrgetter, itemgetter
 
 from ...schema import BlockHash
 from .prompts import Prompt
 
 PIECE = 16  # tokens
+STRETCH = 2 * PIECE - 1  # so many tokens hold a whole piece, however they are shifted
+
+_whole_pieces = re.compile(f".{{{PIECE}}}", re.DOTALL).findall
+_every_shift = itemgetter(*(slice(shift, shift + PIECE) for shift in range(PIECE)))
+_number = attrgetter("number")
 
 # Estimates of the memory in use.
 _BYTES_PER_PROMPT = 1000
@@ -22,7 +29,7 @@ _BYTES_PER_KEY = 100
 
 @dataclass(slots=True)
 class _Generation:
-    by_hash: dict[BlockHash, Prompt] = field(default_factory=dict)  # the latest with it
+    by_hash: dict[BlockHash, Prompt] = field(default_factory=dict)  # a recent one with it
     by_piece: dict[int, Prompt] = field(default_factory=dict)  # the first with it
     prompt_bytes: int = 0
 
@@ -41,7 +48,7 @@ class History:
         self._previous = _Generation()
 
     def holder_of(self, block_hash: BlockHash) -> Prompt | None:
-        """The latest request that had this block."""
+        """A recent request that had this block."""
         return self._current.by_hash.get(block_hash) or self._previous.by_hash.get(block_hash)
 
     def count_seen(self, hashes: Sequence[BlockHash]) -> int:
@@ -51,7 +58,11 @@ class History:
     def add_blocks(self, prompt: Prompt, hashes: Sequence[BlockHash], num_tokens: int) -> None:
         """The request has these blocks, and keeps `num_tokens` for them."""
         generation = self._current
-        generation.by_hash.update(dict.fromkeys(hashes, prompt))
+        by_hash = generation.by_hash
+        if hashes[0] in by_hash and hashes[-1] in by_hash:  # a hit, which need not be walked
+            by_hash[hashes[-1]] = prompt
+        else:
+            by_hash.update(dict.fromkeys(hashes, prompt))
         generation.prompt_bytes += _BYTES_PER_HASH * len(hashes) + _BYTES_PER_TOKEN * num_tokens
         if len(prompt.hashes) == len(hashes):
             generation.prompt_bytes += _BYTES_PER_PROMPT
@@ -62,15 +73,25 @@ class History:
 
     def add_content(self, prompt: Prompt, start: int) -> None:
         """Index the prompt's text from about `start` on."""
-        text = prompt.text
         first = max(start - start % PIECE, prompt.hidden)
-        keys = {hash(text[at : at + PIECE]) for at in range(first, len(text) - PIECE + 1, PIECE)}
+        keys = set(map(hash, _whole_pieces(prompt.text, first)))
         by_piece = self._current.by_piece
         by_piece.update(dict.fromkeys(keys.difference(by_piece), prompt))
 
-    def with_piece(self, text: str, start: int, shifts: int = 1) -> Iterator[Prompt]:
-        """The prompts that have the piece of `text` at `start`, or one up to `shifts` later."""
-        last = min(start + shifts, len(text) - PIECE + 1)
-        keys = [hash(text[at : at + PIECE]) for at in range(max(start, 0), last)]
-        for generation in (self._current, self._previous):
-            yield from filter(None, map(generation.by_piece.get, keys))
+    def first_with_piece(self, text: str, start: int) -> Prompt | None:
+        """The earliest prompt that has the piece of `text` at `start`, as one of its own."""
+        key = hash(text[start : start + PIECE])
+        return self._previous.by_piece.get(key) or self._current.by_piece.get(key)
+
+    def with_stretch(self, text: str, start: int) -> list[Prompt]:
+        """The prompts that first had a piece of the `STRETCH` tokens of `text` from `start`.
+
+        They come earliest first. If any prompt has all of those tokens, there is at least one.
+        """
+        keys = list(map(hash, _every_shift(text[start : start + STRETCH])))
+        owners: list[Prompt] = []
+        for generation in (self._previous, self._current):
+            if generation.by_piece:
+                owners += filter(None, map(generation.by_piece.get, keys))
+        owners.sort(key=_number)
+        return owners

@@ -25,7 +25,7 @@ class Prompt:
             their tokens, and stored before the recording began.
         known: its leading tokens whose hashes some engine had stored before. A miss on those is
             due to an eviction or to the routing, not to the prompt.
-        holder: the latest request that had all of those.
+        holder: a recent request that had all of those.
         hit: its leading tokens that were reused or loaded.
         resident: its leading tokens that were hit, or had a copy on its engine all the same.
         cold_tokens: the tokens of its prompt that no engine had stored.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..._cache.layout import Layout
 from .alignment import Run, is_reordering, runs_after
-from .history import PIECE, History
+from .history import PIECE, STRETCH, History
 from .prompts import Prompt
 from .token_text import common_run
 
@@ -28,7 +28,8 @@ MIN_MATCH = 32
 # It must also be a quarter of what was not known, or be this long.
 _LONG_MATCH = 128
 _MIN_SHARED = 16
-_EVEN_PROBES = 8
+_EVEN_PROBES = 5
+_PIECES_AFTER_KNOWN = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32)
 _MAX_CANDIDATES = 6
 _RUN_PENALTY = 8  # of two prompts that match as much, the one with fewer breaks is nearer
 
@@ -65,7 +66,9 @@ def diagnose(prompt: Prompt, history: History, layout: Layout | None) -> Finding
     candidates = list(_candidates(prompt, history))
     if not candidates:
         return None
-    nearest = max(candidates, key=lambda each: _nearness(prompt, each, []))
+    nearest = candidates[0]
+    if len(candidates) > 1:
+        nearest = max(candidates, key=lambda each: _nearness(prompt, each, []))
     if prompt.admission is not None and not prompt.admission.reads_cache and prompt.known:
         return _of_prefix("skipped_cache", prompt, nearest, prompt.known)
     findings = [
@@ -78,14 +81,26 @@ def diagnose(prompt: Prompt, history: History, layout: Layout | None) -> Finding
 
 def _candidates(prompt: Prompt, history: History) -> Iterator[_Candidate]:
     text = prompt.text
-    later: dict[Prompt, None] = {}
-    for start in _probes(prompt.known, len(text)):
-        later.update(dict.fromkeys(history.with_piece(text, start, shifts=PIECE)))
-    found = list(later)[:_MAX_CANDIDATES]
+    later: list[Prompt] = []
+    for number, start in enumerate(_probes(prompt.known, len(text))):
+        owners = history.with_stretch(text, start)
+        if not owners:
+            continue
+        if owners[0] in later or len(later) >= _MAX_CANDIDATES:
+            break  # one prompt has a long stretch of this one
+        # Later owners are mostly shifted copies of the first. But a short question at the end
+        # may be all that tells one request from the others with its system prompt.
+        later += dict.fromkeys((owners[-1], owners[0]) if number == 0 else owners[:1])
+    found = later.copy()
     # Prompts that start alike have their pieces in the same places.
     boundary = prompt.known - prompt.known % PIECE
-    for pieces in (-1, 0, 1, 2, 3, 5, 8):
-        found += history.with_piece(text, boundary + pieces * PIECE)
+    for pieces in _PIECES_AFTER_KNOWN:
+        owner = history.first_with_piece(text, boundary + pieces * PIECE)
+        if owner is None:
+            break
+        found.append(owner)
+    if boundary:
+        found += filter(None, [history.first_with_piece(text, boundary - PIECE)])
     if prompt.holder is not None:
         found.append(prompt.holder)
     for earlier in dict.fromkeys(found):
@@ -99,12 +114,12 @@ def _probes(start: int, end: int) -> list[int]:
 
     The last comes first, since the end of a prompt tells best which request it follows.
     """
-    last = end - 2 * PIECE + 1
+    last = end - STRETCH
     if last <= start:
         return [max(last, 0)] if end else []
-    spacing = max(PIECE, (last - start) // _EVEN_PROBES)
+    spacing = max(STRETCH, (last - start) // _EVEN_PROBES)
     probes = list(range(last, start, -spacing))
-    offset = 2 * _LONG_MATCH // PIECE
+    offset = _LONG_MATCH // 2
     while offset < spacing:
         probes.append(start + offset)
         offset *= 4
@@ -148,6 +163,9 @@ def _other_keys(prompt: Prompt, nearest: _Candidate, layout: Layout | None) -> F
     lost = usable - usable % size - prompt.known
     if lost < size:
         return None
+    first_lost = prompt.known // prompt.block_size
+    if prompt.hashes[first_lost] in earlier.hashes[first_lost : first_lost + 1]:
+        return None  # the history has forgotten the hash, and kept the content
     end = prompt.known + size + lookahead
     if prompt.adapter != earlier.adapter:
         reason = "adapter"
@@ -175,6 +193,8 @@ def _changed_content(prompt: Prompt, candidates: list[_Candidate]) -> Finding | 
     for candidate in candidates:
         if not candidate.matches_later and unknown > _LONG_MATCH:
             continue
+        if best is not None and candidate.earlier.length < best[0][0]:
+            continue  # it is too short to match more
         runs = runs_after(text, candidate.earlier.text, candidate.shared)
         lost = _tokens_between(runs, base, len(text))
         is_enough = lost >= MIN_MATCH and (lost >= _LONG_MATCH or 4 * lost >= unknown)
@@ -205,9 +225,7 @@ def _short_of_a_block(prompt: Prompt, nearest: _Candidate, layout: Layout | None
     if layout is None:
         return None
     # Without speculation, it would have hit this much. The last token is always computed.
-    ordinary = min(shared, max(prompt.length, prompt.num_tokens + 1) - 1)
-    if prompt.admission is not None:
-        ordinary = min(shared, prompt.admission.prompt_tokens - 1)
+    ordinary = shared if prompt.admission is None else min(shared, prompt.length - 1)
     ordinary -= ordinary % size
     if layout.lookahead and prompt.hit == prompt.known and shared - layout.lookahead < ordinary:
         held_back = ordinary - prompt.hit

@@ -5,7 +5,7 @@ from array import array
 
 _UTF_32 = "utf-32-le" if sys.byteorder == "little" else "utf-32-be"
 _CHARACTERS = sys.maxunicode + 1
-_FIRST_STRIDE = 32
+_FIRST_STEP = 16
 
 
 def as_text(token_ids: list[int]) -> str:
@@ -23,18 +23,17 @@ def as_token_ids(text: str) -> list[int]:
 
 def common_run(one: str, one_start: int, other: str, other_start: int) -> int:
     """How many tokens are the same from these two positions on."""
-    most = min(len(one) - one_start, len(other) - other_start)
     same = 0
-    stride = _FIRST_STRIDE
-    is_growing = True  # the stride grows until the first difference, and then halves in on it
-    while stride and same < most:
-        step = min(stride, most - same)
-        piece = one[one_start + same : one_start + same + step]
-        if other.startswith(piece, other_start + same):
+    unsure = min(len(one) - one_start, len(other) - other_start)  # the tokens after `same`
+    step = min(unsure, _FIRST_STEP)  # most runs are either very short or very long
+    while unsure > 0:
+        start = one_start + same
+        if other.startswith(one[start : start + step], other_start + same):
             same += step
+            unsure -= step
         else:
-            is_growing = False
-        stride = 4 * stride if is_growing else (step + 1) // 2 if step > 1 else 0
+            unsure = step - 1
+        step = (unsure + 1) // 2
     return same
 
 
