@@ -80,7 +80,7 @@ class Prediction:
     def _with_loads(self, local: int, engines: int) -> Iterator[tuple[Hit, int]]:
         layout = self._layout
         start = local - local % layout.common_block  # a load takes the place of a partial entry
-        doubt = _doubt_about_loads(layout)
+        doubt = _doubt_about_loads(layout, start)
         if doubt is not None:
             doubtful = engines if layout.offload is None else self._holding_any(start, engines)
             yield self._local_hit(local, doubt), doubtful
@@ -97,8 +97,6 @@ class Prediction:
     def _load_blocks(self, start: int, engines: int) -> dict[int, int]:
         """`SimpleCPUOffloadConnector` looks the rest of the prompt up as the GPU pool would."""
         groups = self._layout.groups
-        if any(group.kind == CHUNKED and start % (group.window or 1) for group in groups):
-            return {start: engines}
         needs = [_pool_need(group, self._offloaded(group)) for group in groups]
         return longest_hits(needs, self._pool_search(start), engines)
 
@@ -190,8 +188,8 @@ def _divide_up(tokens: int, size: int) -> int:
     return -(-tokens // size)
 
 
-def _doubt_about_loads(layout: Layout) -> str | None:
-    """Why the connector's rule cannot be followed, if it cannot."""
+def _doubt_about_loads(layout: Layout, start: int) -> str | None:
+    """Why the connector's rule for a load from `start` cannot be followed, if it cannot."""
     groups = layout.groups
     if layout.offload not in (OFFLOADING, SIMPLE_OFFLOAD):
         return "it is not known how its offload tier names and loads blocks"
@@ -202,4 +200,6 @@ def _doubt_about_loads(layout: Layout) -> str | None:
             return f"{OFFLOADING} is not modelled for partial entries or mixed block sizes"
         if layout.lookahead and any(group.window for group in groups):
             return f"{OFFLOADING} is not modelled for a window with speculative decoding"
+    elif any(group.kind == CHUNKED and start % (group.window or 1) for group in groups):
+        return "vLLM's releases differ on a load that starts inside an attention chunk"
     return None
