@@ -49,7 +49,7 @@ def peak_bytes(workload: str, blocks: int, options: dict[str, Any]) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--blocks", type=int, default=1_000_000)
+    parser.add_argument("--blocks", type=int, default=250_000)
     blocks = parser.parse_args().blocks
     variants = (dict(stock=True), dict(settings={"snapshot_endpoint": "inproc://snapshots"}))
     print(
