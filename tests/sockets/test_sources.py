@@ -112,11 +112,11 @@ def test_a_server_that_cannot_be_followed_says_why(use, reply, cause):
 @pytest.mark.parametrize(
     ("sources", "cause"),
     [
-        ("localhost:5557", "is not an http"),
+        ("localhost", "is not an http"),
         ("tcp://localhost", "needs a host and a port"),
         ("tcp://*:5557", "in place of"),
         ([], "one or more"),
-        (["ipc://a", "ipc://a"], "each address once"),
+        (["ipc://a", Source("ipc://a", topic="kv")], "each address once"),
     ],
 )
 def test_a_bad_address_is_refused(sources, cause):

@@ -13,8 +13,8 @@ from .._publish.feed import Outputs
 from .._publish.relay import relay
 from .._publish.routers import ROUTERS, RouterNeeds
 from .._subscribe.source import check_endpoint
-from .notes import note
-from .sources import add_source_arguments, parse_sources
+from .notes import log
+from .sources import add_source_arguments, parse_one_source
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Check the endpoints, and relay until SIGINT or SIGTERM."""
-    (source,) = parse_sources(args)
+    source = parse_one_source(args)
     needs = ROUTERS[args.router] if args.router else RouterNeeds()
     if args.serve_snapshots and not needs.accepts_publisher_id:
         raise UserError(f"{args.router} rejects the publisher id that --serve-snapshots adds")
@@ -56,5 +56,5 @@ def run(args: argparse.Namespace) -> int:
     # Each collection walks every hash that the relay holds, and it makes next to no cycles.
     gc.set_threshold(200_000)
     outputs = Outputs(args.publish, args.connect, args.serve_replay, args.serve_snapshots, needs)
-    relay(source, outputs, note, lambda: bool(signals))
+    relay(source, outputs, log, lambda: bool(signals))
     return 0

@@ -3,7 +3,9 @@
 import argparse
 
 from .._errors import UserError
-from .._subscribe.source import Source
+from .._subscribe.addresses import DNS, FILE, split_addresses
+from .._subscribe.credentials import TOKEN_VARIABLE, authorization
+from .._subscribe.source import Source, is_list, is_url
 from .._subscribe.subscriber import Subscriber
 
 
@@ -21,7 +23,8 @@ def add_source_arguments(
         "sources",
         metavar="SOURCE",
         nargs="+" if many else 1,
-        help="a server's URL, whose ranks are discovered, or a ZMQ endpoint"
+        help="a server's URL or HOST:PORT, whose ranks are discovered, or a ZMQ endpoint"
+        + (f". {DNS}NAME:PORT and {FILE}PATH follow a changing fleet" if many else "")
         + (". Or one recording" if recordings else ""),
     )
     group = parser.add_argument_group("source options")
@@ -37,27 +40,48 @@ def add_source_arguments(
     group.add_argument(
         "--bind", action="store_true", help="bind the endpoint, for an engine that connects"
     )
+    group.add_argument(
+        "--bearer-token-file",
+        metavar="PATH",
+        help=f"holds the token for servers behind a gateway. Or set {TOKEN_VARIABLE}",
+    )
 
 
 def parse_sources(args: argparse.Namespace) -> list[Source]:
     """One `Source` for each SOURCE. The nth `--replay` or `--snapshot` belongs to the nth."""
-    count = len(args.sources)
+    addresses = [address for text in args.sources for address in split_addresses(text)]
+    count = len(addresses)
+    if count == 0:
+        raise UserError("give one or more sources")
     for name in ("replay", "snapshot"):
         if len(getattr(args, name)) not in (0, count):
             raise UserError(f"give --{name} once for each of the {count} sources, in their order")
     try:
-        return [
+        sources = [
             Source(
                 address,
                 replay=args.replay[index] if args.replay else None,
                 snapshot=args.snapshot[index] if args.snapshot else None,
                 topic=args.topic,
                 bind=args.bind,
+                bearer_token_file=args.bearer_token_file,
             )
-            for index, address in enumerate(args.sources)
+            for index, address in enumerate(addresses)
         ]
+        for source in sources:
+            if is_url(source.address) or is_list(source.address):
+                authorization(source)  # refuse a bad token now
     except ValueError as error:
         raise UserError(str(error)) from None
+    return sources
+
+
+def parse_one_source(args: argparse.Namespace) -> Source:
+    """The SOURCE of a command that follows a single server."""
+    first, *others = parse_sources(args)
+    if others or is_list(first.address):
+        raise UserError(f"{args.command} follows one server: run one beside each")
+    return first
 
 
 def open_subscriber(args: argparse.Namespace, *, tokens: bool = False) -> Subscriber:

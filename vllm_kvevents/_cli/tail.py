@@ -13,7 +13,7 @@ import msgspec
 from .._recording.records import PROMPT_FIELDS
 from .._text import describe, describe_notice, printable
 from ..schema import BlockStored, Event, Origin
-from ..updates import Batch, Snapshot, StreamId, Trouble, Update
+from ..updates import Batch, Gap, Snapshot, StreamId, Trouble, Update
 from .notes import note
 from .reading import add_window_arguments, recording_path, replayed, window_of
 from .sources import add_source_arguments, open_subscriber
@@ -45,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
     for update in _updates(args):
         if not isinstance(update, Batch):
             note(describe_notice(update))
+            if isinstance(update, Gap) and update.left:
+                warned_streams.discard(update.stream)
             if args.json:
                 print(json.dumps(_notice_fields(update)), flush=True)
             continue
@@ -82,7 +84,7 @@ def _updates(args: argparse.Namespace) -> Iterator[Update]:
                 )
                 break
             yield update
-            if isinstance(update, Batch | Trouble):
+            if isinstance(update, Batch) or (isinstance(update, Trouble) and not update.settled):
                 break
         yield from subscriber
 

@@ -2,20 +2,19 @@
 
 import http.client
 import socket
-import urllib.error
-import urllib.request
-from dataclasses import replace
+from http import HTTPStatus
 from urllib.parse import urlsplit
 
 import msgspec
 
 from .._wire.frames import for_rank
-from .source import Source
+from . import http_get
+from .addresses import server_root, with_brackets
+from .credentials import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, authorization
+from .source import Source, check_endpoint
 
 _MAX_REPLY_BYTES = 1 << 20
 _WILDCARDS = ("*", "0.0.0.0", "[::]", "::")
-# The event sockets cannot go through an HTTP proxy, so discovery does not either.
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class DiscoveryError(Exception):
@@ -35,7 +34,7 @@ def discover(server: Source, timeout: float) -> dict[int, Source]:
     """Each rank's endpoints and exact topic. Blocks, so it belongs on a thread."""
     ranks = {
         number: rank
-        for number, rank in _fetch_ranks(server.address, timeout).items()
+        for number, rank in _fetch_ranks(server, timeout).items()
         if rank.enable_kv_cache_events and rank.publisher == "zmq"
     }
     if not ranks:
@@ -51,33 +50,69 @@ def discover(server: Source, timeout: float) -> dict[int, Source]:
         replay = for_rank(server.replay, number) if server.replay else rank.replay_endpoint
         snapshot = for_rank(server.snapshot, number) if server.snapshot else rank.snapshot_endpoint
         try:
-            found[number] = replace(
-                server,
-                address=rank.endpoint if server.bind else _resolve(rank.endpoint, host),
+            address = rank.endpoint if server.bind else _resolve(rank.endpoint, host)
+            check_endpoint(address, binding=server.bind)
+            found[number] = Source(
+                address,
                 replay=replay and _resolve(replay, host),
                 snapshot=snapshot and _resolve(snapshot, host),
                 topic=rank.topic,
+                bind=server.bind,
             )
         except (OSError, ValueError) as error:
             raise DiscoveryError(f"rank {number} has an unusable endpoint: {error}") from None
     return found
 
 
-def _fetch_ranks(url: str, timeout: float) -> dict[int, _Rank]:
-    url = url.rstrip("/").removesuffix("/v1") + "/kv_event_sources"
+def _fetch_ranks(server: Source, timeout: float) -> dict[int, _Rank]:
+    url = server_root(server.address) + "/kv_event_sources"
     try:
-        with _direct.open(url, timeout=timeout) as response:
-            return msgspec.json.decode(response.read(_MAX_REPLY_BYTES), type=dict[int, _Rank])
-    except urllib.error.HTTPError as error:
+        credentials = authorization(server)
+    except ValueError as error:
+        raise DiscoveryError(str(error)) from None
+    # No text of the reply goes into a message, since a gateway may repeat the credentials in it.
+    try:
+        reply = http_get.get(url, credentials, timeout, _MAX_REPLY_BYTES)
+    except TimeoutError:
         raise DiscoveryError(
-            f"/kv_event_sources gives HTTP {error.code}. It needs vLLM 0.32 or later: "
-            "for other servers, give the ZMQ endpoint"
+            f"the server cannot be reached: timed out, with no whole reply in {timeout:g} s"
         ) from None
-    except (OSError, http.client.HTTPException) as error:
-        cause = getattr(error, "reason", error)
-        raise DiscoveryError(f"the server cannot be reached: {cause}") from None
+    except OSError as error:
+        raise DiscoveryError(f"the server cannot be reached: {error}") from None
+    except (http.client.HTTPException, ValueError):
+        raise DiscoveryError(
+            "the reply is not HTTP. If this is a ZMQ port, write the source as tcp://HOST:PORT"
+        ) from None
+    if reply.status != HTTPStatus.OK:
+        cause = _cause_of_status(reply.status, sent_credentials=credentials is not None)
+        raise DiscoveryError(f"/kv_event_sources gives HTTP {reply.status}. {cause}")
+    try:
+        return msgspec.json.decode(reply.body, type=dict[int, _Rank])
     except (msgspec.DecodeError, RecursionError, ValueError) as error:
         raise DiscoveryError(f"/kv_event_sources is not vLLM's: {error}") from None
+
+
+def _cause_of_status(status: int, *, sent_credentials: bool) -> str:
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        if sent_credentials:
+            return "The token or password was refused"
+        return f"It wants authentication: set {TOKEN_VARIABLE} or {TOKEN_FILE_VARIABLE}"
+    if status == HTTPStatus.NOT_FOUND:
+        return (
+            "It needs vLLM 0.32 or later, and any gateway must pass that path on: "
+            "for other servers, give the ZMQ endpoint"
+        )
+    if status == HTTPStatus.SERVICE_UNAVAILABLE:
+        return "The server is unavailable: it is starting, stopping or overloaded"
+    if status in (HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT):
+        return "A gateway cannot reach the server"
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return "A gateway limits the rate of requests"
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        return "The server failed: see its log"
+    if status >= HTTPStatus.BAD_REQUEST:
+        return "The server or a gateway refuses the request"
+    return "It does not lead to vLLM's reply"
 
 
 def _resolve(endpoint: str, server_host: str) -> str:
@@ -91,9 +126,5 @@ def _resolve(endpoint: str, server_host: str) -> str:
     found = socket.getaddrinfo(server_host, None, type=socket.SOCK_STREAM)
     # vLLM's `*` is IPv4 only.
     preferred = socket.AF_INET6 if "::" in host else socket.AF_INET
-    family, *_, address = min(found, key=lambda info: (info[0] != preferred, info[4]))
-    return (
-        f"tcp://[{address[0]}]:{port}"
-        if family == socket.AF_INET6
-        else f"tcp://{address[0]}:{port}"
-    )
+    *_, address = min(found, key=lambda info: (info[0] != preferred, info[4]))
+    return f"tcp://{with_brackets(str(address[0]))}:{port}"

@@ -7,6 +7,7 @@ starts at 0 with each process. Then the only proof is a replay that repeats a de
 from collections import OrderedDict
 from typing import NamedTuple
 
+from .._cache.position import Position
 from .messages import Message
 
 _MAX_CHECKSUMS = 1 << 14
@@ -29,6 +30,7 @@ class ProcessIdentity:
         self._checksums: OrderedDict[int, int] = OrderedDict()
         # From the batch before the first pause to the one after the last: a restart may hide here.
         self._unverified: _Span | None = None
+        self._resumed_from: Position | None = None  # its checksum is not known
 
     @property
     def has_unverified_batches(self) -> bool:
@@ -41,6 +43,21 @@ class ProcessIdentity:
         changed = knew_a_process and publisher_id != self.publisher_id
         self.publisher_id = publisher_id
         return changed
+
+    def resume(self, position: Position) -> None:
+        """Take over from an earlier subscriber, whose last batch was at `position`."""
+        self.publisher_id = position.publisher_id
+        self.connection_broke = True
+        self._last_ts = position.ts
+        self._resumed_from = position
+
+    def recognise(self, message: Message) -> None:
+        """If this has the number of the earlier subscriber's last batch, judge it by its time."""
+        position = self._resumed_from
+        if position is not None and message.seq == position.seq:
+            self._resumed_from = None
+            is_same = position.publisher_id is not None or message.batch.ts == position.ts
+            self.note_checksum(message.seq, message.checksum if is_same else ~message.checksum)
 
     def checksum_of(self, seq: int) -> int | None:
         """The checksum of a delivered batch, if it is remembered."""
@@ -89,6 +106,7 @@ class ProcessIdentity:
     def forget_batches(self) -> None:
         """The batches so far no longer matter, after a gap or a snapshot."""
         self._checksums.clear()
+        self._resumed_from = None
         self._unverified = None
 
     def note_restart(self) -> None:

@@ -44,8 +44,10 @@ class Inbox:
         return list(iter(self.take, None))
 
     def set_behind(self, streams: Iterable[StreamId], reason: str) -> None:
-        """The consumer is behind on these streams, and has caught up on all others."""
+        """The consumer is behind on these streams, and on no other once the queue is empty."""
         behind = set(streams)
+        if self._updates:  # a stream that has left is not among `streams`, and may be in here
+            behind |= self._behind
         for stream in sorted((behind - self._behind) & self._synced):
             self._urgent.append(Stale(stream, reason))
         for stream in sorted((self._behind - behind) & self._synced):

@@ -1,22 +1,22 @@
 """The sockets of one endpoint, feeding the trackers of the streams on it. Nothing here blocks."""
 
 import contextlib
+import math
 import sys
 import uuid
 import zlib
-from collections import Counter
 from collections.abc import Callable, Container
-from dataclasses import dataclass
 
 import zmq
 
 from .._decoding.decoder import UNREADABLE
 from .._wire import frames
-from .._wire.decoders import Decode
-from .._wire.sockets import Context, Socket, attach, new_socket, receive
+from .._wire.sockets import Socket, attach, new_socket, receive
 from ..schema import MAX_PAYLOAD_BYTES, DecodeError, KVEventBatch
-from ..updates import StreamId, Trouble, Update
+from ..updates import StreamId
+from .addresses import identity
 from .messages import Message, Request
+from .shared import Shared
 from .source import Source
 from .tracker import Tracker
 
@@ -36,17 +36,6 @@ _OPTIONS = {
 }
 
 
-@dataclass
-class Shared:
-    """What all the links of one subscriber have in common."""
-
-    context: Context
-    emit: Callable[[Update], None]
-    decode: Decode
-    timeout: float
-    discarded: Counter[str]
-
-
 class Link:
     """One live endpoint, with its replay and snapshot endpoints if it has them.
 
@@ -56,17 +45,27 @@ class Link:
         shared: what the subscriber's links have in common.
         now: the time, from a monotonic clock.
         stream: the stream on the endpoint, if discovery has told.
+        on_break: is called when the live connection breaks.
     """
 
     def __init__(
-        self, name: str, source: Source, shared: Shared, now: float, stream: StreamId | None = None
+        self,
+        name: str,
+        source: Source,
+        shared: Shared,
+        now: float,
+        stream: StreamId | None = None,
+        on_break: Callable[[], None] = lambda: None,
     ) -> None:
+        self.name = name
         self.connected = False
-        # When nothing was left to read: as of the last turn, and as of the turn before it.
-        self.drained_at = now
-        self.drained_before_turn_at = now
-        self._name = name
+        self.is_doubted = False  # the endpoint may no longer be that of the source
         self._shared = shared
+        self._on_break = on_break
+        self._pumped_at = now
+        # When nothing was left to read: as of its last turn, and as of the turn before that.
+        self._drained_at = now
+        self._drained_before_turn_at = now
         self._reported: set[str] = set()
         self._asking: Socket | None = None
         self._request: Request | None = None
@@ -80,10 +79,6 @@ class Link:
         if stream is not None or source.replay or source.snapshot:
             self._only = self._trackers[0, ""] = self._new_tracker(now, stream)
 
-    def sockets(self) -> list[Socket]:
-        """In the order in which a poll has to look at them."""
-        return [self._live, self._monitor, *([self._asking] if self._asking else [])]
-
     def streams(self) -> list[StreamId]:
         """The streams that are known to be on this link."""
         return [tracker.stream for tracker in self._trackers.values() if tracker.stream]
@@ -92,6 +87,21 @@ class Link:
         """Those of the streams whose engines are gone, and not merely idle."""
         trackers = self._trackers.values()
         return [each.stream for each in trackers if each.stream and each.engine_is_gone(now)]
+
+    def is_gone(self, now: float) -> bool:
+        """Whether no engine is at the other end."""
+        return not self.connected or bool(self.gone_streams(now))
+
+    def current_as_of(self, has_taken_all: bool) -> float:
+        """The time up to which the consumer has all that came over this link.
+
+        Args:
+            has_taken_all: whether the consumer has taken what the last turn read.
+        """
+        turn_at = self._shared.agenda.turn_at
+        if self._pumped_at < turn_at:  # that turn had nothing for it
+            return turn_at
+        return self._drained_at if has_taken_all else self._drained_before_turn_at
 
     def move(self, source: Source, now: float) -> None:
         """Go on with the same stream at other endpoints."""
@@ -106,44 +116,74 @@ class Link:
             tracker.request = None
             tracker.disconnected(now)
 
+    def leave(self, reason: str) -> None:
+        """Close the link, and say that each of its streams has left."""
+        self.close()
+        for tracker in self._trackers.values():
+            tracker.leave(reason)
+
     def close(self) -> None:
         """Close the sockets."""
+        agenda = self._shared.agenda
+        agenda.remove(self)
         self._close_asking()
-        if not self._live.closed:
-            self._live.disable_monitor()
-        self._monitor.close()
-        self._live.close()
+        if self._live.closed:
+            return
+        self._live.disable_monitor()
+        agenda.close_socket(self._monitor)
+        agenda.close_socket(self._live)
+        self._shared.links[self._identity].remove(self)
+        if not self._shared.links[self._identity]:
+            del self._shared.links[self._identity]
 
-    def pump(self, ready: Container[Socket], now: float) -> None:
+    def pump(self, signalled: Container[Socket] | None, now: float) -> None:
         """Take one turn's worth of what has arrived, and send what the tracker asks for."""
-        replies = _receive(self._asking) if self._asking and self._asking in ready else []
-        self._on_replies(replies, now)
-        arrived = _receive(self._live) if self._live in ready else []
-        self.drained_before_turn_at = self.drained_at
-        if not _fills_a_turn(arrived):
-            self.drained_at = now
+        if self._asking is not None and (signalled is None or self._asking in signalled):
+            self._on_replies(self._receive(self._asking), now)
+        arrived = self._receive(self._live) if signalled is None or self._live in signalled else []
+        self._note_backlog(_fills_a_turn(arrived), now)
         # Read after the messages and acted on before them: if any of them came over a new
-        # connection, the end of the old one is known by now. For the first, the poll has told.
-        if len(arrived) > 1 or self._monitor in ready:
+        # connection, the end of the old one is known by now.
+        if arrived or signalled is None or self._monitor in signalled:
             self._read_monitor(now)
         for message in arrived:
             self._on_live(message, now)
+        due_at = math.inf
         for tracker in self._trackers.values():
             tracker.tick(now)
-        if now - self._opened_at > self._shared.timeout and not self.connected:
-            self._on_no_connection(now)
+            due_at = min(due_at, tracker.next_tick_at())
+        if not self.connected:
+            if now - self._opened_at > self._shared.timeout:
+                self._on_no_connection(now)
+            due_at = min(due_at, self._opened_at + self._shared.timeout)
         if self._only is not None and self._only.request is not self._request:
             self._send(self._only.request)
+        self._shared.agenda.run_by(self, due_at)
+
+    def _receive(self, socket: Socket) -> list[list[bytes]]:
+        messages = receive(socket, _TURN_MESSAGES, _TURN_BYTES)
+        if messages and _fills_a_turn(messages):
+            self._shared.agenda.run_next_turn(self)
+        return messages
+
+    def _note_backlog(self, has_backlog: bool, now: float) -> None:
+        if self._drained_at == self._pumped_at:  # and every turn since found nothing for it
+            self._drained_at = max(self._drained_at, self._shared.agenda.previous_turn_at)
+        self._drained_before_turn_at = self._drained_at
+        self._pumped_at = now
+        if not has_backlog:
+            self._drained_at = now
 
     def _new_tracker(self, now: float, stream: StreamId | None = None) -> Tracker:
         return Tracker(
-            self._name,
+            self.name,
             self._shared.emit,
             now,
             timeout=self._shared.timeout,
             has_replay=self.source.replay is not None,
             has_snapshot=self._snapshot_endpoint is not None,
             stream=stream,
+            positions=self._shared.positions,
         )
 
     @property
@@ -156,8 +196,15 @@ class Link:
         context = zmq.Context.instance() if in_process else self._shared.context
         return new_socket(context, kind, _OPTIONS)
 
+    @property
+    def _longest_reconnect_ms(self) -> int:
+        # By default, ZMQ would try each server that is down ten times a second.
+        return int(1000 * min(self._shared.timeout / 5, 1))
+
     def _dealer(self, endpoint: str) -> Socket:
-        return attach(self._new_socket(zmq.DEALER, endpoint), endpoint, bind=False)
+        dealer = self._new_socket(zmq.DEALER, endpoint)
+        dealer.set(zmq.RECONNECT_IVL_MAX, self._longest_reconnect_ms)
+        return attach(dealer, endpoint, bind=False)
 
     def _open(self, source: Source) -> None:
         for endpoint in filter(None, (source.replay, source.snapshot)):
@@ -165,6 +212,8 @@ class Link:
         # Topics are filtered here and not by ZMQ, so that a wrong one can be named.
         live = self._new_socket(zmq.SUB, source.address)
         live.subscribe(b"")
+        if source.replay or source.snapshot:  # a late connection then loses nothing
+            live.set(zmq.RECONNECT_IVL_MAX, self._longest_reconnect_ms)
         try:
             monitor = live.get_monitor_socket(_CONNECTION_EVENTS, f"inproc://{uuid.uuid4()}")
         except zmq.ZMQError as error:
@@ -178,16 +227,22 @@ class Link:
         self._monitor = monitor
         self.source = source
         self.connected = source.address.startswith("inproc://")  # which has no such events
+        self._identity = identity(source.address)
+        self._shared.links.setdefault(self._identity, []).append(self)
+        self._shared.agenda.add(self)
+        self._shared.agenda.watch(self._live, self)
+        self._shared.agenda.watch(monitor, self)
 
     # The live socket
 
     def _read_monitor(self, now: float) -> None:
-        for event, _address in _receive(self._monitor):
+        for event, _address in self._receive(self._monitor):
             self.connected = event[:2] != zmq.Event.DISCONNECTED.to_bytes(2, sys.byteorder)
             self._opened_at = now
             if self.connected:
                 self._reported.discard("connection")
             else:
+                self._on_break()
                 for tracker in self._trackers.values():
                     tracker.disconnected(now)
 
@@ -211,6 +266,7 @@ class Link:
         with contextlib.suppress(zmq.ZMQError):
             self._live.disconnect(address)
         self._live.connect(address)
+        self._shared.agenda.run_next_turn(self)
 
     def _on_live(self, parts: list[bytes], now: float) -> None:
         seq = frames.unpack_seq(parts[1]) if len(parts) == 3 else None
@@ -276,14 +332,17 @@ class Link:
             self._reusable_endpoint = None
             body = frames.SNAPSHOT_REQUEST if is_snapshot else frames.pack_seq(request.start or 0)
             try:
-                self._asking = self._asking or self._dealer(endpoint)
+                if self._asking is None:
+                    self._asking = self._dealer(endpoint)
+                    self._shared.agenda.watch(self._asking, self)
+                self._shared.agenda.run_next_turn(self)
                 self._asking.send_multipart((b"", body), zmq.DONTWAIT)
             except (OSError, zmq.Again) as error:  # the request will time out
                 self._report("request", f"cannot ask {endpoint}: {error}")
 
     def _close_asking(self) -> None:
         if self._asking is not None:
-            self._asking.close()
+            self._shared.agenda.close_socket(self._asking)
         self._asking = None
         self._request = None
         self._reusable_endpoint = None
@@ -330,11 +389,7 @@ class Link:
     def _report(self, kind: str, reason: str) -> None:
         if kind not in self._reported:
             self._reported.add(kind)
-            self._shared.emit(Trouble(self._name, reason))
-
-
-def _receive(socket: Socket) -> list[list[bytes]]:
-    return receive(socket, _TURN_MESSAGES, _TURN_BYTES)
+            self._shared.report(self.name, reason)
 
 
 def _fills_a_turn(messages: list[list[bytes]]) -> bool:

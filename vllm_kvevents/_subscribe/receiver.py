@@ -1,48 +1,57 @@
 """The links to all of a subscriber's sources, served in turns."""
 
-import math
 import time
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 import zmq
 
+from .._cache.position import Position
 from .._wire.decoders import Decode
-from .._wire.sockets import Context, Socket
+from .._wire.sockets import Context
 from ..updates import StreamId, Update
 from .inbox import Inbox
-from .link import Link, Shared
-from .server_watch import ServerWatch
-from .source import Source, is_url
+from .link import Link
+from .roster import Roster
+from .shared import Shared
+from .source import Source
 
 _MAX_SOCKETS = 32_000  # four to a stream. ZMQ's default would stop at 255 streams.
-_POLLIN = int(zmq.POLLIN)
 
 
 class Receiver:
     """Each turn reads what has arrived into `inbox`. Empty that before the next turn.
 
     Args:
-        sources: the servers and endpoints to follow.
+        sources: the servers, endpoints and lists to follow. `roster` can change them.
         decode: turns a payload into a batch.
         timeout: seconds until a silent stream is stale, or a replay has failed.
+        positions: where an earlier subscriber stopped. These streams go on from there.
     """
 
-    def __init__(self, sources: Sequence[Source], decode: Decode, timeout: float) -> None:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        decode: Decode,
+        timeout: float,
+        positions: Mapping[StreamId, Position | None] | None = None,
+    ) -> None:
         self.inbox = Inbox()
         self.discarded: Counter[str] = Counter()
         self.closed = False
         self._timeout = timeout
         self._check_lag_at = time.monotonic() + timeout
+        self._is_behind = False
         context: Context = zmq.Context()
         context.max_sockets = _MAX_SOCKETS
-        self._shared = Shared(context, self.inbox.put, decode, timeout, self.discarded)
-        self._servers: list[ServerWatch] = []
-        self._endpoints: list[Link] = []
+        self._shared = Shared(
+            context, self.inbox.put, decode, timeout, self.discarded, dict(positions or {})
+        )
+        self.agenda = self._shared.agenda
         try:
-            for source in sources:
-                self._follow(source)
+            self.roster = Roster(self._shared)
+            self.roster.add(sources)
         except BaseException:
             self.close()
             raise
@@ -58,27 +67,18 @@ class Receiver:
         self.closed = True
         for link in self._links():
             link.close()
+        self.agenda.close()
         self._shared.context.destroy(linger=0)
 
-    def watched(self) -> list[tuple[Socket, int]]:
-        """What to poll for, to know that a turn has something to read."""
+    def check_open(self) -> None:
+        """Raise ValueError if it has been closed."""
         if self.closed:
             raise ValueError("the subscriber is closed")
-        return [(socket, _POLLIN) for link in self._links() for socket in link.sockets()]
 
     def turn(self, wait: float) -> None:
-        """Wait up to `wait` seconds for a message, and then serve each link once."""
-        watched = self.watched()
-        ready: dict[Any, int] = {}
-        if watched:
-            ready = dict(zmq.zmq_poll(watched, math.ceil(1000 * wait)))
-        else:
-            time.sleep(wait)
-        now = time.monotonic()
-        for server in self._servers:
-            server.pump(now)
-        for link in self._links():
-            link.pump(ready, now)
+        """Wait up to `wait` seconds for a message, and then serve each link that has work."""
+        self.check_open()
+        self.agenda.turn(wait)
 
     def take(self) -> Update | None:
         """The next update in the inbox, or first a notice that the consumer is behind."""
@@ -88,29 +88,25 @@ class Receiver:
     def check_lag(self) -> None:
         """Tell the inbox which streams the consumer is behind on."""
         now = time.monotonic()
-        if now < self._check_lag_at or self.closed:
-            return
         has_taken_all = not self.inbox
+        may_have_caught_up = self._is_behind and has_taken_all
+        if (now < self._check_lag_at and not may_have_caught_up) or self.closed:
+            return
         behind: list[StreamId] = []
         oldest = now
         for link in self._links():
-            # What the last turn read counts only once the consumer has taken it.
-            current_as_of = link.drained_at if has_taken_all else link.drained_before_turn_at
-            oldest = min(oldest, current_as_of)
+            current_as_of = link.current_as_of(has_taken_all)
             if now - current_as_of > self._timeout:
                 behind += link.streams()
+            else:
+                oldest = min(oldest, current_as_of)
         self.inbox.set_behind(behind, f"the consumer is over {self._timeout:g} s behind")
+        self._is_behind = bool(behind)
         self._check_lag_at = oldest + self._timeout
 
     def gone_streams(self, now: float) -> set[StreamId]:
         """The streams whose engines are gone, and not merely idle."""
         return {stream for link in self._links() for stream in link.gone_streams(now)}
 
-    def _follow(self, source: Source) -> None:
-        if is_url(source.address):
-            self._servers.append(ServerWatch(source, self._shared))
-        else:
-            self._endpoints.append(Link(source.address, source, self._shared, time.monotonic()))
-
     def _links(self) -> list[Link]:
-        return self._endpoints + [link for each in self._servers for link in each.links.values()]
+        return [link for links in self._shared.links.values() for link in links]

@@ -1,78 +1,153 @@
 """Keeps a link to each rank of a server, through restarts that move its endpoints."""
 
-import threading
+import math
+import random
 from concurrent.futures import Future
+from functools import partial
 
-from ..updates import Gap, Restarted, Stale, StreamId, Trouble
+from ..updates import Restarted, StreamId, Trouble
+from .addresses import identity
+from .descriptors import PER_STREAM
 from .discovery import DiscoveryError, discover
-from .link import Link, Shared
+from .link import Link
+from .shared import Shared
 from .source import Source
 
 # In timeouts. A connected server is still asked now and then, since ranks can be added.
 _WHILE_BROKEN = 0.2
 _WHILE_CONNECTED = 6
+_LEAST_SHARE_OF_WAIT = 0.8  # each server has its own, so that a fleet is not asked all at once
 
 
 class ServerWatch:
-    """Asks a server for its ranks now and then, and opens, moves and closes `links` to match."""
+    """Asks a server for its ranks now and then, and opens, moves and closes links to match.
+
+    Its caller reserves the descriptors of one rank. `server` may be given a new login.
+    """
 
     def __init__(self, server: Source, shared: Shared) -> None:
-        self.links: dict[StreamId, Link] = {}
-        self._server = server
+        self.server = server
         self._shared = shared
+        self._links: dict[StreamId, Link] = {}
         self._dropped: set[StreamId] = set()
+        self._further_ranks = 0  # for which descriptors are reserved
         self._lookup: Future[dict[int, Source]] | None = None
-        self._looked_at = float("-inf")
+        self._looked_at = -math.inf
+        self._while_connected = _WHILE_CONNECTED * random.uniform(_LEAST_SHARE_OF_WAIT, 1)
+        self._broken: set[StreamId] = set()  # since the server last named their endpoints
         self._last_trouble: str | None = None
+        self._repeated_source: str | None = None
+        shared.agenda.add(self)
 
-    def pump(self, now: float) -> None:
-        """Start a look-up if one is due, or act on one that has ended."""
-        if self._lookup is None:
-            whole = self.links and all(link.connected for link in self.links.values())
-            wait = _WHILE_CONNECTED if whole and not self._last_trouble else _WHILE_BROKEN
-            if now - self._looked_at >= wait * self._shared.timeout:
-                self._lookup = Future()
-                # Not an executor, whose threads would hold up the interpreter's exit.
-                threading.Thread(target=self._look, args=(self._lookup,), daemon=True).start()
-        elif self._lookup.done():
+    def pump(self, signalled: object, now: float) -> None:
+        """Act on a look-up that has ended, and start one if it is due."""
+        if self._lookup is not None:
+            if not self._lookup.done():
+                return
             lookup = self._lookup
             self._lookup = None
             self._looked_at = now
-            try:
-                self._follow(lookup.result(), now)
-                self._last_trouble = None
-            except (DiscoveryError, OSError) as error:
-                if str(error) != self._last_trouble:
-                    self._last_trouble = str(error)
-                    self._shared.emit(Trouble(self._server.address, str(error)))
+            self._take(lookup, now)
+        connected = self._links and all(link.connected for link in self._links.values())
+        is_whole = connected and not (self._broken or self._last_trouble)
+        wait = self._while_connected if is_whole else _WHILE_BROKEN
+        due_at = self._looked_at + wait * self._shared.timeout
+        if now < due_at:
+            self._shared.agenda.run_by(self, due_at)
+        else:
+            look_up = partial(discover, self.server, self._shared.timeout)
+            self._lookup = self._shared.agenda.run_after(self, look_up)
 
-    def _look(self, lookup: Future[dict[int, Source]]) -> None:
+    def is_gone(self, now: float) -> bool:
+        """Whether the server cannot be asked, and none of its engines is heard."""
+        return self._last_trouble is not None and all(
+            link.is_gone(now) for link in self._links.values()
+        )
+
+    def leave(self, reason: str) -> None:
+        """Stop for good, and say that each stream has left."""
+        self._shared.agenda.remove(self)
+        for stream in list(self._links):
+            self._drop(stream, reason)
+        self._reserve_for(0)
+
+    def _take(self, lookup: Future[dict[int, Source]], now: float) -> None:
         try:
-            lookup.set_result(discover(self._server, self._shared.timeout))
-        except Exception as error:
-            lookup.set_exception(error)
+            self._follow(lookup.result(), now)
+            self._last_trouble = None
+        except (DiscoveryError, OSError) as error:
+            if str(error) != self._last_trouble:
+                self._last_trouble = str(error)
+                self._shared.report(self.server.address, str(error))
+            self._doubt_broken_links()
 
     def _follow(self, ranks: dict[int, Source], now: float) -> None:
-        name = self._server.address
-        wanted = {StreamId(name, rank, source.topic): source for rank, source in ranks.items()}
-        for stream in self.links.keys() - wanted.keys():
+        name = self.server.address
+        wanted = {}
+        repeated_source = None
+        for rank, source in ranks.items():
+            stream = StreamId(name, rank, source.topic)
+            other = self._other_source_at(source)
+            if other is None:
+                wanted[stream] = source
+                continue
+            repeated_source = other
+            if stream in self._links:
+                self._drop(stream, f"{other} has the same endpoint")
+        if repeated_source not in (None, self._repeated_source):
+            reason = f"it has the same endpoints as {repeated_source}, so they are followed once"
+            self._shared.emit(Trouble(name, reason, settled=True))
+        self._repeated_source = repeated_source
+        for stream in self._links.keys() - wanted.keys():
             self._drop(stream, "the server no longer has this rank")
+        self._reserve_for(len(wanted))
         for stream, source in wanted.items():
-            link = self.links.get(stream)
-            if link is None:
-                self.links[stream] = Link(name, source, self._shared, now, stream)
-                if stream in self._dropped:  # it is followed from its start again
-                    self._dropped.remove(stream)
-                    self._shared.emit(Restarted(stream))
-            elif link.source != source:
-                try:
-                    link.move(source, now)
-                except OSError as error:
-                    self._drop(stream, str(error))
-                    raise
+            self._follow_rank(stream, source, now)
+        self._broken.clear()
+
+    def _follow_rank(self, stream: StreamId, source: Source, now: float) -> None:
+        link = self._links.get(stream)
+        if link is None:
+            on_break = partial(self._note_break, stream)
+            self._links[stream] = Link(stream.source, source, self._shared, now, stream, on_break)
+            if stream in self._dropped:  # it is followed from its start again
+                self._dropped.remove(stream)
+                self._shared.emit(Restarted(stream))
+            return
+        link.is_doubted = False
+        if link.source != source:
+            try:
+                link.move(source, now)
+            except OSError as error:
+                self._drop(stream, str(error))
+                raise
+
+    def _other_source_at(self, source: Source) -> str | None:
+        """Another source that already gets this engine's messages: its server by another name."""
+        for link in self._shared.links.get(identity(source.address), ()):
+            is_other = link.name != self.server.address and not link.is_doubted
+            if is_other and source.topic.startswith(link.source.topic):
+                return link.name
+        return None
+
+    def _doubt_broken_links(self) -> None:
+        """The server is silent, so the addresses that it lost may have gone to another one."""
+        for stream in self._broken & self._links.keys():
+            link = self._links[stream]
+            link.is_doubted = True
+            other = self._other_source_at(link.source)
+            if other is not None:
+                self._drop(stream, f"its endpoint now belongs to {other}")
+
+    def _note_break(self, stream: StreamId) -> None:
+        self._broken.add(stream)
+        self._shared.agenda.run_next_turn(self)
+
+    def _reserve_for(self, ranks: int) -> None:
+        further = max(0, ranks - 1)
+        self._shared.descriptors.reserve(PER_STREAM * (further - self._further_ranks))
+        self._further_ranks = further
 
     def _drop(self, stream: StreamId, reason: str) -> None:
-        self.links.pop(stream).close()
+        self._links.pop(stream).leave(reason)
         self._dropped.add(stream)
-        self._shared.emit(Stale(stream, reason))
-        self._shared.emit(Gap(stream, None, reason))

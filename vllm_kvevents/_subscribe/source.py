@@ -1,23 +1,30 @@
 """Where events come from."""
 
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, field
 from urllib.parse import urlsplit
+
+from .addresses import DNS, FILE, file_path, split_addresses, tidy
 
 
 @dataclass(frozen=True)
 class Source:
-    """A server's URL, whose ranks are discovered, or one ZMQ endpoint.
+    """A server's URL, whose ranks are discovered, one ZMQ endpoint, or a list of servers.
 
     Example:
         Source("tcp://vllm-0:5557", replay="tcp://vllm-0:5657")
+        Source("dns+http://vllm.default.svc:8000")
 
     Attributes:
-        address: an http(s) URL, or a tcp, ipc or inproc endpoint.
+        address: an http(s) URL or `host:port`; a tcp, ipc or inproc endpoint; or a list, which
+            is `dns+http://NAME:PORT` or `file:PATH`. A list's servers take its other attributes.
         replay: the engine's replay endpoint. With a URL, it replaces the discovered one, and
-            rank n adds n to its port.
+            rank n adds n to its port. A `*` in it then stands for the server's host.
         snapshot: the engine's snapshot endpoint, likewise.
         topic: keep only the messages whose topic starts with this.
         bind: bind the endpoint, for an engine that connects to its subscriber.
+        bearer_token_file: holds the token for a server behind a gateway. It is read at each use.
+        login: `user:password` for such a server. One that is in the URL is moved here.
 
     Raises:
         ValueError: an address is malformed.
@@ -29,22 +36,45 @@ class Source:
     snapshot: str | None = None
     topic: str = ""
     bind: bool = False
+    bearer_token_file: str | None = None
+    login: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if not is_url(self.address):
-            check_endpoint(
-                self.address, binding=self.bind, expected="an http(s) URL or a ZMQ endpoint"
-            )
-        elif not urlsplit(self.address).hostname:
-            raise ValueError(f"{self.address!r} names no host")
-        for endpoint in filter(None, (self.replay, self.snapshot)):
-            # With a URL, a wildcard stands for the server's host.
-            check_endpoint(endpoint, binding=is_url(self.address))
+        address, login = tidy(self.address, "http")
+        object.__setattr__(self, "address", address)
+        object.__setattr__(self, "login", login or self.login)
+        _check_address(address, binding=self.bind)
+        for name in ("replay", "snapshot"):
+            if getattr(self, name):
+                endpoint = tidy(getattr(self, name), "tcp").address
+                object.__setattr__(self, name, endpoint)
+                check_endpoint(endpoint, binding=is_url(address) or is_list(address))
+                if is_list(address) and not endpoint.startswith("tcp://*:"):
+                    raise ValueError(
+                        f"each server of {address} has a {name} endpoint of its own: "
+                        "write it as tcp://*:PORT"
+                    )
+
+
+Sources = str | Source | Iterable[str | Source]
+
+
+def as_sources(given: Sources) -> list[Source]:
+    """A `Source` for each address. One text may hold several, with commas between them."""
+    sources: list[Source] = []
+    for each in [given] if isinstance(given, str | Source) else given:
+        sources += map(Source, split_addresses(each)) if isinstance(each, str) else [each]
+    return sources
 
 
 def is_url(address: str) -> bool:
-    """Whether the address is a server's, and not a ZMQ endpoint."""
+    """Whether the address is one server's, and not a ZMQ endpoint or a list."""
     return address.startswith(("http://", "https://"))
+
+
+def is_list(address: str) -> bool:
+    """Whether the address names a list of servers that may change."""
+    return address.startswith((DNS, FILE))
 
 
 def check_endpoint(endpoint: str, *, binding: bool, expected: str = "a ZMQ endpoint") -> None:
@@ -57,3 +87,32 @@ def check_endpoint(endpoint: str, *, binding: bool, expected: str = "a ZMQ endpo
         raise ValueError(f"{endpoint!r} needs a host and a port")
     if scheme == "tcp" and host == "*" and not binding:
         raise ValueError(f"cannot connect to {endpoint!r}: put a host in place of *")
+
+
+def _check_address(address: str, *, binding: bool) -> None:
+    if address.startswith(FILE):
+        if not file_path(address):
+            raise ValueError(f"{address!r} names no file")
+    elif is_url(address) or address.startswith(DNS):
+        _check_url(address)
+    else:
+        expected = f"an http(s) URL, HOST:PORT, {DNS}NAME:PORT, {FILE}PATH or a ZMQ endpoint"
+        check_endpoint(address, binding=binding, expected=expected)
+
+
+def _check_url(address: str) -> None:
+    try:
+        url = urlsplit(address)
+        port = url.port
+    except ValueError:
+        # What stands in the place of the port may be a password that lacks its host.
+        up_to_port = address.rpartition(":")[0] if address.count(":") > 1 else address
+        raise ValueError(
+            f"the address that starts with {up_to_port!r} needs a host and a port up to 65535"
+        ) from None
+    if not url.hostname:
+        raise ValueError(f"{address!r} names no host")
+    if not address.isprintable() or " " in address or "," in url.netloc:
+        raise ValueError(f"{address!r} is not one URL")
+    if port == 0 or (port is None and address.startswith(DNS)):
+        raise ValueError(f"{address!r} needs the servers' HTTP port, such as :8000")

@@ -3,15 +3,14 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Self
 
-import zmq.asyncio
-
-from .._wire.decoders import decode_with_tokens, decode_without_tokens
-from ..updates import Update
+from .._cache.position import Position
+from .._wire.decoders import Decode, decode_with_tokens, decode_without_tokens
+from ..updates import StreamId, Update
 from .receiver import Receiver
-from .source import Source
+from .source import Source, Sources, as_sources
 
 _TICK_SECONDS = 0.05
 
@@ -19,7 +18,7 @@ _TICK_SECONDS = 0.05
 class _BaseSubscriber:
     def __init__(
         self,
-        sources: str | Source | Iterable[str | Source],
+        sources: Sources | None = None,
         *,
         tokens: bool = True,
         timeout: float = 5.0,
@@ -27,23 +26,47 @@ class _BaseSubscriber:
         """Follow `sources`. This never waits for them: they may come up later.
 
         Args:
-            sources: server URLs, ZMQ endpoints or `Source`s.
+            sources: server URLs, ZMQ endpoints, lists of servers or `Source`s. One that is given
+                twice, in any spelling, is followed once. Leave it out to start with none.
             tokens: False leaves each store's `token_ids` empty, which is faster and private.
             timeout: seconds until a stream that is silent, or that the consumer is behind on,
                 is stale. It is also how long a replay may stall.
 
         Raises:
             ValueError: an address is malformed.
-            OSError: an endpoint cannot be bound.
+            OSError: an endpoint cannot be bound, or the hard limit on open files is too low.
         """
-        given = [sources] if isinstance(sources, str | Source) else list(sources)
-        parsed = [Source(source) if isinstance(source, str) else source for source in given]
-        if len({source.address for source in parsed}) != len(parsed) or not parsed:
-            raise ValueError("give one or more sources, each address once")
+        parsed = [] if sources is None else as_sources(sources)
+        if sources is not None and not parsed:
+            raise ValueError("give one or more sources")
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
         decode = decode_with_tokens if tokens else decode_without_tokens
-        self._receiver = Receiver(parsed, decode, timeout)
+        self._receiver = self._open(parsed, decode, timeout)
+
+    def _open(self, sources: list[Source], decode: Decode, timeout: float) -> Receiver:
+        return Receiver(sources, decode, timeout)
+
+    def add(self, sources: Sources) -> None:
+        """Follow more sources. One that is followed already stays as it is.
+
+        Raises:
+            ValueError: an address is malformed, or is followed with other options.
+            OSError: as for a new subscriber.
+        """
+        self._receiver.check_open()
+        self._receiver.roster.add(as_sources(sources))
+
+    def remove(self, sources: Sources) -> None:
+        """Stop following sources, in any spelling, unless a list names them too.
+
+        The last update of each of their streams is a `Gap` with `left` set.
+
+        Raises:
+            ValueError: a source was never added.
+        """
+        self._receiver.check_open()
+        self._receiver.roster.remove(as_sources(sources))
 
     @property
     def discarded(self) -> Mapping[str, int]:
@@ -109,6 +132,23 @@ class Subscriber(_BaseSubscriber):
         self.close()
 
 
+class ResumingSubscriber(Subscriber):
+    """A subscriber whose streams go on from where an earlier one stopped.
+
+    For the streams in `positions`, it yields what the earlier one would have yielded next. Those
+    that are no longer among the sources leave.
+    """
+
+    def __init__(
+        self, sources: Sources, positions: Mapping[StreamId, Position | None], *, tokens: bool
+    ) -> None:
+        self._positions = positions
+        super().__init__(sources, tokens=tokens)
+
+    def _open(self, sources: list[Source], decode: Decode, timeout: float) -> Receiver:
+        return Receiver(sources, decode, timeout, self._positions)
+
+
 class AsyncSubscriber(_BaseSubscriber):
     """`Subscriber` for asyncio, for one task at a time. Cancelling a wait loses nothing.
 
@@ -117,6 +157,14 @@ class AsyncSubscriber(_BaseSubscriber):
             async for update in subscriber:
                 print(update)
     """
+
+    _end_wait: Callable[[], None] | None = None
+
+    def close(self) -> None:
+        """Close the sockets. Iteration ends, and `receive` returns None."""
+        if self._end_wait is not None:
+            self._end_wait()  # the loop must let go of the descriptor before its number is reused
+        super().close()
 
     async def receive(self, timeout: float | None = None) -> Update | None:
         """The next update, or None if there is none in time.
@@ -129,13 +177,7 @@ class AsyncSubscriber(_BaseSubscriber):
         if update is not None:
             return update
         for wait in _waits(timeout):
-            await asyncio.sleep(0)  # a busy stream never has to wait, and would starve others
-            if receiver.closed:
-                return None
-            poller = zmq.asyncio.Poller()
-            for socket, flags in receiver.watched():
-                poller.register(socket, flags)
-            await poller.poll(math.ceil(1000 * wait))
+            await self._wait_for_a_signal(wait)
             if receiver.closed:
                 return None
             receiver.turn(0)
@@ -143,6 +185,31 @@ class AsyncSubscriber(_BaseSubscriber):
             if update is not None:
                 break
         return update
+
+    async def _wait_for_a_signal(self, seconds: float) -> None:
+        agenda = self._receiver.agenda
+        if self._receiver.closed or agenda.has_work or seconds <= 0:
+            await asyncio.sleep(0)  # a busy stream never has to wait, and would starve others
+            return
+        loop = asyncio.get_running_loop()
+        descriptor = agenda.fileno()
+        ended = loop.create_future()
+
+        def end_wait() -> None:
+            if self._end_wait is end_wait:
+                self._end_wait = None
+                loop.remove_reader(descriptor)
+                timer.cancel()
+            if not ended.done():
+                ended.set_result(None)
+
+        self._end_wait = end_wait
+        timer = loop.call_later(seconds, end_wait)
+        loop.add_reader(descriptor, end_wait)
+        try:
+            await ended
+        finally:
+            end_wait()
 
     async def __aiter__(self) -> AsyncIterator[Update]:
         """Yield each update, until the subscriber is closed."""

@@ -4,9 +4,11 @@ A live message is trusted only if it is the very next one. Anything else is held
 engine's replay or snapshot socket, which always speaks for the running process, settles it.
 """
 
+import math
 from collections.abc import Callable
 from enum import Enum, auto
 
+from .._cache.position import Position
 from ..schema import KVEventBatch
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Update
 from .identity import ProcessIdentity
@@ -54,6 +56,7 @@ class Tracker:
         has_replay: whether there is an endpoint to ask for replays.
         has_snapshot: whether there is one to ask for snapshots.
         stream: the stream's id. If it is not given, the first batch names it.
+        positions: where an earlier subscriber stopped. The stream's is taken out of it.
     """
 
     def __init__(
@@ -66,6 +69,7 @@ class Tracker:
         has_replay: bool,
         has_snapshot: bool,
         stream: StreamId | None = None,
+        positions: dict[StreamId, Position | None] | None = None,
     ) -> None:
         self.stream = stream
         self.request: Request | None = None
@@ -84,6 +88,8 @@ class Tracker:
         self._disconnected_at = float("-inf")
         self._next_probe_at = now
         self._next_snapshot_at = now
+        self._positions = {} if positions is None else positions
+        self._resume(now)
 
     def live(self, message: Message, now: float) -> None:
         """Take a message from the live socket."""
@@ -126,7 +132,10 @@ class Tracker:
         request = self._note_reply(now)
         if request is None:
             return
-        self._name_stream(message)
+        self._name_stream(message, now)
+        if self.request is not request:
+            return  # the stream goes on from an earlier subscriber's position
+        self._process.recognise(message)
         known_checksum = self._process.checksum_of(message.seq)
         contradicts = known_checksum is not None and known_checksum != message.checksum
         if self._process.adopt(message.batch.publisher_id) or contradicts:
@@ -195,7 +204,7 @@ class Tracker:
             self._release_held(now)
 
     def tick(self, now: float) -> None:
-        """Call often, and only after passing on the messages that have arrived."""
+        """Call by `next_tick_at`, and only after passing on the messages that have arrived."""
         silent = now - self._heard_at
         has_heartbeats = self._process.publisher_id is not None
         if silent > self._timeout:
@@ -209,11 +218,25 @@ class Tracker:
                 self._time_out(self.request, now)
         elif self._has_gap and self._can_snapshot(now):
             self._ask_snapshot(now)
-        elif self.has_replay and now >= self._next_probe_at:
-            # Heartbeats show a lost last batch. Without them, only asking does.
-            interval = self._timeout if has_heartbeats else self._timeout / _PROBES_PER_TIMEOUT
-            if silent >= interval or self._process.has_unverified_batches or not self._synced:
-                self._ask_replay(now)
+        elif self.has_replay and now >= self._probe_due_at():
+            self._ask_replay(now)
+
+    def next_tick_at(self) -> float:
+        """The time before which `tick` has nothing to do, unless another method is called."""
+        stale_at = self._heard_at + self._timeout if self._synced else math.inf
+        if self.request is not None:
+            return min(stale_at, self.request.deadline)
+        due_at = min(stale_at, self._probe_due_at()) if self.has_replay else stale_at
+        if self._has_gap and self._can_snapshot(math.inf):
+            return min(due_at, self._next_snapshot_at)
+        return due_at
+
+    def leave(self, reason: str) -> None:
+        """Say that the stream has left the fleet."""
+        missed = 0 if self._synced else None
+        self._mark_stale(reason)
+        if self.stream is not None:
+            self._emit(Gap(self.stream, missed, reason, left=True))
 
     def engine_is_gone(self, now: float) -> bool:
         """Whether the engine has long been silent in a way that an idle one would not be."""
@@ -225,7 +248,7 @@ class Tracker:
     # Messages
 
     def _take(self, message: Message, arrived_at: float, now: float) -> None:
-        self._name_stream(message)
+        self._name_stream(message, now)
         if self._blocked:
             self._held.add(message, arrived_at)
             return
@@ -297,12 +320,25 @@ class Tracker:
             if arrived_at > arrived_after:
                 self._take(message, arrived_at, now)
 
-    def _name_stream(self, message: Message) -> None:
+    def _name_stream(self, message: Message, now: float) -> None:
         if self.stream is None:
             rank = message.batch.data_parallel_rank or 0
             self.stream = StreamId(self._source, rank, message.topic)
             if self._has_gap:
                 self._report_gap(None, "its first batches could not be decoded")
+            self._resume(now)
+
+    def _resume(self, now: float) -> None:
+        """Go on from an earlier subscriber's position, as after a broken connection."""
+        if self.stream not in self._positions:
+            return
+        position = self._positions.pop(self.stream)
+        if position is None:
+            return
+        self._next_seq = position.seq + 1
+        self._process.resume(position)
+        if self.has_replay:
+            self._ask_replay(now, "the subscriber restarted")
 
     # Requests
 
@@ -313,6 +349,14 @@ class Tracker:
     @property
     def _can_replay(self) -> bool:
         return self.has_replay and not self._replay.is_down
+
+    def _probe_due_at(self) -> float:
+        if self._process.has_unverified_batches or not self._synced:
+            return self._next_probe_at
+        # Heartbeats show a lost last batch. Without them, only asking does.
+        has_heartbeats = self._process.publisher_id is not None
+        interval = self._timeout if has_heartbeats else self._timeout / _PROBES_PER_TIMEOUT
+        return max(self._next_probe_at, self._heard_at + interval)
 
     def _can_snapshot(self, now: float) -> bool:
         has_id = self._process.publisher_id is not None

@@ -1,0 +1,145 @@
+"""Reads the servers of a `dns+http://` or `file:` source. It blocks, so it belongs on a thread."""
+
+import json
+import os
+import re
+import socket
+import stat
+from collections.abc import Collection
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+import msgspec
+
+from .addresses import DNS, FILE, file_path, split_addresses, tidy, with_brackets
+from .source import Source, is_list, is_url
+
+MAX_LISTED = 4096
+_MAX_FILE_BYTES = 4 << 20
+_MAX_LINE = 64 << 10
+_COMMENT = re.compile(r"(^|\s)#.*")
+_LOOKS_LIKE_JSON = re.compile(r'\s*(\{|\[\s*([]{"]|$))')  # unlike [::1]:8000
+_NO_ADDRESS = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
+
+
+class ListError(Exception):
+    """The list cannot be had just now. The message names the cause."""
+
+
+class NoAddressError(ListError):
+    """The name has no address: it is wrong, its DNS server errs, or no server is left."""
+
+
+class _TargetGroup(msgspec.Struct):
+    """An item of a Prometheus `file_sd` file."""
+
+    targets: list[str] | None
+    labels: dict[str, object] | None = None
+
+
+def read_list(source: Source, known: Collection[str]) -> list[Source]:
+    """The list's servers. `known` are the addresses that it had before."""
+    try:
+        if source.address.startswith(DNS):
+            return _look_up(source)
+        return _read_file(source, known)
+    except ValueError as error:
+        raise ListError(str(error)) from None
+
+
+def _look_up(source: Source) -> list[Source]:
+    url = urlsplit(source.address)
+    try:
+        found = socket.getaddrinfo(url.hostname, url.port, type=socket.SOCK_STREAM)
+    except OSError as error:
+        if error.errno in _NO_ADDRESS:
+            raise NoAddressError(f"{url.hostname} has no address") from None
+        raise ListError(f"cannot look {url.hostname} up: {error.strerror or error}") from None
+    # A dual-stack pod has an address in each family, and vLLM's `*` is IPv4 only.
+    in_ipv4 = [info for info in found if info[0] == socket.AF_INET]
+    hosts = sorted({str(info[4][0]) for info in in_ipv4 or found})
+    _check_count(len(hosts))
+    return [_member(source, f"http://{with_brackets(host)}:{url.port}{url.path}") for host in hosts]
+
+
+def _read_file(source: Source, known: Collection[str]) -> list[Source]:
+    text = _read_text(file_path(source.address))
+    if not text.strip():
+        raise ListError("the file is empty, as if half-written. To list no server, write []")
+    if _LOOKS_LIKE_JSON.match(text):
+        return _from_file_sd(source, text)
+    members = _from_lines(source, text)
+    if members and text[-1] not in "\r\n":
+        last = members[-1].address
+        if last not in known and any(_is_cut_from(last, address) for address in known):
+            raise ListError("the file's last line is cut short, as if half-written")
+    return members
+
+
+def _read_text(path: str) -> str:
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise ListError("it is not a regular file")
+        with open(path, "rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ListError(f"cannot read the file: {error.strerror}") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise ListError(f"the file has over {_MAX_FILE_BYTES:,} bytes")
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def _from_file_sd(source: Source, text: str) -> list[Source]:
+    try:
+        groups = msgspec.json.decode(text, type=list[_TargetGroup])
+    except msgspec.ValidationError as error:
+        raise ListError(f'the file is not a list of {{"targets": [...]}}: {error}') from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ListError(f"the file is half-written, or is not JSON: {error}") from None
+    _check_count(sum(len(group.targets or ()) for group in groups))
+    members = []
+    for group in groups:
+        scheme = (group.labels or {}).get("__scheme__", "http")
+        for target in group.targets or ():
+            members.append(_member(source, target if "://" in target else f"{scheme}://{target}"))
+    return members
+
+
+def _from_lines(source: Source, text: str) -> list[Source]:
+    members: list[Source] = []
+    for number, line in enumerate(text.splitlines(), 1):
+        if len(line) > _MAX_LINE:
+            raise ListError(f"line {number} has over {_MAX_LINE:,} characters")
+        if re.match(r"---|\s*-\s", line):
+            raise ListError("the file is YAML. Write file_sd as JSON, or one source to a line")
+        try:
+            members += [_member(source, each) for each in split_addresses(_COMMENT.sub("", line))]
+        except ValueError as error:
+            raise ListError(f"line {number}: {error}") from None
+        _check_count(len(members))
+    return members
+
+
+def _member(source: Source, typed: str) -> Source:
+    """One of a list's sources, with the list's options."""
+    address, login = tidy(typed, "http")
+    if address.startswith(FILE):
+        raise ValueError("a file cannot list another file")
+    replay = source.replay
+    snapshot = source.snapshot
+    if not (is_url(address) or is_list(address)):
+        host = address.rpartition(":")[0] if address.startswith("tcp://") else "tcp://*"
+        replay = replay and replay.replace("tcp://*", host)
+        snapshot = snapshot and snapshot.replace("tcp://*", host)
+    return replace(
+        source, address=address, replay=replay, snapshot=snapshot, login=login or source.login
+    )
+
+
+def _is_cut_from(address: str, whole: str) -> bool:
+    return whole.startswith(address) and whole.removeprefix(address) not in ("/", "/v1")
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_LISTED:
+        raise ListError(f"it lists over {MAX_LISTED:,} sources. Share them among several processes")
