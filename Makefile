@@ -64,6 +64,18 @@ series: | $(BIN)/uv
 test-prometheus: $(CHECK_VENV)/.dev
 	$(CHECK_VENV)/bin/pytest -m prometheus tests/plain
 
+# These three stay out of CI. The first needs unshare, ip and dnsmasq on PATH. The second needs
+# kustomize, etcd, kube-apiserver, kubectl and openssl.
+.PHONY: test-hosts test-manifests soak
+test-hosts: $(VENV)/.dev
+	$(BIN)/pytest -s -m by_hand tests/hosts/test_partitions.py
+
+test-manifests: $(CHECK_VENV)/.dev
+	$(CHECK_VENV)/bin/pytest -m by_hand tests/hosts/test_manifests.py
+
+soak: $(CHECK_VENV)/.dev
+	$(CHECK_VENV)/bin/python -m benchmarks.fleet_soak
+
 lint: $(CHECK_VENV)/.dev
 	$(CHECK_VENV)/bin/ruff check
 	$(CHECK_VENV)/bin/ruff format --check
@@ -85,6 +97,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.plan_trial
 	$(INSTALL) --python $(VENV) kvcache-simulator
 	$(BIN)/python -m benchmarks.plan_speed "$(TRACE)" --simulator $(BIN)/kvcache-simulator
+	$(BIN)/python -m benchmarks.fleet
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

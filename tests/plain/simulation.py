@@ -107,7 +107,10 @@ class Simulation:
         if self._with_id and self.process and self.now - self.process.sent_at >= 1:
             self._publish([])
         if self._tracker:
+            is_due = self.now >= self._tracker.next_tick_at()
+            before = self.notices.total(), self._tracker.request
             self._tracker.tick(self.now)
+            assert is_due or before == (self.notices.total(), self._tracker.request)
             if self.relay and self._tracker.engine_is_gone(self.now):
                 self.relay.withdraw()
             self._send_request()

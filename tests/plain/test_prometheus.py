@@ -18,7 +18,7 @@ RULES = Path(__file__).parents[2] / "examples" / "alerts.yml"
 
 
 def program(name):
-    return shutil.which(name) or pytest.fail(f"{name} is not on PATH. Install Prometheus")
+    return shutil.which(name) or pytest.fail(f"{name} is not on PATH")
 
 
 def promtool(*words, **options):

@@ -1,38 +1,15 @@
 """Many sources, binding, discovery and asyncio."""
 
 import asyncio
-import contextlib
-import http.server
-import json
 import resource
 import socket
-import threading
 
 import pytest
 
+from tests.plain.gateway import answering
 from tests.sockets.network import Follower, Publisher, loopback
 from vllm_kvevents import AsyncSubscriber, Source, Subscriber
 from vllm_kvevents.updates import Batch, Gap, Restarted, StreamId, Synced, Trouble
-
-
-@contextlib.contextmanager
-def answering(reply):
-    """A server whose /kv_event_sources gives `reply()`: a status, bytes or JSON."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            body = reply() if self.path == "/kv_event_sources" else 404
-            self.send_response(body if isinstance(body, int) else 200)
-            self.end_headers()
-            self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
-
-        def log_message(self, *args):
-            pass
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 def test_dead_and_hanging_sources_do_not_hold_up_a_live_one(use, tmp_path):

@@ -55,6 +55,9 @@ def _get_once(url: str, headers: dict[str, str], deadline: float, max_bytes: int
         connection.request("GET", target, headers={**headers, "Connection": "close"})
         reader: Any = _DeadlineReader(connection.sock, deadline)
         with http.client.HTTPResponse(reader) as response:
+            # A ZMQ port sends a few bytes and then waits, so its first line would never end.
+            if response.fp.peek(1)[:1] not in (b"H", b""):
+                raise http.client.HTTPException
             response.begin()
             body = response.read(max_bytes) if response.status == 200 else b""
             return Reply(response.status, body, response.getheader("Location"))

@@ -18,6 +18,10 @@ from .shared import Shared
 from .source import Source
 
 _MAX_SOCKETS = 32_000  # four to a stream. ZMQ's default would stop at 255 streams.
+# Waking up costs more than a heartbeat does, so those of a large idle fleet are read in bunches.
+_LARGE_FLEET = 32
+_IDLE_AFTER_SECONDS = 0.1
+_REST_SECONDS = 0.02
 
 
 class Receiver:
@@ -43,6 +47,7 @@ class Receiver:
         self._timeout = timeout
         self._check_lag_at = time.monotonic() + timeout
         self._is_behind = False
+        self._last_update_at = time.monotonic()
         context: Context = zmq.Context()
         context.max_sockets = _MAX_SOCKETS
         self._shared = Shared(
@@ -78,7 +83,19 @@ class Receiver:
     def turn(self, wait: float) -> None:
         """Wait up to `wait` seconds for a message, and then serve each link that has work."""
         self.check_open()
-        self.agenda.turn(wait)
+        rest = self.rest(wait)
+        if rest:
+            time.sleep(rest)
+        self.agenda.turn(wait - rest)
+        if self.inbox:
+            self._last_update_at = self.agenda.turn_at
+
+    def rest(self, wait: float) -> float:
+        """For how much of a wait to let messages gather, without looking at the sockets."""
+        is_idle = self.agenda.turn_at - self._last_update_at > _IDLE_AFTER_SECONDS
+        if is_idle and len(self._shared.links) > _LARGE_FLEET and not self.agenda.has_work:
+            return min(wait, _REST_SECONDS)
+        return 0
 
     def take(self) -> Update | None:
         """The next update in the inbox, or first a notice that the consumer is behind."""

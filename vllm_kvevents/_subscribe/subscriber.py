@@ -188,8 +188,9 @@ class AsyncSubscriber(_BaseSubscriber):
 
     async def _wait_for_a_signal(self, seconds: float) -> None:
         agenda = self._receiver.agenda
-        if self._receiver.closed or agenda.has_work or seconds <= 0:
-            await asyncio.sleep(0)  # a busy stream never has to wait, and would starve others
+        rest = self._receiver.rest(seconds)
+        if self._receiver.closed or agenda.has_work or seconds <= 0 or rest:
+            await asyncio.sleep(rest)  # even for 0: a busy stream would starve other tasks
             return
         loop = asyncio.get_running_loop()
         descriptor = agenda.fileno()
