@@ -47,9 +47,8 @@ class Host:
         self._started = float(self.process.expect("started ").split()[-1])
 
     def set_cut_off(self, is_cut_off):
-        """Its packets vanish, and neither side gets a reset or an error."""
-        action = "add" if is_cut_off else "del"
-        ip(f"-n {self.name} route {action} blackhole 10.9.0.1/32")
+        """Packets then vanish in both directions, and neither side gets a reset."""
+        ip(f"link set {self.name} {'nomaster' if is_cut_off else 'master bridge0'}")
 
     def age_of(self, mirror, last_seq):
         """How long ago the engine moved on from what the mirror holds. It fails if it never did."""
