@@ -56,6 +56,8 @@ def describe_notice(update: Notice | Snapshot) -> str:
             what = f"stale: {update.reason}"
         case Synced():
             what = "in step"
+        case Snapshot(carried=True):
+            what = f"its cache as of batch {update.seq} is carried over from an earlier file"
         case Snapshot():
             what = f"took a snapshot as of batch {update.seq}, in place of missed batches"
     return printable(f"{update.stream}: {what}")

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from ._errors import UserError
 from ._recording import reader
+from ._recording.series import Inputs
 from .updates import Update
 
 __all__ = ["Recording", "RecordingError"]
@@ -18,8 +20,9 @@ class RecordingError(ValueError):
 class Recording:
     """A recording. Each iteration reads it from its start, one record at a time.
 
-    A file that is cut short or damaged gives every update before that point, and `flaws` then
-    says what is wrong. A file that is still growing is read as far as it went when it was opened.
+    A file that is cut short gives every update before that point. After damage, each stream gets
+    a `Gap` and reading goes on. `flaws` then says what is wrong. A file that is still growing is
+    read as far as it went when it was opened.
 
     Example:
         mirror = CacheMirror()
@@ -29,7 +32,7 @@ class Recording:
         print(recording.flaws)
 
     Args:
-        path: the file.
+        path: a file, or a folder that `record` has written.
 
     Raises:
         RecordingError: here or while iterating, if the file cannot be read as a recording.
@@ -37,23 +40,30 @@ class Recording:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         try:
-            self._reader = reader.Recording(Path(path), snapshot_tokens=True)
+            self._inputs = Inputs([Path(path)], partial(reader.Recording, snapshot_tokens=True))
         except UserError as error:
             raise RecordingError(str(error)) from None
+        self._is_folder = os.path.isdir(path)
+        if len(self._inputs.series) > 1:
+            raise RecordingError(f"{path} holds the files of several recorders. Open them apart")
+        (self._series,) = self._inputs.series
 
     @property
     def has_tokens(self) -> bool:
         """Whether it was recorded with `--tokens`. Otherwise each `token_ids` is empty."""
-        return self._reader.has_tokens
+        return all(file.has_tokens for file in self._series.files)
 
     @property
     def flaws(self) -> list[str]:
-        """Why the last whole iteration ended before the recorder's end mark, if it did."""
-        return list(self._reader.flaws)
+        """Why the last whole iteration gave less than the recorder got, if it did."""
+        flaws = [
+            f"{path}: {flaw}" if self._is_folder else flaw for path, flaw in self._series.flaws
+        ]
+        return [*self._inputs.flaws, *flaws]
 
     def __iter__(self) -> Iterator[Update]:
         """Yield each update in the order of its arrival, with replayed batches merged by time."""
         try:
-            yield from self._reader
+            yield from (recorded.update for recorded in self._series.read())
         except UserError as error:
             raise RecordingError(str(error)) from None

@@ -58,11 +58,14 @@ class Snapshot(msgspec.Struct, frozen=True):
         stream: the engine whose cache it is.
         seq: the last batch that it covers, or -1 if the engine had sent none.
         batches: events that lead from an empty cache to this one. They are not new work.
+        carried: it starts a file of a longer recording. It has every hash, but no tokens, and
+            does not say which block follows which.
     """
 
     stream: StreamId
     seq: int
     batches: list[KVEventBatch]
+    carried: bool = False
 
 
 class Gap(msgspec.Struct, frozen=True):

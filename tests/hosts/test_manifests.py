@@ -79,4 +79,6 @@ def test_the_api_server_accepts_the_manifests(kubectl):
     assert set(containers) == {"vllm", "relay", "exporter"}
     assert json.loads(containers["vllm"]["args"][-1])["enable_kv_cache_events"]
     for name in ("relay", "exporter"):
-        assert parse_sources(_build_parser().parse_args(containers[name]["args"]))
+        assert parse_sources(
+            _build_parser(["relay", "export"]).parse_args(containers[name]["args"])
+        )

@@ -25,3 +25,18 @@ def frame(content):
 
 def record_frame(kind, **fields):
     return frame(msgpack.encode({"type": kind, "time": 0.0, **fields}))
+
+
+def read(data):
+    """Every record of a whole file, as the first release read them: as one DEFLATE stream."""
+    assert data.startswith(HEADER)
+    inflate = zlib.decompressobj(-15)
+    records = []
+    offset = len(HEADER)
+    while offset < len(data):
+        length, checksum = FRAME_HEAD.unpack_from(data, offset)
+        offset += FRAME_HEAD.size + length
+        body = data[offset - length : offset]
+        assert zlib.crc32(body) == checksum
+        records.append(msgpack.decode(inflate.decompress(body)))
+    return records

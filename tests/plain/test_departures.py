@@ -4,9 +4,12 @@ import random
 
 import pytest
 
-from tests.plain.made_up import batch, new
+from tests.plain.made_up import A, B, batch, new, nonzero, record, removed, summary_of
 from vllm_kvevents import CacheMirror, Health
-from vllm_kvevents.updates import Gap, StreamId, Synced
+from vllm_kvevents._analysis.accounting.accountant import MAX_STREAMS, Accountant
+from vllm_kvevents._report.metrics import Exporter
+from vllm_kvevents.recording import Recording
+from vllm_kvevents.updates import Gap, Stale, StreamId, Synced, Trouble
 
 
 def left(stream, missed=0):
@@ -33,3 +36,86 @@ def test_a_mirror_holds_only_the_servers_that_are_there(most_servers):
         for block_hash in range(20):
             holders = {each for each in held if block_hash in held[each]}
             assert {place.stream for place in mirror.locate(block_hash)} == holders
+
+
+def test_a_departure_is_no_loss_and_its_blocks_are_no_longer_a_cause():
+    summary = summary_of(
+        Synced(A), Synced(B), batch(new(1, 2)), Stale(A, ""), left(A), batch(new(1), on=B)
+    )
+    assert nonzero(summary.causes) == {"cold": 3}
+    assert [(each.left, each.gaps) for each in summary.streams] == [(True, 0), (False, 0)]
+    assert summary.incomplete == []
+    (flaw,) = summary_of(batch(new(1)), left(A, missed=None)).incomplete
+    assert "stale when it left" in flaw
+
+
+def test_a_report_counts_more_servers_than_it_can_list():
+    updates = []
+    for number in range(MAX_STREAMS + 10):
+        stream = StreamId(str(number))
+        updates += [batch(new(number), on=stream, at=number), Synced(stream), left(stream)]
+    summary = summary_of(*updates)
+    assert (len(summary.streams), summary.incomplete) == (MAX_STREAMS, [])
+    assert (summary.origins["new"].blocks, summary.start) == (MAX_STREAMS + 10, 0)
+
+
+def test_what_a_returning_server_replays_is_counted_once(cli, tmp_path):
+    first = [batch(new(1), seq=0, at=10), batch(new(2), seq=1, at=11), Synced(A)]
+    same_process = [*first, batch(removed(1), new(3), seq=2, at=12)]
+    new_process = [batch(new(4), seq=0, at=20), Synced(A)]
+    updates = [*first, left(A), *same_process, left(A), *new_process]
+    report = cli.json("report", record(tmp_path / "r", updates))
+    assert (report["origins"]["new"]["blocks"], report["incomplete"]) == (4, [])
+    assert [each for each in Recording(tmp_path / "r") if isinstance(each, Gap)] == [left(A)] * 2
+
+
+def samples(exporter):
+    return {
+        (sample.name, *sample.labels.values()): sample.value
+        for family in exporter.collect()
+        for sample in family.samples
+    }
+
+
+def test_a_server_leaves_the_metrics_and_the_fleets_totals_stay():
+    exporter = Exporter(Accountant(keep_departed=False), ["file:list"])
+    for update in (Synced(B), batch(new(9), on=B)):
+        exporter.apply(update)
+    without_a = samples(exporter)
+    for update in (Trouble("a", "down"), Gap(A, 1, ""), batch(new(1), removed(1), new(1))):
+        exporter.apply(update)
+    fleet = {key: value for key, value in samples(exporter).items() if "_fleet_" in key[0]}
+    assert fleet["kvevents_fleet_blocks_total", "new"] == 3
+    assert fleet["kvevents_fleet_eviction_age_seconds_count",] == 1
+    assert fleet["kvevents_fleet_gaps_total",] == 1
+    for update in (left(A), Trouble("a", "it left", settled=True)):
+        exporter.apply(update)
+    assert samples(exporter) == without_a | fleet | {("kvevents_fleet_departures_total",): 1}
+
+
+def test_a_list_is_up_while_it_can_be_read():
+    exporter = Exporter(Accountant(keep_departed=False), ["file:list"])
+    exporter.apply(Trouble("file:list", "half-written"))
+    assert samples(exporter)["kvevents_source_up", "file:list"] == 0
+    exporter.apply(Trouble("file:list", "it lists 2", settled=True))
+    assert samples(exporter)["kvevents_source_up", "file:list"] == 1
+
+
+def test_a_large_fleet_names_the_first_server_that_holds_each_block():
+    pick = random.Random(0)
+    accountant = Accountant()
+    held = {StreamId(f"{number:02}"): set() for number in range(12)}
+    for stream in held:
+        accountant.apply(Synced(stream))
+    stale = pick.sample(list(held), 3)
+    for stream in stale:
+        accountant.apply(Stale(stream, ""))
+    for _ in range(100):
+        stream = pick.choice(list(held))
+        hashes = pick.sample(sorted(set(range(200)) - held[stream]), 6)
+        entries = accountant.apply(batch(new(*hashes), on=stream))
+        assert [entry.held_by for entry in entries for _ in entry.hashes] == [
+            next((str(peer) for peer in held if each in held[peer] and peer not in stale), None)
+            for each in hashes
+        ]
+        held[stream].update(hashes)

@@ -8,11 +8,13 @@ from msgspec import msgpack
 
 from tests.plain.format_1 import HEADER, record_frame
 from tests.plain.made_up import A, B, batch, new, record, removed, stored
+from vllm_kvevents import Source
 from vllm_kvevents._recording import ordering
 from vllm_kvevents._recording.capacities import CapacityWatch, parse_capacities
 from vllm_kvevents._recording.moments import parse_moment
 from vllm_kvevents._recording.reader import Recording
 from vllm_kvevents._recording.records import Capacity
+from vllm_kvevents._subscribe.discovery import fetch_metrics
 from vllm_kvevents.updates import Gap, Snapshot, StreamId, Synced
 
 START = 1_800_000_000.0  # 2027-01-15 08:00:00 UTC
@@ -180,7 +182,7 @@ def test_capacities_are_fetched_beside_the_updates():
 
     with http.server.HTTPServer(("127.0.0.1", 0), Metrics) as server:
         url = f"http://127.0.0.1:{server.server_port}"
-        watch = CapacityWatch()
+        watch = CapacityWatch(lambda source: fetch_metrics(Source(source), 5))
         for source in (f"{url}/v1/", f"{url}/elsewhere"):
             threading.Thread(target=server.handle_request, daemon=True).start()
             watch.note(Synced(StreamId(source)))

@@ -57,10 +57,34 @@ class Fleet:
         """
         if self._index is None:
             return self._streams.values()
+        return self._streams_of(self._holders(self._index, hashes))
+
+    def candidates_while_wanted(self, wanted: set[BlockHash], but: StreamId) -> Iterator[StreamId]:
+        """`candidates` other than `but`, for a caller that takes hashes out of `wanted` meanwhile.
+
+        A prefix that a whole fleet holds then costs no more than one that a single stream does.
+        """
+        if self._index is None:
+            yield from (stream for stream in self._streams.values() if stream != but)
+            return
+        untried = ~self.bits[but]
+        size = None
+        while wanted:
+            if len(wanted) != size:
+                size = len(wanted)
+                untried &= self._holders(self._index, wanted)
+            if not untried:
+                return
+            lowest = untried & -untried
+            untried ^= lowest
+            yield self._streams[lowest.bit_length() - 1]
+
+    @staticmethod
+    def _holders(index: _Index, hashes: Iterable[BlockHash]) -> int:
         holders = 0
-        for bits in self._index.values():
+        for bits in index.values():
             holders = reduce(or_, set(filter(None, map(bits.get, hashes))), holders)
-        return self._streams_of(holders)
+        return holders
 
     def cache_of(self, bit: int) -> StreamCache:
         """The cache of the stream with this bit."""

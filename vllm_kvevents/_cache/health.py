@@ -16,6 +16,10 @@ class Health(StrEnum):
     """The stream is silent, behind or being repaired. What it holds may be out of date."""
 
 
+# The type of an event in a snapshot of a partial cache. No decoder knows it, which makes every
+# mirror of that snapshot partial too.
+EARLIER_LOSS = "kvevents:earlier-loss"
+
 _BY_MEDIUM: dict[str | None, Health] = {f"kvevents:{health}": health for health in Health}
 
 

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from ..updates import Batch, Restarted, Snapshot, Update
+from ..updates import Batch, Gap, Restarted, Snapshot, StreamId, Trouble, Update
+
+_MAX_DEPARTED = 4096
 
 
 class Position(NamedTuple):
@@ -31,7 +33,42 @@ def position_after(update: Update, before: Position | None) -> Position | None:
     if isinstance(update, Batch):
         return Position(update.seq, update.batch.ts, update.batch.publisher_id)
     if isinstance(update, Snapshot):
+        if update.seq < 0:
+            return None
         if update.batches:
             return Position(update.seq, update.batches[-1].ts, update.batches[-1].publisher_id)
         return before and before._replace(seq=update.seq)
     return None if isinstance(update, Restarted) else before
+
+
+class Repeats:
+    """Spots the batches that a server replays when it comes back after leaving the fleet.
+
+    A mirror needs them to know the cache again, but they must not be counted a second time.
+    """
+
+    def __init__(self) -> None:
+        self._present: dict[StreamId, Position | None] = {}
+        self._departed: dict[StreamId, Position] = {}  # the oldest first
+
+    def is_repeat(self, update: Update) -> bool:
+        """Take the next update, and say whether it is such a batch."""
+        if isinstance(update, Trouble):
+            return False
+        stream = update.stream
+        if isinstance(update, Gap) and update.left:
+            self._note_departure(stream)
+            return False
+        self._present[stream] = position_after(update, self._present.get(stream))
+        if isinstance(update, Batch) and stream in self._departed:
+            if self._departed[stream].covers(update):
+                return True
+            del self._departed[stream]
+        return False
+
+    def _note_departure(self, stream: StreamId) -> None:
+        position = self._present.pop(stream, None)
+        if position is not None:
+            self._departed.setdefault(stream, position)  # if it is there, it had got further
+        if len(self._departed) > _MAX_DEPARTED:
+            del self._departed[next(iter(self._departed))]

@@ -1,14 +1,14 @@
 """The one place that knows what an event does to a cache, and when a stream is exact."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from .._decoding.decoder import UNREADABLE
 from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, Synced
 from .copies import GPU, Copies, Tier, tier_key
-from .health import Health, reported_health
+from .health import EARLIER_LOSS, Health, reported_health
 from .listener import CacheListener
 
 DEFAULT_MAX_BLOCKS = 50_000_000
@@ -99,7 +99,7 @@ class StreamCache:
         elif isinstance(update, Snapshot):
             self.start_anew()
             for batch in update.batches:
-                self.apply_batch(batch, live=False)
+                self.apply_batch(batch, live=update.carried)  # a carry's removals are true
         elif isinstance(update, Restarted):
             self.start_anew()
         elif isinstance(update, Gap):
@@ -212,9 +212,11 @@ class StreamCache:
         if self._room < 0:
             self.forget_all(f"its blocks were forgotten, with over {self._max_blocks:,} resident")
 
-    def _note_left_out(self, names: Iterable[str]) -> None:
+    def _note_left_out(self, names: Sequence[str]) -> None:
         if any(name.startswith(UNREADABLE) for name in names):
             self._lose_track("events that could not be read were left out")
+        elif EARLIER_LOSS in names:
+            self._lose_track("events had been lost before this part of the recording")
         else:
             self._lose_track("events of an unknown type were left out")
 

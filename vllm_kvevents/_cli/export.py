@@ -5,18 +5,22 @@ import contextlib
 import threading
 
 from .._analysis.accounting.accountant import Accountant
+from .._cache.position import Repeats
 from .._extras import require
-from .notes import note
+from .._subscribe.source import distinct_addresses
+from .notes import log, note
 from .reading import (
     add_history_argument,
     add_window_arguments,
-    note_if_notice,
+    log_if_notice,
     read_all,
-    recording_path,
+    recording_paths,
     whole_number,
     window_of,
 )
-from .sources import add_source_arguments, open_subscriber
+from .sources import add_source_arguments, open_subscriber, parse_sources
+
+_WAIT_SECONDS = 1.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,17 +42,18 @@ def run(args: argparse.Namespace) -> int:
     require("prometheus_client", extra="export")
     from .._report.metrics import Exporter
 
-    path = recording_path(args)
-    exporter = Exporter(Accountant(args.history), () if path else args.sources)
+    paths = recording_paths(args)
+    sources = () if paths else distinct_addresses(parse_sources(args))
+    exporter = Exporter(Accountant(args.history, keep_departed=False), sources)
 
     def serve() -> None:
         host = f"[{args.host}]" if ":" in args.host else args.host
         port = exporter.serve(args.host, args.port)
-        note(f"serving http://{host}:{port}/metrics")
+        log(f"serving http://{host}:{port}/metrics")
 
-    if path is not None:
+    if paths:
         flaws = read_all(
-            path, window_of(args), lambda item: exporter.apply(item.update, item.counts)
+            paths, window_of(args), lambda item: exporter.apply(item.update, item.counts)
         )
         for flaw in flaws:
             note(flaw)
@@ -58,7 +63,11 @@ def run(args: argparse.Namespace) -> int:
         return 0
     with open_subscriber(args) as subscriber, contextlib.suppress(KeyboardInterrupt):
         serve()
-        for update in subscriber:
-            exporter.apply(update)
-            note_if_notice(update)
+        repeats = Repeats()
+        while True:
+            exporter.note_progress()
+            update = subscriber.receive(_WAIT_SECONDS)
+            if update is not None:
+                exporter.apply(update, counts=not repeats.is_repeat(update))
+                log_if_notice(update)
     return 0

@@ -23,7 +23,7 @@ from .._files import replacing
 from .._report import plan_page, plan_text
 from .inputs import add_input_options, open_inputs
 from .progress import Progress
-from .reading import argument_type, check_output, print_json, whole_number
+from .reading import argument_type, check_output, print_json, title_of, whole_number
 
 T = TypeVar("T")
 
@@ -73,9 +73,7 @@ def run(args: argparse.Namespace) -> int:
         with Progress("replaying") as progress:
             plan = make_plan(workload, question, all_curves=html is not None, progress=progress)
         if html:
-            names = [path.name for path in args.inputs]
-            name = ", ".join(names) if len(names) <= 3 else f"{len(names)} files"
-            html.write(plan_page.render(plan, name).encode())
+            html.write(plan_page.render(plan, title_of(args.inputs)).encode())
     if args.json:
         print_json(plan)
     else:

@@ -17,7 +17,7 @@ from .._recording.moments import parse_moment
 from .._recording.reader import is_recording
 from .._text import describe_notice
 from ..updates import Batch, Update
-from .notes import note
+from .notes import log, note
 from .progress import Progress
 
 T = TypeVar("T")
@@ -84,23 +84,28 @@ def check_output(path: Path, inputs: Sequence[Path] = ()) -> None:
         raise UserError(f"{path} is an input, and would be overwritten")
 
 
-def recording_path(args: argparse.Namespace) -> Path | None:
-    """The recording that was given in place of the SOURCE arguments, or None for live sources."""
-    files = [source for source in args.sources if "://" not in source and Path(source).exists()]
-    if not files:
-        for source in args.sources:
-            if ":" not in source:
-                raise UserError(f"{source!r} is no file, and no URL or endpoint such as tcp://...")
-        if window_of(args) != WHOLE:
-            raise UserError("--since and --until choose a part of a recording, not of live sources")
-        return None
-    if len(args.sources) > 1 or args.replay or args.snapshot or args.topic or args.bind:
+def recording_paths(args: argparse.Namespace) -> list[Path]:
+    """The recordings that were given in place of the SOURCE arguments, or none for live sources."""
+    files = [source for source in args.sources if "://" not in source and os.path.exists(source)]
+    others = [source for source in args.sources if source not in files]
+    for source in others:
+        if ":" not in source and source.strip(", "):
+            raise UserError(
+                f"{source.rpartition('@')[2]!r} is no file, and no URL, HOST:PORT or endpoint "
+                "such as tcp://..."
+            )
+    if not files and window_of(args) != WHOLE:
+        raise UserError("--since and --until choose a part of a recording, not of live sources")
+    if files and (others or args.replay or args.snapshot or args.topic or args.bind):
         raise UserError(f"{files[0]} is a file: give it with no other source or source option")
-    return Path(files[0])
+    for file in files:
+        if not is_recording(Path(file)) and os.path.getsize(file):
+            raise UserError(f"{file} is not a recording. For a list of servers, give file:{file}")
+    return list(map(Path, files))
 
 
-def read_all(path: Path, window: Window, take: Callable[[Item], object]) -> list[str]:
-    """Call `take` with each item of a recording, and show progress meanwhile.
+def read_all(paths: Sequence[Path], window: Window, take: Callable[[Item], object]) -> list[str]:
+    """Call `take` with each item of the recordings, and show progress meanwhile.
 
     Returns:
         The reasons why the recording is incomplete, if it is.
@@ -108,29 +113,34 @@ def read_all(path: Path, window: Window, take: Callable[[Item], object]) -> list
     # Each collection walks every hash that has been kept, and reading makes next to no cycles.
     gc.set_threshold(200_000)
     with Progress("reading") as progress:
-        excerpt = Excerpt([path], window, progress)
+        excerpt = Excerpt(paths, window, progress)
         for item in excerpt:
             take(item)
     return excerpt.flaws
 
 
-def replayed(path: Path, window: Window, *, tokens: bool) -> Iterator[Update]:
+def replayed(paths: Sequence[Path], window: Window, *, tokens: bool) -> Iterator[Update]:
     """Yield a recording's updates within `window`, without progress, and then note its flaws.
 
     With `tokens`, a recording that holds no token ids is refused.
     """
-    excerpt = Excerpt([path], window)
+    excerpt = Excerpt(paths, window)
     if tokens and not excerpt.has_tokens:
-        raise UserError(f"{path} holds no token ids: it was recorded without --tokens")
+        raise UserError(f"{excerpt.name} holds no token ids: it was recorded without --tokens")
     yield from (item.update for item in excerpt if item.counts)
     for flaw in excerpt.flaws:
         note(flaw)
 
 
-def note_if_notice(update: Update) -> None:
+def title_of(paths: Sequence[Path]) -> str:
+    """What to call the inputs in the title of a page."""
+    return ", ".join(path.name for path in paths) if len(paths) <= 3 else f"{len(paths)} files"
+
+
+def log_if_notice(update: Update) -> None:
     """Describe any update but a batch on standard error."""
     if not isinstance(update, Batch):
-        note(describe_notice(update))
+        log(describe_notice(update))
 
 
 def print_json(value: msgspec.Struct) -> None:

@@ -1,56 +1,108 @@
-"""Write streams to a file until Ctrl-C, for `report`, `explain` and `plan`."""
+"""Write streams to a file or a folder until Ctrl-C, for `report`, `explain` and `plan`."""
 
 import argparse
+import contextlib
+import os
 import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from .._analysis.plan.sizes import parse_bytes
 from .._recording.capacities import CapacityWatch
+from .._recording.folder import FolderWriter, Limits
+from .._recording.moments import parse_duration
 from .._recording.writer import RecordingWriter
-from .._subscribe.subscriber import Subscriber
+from .._subscribe.subscriber import RecordersSubscriber, Subscriber
 from ..updates import Update
-from .notes import note
-from .reading import note_if_notice
-from .sources import add_source_arguments, open_subscriber
+from .notes import log
+from .reading import argument_type, log_if_notice
+from .sources import add_source_arguments, as_user_error, parse_sources
 
 _WAIT_SECONDS = 0.1
 _DRAIN_SECONDS = 1.0
+_LEAST_SECONDS = 0.1
+_LEAST_BYTES = 1000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `record`."""
     add_source_arguments(parser)
     parser.add_argument(
-        "-o", "--output", metavar="FILE", type=Path, required=True, help="a file that is not there"
+        "-o",
+        "--output",
+        metavar="PATH",
+        required=True,
+        help="a file that is not there, or a FOLDER/",
     )
     parser.add_argument(
         "--tokens",
         action="store_true",
         help="keep token ids and extra keys: they are users' prompts and cache salts",
     )
+    group = parser.add_argument_group(
+        "in a folder",
+        "It goes on from the files that are there, and SIGHUP starts a new one. Any of these "
+        "options makes PATH a folder",
+    )
+    for flag, metavar, parse, meaning in (
+        ("--rotate-every", "TIME", _duration, "start a new file this often (default: 15m)"),
+        ("--rotate-size", "SIZE", _size, "or after this much (default: 256MiB)"),
+        ("--keep-for", "TIME", _duration, "delete its own files at this age, such as 7d"),
+        ("--keep-size", "SIZE", _size, "or once they take more than this, such as 100GiB"),
+    ):
+        group.add_argument(flag, metavar=metavar, type=argument_type(parse), help=meaning)
 
 
 def run(args: argparse.Namespace) -> int:
     """Record until interrupted, and then say how much was written."""
-    capacities = CapacityWatch()
-    with (
-        open_subscriber(args, tokens=args.tokens) as subscriber,
-        RecordingWriter(args.output, tokens=args.tokens) as writer,
-    ):
-        for update in _until_interrupted(subscriber, f"recording to {args.output}. Ctrl-C ends it"):
+    sources = parse_sources(args)
+    path = Path(args.output)
+    limits = Limits(args.rotate_every, args.rotate_size, args.keep_for, args.keep_size)
+    with contextlib.ExitStack() as stack:
+        folder = None
+        hangups: list[int] = []
+        if any(limits) or args.output.endswith("/") or os.path.isdir(path):
+            signal.signal(signal.SIGHUP, lambda number, frame: hangups.append(number))
+            folder = stack.enter_context(FolderWriter(path, limits, tokens=args.tokens, log=log))
+        with as_user_error():
+            positions = folder.positions if folder else {}
+            subscriber = RecordersSubscriber(sources, positions, tokens=args.tokens)
+        stack.enter_context(subscriber)
+        writer = folder or stack.enter_context(RecordingWriter(path, tokens=args.tokens))
+        capacities = CapacityWatch(subscriber.metrics_of)
+        for update in _until_interrupted(subscriber, f"recording to {path}. Ctrl-C ends it"):
+            if folder and hangups:
+                hangups.clear()
+                folder.rotate()
             if update is not None:
                 writer.write(update)
-                note_if_notice(update)
+                log_if_notice(update)
                 capacities.note(update)
+            elif folder:
+                folder.tick()
             _write_capacities(capacities, writer)
         capacities.finish(_DRAIN_SECONDS)
         _write_capacities(capacities, writer)
-    note(f"wrote {writer.updates:,} updates, {writer.size:,} bytes, to {args.output}")
+    log(f"wrote {writer.updates:,} updates, {writer.size:,} bytes, to {path}")
     return 0
 
 
-def _write_capacities(capacities: CapacityWatch, writer: RecordingWriter) -> None:
+def _duration(text: str) -> float:
+    seconds = parse_duration(text)
+    if seconds < _LEAST_SECONDS:
+        raise ValueError(f"{text!r} is less than {_LEAST_SECONDS} s")
+    return seconds
+
+
+def _size(text: str) -> float:
+    size = parse_bytes(text)
+    if size < _LEAST_BYTES:  # a forgotten unit would delete every file
+        raise ValueError(f"{text!r} is less than {_LEAST_BYTES:,} bytes. Add a unit, as in 100GiB")
+    return size
+
+
+def _write_capacities(capacities: CapacityWatch, writer: RecordingWriter | FolderWriter) -> None:
     for source, rank, capacity in capacities.changes():
         writer.write_capacity(source, rank, capacity)
 
@@ -65,7 +117,7 @@ def _until_interrupted(subscriber: Subscriber, greeting: str) -> Iterator[Update
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(signum) is signal.default_int_handler:
             signal.signal(signum, lambda number, frame: signals.append(number))
-    note(greeting)
+    log(greeting)
     while not signals:
         yield subscriber.receive(_WAIT_SECONDS)
     deadline = time.monotonic() + _DRAIN_SECONDS

@@ -12,7 +12,7 @@ from .._extras import require
 from .._files import replacing
 from .._recording.excerpt import Item, Window
 from .._recording.moments import START
-from .._recording.reader import Recording
+from .._recording.series import all_have_tokens
 from .._report import page, text
 from .reading import (
     add_history_argument,
@@ -20,13 +20,16 @@ from .reading import (
     check_output,
     print_json,
     read_all,
+    title_of,
     window_of,
 )
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `report`."""
-    parser.add_argument("file", metavar="FILE", type=Path, help="a recording")
+    parser.add_argument(
+        "files", metavar="FILE", nargs="+", type=Path, help="recordings, or folders of them"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--html", metavar="OUT", type=Path, help="also write a page with charts")
     parser.add_argument("--parquet", metavar="OUT", type=Path, help="also write a flat table")
@@ -56,15 +59,15 @@ def run(args: argparse.Namespace) -> int:
         baseline = _baseline(args.baseline, window, args.history) if args.baseline else None
         accounts = Accounts(args.history)
         if not args.no_diagnosis:
-            accounts.diagnose(has_tokens=Recording(args.file).has_tokens)
+            accounts.diagnose(has_tokens=all_have_tokens(args.files))
         if args.parquet:
-            flaws = _read_into_parquet(args.file, window, accounts, args.parquet)
+            flaws = _read_into_parquet(args.files, window, accounts, args.parquet)
         else:
-            flaws = read_all(args.file, window, lambda item: accounts.apply(*item))
+            flaws = read_all(args.files, window, lambda item: accounts.apply(*item))
         summary = accounts.summary(flaws)
         summary.baseline = baseline
         if html:
-            html.write(page.render(summary, accounts.timeline, args.file.name).encode())
+            html.write(page.render(summary, accounts.timeline, title_of(args.files)).encode())
     if args.json:
         print_json(summary)
     else:
@@ -82,12 +85,14 @@ def _check_outputs(paths: list[Path]) -> None:
 
 def _baseline(path: Path, window: Window, history: int) -> Summary:
     accounts = Accounts(history)
-    flaws = read_all(path, window, lambda item: accounts.apply(*item))
+    flaws = read_all([path], window, lambda item: accounts.apply(*item))
     return accounts.summary(flaws)
 
 
-def _read_into_parquet(path: Path, window: Window, accounts: Accounts, output: Path) -> list[str]:
-    """Read the recording at `path` as `read_all` does, and write its entries to `output`."""
+def _read_into_parquet(
+    paths: list[Path], window: Window, accounts: Accounts, output: Path
+) -> list[str]:
+    """Read the recordings as `read_all` does, and write their entries to `output`."""
     require("pyarrow", extra="parquet")
     from .._report.parquet import ParquetTable
 
@@ -97,4 +102,4 @@ def _read_into_parquet(path: Path, window: Window, accounts: Accounts, output: P
             for entry in accounts.apply(*item):
                 table.add(entry)
 
-        return read_all(path, window, take)
+        return read_all(paths, window, take)

@@ -1,6 +1,8 @@
 """The SOURCE arguments that several commands share."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 
 from .._errors import UserError
 from .._subscribe.addresses import DNS, FILE, split_addresses
@@ -25,7 +27,7 @@ def add_source_arguments(
         nargs="+" if many else 1,
         help="a server's URL or HOST:PORT, whose ranks are discovered, or a ZMQ endpoint"
         + (f". {DNS}NAME:PORT and {FILE}PATH follow a changing fleet" if many else "")
-        + (". Or one recording" if recordings else ""),
+        + (". Or recordings: files or folders" if recordings else ""),
     )
     group = parser.add_argument_group("source options")
     for name in ("replay", "snapshot"):
@@ -86,7 +88,14 @@ def parse_one_source(args: argparse.Namespace) -> Source:
 
 def open_subscriber(args: argparse.Namespace, *, tokens: bool = False) -> Subscriber:
     """Subscribe to the sources in `args`. Stores keep their token ids only with `tokens`."""
-    try:
+    with as_user_error():
         return Subscriber(parse_sources(args), tokens=tokens)
+
+
+@contextlib.contextmanager
+def as_user_error() -> Iterator[None]:
+    """Turn what a new subscriber raises into an error for the user."""
+    try:
+        yield
     except (OSError, ValueError) as error:
         raise UserError(str(error)) from None

@@ -15,7 +15,7 @@ from .._text import describe, describe_notice, printable
 from ..schema import BlockStored, Event, Origin
 from ..updates import Batch, Gap, Snapshot, StreamId, Trouble, Update
 from .notes import note
-from .reading import add_window_arguments, recording_path, replayed, window_of
+from .reading import add_window_arguments, recording_paths, replayed, window_of
 from .sources import add_source_arguments, open_subscriber
 
 _QUIET_SECONDS = 8
@@ -70,9 +70,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _updates(args: argparse.Namespace) -> Iterator[Update]:
     """Yield the updates of a recording or of live sources, with a note if none comes soon."""
-    path = recording_path(args)
-    if path is not None:
-        yield from replayed(path, window_of(args), tokens=args.tokens)
+    paths = recording_paths(args)
+    if paths:
+        yield from replayed(paths, window_of(args), tokens=args.tokens)
         return
     with open_subscriber(args, tokens=args.tokens) as subscriber:
         deadline = time.monotonic() + _QUIET_SECONDS

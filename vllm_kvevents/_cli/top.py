@@ -5,9 +5,16 @@ import contextlib
 import time
 
 from .._analysis.accounting.accounts import Accounts
+from .._cache.position import Repeats
 from .._extras import require
 from .._subscribe.subscriber import Subscriber
-from .reading import add_history_argument, add_window_arguments, read_all, recording_path, window_of
+from .reading import (
+    add_history_argument,
+    add_window_arguments,
+    read_all,
+    recording_paths,
+    window_of,
+)
 from .sources import add_source_arguments, open_subscriber
 
 _FRAME_SECONDS = 1.0
@@ -29,11 +36,12 @@ def run(args: argparse.Namespace) -> int:
     from .._report import screen
 
     console = Console()
-    accounts = Accounts(args.history)
+    paths = recording_paths(args)
+    accounts = Accounts(args.history, keep_departed=bool(paths))
+    repeats = Repeats()
     rates = screen.Rates()
-    path = recording_path(args)
-    if path is not None:
-        flaws = read_all(path, window_of(args), lambda item: accounts.apply(*item))
+    if paths:
+        flaws = read_all(paths, window_of(args), lambda item: accounts.apply(*item))
         console.print(screen.render(accounts.summary(flaws)))
         return 0
     with open_subscriber(args) as subscriber, contextlib.ExitStack() as stack:
@@ -48,13 +56,13 @@ def run(args: argparse.Namespace) -> int:
                 console.print(frame, "")
             else:
                 live.update(frame, refresh=True)
-            _follow_until_next_frame(subscriber, accounts)
+            _follow_until_next_frame(subscriber, accounts, repeats)
     return 0
 
 
-def _follow_until_next_frame(subscriber: Subscriber, accounts: Accounts) -> None:
+def _follow_until_next_frame(subscriber: Subscriber, accounts: Accounts, repeats: Repeats) -> None:
     deadline = time.monotonic() + _FRAME_SECONDS
     while (seconds_left := deadline - time.monotonic()) > 0:
         update = subscriber.receive(seconds_left)
         if update is not None:
-            accounts.apply(update)
+            accounts.apply(update, counts=not repeats.is_repeat(update))

@@ -1,23 +1,16 @@
 """The sizes of a server's caches, from its /metrics."""
 
-import contextlib
-import http.client
 import queue
 import re
 import threading
 import time
-import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from ..updates import Batch, Restarted, Synced, Update
+from ..updates import Batch, Gap, Restarted, Synced, Update
 from .records import Capacity
 
-_MAX_REPLY_BYTES = 16 << 20
-_TIMEOUT_SECONDS = 5.0
 _REFRESH_SECONDS = 60.0
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
-# The event sockets cannot go through an HTTP proxy, so this does not either.
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def parse_capacities(metrics: str) -> dict[int, Capacity]:
@@ -56,9 +49,14 @@ def _number(labels: dict[str, str], name: str) -> int:
 
 
 class CapacityWatch:
-    """Asks the servers behind a subscriber's updates for their sizes, without ever blocking."""
+    """Asks the servers behind a subscriber's updates for their sizes, without ever blocking.
 
-    def __init__(self) -> None:
+    Args:
+        metrics_of: gives the text of a source's /metrics, or None. It is called on other threads.
+    """
+
+    def __init__(self, metrics_of: Callable[[str], str | None]) -> None:
+        self._metrics_of = metrics_of
         self._due_at: dict[str, float] = {}
         self._has_worked: set[str] = set()
         self._asking: dict[str, threading.Thread] = {}
@@ -67,6 +65,8 @@ class CapacityWatch:
 
     def note(self, update: Update) -> None:
         """Ask the update's server if it is new or has restarted, and then now and again."""
+        if isinstance(update, Gap) and update.left:
+            self._forget(update.stream.source)
         if not isinstance(update, Batch | Synced | Restarted):
             return
         source = update.stream.source
@@ -88,7 +88,7 @@ class CapacityWatch:
         """Yield (source, rank, capacity) for what has been learnt since the last call."""
         while not self._answers.empty():
             source, capacities = self._answers.get()
-            if capacities != self._known.get(source):
+            if source in self._asking and capacities != self._known.get(source):
                 self._known[source] = capacities
                 for rank, capacity in capacities.items():
                     yield source, rank, capacity
@@ -101,11 +101,13 @@ class CapacityWatch:
             self._asking[source].start()
 
     def _ask(self, source: str) -> None:
-        url = source.rstrip("/").removesuffix("/v1") + "/metrics"
         # Without an answer, `plan` infers the size from the events and says so.
-        with (
-            contextlib.suppress(OSError, ValueError, http.client.HTTPException),
-            _direct.open(url, timeout=_TIMEOUT_SECONDS) as response,
-        ):
-            metrics = response.read(_MAX_REPLY_BYTES).decode(errors="replace")
+        metrics = self._metrics_of(source)
+        if metrics is not None:
             self._answers.put((source, parse_capacities(metrics)))
+
+    def _forget(self, source: str) -> None:
+        self._due_at.pop(source, None)
+        self._has_worked.discard(source)
+        self._asking.pop(source, None)
+        self._known.pop(source, None)

@@ -3,14 +3,19 @@
 import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from .._cache.position import Repeats
 from .._errors import UserError
 from ..updates import Batch, StreamId, Synced, Trouble, Update
-from .moments import START, Moment
+from .moments import DAY_SECONDS, START, Moment
 from .reader import Recorded, Recording
 from .records import Capacity
+from .series import Inputs
+
+_PROGRESS_STEP = 0.005
 
 
 class Window(NamedTuple):
@@ -40,10 +45,11 @@ class Item(NamedTuple):
 class Excerpt:
     """Each iteration yields all updates up to the window's end. Afterwards `flaws` is set.
 
-    Several files are merged by time, and a batch that is in more than one is given once.
+    Several files are merged by time, and a batch that is in more than one is given once. Of a
+    recorder's series of files, only those that reach into the window are read.
 
     Args:
-        paths: the recordings.
+        paths: the recordings, or folders of them.
         window: the part that counts.
         progress: is given the fraction read.
     """
@@ -57,10 +63,15 @@ class Excerpt:
         self.name = ", ".join(map(str, paths))
         self._window = window
         self._progress = progress
-        self._recordings = [Recording(path, self._note_progress) for path in paths]
-        self._size = sum(recording.size for recording in self._recordings)
-        self._started = min(recording.started for recording in self._recordings)
+        self._recordings: list[Recording] = []  # those that the window needs
+        self._inputs = Inputs(paths, partial(Recording, progress=self._note_progress))
+        self._series = self._inputs.series
+        self._started = min(series.files[0].started for series in self._series)
+        self._reported_at = 0.0
         self._since, self._until = self._resolve(window)
+        for series in self._series:
+            self._recordings += series.files_within(self._since, self._until)
+        self._size = sum(recording.size for recording in self._recordings)
         self._missed_all = False
 
     @property
@@ -80,30 +91,30 @@ class Excerpt:
     @property
     def flaws(self) -> list[str]:
         """Why the last iteration may have given less than was wanted."""
-        several = len(self._recordings) > 1
-        flaws = [
-            f"{recording.path}: {flaw}" if several else flaw
-            for recording in self._recordings
-            for flaw in recording.flaws
-        ]
+        flaws = list(self._inputs.flaws)
+        for series in self._series:
+            for path, flaw in series.flaws:
+                flaws.append(flaw if str(path) == self.name else f"{path}: {flaw}")
         if self._missed_all:
             flaws.append("all of the recording's batches are outside the chosen time")
         return flaws
 
     def __iter__(self) -> Iterator[Item]:
         has_begun = self._window.since is None
-        has_batches = False
+        has_batches = len(self._recordings) < sum(len(each.files) for each in self._series)
         has_counted = False
         ended: set[StreamId] = set()
+        repeats = Repeats()
         for recorded in self._merged():
             update = recorded.update
+            is_repeat = repeats.is_repeat(update)
             if isinstance(update, Batch):
                 has_batches = True
                 predates = recorded.replayed and update.batch.ts < self._started
                 if update.stream in ended or self._is_after(update.batch.ts, predates):
                     ended.add(update.stream)
                     continue
-                counts = not self._is_before(update.batch.ts, predates)
+                counts = not (is_repeat or self._is_before(update.batch.ts, predates))
                 has_counted |= counts
                 yield Item(update, counts, predates)
             elif not ended or isinstance(update, Synced):
@@ -123,7 +134,11 @@ class Excerpt:
     def _resolve(self, window: Window) -> tuple[float, float]:
         end = self._started
         if any(moment and moment.anchor in ("end", "midnight") for moment in window):
-            end = max(recording.last_batch_time() for recording in self._recordings)
+            end = max(series.last_batch_time() for series in self._series)
+        if end - self._started > DAY_SECONDS and any(m and m.anchor == "midnight" for m in window):
+            raise UserError(
+                "the recording is longer than a day, so a time needs its date: 2026-01-31T14:30"
+            )
         since = window.since.resolve(self._started, end) if window.since else -math.inf
         until = window.until.resolve(self._started, end) if window.until else math.inf
         if since > until:
@@ -134,15 +149,18 @@ class Excerpt:
         return since, until
 
     def _merged(self) -> Iterator[Recorded]:
-        if len(self._recordings) == 1:
-            yield from self._recordings[0].read()
+        for recording in self._recordings:
+            recording.bytes_read = 0
+        readings = [series.read(self._since, self._until) for series in self._series]
+        if len(readings) == 1:
+            yield from readings[0]
             return
 
         def numbered(number: int) -> Iterator[tuple[int, Recorded]]:
-            return ((number, recorded) for recorded in self._recordings[number].read())
+            return ((number, recorded) for recorded in readings[number])
 
         latest: dict[StreamId, tuple[float, int]] = {}  # each stream's last batch: time and file
-        files = map(numbered, range(len(self._recordings)))
+        files = map(numbered, range(len(readings)))
         for number, recorded in heapq.merge(*files, key=lambda pair: pair[1].time):
             update = recorded.update
             if isinstance(update, Batch):
@@ -153,4 +171,7 @@ class Excerpt:
             yield recorded
 
     def _note_progress(self, fraction: float) -> None:
-        self._progress(sum(recording.bytes_read for recording in self._recordings) / self._size)
+        # The sum is over hundreds of files, so it is not taken for each record.
+        if self._recordings and abs(fraction - self._reported_at) >= _PROGRESS_STEP:
+            self._reported_at = fraction
+            self._progress(sum(each.bytes_read for each in self._recordings) / self._size)

@@ -9,7 +9,7 @@ _NUMBER = r"\d{1,12}(?:\.\d+)?"
 _PART = re.compile(rf"({_NUMBER}) ?(ms|sec|min|s|m|h|d) ?")
 _DURATION = re.compile(rf"(?P<after_start>(?:start ?)?\+ ?)?(?P<parts>(?:{_PART.pattern})+)")
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d.*")
-_DAY_SECONDS = 86_400
+DAY_SECONDS = 86_400
 
 
 class Moment(NamedTuple):
@@ -27,8 +27,8 @@ class Moment(NamedTuple):
     def resolve(self, start: float, end: float) -> float:
         """The Unix time in a recording from `start` to `end`."""
         if self.anchor == "midnight":
-            earliest = (start + end) / 2 - _DAY_SECONDS / 2
-            return earliest + (self.seconds - earliest) % _DAY_SECONDS
+            earliest = (start + end) / 2 - DAY_SECONDS / 2
+            return earliest + (self.seconds - earliest) % DAY_SECONDS
         return self.seconds + {"epoch": 0.0, "start": start, "end": end}[self.anchor]
 
 
@@ -48,8 +48,7 @@ def parse_moment(text: str) -> Moment:
         return Moment("epoch", float(words))
     duration = _DURATION.fullmatch(words)
     if duration:
-        parts = _PART.findall(duration["parts"])
-        seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
+        seconds = _seconds(duration["parts"])
         return Moment("start", seconds) if duration["after_start"] else Moment("end", -seconds)
     try:
         return _parse_time(words.removesuffix("utc").strip().upper())
@@ -58,6 +57,22 @@ def parse_moment(text: str) -> Moment:
             f"{text!r} is not `start`, a duration before the end (10m), one after the start "
             "(+10m), or a time (14:30, 2026-01-31T14:30:00Z or Unix seconds)"
         ) from None
+
+
+def parse_duration(text: str) -> float:
+    """Read a duration such as 90s or 1h30m, in seconds.
+
+    Raises:
+        ValueError: it is none, or is zero.
+    """
+    duration = _DURATION.fullmatch(text.strip().lower())
+    if not duration or duration["after_start"] or not _seconds(duration["parts"]):
+        raise ValueError(f"{text!r} is not a duration such as 90s, 15m, 1h30m or 7d")
+    return _seconds(duration["parts"])
+
+
+def _seconds(parts: str) -> float:
+    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _PART.findall(parts))
 
 
 def _parse_time(text: str) -> Moment:

@@ -63,6 +63,12 @@ class ReplayMerger:
         """Yield the same records in the order of their `time`, which this sets."""
         for placed in records:
             self._hold(placed)
+            if placed.record.carried:  # it is a state from before any replay, so it never waits
+                self._snapshot_at.clear()
+                self._held_bytes = 0
+                while self._held:
+                    yield self._held.popleft()
+                continue
             if self._has_replay:
                 if self._held_bytes > MAX_REPLAY_BYTES:
                     self.overflowed |= any(each.record.replayed for each in self._held)

@@ -1,28 +1,25 @@
 """Reads a recording as updates."""
 
+import contextlib
 import math
 import os
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
-
-import msgspec
-from msgspec import msgpack
 
 from .._errors import UserError
 from .._files import open_input
 from ..schema import KVEventBatch, decode
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble, Update
+from .frames import DAMAGE, Damage, FrameReader
+from .losses import Losses
 from .ordering import MAX_REPLAY_BYTES, Placed, ReplayMerger, batch_time
 from .records import (
-    FRAME,
+    HEADER,
     MAGIC,
-    MAX_RECORD_BYTES,
     MAX_SNAPSHOT_BATCHES,
     MAX_SNAPSHOT_BYTES,
     MAX_SNAPSHOT_ITEMS,
-    RAW_DEFLATE,
     VERSION,
     Capacity,
     Record,
@@ -30,8 +27,8 @@ from .records import (
     without_prompt,
 )
 
-_decode_record = msgpack.Decoder(Record).decode
-_DAMAGE = (ValueError, msgspec.DecodeError, zlib.error, RecursionError)
+_MAX_START_BYTES = 1024
+_MAX_DAMAGE_LISTED = 10
 _MAX_CAPACITIES = 65_536
 
 
@@ -44,9 +41,11 @@ class Recorded(NamedTuple):
 
 
 def is_recording(path: Path) -> bool:
-    """Whether the file starts as a recording does."""
+    """Whether the file starts as a recording does. A folder is taken to hold recordings."""
+    if path.is_dir():
+        return True
     with open_input(path) as file:
-        return file.read(len(MAGIC)) == MAGIC
+        return file.read(len(MAGIC)) == MAGIC or _states_our_format(file)
 
 
 class _SnapshotParts:
@@ -74,9 +73,9 @@ class _SnapshotParts:
 
 
 class Recording:
-    """Each iteration reads the file from its start, up to its first record that is not whole.
+    """One file. Each iteration reads it from its start, and passes over any damage.
 
-    Replayed batches are merged by time. Afterwards `flaws` says why it stopped early, if it did.
+    Replayed batches are merged by time. Afterwards `flaws` says what could not be read.
 
     Args:
         path: the file.
@@ -92,60 +91,107 @@ class Recording:
         snapshot_tokens: bool = False,
     ) -> None:
         self.path = path
-        self.has_tokens = False
-        self.started = 0.0  # by the recorder's clock
         self.capacities: dict[tuple[str, int], Capacity] = {}  # by source and rank
-        self.flaws: list[str] = []
         self.bytes_read = 0
         self._progress = progress
         self._snapshot_tokens = snapshot_tokens
-        with open_input(path) as file:
-            self._check_header(file)
+        self._start_reading()
+        with self._opened() as file:
             self.size = os.fstat(file.fileno()).st_size  # it may still be growing
-        first = next(self._whole_records(), None)
-        if first is not None and first.record.type == "start":
-            self.has_tokens = first.record.tokens
-            self.started = first.record.time
+            self._has_damaged_header = self._check_header(file)
+            self.head = _head_of(file, self.size)
+        self.has_tokens = self.head.tokens
+        self.started = self.head.time  # by the recorder's clock, or 0 if that is unknown
 
     def __iter__(self) -> Iterator[Update]:
         return (recorded.update for recorded in self.read())
 
-    def read(self) -> Iterator[Recorded]:
-        """Yield each update with what the recording knows of its time."""
-        merger = ReplayMerger()
-        parts = _SnapshotParts(self._snapshot_tokens)
-        for placed in merger.merge(self._whole_records()):
-            try:
-                update = self._update(placed.record, parts)
-            except _DAMAGE as error:
-                self._note_damage(placed.offset, error)
-                return
-            if isinstance(update, Snapshot):
-                parts = _SnapshotParts(self._snapshot_tokens)
-            if update is not None:
-                yield Recorded(update, placed.time, placed.record.replayed)
-        if merger.overflowed:
-            self.flaws.append(
+    @property
+    def is_damaged(self) -> bool:
+        """Whether the last reading had to leave records out."""
+        return bool(self._damage)
+
+    @property
+    def flaws(self) -> list[str]:
+        """Why the last reading gave less than the recorder got, or in a worse order."""
+        flaws = self.flaws_but_for_its_end
+        if self._lacks_end:
+            flaws.append(
+                "the recording has no end mark: its recorder is still running, was killed or ran "
+                "out of space" + ("" if self._damage else ". Every whole record was read")
+            )
+        return flaws
+
+    @property
+    def flaws_but_for_its_end(self) -> list[str]:
+        """`flaws`, for a file that need not have an end mark."""
+        flaws = list(map(self._describe, self._damage))
+        if self._further_damage:
+            flaws.append(f"the recording is damaged in {self._further_damage:,} more places")
+        if self._has_damaged_header:
+            flaws.append("the recording's header is damaged, which cost no record")
+        if self._overflowed:
+            flaws.append(
                 f"over {MAX_REPLAY_BYTES >> 20} MiB of replayed batches could not all be merged by "
                 "time, so `other_server` may be wrong for them"
             )
+        return flaws
 
-    def last_batch_time(self) -> float:
-        """When the latest batch was sent, or else the start. This reads the whole file."""
+    def read(
+        self, present: set[StreamId] | None = None, *, with_carry: bool = True
+    ) -> Iterator[Recorded]:
+        """Yield each update with what the recording knows of its time.
+
+        Args:
+            present: the streams that earlier files have shown. It is kept up to date.
+            with_carry: False leaves out what only repeats the end of the previous file.
+        """
+        merger = ReplayMerger()
+        parts = _SnapshotParts(self._snapshot_tokens)
+        for placed in merger.merge(self._whole_records(present)):
+            record = placed.record
+            if record.carried and not with_carry:
+                continue
+            try:
+                update = self._update(record, parts)
+            except DAMAGE as error:
+                self._damage.append(Damage(placed.offset, None, str(error)))
+                self._lacks_end = False
+                return
+            if record.type in ("snapshot", "mark"):  # damage may have cost some parts their end
+                parts = _SnapshotParts(self._snapshot_tokens)
+            if update is not None:
+                yield Recorded(update, placed.time, record.replayed)
+        self._overflowed = merger.overflowed
+
+    def last_batch_time(self) -> float | None:
+        """When the latest batch was sent, if there is one. This reads the whole file."""
         records = (placed.record for placed in self._whole_records())
         times = (batch_time(record) for record in records if record.type == "batch")
-        return max(filter(math.isfinite, times), default=self.started)
+        return max(filter(math.isfinite, times), default=None)
 
-    def _check_header(self, file: BinaryIO) -> None:
-        header = file.read(len(MAGIC) + 1)
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        try:
+            with open_input(self.path) as file:
+                yield file
+        except OSError as error:
+            raise UserError(f"cannot read {self.path}: {error.strerror}") from None
+
+    def _check_header(self, file: BinaryIO) -> bool:
+        """Refuse any other kind of file. Returns whether the header is damaged."""
+        header = file.read(len(HEADER))
+        if header == HEADER:
+            return False
+        if _states_our_format(file):
+            return True
         if header[:-1] != MAGIC:
             what = "not a recording" if header else "empty"
             raise UserError(f"{self.path} is {what}. `vllm-kvevents record` makes a recording")
-        if header[-1] != VERSION:
-            raise UserError(
-                f"{self.path} is a recording of format {header[-1]}, and this release reads "
-                f"format {VERSION}. Upgrade vllm-kvevents"
-            )
+        raise UserError(
+            f"{self.path} is a recording of format {header[-1]}, and this release reads "
+            f"format {VERSION}. Upgrade vllm-kvevents"
+        )
 
     def _update(self, record: Record, parts: _SnapshotParts) -> Update | None:
         stream = StreamId(record.source, record.rank, record.topic)
@@ -155,9 +201,9 @@ class Recording:
             case "snapshot_part":
                 parts.add(record.payload)
             case "snapshot":
-                return Snapshot(stream, record.seq, parts.batches)
+                return Snapshot(stream, record.seq, parts.batches, record.carried)
             case "gap":
-                return Gap(stream, record.missed, record.reason)
+                return Gap(stream, record.missed, record.reason, record.left)
             case "restarted":
                 return Restarted(stream)
             case "stale":
@@ -165,58 +211,58 @@ class Recording:
             case "synced":
                 return Synced(stream)
             case "trouble":
-                return Trouble(record.source, record.reason)
+                return Trouble(record.source, record.reason, record.settled)
             case "capacity" if record.capacity and len(self.capacities) < _MAX_CAPACITIES:
                 self.capacities[record.source, record.rank] = record.capacity
         return None
 
-    def _whole_records(self) -> Iterator[Placed]:
-        """The records in the file's order, up to the end mark or the first damage."""
-        with open_input(self.path) as file:
-            self._check_header(file)
-            try:
-                for record in self._records(file):
-                    if record.type == "end":
-                        self.bytes_read = file.tell()
-                        if self.bytes_read < self.size:
-                            raise ValueError("data follows its end")
-                        self.flaws = []
-                        return
-                    yield Placed(record, self.bytes_read)
-            except _DAMAGE as error:
-                self._note_damage(self.bytes_read, error)
-                return
-            except OSError as error:
-                raise UserError(f"cannot read {self.path}: {error.strerror}") from None
-        self.flaws = [
-            "the recording has no end mark: its recorder is still running, was killed or ran "
-            "out of space. Every whole record was read"
-        ]
+    def _start_reading(self) -> None:
+        self._damage: list[Damage] = []
+        self._further_damage = 0
+        self._lacks_end = False
+        self._overflowed = False
 
-    def _note_damage(self, offset: int, error: Exception) -> None:
-        self.flaws = [
-            f"the recording is damaged at byte {offset:,} of {self.size:,} ({error}), "
-            "and the rest was not read"
-        ]
+    def _whole_records(self, present: set[StreamId] | None = None) -> Iterator[Placed]:
+        """The records in the file's order, with a gap for each stream after any damage."""
+        self._start_reading()
+        losses = Losses(set() if present is None else present)
+        has_ended = False
+        with self._opened() as file:
+            frames = FrameReader(file, self.size)
+            for found in frames:
+                if isinstance(found, Damage):
+                    self._note_damage(found)
+                    losses.note_damage()
+                    has_ended = found.end is None
+                    continue
+                self.bytes_read = frames.offset
+                self._progress(frames.offset / self.size)
+                has_ended = found.type == "end"
+                for record in losses.around(found):
+                    yield Placed(record, frames.offset)
+        self.bytes_read = self.size
+        self._lacks_end = not has_ended
 
-    def _records(self, file: BinaryIO) -> Iterator[Record]:
-        inflate = zlib.decompressobj(RAW_DEFLATE)
-        self.bytes_read = file.tell()
-        while len(frame := file.read(FRAME.size)) == FRAME.size:
-            length, checksum = FRAME.unpack(frame)
-            if not 0 < length <= MAX_RECORD_BYTES:
-                raise ValueError(f"a record claims {length:,} bytes")
-            end = self.bytes_read + FRAME.size + length
-            if end > self.size:
-                return
-            body = file.read(length)
-            if zlib.crc32(body) != checksum:
-                raise ValueError("wrong checksum")
-            plain = inflate.decompress(body, MAX_RECORD_BYTES + 1)
-            if len(plain) > MAX_RECORD_BYTES:
-                raise ValueError(f"a record unpacks to over {MAX_RECORD_BYTES:,} bytes")
-            if inflate.unused_data:
-                raise ValueError("the compressed stream ends early")
-            yield _decode_record(plain)
-            self.bytes_read = end
-            self._progress(end / self.size)
+    def _note_damage(self, damage: Damage) -> None:
+        if len(self._damage) < _MAX_DAMAGE_LISTED or damage.end is None:
+            self._damage.append(damage)
+        else:
+            self._further_damage += 1
+
+    def _describe(self, damage: Damage) -> str:
+        cost = "the rest was" if damage.end is None else f"{damage.end - damage.start:,} bytes were"
+        return (
+            f"the recording is damaged at byte {damage.start:,} of {self.size:,} "
+            f"({damage.cause}), and {cost} not read"
+        )
+
+
+def _head_of(file: BinaryIO, size: int) -> Record:
+    """The start record, or else the first mark after damage, which repeats it."""
+    first = next((each for each in FrameReader(file, size) if isinstance(each, Record)), None)
+    return first if first and first.type in ("start", "mark") else Record("start", 0.0)
+
+
+def _states_our_format(file: BinaryIO) -> bool:
+    first = next(iter(FrameReader(file, _MAX_START_BYTES)), None)
+    return isinstance(first, Record) and first.format == VERSION

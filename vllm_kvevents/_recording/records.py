@@ -9,6 +9,7 @@ from ..schema import AllBlocksCleared, BlockStored, Event, KVEventBatch
 
 MAGIC = b"\x89KVEV\r\n"
 VERSION = 1
+HEADER = MAGIC + bytes([VERSION])
 FRAME = struct.Struct(">II")  # the compressed body's length, and its CRC-32
 RAW_DEFLATE = -15
 
@@ -18,6 +19,8 @@ MAX_RECORD_BYTES = MAX_PAYLOAD_BYTES + (64 << 10)  # compressed or not
 MAX_SNAPSHOT_BYTES = 256 << 20
 MAX_SNAPSHOT_BATCHES = 1 << 20
 MAX_SNAPSHOT_ITEMS = 1 << 24
+# How far a batch's time by its engine and by its recorder may differ, when files are skipped.
+MAX_SKEW_SECONDS = 60.0
 
 # What gives a prompt away, with its empty value. Extra keys hold cache salts and image hashes.
 PROMPT_FIELDS: dict[str, Any] = {"token_ids": [], "lookahead_token_ids": None, "extra_keys": None}
@@ -49,6 +52,14 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     tokens: bool = False
     replayed: bool = False  # a batch from before the recording's start
     capacity: Capacity | None = None
+    left: bool = False
+    settled: bool = False
+    carried: bool = False  # it repeats the state that the previous file ended in
+    format: int = 0  # the header's version again, under a checksum
+    series: str = ""  # with `number`, the file's place among those of one recorder
+    number: int = 0
+    previous_size: int = 0  # of the file before it
+    previous_time: float = 0.0  # no earlier file has a batch from after this
 
 
 def without_prompt(event: Event) -> Event:

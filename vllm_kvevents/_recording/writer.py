@@ -3,19 +3,22 @@
 import os
 import time
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from .._errors import UserError
 from ..schema import KVEventBatch
-from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Trouble, Update
+from ..updates import Batch, Gap, Notice, Restarted, Snapshot, StreamId, Synced, Trouble, Update
+from .frames import frame, mark_frame
 from .records import (
-    FRAME,
-    MAGIC,
+    HEADER,
     MAX_PAYLOAD_BYTES,
+    MAX_SKEW_SECONDS,
     MAX_SNAPSHOT_BATCHES,
     MAX_SNAPSHOT_BYTES,
     MAX_SNAPSHOT_ITEMS,
@@ -27,21 +30,35 @@ from .records import (
     without_prompt,
 )
 
+_LEVEL = 3
+_MARK_BYTES = 256 << 10  # about as much as one damaged byte costs
 _MAX_REASON = 4096
 _TOO_LARGE = "too large to record"
 
 
 class RecordingWriter:
-    """Creates `path`. Each update is with the operating system before `write` returns."""
+    """Creates `path`. Each update is with the operating system before `write` returns.
 
-    def __init__(self, path: Path, *, tokens: bool = False) -> None:
+    Args:
+        path: the file, which must not exist.
+        tokens: keep token ids.
+        head: gives the file's place in a series.
+    """
+
+    def __init__(self, path: Path, *, tokens: bool = False, head: Record | None = None) -> None:
+        self.path = path
         self.updates = 0
         self.size = 0
-        self._path = path
         self._tokens = tokens
         self._started = time.time()
+        self.latest_time = self._started  # of any record, or of its batch by the engine's clock
+        self._head = replace(
+            head or Record("start", 0.0), time=self._started, tokens=tokens, format=VERSION
+        )
         self._in_step: set[StreamId] = set()
-        self._deflate = zlib.compressobj(3, wbits=RAW_DEFLATE)
+        self._is_carrying = False
+        self._deflate = zlib.compressobj(_LEVEL, wbits=RAW_DEFLATE)
+        self._marked_at = 0
         try:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
             self._descriptor = os.open(path, flags, 0o600 if tokens else 0o666)
@@ -50,8 +67,8 @@ class RecordingWriter:
         except OSError as error:
             raise UserError(f"cannot create {path}: {error.strerror}") from None
         try:
-            self._append(MAGIC + bytes([VERSION]))
-            self._record("start", tokens=tokens)
+            self._append(HEADER)
+            self._append_record(self._head)
         except BaseException:
             os.close(self._descriptor)
             raise
@@ -62,8 +79,12 @@ class RecordingWriter:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
+        self.close(is_whole=kind is None)
+
+    def close(self, *, is_whole: bool = True) -> None:
+        """Close the file. One that `is_whole` gets its end mark, and is synced to disk."""
         try:
-            if kind is None:
+            if is_whole:
                 self._record("end")
                 os.fsync(self._descriptor)
         except OSError as failure:
@@ -71,41 +92,71 @@ class RecordingWriter:
         finally:
             os.close(self._descriptor)
 
-    def write(self, update: Update) -> None:
-        """Append the update. One that is too large to be read back is recorded as a gap."""
-        if isinstance(update, Trouble):
-            self._record("trouble", source=update.source, reason=update.reason[:_MAX_REASON])
-        elif isinstance(update, Batch):
-            self._write_batch(update)
+    def rename(self, path: Path) -> None:
+        """Sync what has been written to disk, and then give the file another name."""
+        try:
+            os.fsync(self._descriptor)
+            self.path = self.path.rename(path)
+        except OSError as failure:
+            raise self._failed(failure) from None
+
+    def write(self, update: Update) -> Update:
+        """Append the update and return it, or else the gap that stands for one too large."""
+        if self.size - self._marked_at >= _MARK_BYTES:
+            self._mark()
+        if isinstance(update, Batch):
+            update = self._write_batch(update)
         elif isinstance(update, Snapshot):
-            self._write_snapshot(update)
-        elif isinstance(update, Gap):
-            reason = update.reason[:_MAX_REASON]
-            self._record("gap", update.stream, missed=update.missed, reason=reason)
-        elif isinstance(update, Stale):
-            self._record("stale", update.stream, reason=update.reason[:_MAX_REASON])
-            self._in_step.discard(update.stream)
-        elif isinstance(update, Restarted):
-            self._record("restarted", update.stream)
-        else:
-            self._record("synced", update.stream)
-            self._in_step.add(update.stream)
+            update = self._write_snapshot(update)
+        if not isinstance(update, Batch | Snapshot):
+            self._write_notice(update)
         self.updates += 1
+        return update
+
+    def write_carry(self, updates: Iterable[Update]) -> None:
+        """Append the state that the previous file ended in. It must come before all else."""
+        self._is_carrying = True
+        self._mark()
+        for update in updates:
+            self.write(update)
+        self._is_carrying = False
+        self._mark()
 
     def write_capacity(self, source: str, rank: int, capacity: Capacity) -> None:
         """Append the sizes of one engine's caches."""
         self._record("capacity", source=source, rank=rank, capacity=capacity)
 
-    def _write_batch(self, update: Batch) -> None:
+    def _write_notice(self, notice: Notice) -> None:
+        if isinstance(notice, Restarted):
+            self._record("restarted", notice.stream)
+            return
+        if isinstance(notice, Synced):
+            self._record("synced", notice.stream)
+            self._in_step.add(notice.stream)
+            return
+        reason = notice.reason[:_MAX_REASON]
+        if isinstance(notice, Trouble):
+            self._record("trouble", source=notice.source, reason=reason, settled=notice.settled)
+        elif isinstance(notice, Gap):
+            self._record(
+                "gap", notice.stream, missed=notice.missed, reason=reason, left=notice.left
+            )
+        else:
+            self._record("stale", notice.stream, reason=reason)
+            self._in_step.discard(notice.stream)
+
+    def _write_batch(self, update: Batch) -> Batch | Gap:
         payloads = self._encode(update.batch)
         if any(len(payload) > MAX_PAYLOAD_BYTES for payload in payloads):
-            self._record("gap", update.stream, missed=1, reason=f"an event was {_TOO_LARGE}")
-            return
+            return Gap(update.stream, 1, f"an event was {_TOO_LARGE}")
         replayed = update.stream not in self._in_step and update.batch.ts < self._started
         for payload in payloads:
             self._record("batch", update.stream, seq=update.seq, payload=payload, replayed=replayed)
+        if update.batch.ts > self.latest_time:
+            self.latest_time = min(update.batch.ts, time.time() + MAX_SKEW_SECONDS)
+        return update
 
-    def _write_snapshot(self, snapshot: Snapshot) -> None:
+    def _write_snapshot(self, snapshot: Snapshot) -> Snapshot | Gap:
         payloads = [payload for batch in snapshot.batches for payload in self._encode(batch)]
         if (
             len(payloads) > MAX_SNAPSHOT_BATCHES
@@ -113,11 +164,11 @@ class RecordingWriter:
             or sum(map(num_items, snapshot.batches)) > MAX_SNAPSHOT_ITEMS
             or any(len(payload) > MAX_PAYLOAD_BYTES for payload in payloads)
         ):
-            self._record("gap", snapshot.stream, reason=f"a snapshot was {_TOO_LARGE}")
-            return
+            return Gap(snapshot.stream, None, f"a snapshot was {_TOO_LARGE}")
         for payload in payloads:
             self._record("snapshot_part", payload=payload)
         self._record("snapshot", snapshot.stream, seq=snapshot.seq)
+        return snapshot
 
     def _encode(self, batch: KVEventBatch) -> list[bytes]:
         """The batch as one payload, or split between its events if that is too large."""
@@ -131,10 +182,22 @@ class RecordingWriter:
         known = batch.events if self._tokens else map(without_prompt, batch.events)
         return split([*known, *({"type": name} for name in batch.unknown_events)])
 
+    def _mark(self) -> None:
+        """Let a reader start from here. It must not come between a snapshot's records."""
+        self._marked_at = self.size
+        self._append(mark_frame(replace(self._head, type="mark")))
+        # A carry is nearly all hashes, which do not compress, and recording waits for it.
+        self._deflate = zlib.compressobj(0 if self._is_carrying else _LEVEL, wbits=RAW_DEFLATE)
+
     def _record(self, kind: str, stream: StreamId | None = None, **fields: Any) -> None:
-        plain = msgpack.encode(Record(kind, time.time(), *(stream or ()), **fields))
-        body = self._deflate.compress(plain) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
-        self._append(FRAME.pack(len(body), zlib.crc32(body)) + body)
+        record = Record(kind, time.time(), *(stream or ()), **fields)
+        record.carried |= self._is_carrying
+        self.latest_time = max(self.latest_time, record.time)
+        self._append_record(record)
+
+    def _append_record(self, record: Record) -> None:
+        plain = msgpack.encode(record)
+        self._append(frame(self._deflate.compress(plain) + self._deflate.flush(zlib.Z_SYNC_FLUSH)))
 
     def _append(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -147,6 +210,6 @@ class RecordingWriter:
 
     def _failed(self, error: OSError) -> UserError:
         return UserError(
-            f"cannot write {self._path}: {error.strerror}. "
+            f"cannot write {self.path}: {error.strerror}. "
             f"The {self.updates:,} updates before this can still be read"
         )

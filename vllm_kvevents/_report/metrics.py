@@ -3,9 +3,13 @@
 The labels are bounded as the streams and their tiers are. None names a request or a LoRA.
 """
 
+import math
 import threading
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -14,12 +18,15 @@ from prometheus_client.registry import Collector
 
 from .._analysis.accounting.accountant import Accountant
 from .._analysis.accounting.bounded import clip
-from .._analysis.accounting.summary import StreamSummary, summarize
+from .._analysis.accounting.departed import Departed
+from .._analysis.accounting.summary import StreamSummary, Summary, summarize
 from .._cache.health import Health
 from .._errors import UserError
+from .._subscribe.source import is_list
 from .._text import printable
-from ..updates import Update
+from ..updates import Trouble, Update
 
+_STUCK_SECONDS = 60
 _STREAM_LABELS = ("source", "rank", "topic")
 _TIER_LABELS = (*_STREAM_LABELS, "medium", "group")
 _PROMPT_COUNTERS = {
@@ -43,11 +50,18 @@ class Exporter(Collector):
         self._accountant = accountant
         self._sources = set(map(clip, sources))
         self._lock = threading.Lock()
+        self._progress_at = math.inf
+
+    def note_progress(self) -> None:
+        """Once this has been called, /healthz fails unless it is called at least once a minute."""
+        self._progress_at = time.monotonic()
 
     def apply(self, update: Update, counts: bool = True) -> None:
         """Count one update from a subscriber or a recording."""
         with self._lock:
             self._accountant.apply(update, counts)
+            if isinstance(update, Trouble) and update.settled and not is_list(update.source):
+                self._sources.discard(clip(update.source))  # it repeats another source
 
     def serve(self, host: str, port: int) -> int:
         """Answer scrapes from now on, on other threads. Returns the port, a free one for 0."""
@@ -57,54 +71,97 @@ class Exporter(Collector):
             server, _ = start_http_server(port, host, registry)
         except (OSError, UnicodeError) as error:
             raise UserError(f"cannot listen on {host}:{port}: {error}") from None
+        server.set_app(self._with_health_check(server.get_app()))
         return server.server_port
 
     def collect(self) -> Iterator[Metric]:
         """Yield every metric. prometheus_client calls this for each scrape."""
         with self._lock:
-            streams = summarize(self._accountant).streams
+            summary = summarize(self._accountant)
             sources = self._sources | set(self._accountant.troubles)
+            troubled = set(self._accountant.troubled)
             forgotten = self._accountant.forgotten
-        yield from _work(streams)
+            departed = copy(self._accountant.departed)
+        streams = summary.streams
+        yield from _work("", _STREAM_LABELS, [(_labels(stream), stream) for stream in streams])
         yield from _prompts(streams)
         yield from _tiers(streams)
         yield from _health(streams)
-        sources_up = {stream.source for stream in streams if stream.health != Health.STALE}
-        up = GaugeMetricFamily(
-            "kvevents_source_up", "1 if any stream of the source is not stale.", labels=["source"]
-        )
-        for source in sorted(sources | {stream.source for stream in streams}):
-            up.add_metric([_label_value(source)], source in sources_up)
-        yield up
+        yield _sources_up(streams, sources, troubled)
         yield CounterMetricFamily(
             "kvevents_forgotten_evictions", "Evictions that fell out of the history.", forgotten
         )
+        yield from _fleet(summary, departed)
+
+    def _with_health_check(self, serve_metrics: Any) -> Any:
+        """A WSGI application that answers /healthz without the cost of a scrape."""
+
+        def answer(request: dict[str, Any], start_reply: Any) -> Any:
+            if request["PATH_INFO"] != "/healthz":
+                return serve_metrics(request, start_reply)
+            is_stuck = time.monotonic() - self._progress_at > _STUCK_SECONDS
+            start_reply("503 Service Unavailable" if is_stuck else "200 OK", [])
+            return [b"stuck\n" if is_stuck else b"ok\n"]
+
+        return answer
 
 
-def _work(streams: list[StreamSummary]) -> Iterator[Metric]:
+def _work(
+    prefix: str,
+    label_names: Sequence[str],
+    labelled: Sequence[tuple[list[str], StreamSummary | Summary]],
+) -> Iterator[Metric]:
     for unit in ("blocks", "tokens"):
-        by_origin = _counter(unit, f"All {unit}, each counted once.", *_STREAM_LABELS, "origin")
-        by_cause = _counter(f"new_{unit}", f"Computed {unit}, by cause.", *_STREAM_LABELS, "cause")
-        for stream in streams:
-            for origin, count in stream.origins.items():
-                if origin != "reused" or stream.reports_reuse or count.blocks:
-                    by_origin.add_metric([*_labels(stream), origin], getattr(count, unit))
-            for cause, count in stream.causes.items():
-                by_cause.add_metric([*_labels(stream), cause], getattr(count, unit))
+        by_origin = _counter(
+            f"{prefix}{unit}", f"All {unit}, each counted once.", *label_names, "origin"
+        )
+        by_cause = _counter(
+            f"{prefix}new_{unit}", f"Computed {unit}, by cause.", *label_names, "cause"
+        )
+        for labels, figures in labelled:
+            for origin, count in figures.origins.items():
+                if origin != "reused" or figures.reports_reuse or count.blocks:
+                    by_origin.add_metric([*labels, origin], getattr(count, unit))
+            for cause, count in figures.causes.items():
+                by_cause.add_metric([*labels, cause], getattr(count, unit))
         yield from (by_origin, by_cause)
-    ages = HistogramMetricFamily(
-        "kvevents_eviction_age_seconds",
+    histogram = HistogramMetricFamily(
+        f"kvevents_{prefix}eviction_age_seconds",
         "Time from a block's eviction until it was computed again.",
-        labels=_STREAM_LABELS,
+        labels=label_names,
     )
-    for stream in streams:
-        stream_ages = stream.eviction_ages
-        bounds = [
-            "+Inf" if bound is None else str(float(bound)) for bound in stream_ages.up_to_seconds
-        ]
-        buckets = list(zip(bounds, accumulate(stream_ages.blocks), strict=True))
-        ages.add_metric(_labels(stream), buckets, stream_ages.total_seconds)
-    yield ages
+    for labels, figures in labelled:
+        ages = figures.eviction_ages
+        bounds = ["+Inf" if bound is None else str(float(bound)) for bound in ages.up_to_seconds]
+        buckets = list(zip(bounds, accumulate(ages.blocks), strict=True))
+        histogram.add_metric(labels, buckets, ages.total_seconds)
+    yield histogram
+
+
+def _fleet(summary: Summary, departed: Departed) -> Iterator[Metric]:
+    """Totals that keep the work of departed servers. A sum over streams falls when one leaves."""
+    yield from _work("fleet_", (), [([], summary)])
+    gaps = departed.gaps + sum(stream.gaps for stream in summary.streams)
+    restarts = departed.restarts + sum(stream.restarts for stream in summary.streams)
+    for name, help_text, value in (
+        ("gaps", "Times that batches were missed.", gaps),
+        ("restarts", "Times that an engine restarted.", restarts),
+        ("departures", "Streams that have left the fleet.", departed.streams),
+    ):
+        yield CounterMetricFamily(f"kvevents_fleet_{name}", help_text, value)
+
+
+def _sources_up(streams: list[StreamSummary], sources: set[str], troubled: set[str]) -> Metric:
+    working = {stream.source for stream in streams if stream.health != Health.STALE}
+    working |= set(filter(is_list, sources - troubled))
+    up = GaugeMetricFamily(
+        "kvevents_source_up",
+        "1 if any stream of the source is not stale, or if it is a list that can be read.",
+        labels=["source"],
+    )
+    for source in sorted(sources | {stream.source for stream in streams}):
+        up.add_metric([_label_value(source)], source in working)
+    return up
 
 
 def _prompts(streams: list[StreamSummary]) -> Iterator[Metric]:

@@ -12,7 +12,7 @@ from . import tables
 from .tables import UNKNOWN
 
 _RATE_SECONDS = 10
-_HEALTH_STYLES = {"exact": "green", "partial": "yellow", "stale": "bold red"}
+_HEALTH_STYLES = {"exact": "green", "partial": "yellow", "stale": "bold red", "left": "dim"}
 
 
 class _Sample(NamedTuple):

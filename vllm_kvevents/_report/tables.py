@@ -175,7 +175,7 @@ def streams(summary: Summary, format_tokens: Callable[[int], str] = "{:,}".forma
     rows = [
         (
             _name(stream),
-            stream.health,
+            "left" if stream.left else stream.health,
             *_numbers(stream.gaps, stream.restarts),
             _hit_rate(stream.prompts),
             format_tokens(stream.origins["reused"].tokens) if stream.reports_reuse else UNKNOWN,

@@ -1,5 +1,6 @@
 """How a server's URL becomes the endpoints of its ranks."""
 
+import contextlib
 import http.client
 import socket
 from http import HTTPStatus
@@ -14,6 +15,7 @@ from .credentials import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, authorization
 from .source import Source, check_endpoint
 
 _MAX_REPLY_BYTES = 1 << 20
+_MAX_METRICS_BYTES = 16 << 20
 _WILDCARDS = ("*", "0.0.0.0", "[::]", "::")
 
 
@@ -62,6 +64,16 @@ def discover(server: Source, timeout: float) -> dict[int, Source]:
         except (OSError, ValueError) as error:
             raise DiscoveryError(f"rank {number} has an unusable endpoint: {error}") from None
     return found
+
+
+def fetch_metrics(server: Source, timeout: float) -> str | None:
+    """The text of the server's /metrics, if it can be had. Blocks, like `discover`."""
+    url = server_root(server.address) + "/metrics"
+    with contextlib.suppress(OSError, ValueError, http.client.HTTPException):
+        reply = http_get.get(url, authorization(server), timeout, _MAX_METRICS_BYTES)
+        if reply.status == HTTPStatus.OK:
+            return reply.body.decode(errors="replace")
+    return None
 
 
 def _fetch_ranks(server: Source, timeout: float) -> dict[int, _Rank]:

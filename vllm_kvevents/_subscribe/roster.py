@@ -72,6 +72,11 @@ class Roster:
         for key in addresses:
             self._release(key, _CALLER)
 
+    def server_at(self, address: str) -> Source | None:
+        """The server that is followed under this URL, with its login. Any thread may ask."""
+        entry = self._entries.get(identity(address))
+        return entry.follower.server if entry and isinstance(entry.follower, ServerWatch) else None
+
     def pump(self, signalled: object, now: float) -> None:
         """Let go of the earlier subscriber's streams that have turned out to be gone."""
         shared = self._shared

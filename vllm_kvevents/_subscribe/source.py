@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from urllib.parse import urlsplit
 
-from .addresses import DNS, FILE, file_path, split_addresses, tidy
+from .addresses import DNS, FILE, file_path, identity, split_addresses, tidy
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,14 @@ def as_sources(given: Sources) -> list[Source]:
     for each in [given] if isinstance(given, str | Source) else given:
         sources += map(Source, split_addresses(each)) if isinstance(each, str) else [each]
     return sources
+
+
+def distinct_addresses(sources: Iterable[Source]) -> list[str]:
+    """The addresses under which the sources are followed: the first spelling of each."""
+    first: dict[str, str] = {}
+    for source in sources:
+        first.setdefault(identity(source.address), source.address)
+    return list(first.values())
 
 
 def is_url(address: str) -> bool:

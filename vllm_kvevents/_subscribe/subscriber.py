@@ -9,10 +9,12 @@ from typing import Self
 from .._cache.position import Position
 from .._wire.decoders import Decode, decode_with_tokens, decode_without_tokens
 from ..updates import StreamId, Update
+from .discovery import fetch_metrics
 from .receiver import Receiver
 from .source import Source, Sources, as_sources
 
 _TICK_SECONDS = 0.05
+_METRICS_SECONDS = 5.0
 
 
 class _BaseSubscriber:
@@ -132,7 +134,7 @@ class Subscriber(_BaseSubscriber):
         self.close()
 
 
-class ResumingSubscriber(Subscriber):
+class RecordersSubscriber(Subscriber):
     """A subscriber whose streams go on from where an earlier one stopped.
 
     For the streams in `positions`, it yields what the earlier one would have yielded next. Those
@@ -147,6 +149,11 @@ class ResumingSubscriber(Subscriber):
 
     def _open(self, sources: list[Source], decode: Decode, timeout: float) -> Receiver:
         return Receiver(sources, decode, timeout, self._positions)
+
+    def metrics_of(self, source: str) -> str | None:
+        """The text of a server's /metrics, if it can be had. It blocks, so use another thread."""
+        server = self._receiver.roster.server_at(source)
+        return None if server is None else fetch_metrics(server, _METRICS_SECONDS)
 
 
 class AsyncSubscriber(_BaseSubscriber):

@@ -1,9 +1,10 @@
 """The accounting: updates in, entries out, and the sums so far."""
 
 from ..._cache.fleet import Fleet
-from ...updates import Batch, Snapshot, StreamId, Synced, Trouble, Update
+from ...updates import Batch, Gap, Snapshot, StreamId, Synced, Trouble, Update
 from .bounded import clip
 from .causes import CauseFinder
+from .departed import Departed
 from .entries import Entry
 from .evictions import EvictionHistory
 from .stream_account import StreamAccount
@@ -20,17 +21,25 @@ class Accountant:
     Args:
         history: how many evictions to remember. At least the latest half of that is kept.
         max_blocks: past this many resident blocks in all, the largest stream's are forgotten.
+        keep_departed: keep the account of a stream that has left, for as long as there is room.
+            Otherwise its figures go into `departed` at once.
     """
 
     def __init__(
-        self, history: int = DEFAULT_HISTORY, *, max_blocks: int = MAX_RESIDENT_BLOCKS
+        self,
+        history: int = DEFAULT_HISTORY,
+        *,
+        max_blocks: int = MAX_RESIDENT_BLOCKS,
+        keep_departed: bool = True,
     ) -> None:
         self.accounts: dict[StreamId, StreamAccount] = {}
         self.troubles: dict[str, str] = {}  # the latest of each source
         self.troubled: set[str] = set()  # the sources that have given nothing since
+        self.departed = Departed()
         self.too_many_streams = False
         self.history = history
         self._max_blocks = max_blocks
+        self._keep_departed = keep_departed
         self._evictions = EvictionHistory(history)
         self._fleet = Fleet()
         self._causes = CauseFinder(self._fleet, self.accounts)
@@ -49,9 +58,15 @@ class Accountant:
         if isinstance(update, Trouble):
             self._note_trouble(update)
             return []
+        if isinstance(update, Gap) and update.left:
+            self._note_departure(update, counts)
+            return []
         account = self.accounts.get(update.stream) or self._open(update.stream)
         if account is None:
             return []
+        if account.has_left:
+            account.has_left = False
+            self._fleet.add(account.stream, account.cache)
         if self.troubled and isinstance(update, Batch | Synced):
             self.troubled.discard(account.stream.source)
         entries = account.apply(update, counts)
@@ -63,14 +78,43 @@ class Accountant:
 
     def _note_trouble(self, trouble: Trouble) -> None:
         source = clip(trouble.source)
-        if source in self.troubles or len(self.troubles) < MAX_STREAMS:
+        if trouble.settled:
+            self.troubled.discard(source)
+            if not self._keep_departed:
+                self.troubles.pop(source, None)
+        elif source in self.troubles or len(self.troubles) < MAX_STREAMS:
             self.troubles[source] = clip(trouble.reason)
             self.troubled.add(source)
 
+    def _note_departure(self, gap: Gap, counts: bool) -> None:
+        account = self.accounts.get(_clipped(gap.stream))
+        if account is None or account.has_left:
+            return
+        account.leave(was_in_step=gap.missed == 0 or not counts)
+        self._fleet.remove(account.stream)
+        if not self._keep_departed:
+            self._close(account)
+
+    def _close(self, account: StreamAccount) -> None:
+        del self.accounts[account.stream]
+        self.departed.add(account)
+        for tier in account.tiers.values():
+            self._evictions.drop_tier(tier.evictions)
+        account.cache.listeners.clear()  # a cycle, which would wait for the garbage collector
+
+    def _make_room(self) -> bool:
+        """Whether there is room for another account, once that of a departed stream is closed."""
+        if len(self.accounts) >= MAX_STREAMS:
+            oldest = next((each for each in self.accounts.values() if each.has_left), None)
+            if oldest is None:
+                return False
+            self._close(oldest)
+        return True
+
     def _open(self, stream: StreamId) -> StreamAccount | None:
-        stream = StreamId(clip(stream.source), stream.rank, clip(stream.topic))
+        stream = _clipped(stream)
         if stream not in self.accounts:
-            if len(self.accounts) >= MAX_STREAMS:
+            if not self._make_room():
                 self.too_many_streams = True
                 return None
             account = StreamAccount(stream, self._evictions, self._causes.split)
@@ -86,3 +130,7 @@ class Accountant:
             largest.forget_all(
                 f"its blocks were forgotten, with over {self._max_blocks:,} resident in all"
             )
+
+
+def _clipped(stream: StreamId) -> StreamId:
+    return StreamId(clip(stream.source), stream.rank, clip(stream.topic))

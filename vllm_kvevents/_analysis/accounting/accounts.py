@@ -19,11 +19,12 @@ class Accounts:
 
     Args:
         history: how many evictions, and blocks of earlier prompts, to remember.
+        keep_departed: list the streams that have left the fleet, besides counting their work.
     """
 
-    def __init__(self, history: int = DEFAULT_HISTORY) -> None:
+    def __init__(self, history: int = DEFAULT_HISTORY, *, keep_departed: bool = True) -> None:
         self.timeline = Timeline()
-        self._accountant = Accountant(history)
+        self._accountant = Accountant(history, keep_departed=keep_departed)
         self._prefixes = Prefixes()
         self._before_start = BeforeStart()
         self._breaks = Breaks()

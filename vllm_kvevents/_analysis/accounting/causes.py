@@ -73,20 +73,22 @@ class CauseFinder:
         hashes: list[BlockHash],
         gained: list[BlockHash],
     ) -> Iterator[_Holder]:
-        """The places that hold any of `hashes` for the same group, in the causes' order."""
+        """Places that hold `hashes` for the same group, with each hash's first cause first."""
         if len(gained) < len(hashes):
             yield _Holder(set(hashes).difference(gained), _DUPLICATE)
         for other, copies in account.cache.tiers.items():
             medium = clip(other.medium)
             if medium != tier.medium and _holds(account, other, tier.group, hashes):
                 yield _Holder(copies.hashes, _Finding("other_tier", medium))
-        for stream in self._fleet.candidates(hashes):
+        unexplained = set(gained)
+        for stream in self._fleet.candidates_while_wanted(unexplained, but=account.stream):
             peer = self._accounts[stream]
-            if peer is account or peer.went_stale:
+            if peer.went_stale:
                 continue
             for other, copies in peer.cache.tiers.items():
                 if _holds(peer, other, tier.group, hashes):
                     yield _Holder(copies.hashes, _Finding("other_server", str(stream)))
+                    unexplained -= unexplained & copies.hashes
 
 
 def _holds(account: StreamAccount, tier: Tier, group: int, hashes: list[BlockHash]) -> bool:

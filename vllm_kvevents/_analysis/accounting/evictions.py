@@ -35,6 +35,10 @@ class EvictionHistory:
         self._tiers.append(Evictions())
         return self._tiers[-1]
 
+    def drop_tier(self, tier: Evictions) -> None:
+        """Let go of the evictions of a tier that is gone for good."""
+        self._tiers.remove(tier)
+
     def remember(self, tier: Evictions, hashes: Iterable[BlockHash], time: float) -> None:
         """Note that the hashes left the tier at this time."""
         recent = tier.recent

@@ -49,6 +49,8 @@ class StreamAccount(CacheListener):
         self.start: float | None = None  # the earliest and the latest time of any batch
         self.end: float | None = None
         self.stale_reason: str | None = None
+        self.has_left = False
+        self.was_carried = False  # what it did before its first carried snapshot is unknown
         self.flaws: Counter[str] = Counter()  # why its figures are incomplete
         self._history = history
         self._split_by_cause = split_by_cause
@@ -113,6 +115,17 @@ class StreamAccount(CacheListener):
             self._has_synced = True
         return []
 
+    def leave(self, *, was_in_step: bool) -> None:
+        """The stream has left the fleet. Its blocks go with it, and were not evicted."""
+        self.has_left = True
+        self.cache.synced = False
+        self._has_synced = False
+        self._counted_early.clear()
+        for tier in self.tiers.values():
+            tier.forget_requests()
+        if not was_in_step:
+            self._note_flaw("it was stale when it left, so its last batches may be missing")
+
     def tier_account(self, medium: str, group: int) -> TierAccount | None:
         """The account of a medium and group, which is opened if there is room for it."""
         key = (clip(medium), group)
@@ -148,6 +161,8 @@ class StreamAccount(CacheListener):
             self.started_over(lost)
 
     def started_over(self, lost: Mapping[Tier, Copies]) -> None:
+        if self.has_left:
+            return
         # If one of these blocks is computed again, it was lost from here at about this time.
         for tier, copies in lost.items():
             account = self.tier_account(tier.medium, tier.group)
@@ -175,7 +190,8 @@ class StreamAccount(CacheListener):
         return entries
 
     def _note_snapshot(self, snapshot: Snapshot) -> None:
-        if snapshot.seq >= 0 and self._counts:
+        self.was_carried |= snapshot.carried and snapshot.seq >= 0
+        if snapshot.seq >= 0 and self._counts and not snapshot.carried:
             self.gaps += 1
             self._note_flaw("a snapshot stands in for missed batches, whose work is not counted")
         for batch in snapshot.batches:

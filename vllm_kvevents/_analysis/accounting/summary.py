@@ -10,6 +10,7 @@ from ..diagnosis.results import Diagnosis
 from .accountant import MAX_STREAMS, Accountant
 from .admissions import Prompts, total_of, unknown_prompts
 from .bounded import clip
+from .departed import Departed
 from .entries import AGE_BOUNDS, CAUSES, ORIGINS, Entry, Tally
 from .hashing_check import hashing_warnings
 from .prefixes import Prefix, Prefixes
@@ -62,6 +63,7 @@ class StreamSummary(msgspec.Struct):
     tiers: list[TierSummary]
     prompts: Prompts
     reports_reuse: bool  # if not, the figures under `reused` are missing some or all hits
+    left: bool = False  # it has left the fleet
 
 
 class PrefixSummary(msgspec.Struct):
@@ -115,11 +117,18 @@ def summarize(
 ) -> Summary:
     """The figures so far. `flaws` are those that only the caller knows, such as a recording's."""
     accounts = [accountant.accounts[stream] for stream in sorted(accountant.accounts)]
+    departed = accountant.departed
     total = Tally()
+    total.merge(departed.tally)
     for account in accounts:
         total.merge(account.tally)
     notes = [note for account in accounts for note in _notes(account)]
     notes += hashing_warnings(accounts)
+    notes += unknown_past(accountant)
+    if departed.streams:
+        notes.append(f"The totals include {departed.streams:,} streams that have left the fleet.")
+    spans = (time for account in accounts for time in (account.start, account.end))
+    times = [time for time in spans if time is not None] + departed.times
     for source, reason in accountant.troubles.items():
         if source not in accountant.troubled:  # if it cost any batch, a gap says so
             notes.append(f"Earlier, {source}: {reason}")
@@ -127,9 +136,12 @@ def summarize(
         notes.append(
             f"Only the {prefixes.kept:,} costliest prefixes were kept: their figures may be low."
         )
+    counted: list[StreamAccount | Departed] = (
+        [*accounts, departed] if departed.streams else [*accounts]
+    )
     return Summary(
-        min((account.start for account in accounts if account.start is not None), default=None),
-        max((account.end for account in accounts if account.end is not None), default=None),
+        min(times, default=None),
+        max(times, default=None),
         _counts(total, ORIGINS),
         _counts(total, CAUSES),
         _ages(total),
@@ -137,8 +149,8 @@ def summarize(
         [_prefix(prefix) for prefix in prefixes.top(TOP_PREFIXES)] if prefixes else [],
         [*flaws, *incomplete(accountant)],
         notes,
-        prompts=total_of([account.prompts for account in accounts]),
-        reports_reuse=all(account.reports_reuse for account in accounts),
+        prompts=total_of([each.prompts for each in counted]),
+        reports_reuse=all(each.reports_reuse for each in counted),
     )
 
 
@@ -159,15 +171,29 @@ def missing_work(accountant: Accountant) -> list[str]:
     for stream, account in sorted(accountant.accounts.items()):
         for flaw, times in account.flaws.items():
             reasons.append(f"{stream}: {flaw}" + (f", {times:,} times" if times > 1 else ""))
+        if account.has_left:
+            continue
         if not account.cache.synced:
             reasons.append(f"{stream}: stale ({account.stale_reason or 'it has not caught up'})")
         elif account.cache.health is Health.STALE:
             reasons.append(f"{stream}: stale (its publisher says so)")
-    if not accountant.accounts and not reasons:
+    if not (accountant.accounts or accountant.departed.streams or reasons):
         reasons.append("no engine was heard from. Check the sources, and that their events are on")
+    if accountant.departed.flawed_streams:
+        reasons.append(f"{accountant.departed.flawed_streams:,} streams that left were incomplete")
     if accountant.too_many_streams:
         reasons.append(f"streams after the first {MAX_STREAMS} were left out")
     return reasons
+
+
+def unknown_past(accountant: Accountant) -> list[str]:
+    """A remark on the causes, if reading began in the middle of a longer recording."""
+    if not any(account.was_carried for account in accountant.accounts.values()):
+        return []
+    return [
+        "Earlier files of this recording were not read, so a block that was evicted in them "
+        "shows as cold."
+    ]
 
 
 def hash_text(block_hash: BlockHash) -> str:
@@ -222,6 +248,7 @@ def _stream(account: StreamAccount) -> StreamSummary:
         tiers,
         account.prompts,
         account.reports_reuse,
+        account.has_left,
     )
 
 

@@ -52,6 +52,10 @@ class TierAccount:
         self.any_group = event.group_idx is None
         return True
 
+    def forget_requests(self) -> None:
+        """No request that was running will store anything more."""
+        self._last_entries.clear()
+
     def repeated_tokens(
         self, event: BlockStored, request_id: str | None, origin: str, block_size: int
     ) -> int:

@@ -17,7 +17,7 @@ from ...updates import Batch, Snapshot, StreamId
 from ..accounting.accountant import Accountant
 from ..accounting.bounded import clip
 from ..accounting.entries import Entry
-from ..accounting.summary import incomplete
+from ..accounting.summary import incomplete, unknown_past
 from ..diagnosis.diagnoser import Diagnoser
 from ..diagnosis.prompts import Prompt
 from ..diagnosis.reasons import Finding
@@ -175,7 +175,7 @@ def explain(
     """
     accountant = Accountant(history)
     targets, flaws = _find(recording, accountant, request_id)
-    flaws = [*recording.flaws, *incomplete(accountant), *flaws]
+    flaws = [*recording.flaws, *incomplete(accountant), *unknown_past(accountant), *flaws]
     if not targets:
         raise UserError(
             f"no event in {recording.name} names the request {request_id!r}. A request leaves "
@@ -306,7 +306,7 @@ def _find(
 
 def _counted_runs(snapshot: Snapshot, accountant: Accountant) -> Iterator[_Run]:
     account = accountant.accounts.get(snapshot.stream)
-    if account is None or account.counted_group is None:
+    if account is None or account.counted_group is None or snapshot.carried:
         return
     counted = (account.counted_group.medium, account.counted_group.group)
     for batch in snapshot.batches:

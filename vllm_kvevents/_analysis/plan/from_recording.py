@@ -56,6 +56,9 @@ class WorkloadBuilder:
     def add(self, item: Item) -> None:
         """Take the next update. A batch that does not count only warms the caches."""
         update = item.update
+        if isinstance(update, Snapshot) and update.carried and update.seq >= 0:
+            # It does not say which block follows which, so hits have to show that.
+            update = Gap(update.stream, None, "earlier files of the recording were not read")
         entries = self._accountant.apply(update)
         server = None if isinstance(update, Trouble) else self._server(update.stream)
         if server is None:

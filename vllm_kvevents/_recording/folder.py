@@ -1,0 +1,244 @@
+"""Records into a folder without end: it starts new files, deletes old ones, and can be resumed."""
+
+import contextlib
+import fcntl
+import math
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+from typing import NamedTuple, Self
+
+from .._errors import UserError
+from ..updates import Update
+from .carry import Carry
+from .reader import Recording
+from .records import Capacity, Record
+from .series import SUFFIX, Series
+from .writer import RecordingWriter
+
+# It is locked while a recorder runs, and holds the id that marks the recorder's own files.
+_LOCK = ".kvevents-recorder"
+_DRAFT = ".kvevents-next.part"
+_SERIES_ID = re.compile("[0-9a-f]{8}")
+_DEFAULT_FILE_SECONDS = 15 * 60
+_DEFAULT_FILE_BYTES = 256 << 20
+_LEAST_FILES_KEPT = 8  # by default, a file is at most this part of what is kept
+
+
+class Limits(NamedTuple):
+    """When a file is full, and which old files are deleted. None leaves a default."""
+
+    file_seconds: float | None = None
+    file_bytes: float | None = None
+    keep_seconds: float | None = None
+    keep_bytes: float | None = None
+
+
+class _File(NamedTuple):
+    number: int
+    path: Path
+    size: int
+    written_at: float
+
+
+class FolderWriter:
+    """A `RecordingWriter` for a series of files. It goes on from those that the folder has.
+
+    Args:
+        folder: it is made if it is not there.
+        limits: on each file, and on all of them.
+        tokens: keep token ids.
+        log: is told of each new file, and of each that cannot be deleted.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        limits: Limits,
+        *,
+        tokens: bool = False,
+        log: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self.updates = 0
+        self._folder = folder
+        self._tokens = tokens
+        self._log = log
+        self._keep_seconds = limits.keep_seconds or math.inf
+        self._keep_bytes = limits.keep_bytes or math.inf
+        self._file_seconds = limits.file_seconds or min(
+            _DEFAULT_FILE_SECONDS, self._keep_seconds / _LEAST_FILES_KEPT
+        )
+        self._file_bytes = limits.file_bytes or min(
+            _DEFAULT_FILE_BYTES, self._keep_bytes / _LEAST_FILES_KEPT
+        )
+        self._closed_bytes = 0  # of the files that this run has written
+        self._carry = Carry()
+        self._writer: RecordingWriter | None = None
+        self._lock = self._take_lock()
+        try:
+            self._series, own_files = self._find_own_files()
+            self._old = deque(own_files)
+            self._old_bytes = sum(file.size for file in own_files)
+            self._number = own_files[-1].number if own_files else 0
+            self._previous_size = own_files[-1].size if own_files else 0
+            self._previous_time = self._resume(own_files)
+        except BaseException:
+            os.close(self._lock)
+            raise
+        self.positions = dict(self._carry.positions)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if self._writer is not None:
+                self._writer.close(is_whole=kind is None)
+        finally:
+            os.close(self._lock)
+
+    @property
+    def size(self) -> int:
+        """The bytes that this run has written."""
+        return self._closed_bytes + (self._writer.size if self._writer else 0)
+
+    def write(self, update: Update) -> None:
+        """Append the update to the current file, or to a new one if that is full."""
+        self._carry.apply(self.tick().write(update))
+        self.updates += 1
+
+    def write_capacity(self, source: str, rank: int, capacity: Capacity) -> None:
+        """Append the sizes of one engine's caches."""
+        self.tick().write_capacity(source, rank, capacity)
+        self._carry.capacities[source, rank] = capacity
+
+    def tick(self) -> RecordingWriter:
+        """Start a new file and delete old ones, if that is due. Returns the file to write to."""
+        writer = self._writer
+        if writer is None:
+            self._delete_old_files(0, spare=1)  # a full disk may be what ended the last run
+            writer = self._start_file()
+            for update in self._carry.interruption():
+                self._carry.apply(writer.write(update))
+        elif time.monotonic() >= self._full_at or writer.size >= self._full_size:
+            writer = self.rotate()
+        self._delete_old_files(writer.size)
+        return writer
+
+    def rotate(self) -> RecordingWriter:
+        """End the current file, and start the next."""
+        writer = self._writer or self.tick()
+        self._writer = None
+        writer.close()
+        self._old.append(_File(self._number, writer.path, writer.size, time.time()))
+        self._old_bytes += writer.size
+        self._closed_bytes += writer.size
+        self._previous_size = writer.size
+        self._previous_time = max(self._previous_time, writer.latest_time)
+        return self._start_file()
+
+    def _start_file(self) -> RecordingWriter:
+        """The file gets its name only once its carry is whole, so a restart can rely on that."""
+        self._number += 1
+        head = Record(
+            "start",
+            0.0,
+            series=self._series,
+            number=self._number,
+            previous_size=self._previous_size,
+            previous_time=self._previous_time,
+        )
+        with contextlib.suppress(OSError):
+            (self._folder / _DRAFT).unlink()
+        writer = RecordingWriter(self._folder / _DRAFT, tokens=self._tokens, head=head)
+        self._writer = writer
+        writer.write_carry(self._carry.updates())
+        for (source, rank), capacity in self._carry.capacities.items():
+            writer.write_capacity(source, rank, capacity)
+        when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(time.time()))
+        writer.rename(self._folder / f"{when}-{self._series}-{self._number:06}{SUFFIX}")
+        self._full_at = time.monotonic() + self._file_seconds
+        self._full_size = writer.size + self._file_bytes  # or a large carry would fill each file
+        self._log(f"writing {writer.path}")
+        return writer
+
+    def _delete_old_files(self, current_size: int, spare: int = 0) -> None:
+        old = self._old
+        while len(old) > spare and (
+            self._old_bytes + current_size > self._keep_bytes
+            or time.time() - old[0].written_at > self._keep_seconds
+        ):
+            file = old.popleft()
+            self._old_bytes -= file.size
+            try:
+                file.path.unlink(missing_ok=True)
+            except OSError as error:
+                self._log(f"cannot delete {file.path}: {error.strerror}")
+
+    def _take_lock(self) -> int:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            lock = os.open(self._folder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        except FileExistsError:
+            raise UserError(f"{self._folder} is a file, and rotation needs a folder") from None
+        except OSError as error:
+            raise UserError(f"cannot record into {self._folder}: {error.strerror}") from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(lock)
+            cause = "another recorder uses it" if isinstance(error, BlockingIOError) else error
+            raise UserError(f"cannot record into {self._folder}: {cause}") from None
+        return lock
+
+    def _find_own_files(self) -> tuple[str, list[_File]]:
+        """The id of the folder's series, and its files in their order. With none, it is new."""
+        files = []
+        try:
+            series = os.pread(self._lock, 8, 0).decode(errors="replace")
+            if _SERIES_ID.fullmatch(series):
+                own_name = re.compile(rf"\d{{8}}T\d{{6}}Z-{series}-(\d+){re.escape(SUFFIX)}")
+                for entry in os.scandir(self._folder):
+                    found = own_name.fullmatch(entry.name)
+                    if found and entry.is_file(follow_symlinks=False):
+                        stat = entry.stat()
+                        path = Path(entry.path)
+                        files.append(_File(int(found[1]), path, stat.st_size, stat.st_mtime))
+            if not files:
+                series = os.urandom(4).hex()
+                os.pwrite(self._lock, series.encode(), 0)
+                os.fsync(self._lock)
+        except OSError as error:
+            raise UserError(f"cannot record into {self._folder}: {error.strerror}") from None
+        return series, sorted(files)
+
+    def _resume(self, own_files: list[_File]) -> float:
+        """Learn the state that the files end in, and return the latest time that they cover."""
+        recordings: list[Recording] = []
+        # Damage may have cost the last file some streams, and then the one before still has them.
+        for file in reversed(own_files[-2:]):
+            try:
+                recordings.insert(0, Recording(file.path))
+            except UserError as error:
+                self._log(str(error))
+                continue
+            self._carry = Carry()
+            for recorded in Series(recordings).read():
+                self._carry.apply(recorded.update)
+            for recording in recordings:
+                self._carry.capacities.update(recording.capacities)
+            if not recordings[-1].is_damaged:
+                break
+            self._log(f"{recordings[-1].path}: {recordings[-1].flaws[0]}")
+        engines = {(stream.source, stream.rank) for stream in self._carry.positions}
+        for engine in self._carry.capacities.keys() - engines:
+            del self._carry.capacities[engine]
+        times = [position.ts for position in self._carry.positions.values() if position]
+        written_at = own_files[-1].written_at if own_files else 0.0
+        return max([written_at, *(min(each, time.time()) for each in times)])

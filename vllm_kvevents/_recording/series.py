@@ -1,0 +1,145 @@
+"""The files that one recorder wrote one after another, read as one recording."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from .._errors import UserError
+from ..updates import Batch, Gap, Stale, StreamId
+from .reader import Recorded, Recording
+from .records import MAX_SKEW_SECONDS
+
+SUFFIX = ".kvev"
+
+
+class Series:
+    """Afterwards `files_read` and `flaws` tell of the last reading.
+
+    Args:
+        files: in their order. A recording that is in no folder is a series of one.
+    """
+
+    def __init__(self, files: Sequence[Recording]) -> None:
+        self.files = files
+        self.files_read: list[Recording] = []
+        self.flaws: list[tuple[Path, str]] = []
+
+    def last_batch_time(self) -> float:
+        """When the latest batch was sent, or else the start. This reads the last busy file."""
+        times = (file.last_batch_time() for file in reversed(self.files))
+        return next((time for time in times if time is not None), self.files[0].started)
+
+    def files_within(self, since: float, until: float) -> Sequence[Recording]:
+        """The files that may hold a batch from between these times. There is always one."""
+        first = 0
+        last = len(self.files) - 1
+        while first < last and self.files[first + 1].head.previous_time < since:
+            first += 1
+        # After a restart, a file has batches from before its own start.
+        while last > first and self.files[last - 1].started > until + MAX_SKEW_SECONDS:
+            last -= 1
+        return self.files[first : last + 1]
+
+    def read(self, since: float = -math.inf, until: float = math.inf) -> Iterator[Recorded]:
+        """Yield the updates of the files that may hold a batch from between these times."""
+        self.files_read = []
+        self.flaws = []
+        present: set[StreamId] = set()
+        files = self.files_within(since, until)
+        goes_on = False
+        for file, following in pairwise([*files, None]):
+            assert file is not None
+            if self.files_read and not goes_on:
+                yield from _losses(present, file.started)
+            self.files_read.append(file)
+            try:
+                for recorded in file.read(present, with_carry=not goes_on):
+                    is_late = recorded.time > until + MAX_SKEW_SECONDS and file.head.series
+                    if is_late and isinstance(recorded.update, Batch):
+                        self.flaws += [(file.path, flaw) for flaw in file.flaws]
+                        return
+                    yield recorded
+            except UserError as error:
+                if len(files) == 1:
+                    raise
+                self.flaws.append((file.path, str(error)))  # retention may have deleted it
+                goes_on = False
+                continue
+            goes_on = self._note_flaws(file, following)
+
+    def _note_flaws(self, file: Recording, following: Recording | None) -> bool:
+        """Returns whether the following file starts from the very state that this one left."""
+        is_next = following is not None and following.head.number == file.head.number + 1
+        was_taken_up = (
+            is_next and following is not None and following.head.previous_size == file.size
+        )
+        if was_taken_up and not file.is_damaged:
+            # If its recorder was killed, the next one went on from its last whole record.
+            self.flaws += [(file.path, flaw) for flaw in file.flaws_but_for_its_end]
+            return True
+        self.flaws += [(file.path, flaw) for flaw in file.flaws]
+        if following is not None and not is_next:
+            self.flaws.append((file.path, f"the files between it and {following.path} are missing"))
+        elif following is not None and not was_taken_up:
+            self.flaws.append((file.path, "it is no longer of the size that its recorder left"))
+        return False
+
+
+def _losses(present: set[StreamId], time: float) -> Iterator[Recorded]:
+    reason = "a part of the recording is missing"
+    for stream in sorted(present):
+        yield Recorded(Stale(stream, reason), time, False)
+        yield Recorded(Gap(stream, None, reason), time, False)
+    present.clear()
+
+
+class Inputs:
+    """Files and folders, sorted into series. `flaws` name the files that had to be left out.
+
+    Args:
+        paths: recordings, and folders whose `*.kvev` files are recordings.
+        open_file: opens one file.
+    """
+
+    def __init__(self, paths: Sequence[Path], open_file: Callable[[Path], Recording]) -> None:
+        self.flaws: list[str] = []
+        by_series: dict[str, dict[int, Recording]] = {}
+        for path in paths:
+            for file in self._open_folder(path, open_file) if path.is_dir() else [open_file(path)]:
+                files = by_series.setdefault(file.head.series or os.path.realpath(file.path), {})
+                copy = files.get(file.head.number)
+                if copy is None or copy.size < file.size:
+                    files[file.head.number] = file
+        self.series = [
+            Series([files[number] for number in sorted(files)]) for files in by_series.values()
+        ]
+
+    def _open_folder(self, folder: Path, open_file: Callable[[Path], Recording]) -> list[Recording]:
+        try:
+            names = sorted(name for name in os.listdir(folder) if name.endswith(SUFFIX))
+        except OSError as error:
+            raise UserError(f"cannot read {folder}: {error.strerror}") from None
+        files = []
+        for name in names:
+            if name.startswith("."):
+                continue  # such as the ._NAME that macOS puts beside a copy
+            try:
+                file = open_file(folder / name)
+            except UserError as error:
+                self.flaws.append(f"a file was left out: {error}")
+                continue
+            if file.started:
+                files.append(file)
+            else:
+                self.flaws.append(f"a file was left out: the start of {file.path} is unreadable")
+        if not files:
+            cause = f": {self.flaws[-1]}" if self.flaws else f". Their names end in {SUFFIX}"
+            raise UserError(f"{folder} holds no recording{cause}")
+        return files
+
+
+def all_have_tokens(paths: Sequence[Path]) -> bool:
+    """Whether every recording among these files and folders was made with token ids."""
+    return all(file.has_tokens for each in Inputs(paths, Recording).series for file in each.files)
