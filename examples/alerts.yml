@@ -12,12 +12,23 @@ groups:
 
       # A source that has never answered has no stream to be stale.
       - alert: KVEventsSourceSilent
-        expr: kvevents_source_up == 0 unless on (job, instance, source) kvevents_stream_health
+        expr: >
+          kvevents_source_up{source!~"(dns.http|file):.*"} == 0
+          unless on (job, instance, source) kvevents_stream_health
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "No KV cache events have come from {{ $labels.source }}"
+
+      # The last list is kept meanwhile, so new servers are missed.
+      - alert: KVEventsListFailing
+        expr: kvevents_source_up{source=~"(dns.http|file):.*"} == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The servers of {{ $labels.source }} cannot be listed, or not all followed"
 
       - record: kvevents:recomputed_tokens:ratio_rate10m
         expr: >

@@ -1,20 +1,27 @@
 """Against the real Prometheus. `make test-prometheus` runs these."""
 
+import contextlib
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
+from string import Template
 from urllib.parse import urlencode, urlsplit
 
 import pytest
 
-from tests.plain.made_up import COMMAND, every_cause, hostile_updates, record
+from tests.plain.made_up import COMMAND, A, B, batch, every_cause, hostile_updates, record, stored
 from tests.plain.scraping import eventually, get
 from tests.server.helpers import Process
+from vllm_kvevents._analysis.accounting.accountant import Accountant
+from vllm_kvevents._report.metrics import Exporter
 from vllm_kvevents._sandbox.server import free_port
+from vllm_kvevents.updates import Gap, Restarted, StreamId, Synced
 
 pytestmark = pytest.mark.prometheus
 RULES = Path(__file__).parents[2] / "examples" / "alerts.yml"
+DASHBOARD = Path(__file__).parents[2] / "deploy" / "grafana-dashboard.json"
 
 
 def program(name):
@@ -43,8 +50,9 @@ def test_the_example_rules_fire_when_they_should():
     promtool("test", "rules", Path(__file__).parent / "data" / "alerts_test.yml")
 
 
-def test_prometheus_scrapes_the_reports_figures_and_sees_a_stale_stream(cli, exported, tmp_path):
-    path, url = exported
+@contextlib.contextmanager
+def prometheus_of(url, folder):
+    """A Prometheus that scrapes `url`. Yields a function that gives a query's rows."""
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": [str(RULES)],
@@ -52,15 +60,25 @@ def test_prometheus_scrapes_the_reports_figures_and_sees_a_stale_stream(cli, exp
             {"job_name": "kvevents", "static_configs": [{"targets": [urlsplit(url).netloc]}]}
         ],
     }
-    (tmp_path / "config.yml").write_text(json.dumps(config))
+    (folder / "config.yml").write_text(json.dumps(config))
     address = f"127.0.0.1:{free_port()}"
 
-    def query(expression, label):
+    def rows(expression):
         reply = json.loads(get(f"http://{address}/api/v1/query?{urlencode({'query': expression})}"))
-        return {row["metric"][label]: float(row["value"][1]) for row in reply["data"]["result"]}
+        return [(row["metric"], float(row["value"][1])) for row in reply["data"]["result"]]
 
     flags = ["--config.file=config.yml", f"--web.listen-address={address}"]
-    with Process([program("prometheus"), *flags, "--storage.tsdb.path=data"], cwd=tmp_path):
+    with Process([program("prometheus"), *flags, "--storage.tsdb.path=data"], cwd=folder):
+        yield rows
+
+
+def test_prometheus_scrapes_the_reports_figures_and_sees_a_stale_stream(cli, exported, tmp_path):
+    path, url = exported
+
+    def query(expression, label):
+        return {labels[label]: value for labels, value in rows(expression)}
+
+    with prometheus_of(url, tmp_path) as rows:
         causes = cli.json("report", path)["causes"]
         eventually(
             lambda: query("sum by (cause) (kvevents_new_tokens_total)", "cause"),
@@ -69,3 +87,46 @@ def test_prometheus_scrapes_the_reports_figures_and_sees_a_stale_stream(cli, exp
         eventually(lambda: query("ALERTS", "alertname"), {"KVEventsStreamStale": 1})
         # The recording rule's names match the exporter's, or it would have no series.
         eventually(lambda: "a" in query("kvevents:recomputed_tokens:ratio_rate10m", "source"), True)
+
+
+def dashboard_queries():
+    """Each query with the labels that it has to give, and its variables set to All."""
+    dashboard = json.loads(DASHBOARD.read_text())
+    queries = {
+        target["expr"]: re.findall(r"{{(\w+)}}", target["legendFormat"])
+        for panel in dashboard["panels"]
+        for target in panel.get("targets", ())
+    }
+    values = {"__rate_interval": "1m"}
+    for variable in dashboard["templating"]["list"]:
+        if variable["type"] == "query":
+            selector, label = re.fullmatch(
+                r"label_values\((.*), (\w+)\)", variable["query"]
+            ).groups()
+            queries[selector] = [label]
+            values[variable["name"]] = variable["allValue"]
+    return {Template(query).substitute(values): labels for query, labels in queries.items()}
+
+
+def test_every_query_of_the_dashboard_has_data(tmp_path):
+    exporter = Exporter(Accountant(keep_departed=False), ["silent"])
+    url = f"http://127.0.0.1:{exporter.serve('127.0.0.1', 0)}/metrics"
+    queries = dashboard_queries()
+    assert len(queries) > 15
+
+    def has_data(query):
+        found = rows(query)
+        has_labels = all(set(queries[query]) <= set(labels) for labels, _ in found)
+        return has_labels and sum(value for _, value in found) > 0  # which NaN is not
+
+    def without_data():
+        passing = StreamId("passing")
+        for update in (
+            *(Restarted(A), Restarted(B), *every_cause(), batch(stored("REUSED", 1))),
+            *(Gap(B, 1, ""), Synced(passing), Gap(passing, 0, "", left=True)),
+        ):
+            exporter.apply(update)
+        return [query for query in queries if not has_data(query)]
+
+    with prometheus_of(url, tmp_path) as rows:
+        eventually(without_data, [])

@@ -5,7 +5,14 @@ tests:
       - { series: 'kvevents_stream_health{source="a",rank="0",state="stale"}', values: 0x9 1x10 }
       - { series: 'kvevents_source_up{source="a"}', values: 1x9 0x10 }
       - { series: 'kvevents_source_up{source="b"}', values: 0x20 }
+      - { series: 'kvevents_source_up{source="dns+http://c:1"}', values: 0x20 }
     alert_rule_test:
+      - eval_time: 20m
+        alertname: KVEventsListFailing
+        exp_alerts:
+          - exp_labels: { source: "dns+http://c:1", severity: warning }
+            exp_annotations:
+              summary: "The servers of dns+http://c:1 cannot be listed, or not all followed"
       - { eval_time: 11m, alertname: KVEventsStreamStale }
       - eval_time: 13m
         alertname: KVEventsStreamStale
