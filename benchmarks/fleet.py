@@ -67,6 +67,11 @@ class Command:
     def has(self, question: str, number: int) -> bool:
         return question != "servers" or len(self.in_step) == number
 
+    def stop(self) -> None:
+        if self.process.poll() is None:
+            self.process.terminate()
+            self.process.wait()
+
 
 class Library:
     """One of `benchmarks.fleet_followers`."""
@@ -109,9 +114,13 @@ def cpu_seconds(follower: Follower) -> float:
     return sum(follower.process.cpu_times()[:2])
 
 
-def measure(name: str, count: int, rate: int, seconds: int) -> tuple[float, float]:
+def measure(name: str, count: int, rate: int, seconds: int, stock: bool) -> tuple[float, float]:
     """The share of a core that the follower takes, with all its threads, and its megabytes."""
-    with Servers(count, with_ids=name != "Dynamo") as servers, following(name, servers) as follower:
+    with_ids = name != "Dynamo" and not stock
+    with (
+        Servers(count, with_ids=with_ids, heartbeats=not stock) as servers,
+        following(name, servers) as follower,
+    ):
         before = cpu_seconds(follower)
         started = time.monotonic()
         servers.set_rate(rate)
@@ -135,7 +144,7 @@ def table(args: argparse.Namespace, title: str, rate: int, seconds: int) -> None
         peer = float("nan")
         for name in args.followers:
             try:
-                share, megabytes = measure(name, count, rate, seconds)
+                share, megabytes = measure(name, count, rate, seconds, args.stock)
             except (TimeoutError, ValueError, BrokenPipeError):
                 print(f"{count:>7} {name:<16} did not keep up", flush=True)
                 continue
@@ -189,10 +198,11 @@ def main() -> None:
     parser.add_argument("--only", default="idle,busy,report")
     parser.add_argument("--rate", type=int, default=1000, help="batches a second, when busy")
     parser.add_argument("--seconds", type=int, default=30, help="of each measurement")
+    parser.add_argument("--stock", action="store_true", help="servers with no heartbeats")
     args = parser.parse_args()
     args.servers = [int(count) for count in args.servers.split(",")]
     if "idle" in args.only:
-        table(args, "idle, with heartbeats: % of a core", 0, args.seconds)
+        table(args, "idle: % of a core", 0, args.seconds)
     if "busy" in args.only:
         title = f"{args.rate:,} batches a second in all: CPU microseconds for a batch"
         table(args, title, args.rate, args.seconds)

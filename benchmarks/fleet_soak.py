@@ -23,6 +23,7 @@ from .fleet import COMMAND, Command, scrape, wait_until
 SERVERS = 64
 REPLACED_AT_ONCE = 40
 BATCHES_A_SECOND = 500
+HISTORY = 20_000  # small enough to be full early on
 LEAVES_WITHIN_SECONDS = 15
 ALLOWED_MEMORY_GROWTH = 1.1
 ALLOWED_EXTRA_DESCRIPTORS = 8  # for look-ups that happen to be under way
@@ -103,19 +104,18 @@ def main() -> None:
         targets = folder / "targets.json"
         write_targets(targets, servers)
         commands = [
-            Command("export", f"file:{targets}", "--port", 0),
+            Command("export", f"file:{targets}", "--port", 0, "--history", HISTORY),
             Command("record", f"file:{targets}", "-o", folder / "events", "--rotate-every", "10s"),
         ]
         for command in commands:
-            stack.callback(command.process.kill)
+            stack.callback(command.stop)
         wait_until(lambda: all(each.has("servers", SERVERS) for each in commands))
         servers.set_rate(BATCHES_A_SECOND)
         samples = soak(servers, targets, commands, args.replacements)
         sent = servers.set_rate(0) * PROMPT_BLOCKS
         time.sleep(2)
         exported = read_metrics(commands[0])[2]
-        commands[1].process.terminate()
-        commands[1].process.wait()
+        commands[1].stop()
         report = subprocess.check_output([*COMMAND, "report", folder / "events", "--json"])
     recorded = json.loads(report)["origins"]["new"]["blocks"]
     print(f"blocks sent {sent:,}, exported {exported:,}, recorded {recorded:,}")

@@ -110,7 +110,8 @@ class _Server:
 class _Host:
     """Runs the servers, and the commands that come through a pipe."""
 
-    def __init__(self, pipe: Connection, with_ids: bool) -> None:
+    def __init__(self, pipe: Connection, with_ids: bool, heartbeats: bool) -> None:
+        self._has_heartbeats = heartbeats
         self._pipe = pipe
         self._with_ids = with_ids
         self._context = zmq.Context()
@@ -155,7 +156,10 @@ class _Host:
             self._selector.register(server.http, selectors.EVENT_READ, server.answer_discovery)
             self._selector.register(server.replay, selectors.EVENT_READ, server.answer_replays)
             server.answer_replays()  # which arms ZMQ's descriptor
-            heapq.heappush(self._heartbeats, (server.sent_at + 1, self._started, server))
+            if self._has_heartbeats:
+                heapq.heappush(self._heartbeats, (server.sent_at + 1, self._started, server))
+            else:
+                server.send([])
             self._started += 1
         return [server.addresses for server in self._servers]
 
@@ -173,19 +177,21 @@ class _Host:
         return self._prompts
 
 
-def _host(pipe: Connection, with_ids: bool) -> None:
+def _host(pipe: Connection, with_ids: bool, heartbeats: bool) -> None:
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    _Host(pipe, with_ids).run()
+    _Host(pipe, with_ids, heartbeats).run()
 
 
 class Servers:
     """The servers, in a process of their own. Dynamo rejects batches that come `with_ids`."""
 
-    def __init__(self, count: int, *, with_ids: bool = True) -> None:
+    def __init__(self, count: int, *, with_ids: bool = True, heartbeats: bool = True) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
         spawn = multiprocessing.get_context("spawn")
-        self._process = spawn.Process(target=_host, args=(theirs, with_ids), daemon=True)
+        self._process = spawn.Process(
+            target=_host, args=(theirs, with_ids, heartbeats), daemon=True
+        )
         self._process.start()
         self.start(count)
 

@@ -4,6 +4,7 @@ import re
 import resource
 import subprocess
 import time
+import tracemalloc
 from collections import Counter
 
 import pytest
@@ -13,6 +14,9 @@ from tests.plain.servers import Servers
 from tests.server.helpers import Process
 from vllm_kvevents import Subscriber
 from vllm_kvevents._subscribe.link import Link
+from vllm_kvevents._subscribe.messages import Message
+from vllm_kvevents._subscribe.tracker import Tracker
+from vllm_kvevents.schema import KVEventBatch
 from vllm_kvevents.updates import Batch, Synced
 
 COUNT = 40
@@ -55,6 +59,18 @@ def test_a_batch_wakes_only_its_own_link(servers, monkeypatch):
         take(subscriber, Batch, 200)
         servers.set_rate(0)
     assert COUNT <= calls["pump"] < 3 * 200
+
+
+def test_hours_of_heartbeats_leave_little_behind():
+    tracker = Tracker("a", print, 0, timeout=5, has_replay=True, has_snapshot=True)
+    heartbeat = KVEventBatch(0.0, [], 0, bytes(16))
+    tracemalloc.start()
+    try:
+        for seq in range(20_000):
+            tracker.live(Message(seq, heartbeat, seq * 99_991, 30), seq)
+        assert tracemalloc.get_traced_memory()[0] < 100_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_low_soft_limit_is_raised(servers):

@@ -37,7 +37,8 @@ class Carry:
             return
         stream = update.stream
         if isinstance(update, Gap) and update.left:
-            self._streams.pop(stream, None)
+            if stream in self._streams:  # or its hashes would wait for the garbage collector
+                self._streams.pop(stream).cache.start_anew()
             self.positions.pop(stream, None)
             self.capacities.pop((stream.source, stream.rank), None)
             return

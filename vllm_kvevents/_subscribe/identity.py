@@ -4,13 +4,14 @@ An engine with snapshots names itself in each batch. A stock engine does not, an
 starts at 0 with each process. Then the only proof is a replay that repeats a delivered batch.
 """
 
-from collections import OrderedDict
+from array import array
 from typing import NamedTuple
 
 from .._cache.position import Position
 from .messages import Message
 
 _MAX_CHECKSUMS = 1 << 14
+_DROPPED_AT_ONCE = 1 << 10
 # No engine restarts faster than this, so batches that are closer together share a process.
 _PAUSE_SECONDS = 0.1
 
@@ -27,7 +28,9 @@ class ProcessIdentity:
         self.publisher_id: bytes | None = None
         self.connection_broke = False  # and nothing since has shown who is at the other end
         self._last_ts: float | None = None
-        self._checksums: OrderedDict[int, int] = OrderedDict()
+        # Of consecutive batches. Every stream fills this within hours, so it has to be compact.
+        self._checksums = array("I")
+        self._first_checksum_seq = 0
         # From the batch before the first pause to the one after the last: a restart may hide here.
         self._unverified: _Span | None = None
         self._resumed_from: Position | None = None  # its checksum is not known
@@ -57,11 +60,12 @@ class ProcessIdentity:
         if position is not None and message.seq == position.seq:
             self._resumed_from = None
             is_same = position.publisher_id is not None or message.batch.ts == position.ts
-            self.note_checksum(message.seq, message.checksum if is_same else ~message.checksum)
+            self.note_checksum(message.seq, message.checksum if is_same else message.checksum ^ 1)
 
     def checksum_of(self, seq: int) -> int | None:
         """The checksum of a delivered batch, if it is remembered."""
-        return self._checksums.get(seq)
+        index = seq - self._first_checksum_seq
+        return self._checksums[index] if 0 <= index < len(self._checksums) else None
 
     def is_older(self, message: Message) -> bool:
         """Whether the batch was made before the last one delivered."""
@@ -89,13 +93,19 @@ class ProcessIdentity:
             first = self._unverified.first if self._unverified else next_seq - 1
             self._unverified = _Span(first, message.seq)
         self._last_ts = message.batch.ts
+        self._resumed_from = None
         self.note_checksum(message.seq, message.checksum)
 
     def note_checksum(self, seq: int, checksum: int) -> None:
         """Remember what was sent under a number."""
-        self._checksums[seq] = checksum
-        if len(self._checksums) > _MAX_CHECKSUMS:
-            self._checksums.popitem(last=False)
+        checksums = self._checksums
+        if seq != self._first_checksum_seq + len(checksums):
+            del checksums[:]
+            self._first_checksum_seq = seq
+        checksums.append(checksum)
+        if len(checksums) >= _MAX_CHECKSUMS + _DROPPED_AT_ONCE:
+            del checksums[:_DROPPED_AT_ONCE]
+            self._first_checksum_seq += _DROPPED_AT_ONCE
 
     def note_verified(self, seq: int) -> None:
         """A replay has confirmed the batches up to `seq`."""
@@ -105,7 +115,7 @@ class ProcessIdentity:
 
     def forget_batches(self) -> None:
         """The batches so far no longer matter, after a gap or a snapshot."""
-        self._checksums.clear()
+        del self._checksums[:]
         self._resumed_from = None
         self._unverified = None
 
