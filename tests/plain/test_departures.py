@@ -9,6 +9,7 @@ from vllm_kvevents import CacheMirror, Health
 from vllm_kvevents._analysis.accounting.accountant import MAX_STREAMS, Accountant
 from vllm_kvevents._report.metrics import Exporter
 from vllm_kvevents.recording import Recording
+from vllm_kvevents.schema import Admission
 from vllm_kvevents.updates import Gap, Stale, StreamId, Synced, Trouble
 
 
@@ -53,10 +54,12 @@ def test_a_report_counts_more_servers_than_it_can_list():
     updates = []
     for number in range(MAX_STREAMS + 10):
         stream = StreamId(str(number))
-        updates += [batch(new(number), on=stream, at=number), Synced(stream), left(stream)]
+        store = new(number, admission=Admission(4, 0))
+        updates += [batch(store, on=stream, at=number), Synced(stream), left(stream)]
     summary = summary_of(*updates)
     assert (len(summary.streams), summary.incomplete) == (MAX_STREAMS, [])
     assert (summary.origins["new"].blocks, summary.start) == (MAX_STREAMS + 10, 0)
+    assert summary.prompts.tokens == 4 * (MAX_STREAMS + 10)
 
 
 def test_what_a_returning_server_replays_is_counted_once(cli, tmp_path):

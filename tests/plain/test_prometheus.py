@@ -17,6 +17,7 @@ from tests.server.helpers import Process
 from vllm_kvevents._analysis.accounting.accountant import Accountant
 from vllm_kvevents._report.metrics import Exporter
 from vllm_kvevents._sandbox.server import free_port
+from vllm_kvevents.schema import Admission
 from vllm_kvevents.updates import Gap, Restarted, StreamId, Synced
 
 pytestmark = pytest.mark.prometheus
@@ -120,9 +121,10 @@ def test_every_query_of_the_dashboard_has_data(tmp_path):
         return has_labels and sum(value for _, value in found) > 0  # which NaN is not
 
     def without_data():
+        hit = stored("REUSED", 1, admission=Admission(8, 4))
         passing = StreamId("passing")
         for update in (
-            *(Restarted(A), Restarted(B), *every_cause(), batch(stored("REUSED", 1))),
+            *(Restarted(A), Restarted(B), *every_cause(), batch(hit)),
             *(Gap(B, 1, ""), Synced(passing), Gap(passing, 0, "", left=True)),
         ):
             exporter.apply(update)
