@@ -98,6 +98,7 @@ benchmark: $(VENV)/.dev
 	$(INSTALL) --python $(VENV) kvcache-simulator
 	$(BIN)/python -m benchmarks.plan_speed "$(TRACE)" --simulator $(BIN)/kvcache-simulator
 	$(BIN)/python -m benchmarks.fleet
+	$(BIN)/python -m benchmarks.fleet_folder
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -173,9 +173,9 @@ def write_recording(path: Path, count: int) -> None:
             writer.write(Batch(streams[number % count], number // count, batch))
 
 
-def report_seconds(path: Path) -> float:
+def report_seconds(*words: object) -> float:
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    subprocess.run([*COMMAND, "report", path], check=True, capture_output=True)
+    subprocess.run([*COMMAND, "report", *map(str, words)], check=True, capture_output=True)
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
 

@@ -98,6 +98,15 @@ def test_a_bad_source_is_refused_without_its_password(typed, cause):
     assert "s3cret" not in str(refusal.value)
 
 
+def test_a_command_that_is_misused_does_not_repeat_a_password(cli, capsys):
+    url = "http://me:s3cret@127.0.0.1:1"
+    for words in (["report", url], ["tail", "s3cret@a"], ["relay", f"{url},{url}", "--publish=x"]):
+        assert "s3cret" not in cli.error(*words)
+    with pytest.raises(SystemExit):
+        cli.run("tail", url, "--json", url)
+    assert "unrecognized arguments: http://127.0.0.1:1" in capsys.readouterr().err
+
+
 def test_the_servers_of_a_list_cannot_share_one_replay_endpoint():
     with pytest.raises(ValueError, match=r"tcp://\*:PORT"):
         Source("dns+http://a:8000", replay="tcp://a:5657")

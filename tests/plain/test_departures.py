@@ -46,8 +46,16 @@ def test_a_departure_is_no_loss_and_its_blocks_are_no_longer_a_cause():
     assert nonzero(summary.causes) == {"cold": 3}
     assert [(each.left, each.gaps) for each in summary.streams] == [(True, 0), (False, 0)]
     assert summary.incomplete == []
-    (flaw,) = summary_of(batch(new(1)), left(A, missed=None)).incomplete
-    assert "stale when it left" in flaw
+    down = [Trouble("a", "down"), left(A, missed=None), Trouble("a", "it left", settled=True)]
+    (flaw,) = summary_of(batch(new(1)), *down).incomplete
+    assert "1 of the streams that left were stale" in flaw
+
+
+def test_the_troubles_of_departed_servers_leave_room_for_a_present_one():
+    updates = []
+    for number in range(MAX_STREAMS + 10):
+        updates += [Trouble(str(number), "down"), Trouble(str(number), "it left", settled=True)]
+    assert summary_of(*updates, Trouble("a", "refused")).incomplete == ["a: refused"]
 
 
 def test_a_report_counts_more_servers_than_it_can_list():

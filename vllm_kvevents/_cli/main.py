@@ -10,6 +10,7 @@ from types import ModuleType
 
 from .. import __version__
 from .._errors import UserError
+from .._subscribe.addresses import without_passwords
 
 # Each is a module with `configure(parser)` and `run(args)`, which returns the exit status. Its
 # docstring is the command's help text.
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command == "sandbox":
         args.serve_flags = unrecognized
     elif unrecognized:
-        parser.error(f"unrecognized arguments: {' '.join(unrecognized)}")
+        parser.error(without_passwords(f"unrecognized arguments: {' '.join(unrecognized)}"))
 
     # Unwind as for Ctrl-C, so that child processes are stopped and files are closed.
     for signum in (signal.SIGTERM, signal.SIGHUP):
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(_module(args.command).run(args))
     except UserError as error:
-        print(f"vllm-kvevents {args.command}: {error}", file=sys.stderr)
+        print(without_passwords(f"vllm-kvevents {args.command}: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -82,6 +82,11 @@ def identity(address: str) -> str:
     return f"{url.scheme}://{host}:{url.port or default_port}{url.path}"
 
 
+def without_passwords(message: str) -> str:
+    """The message without the login of any URL, for one that repeats what a user typed."""
+    return re.sub(r"(?i)(https?:/+)\S*@", r"\1", message)
+
+
 def server_root(url: str) -> str:
     """The URL to which vLLM's routes are added."""
     return re.sub(r"(/v1)?/*$", "", url, count=1, flags=re.IGNORECASE)

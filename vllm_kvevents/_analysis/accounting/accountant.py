@@ -36,6 +36,7 @@ class Accountant:
         self.troubles: dict[str, str] = {}  # the latest of each source
         self.troubled: set[str] = set()  # the sources that have given nothing since
         self.departed = Departed()
+        self.left_stale = 0  # times that a stream was not in step when it left
         self.too_many_streams = False
         self.history = history
         self._max_blocks = max_blocks
@@ -80,9 +81,13 @@ class Accountant:
         source = clip(trouble.source)
         if trouble.settled:
             self.troubled.discard(source)
-            if not self._keep_departed:
+            # A server's last trouble is usually just that it was shut down.
+            if not self._keep_departed or any(each.source == source for each in self.accounts):
                 self.troubles.pop(source, None)
-        elif source in self.troubles or len(self.troubles) < MAX_STREAMS:
+            return
+        if len(self.troubles) >= MAX_STREAMS > len(self.troubled):
+            del self.troubles[next(each for each in self.troubles if each not in self.troubled)]
+        if source in self.troubles or len(self.troubles) < MAX_STREAMS:
             self.troubles[source] = clip(trouble.reason)
             self.troubled.add(source)
 
@@ -90,7 +95,9 @@ class Accountant:
         account = self.accounts.get(_clipped(gap.stream))
         if account is None or account.has_left:
             return
-        account.leave(was_in_step=gap.missed == 0 or not counts)
+        if gap.missed != 0 and counts:
+            self.left_stale += 1
+        account.leave()
         self._fleet.remove(account.stream)
         if not self._keep_departed:
             self._close(account)

@@ -115,7 +115,7 @@ class StreamAccount(CacheListener):
             self._has_synced = True
         return []
 
-    def leave(self, *, was_in_step: bool) -> None:
+    def leave(self) -> None:
         """The stream has left the fleet. Its blocks go with it, and were not evicted."""
         self.has_left = True
         self.cache.synced = False
@@ -123,8 +123,6 @@ class StreamAccount(CacheListener):
         self._counted_early.clear()
         for tier in self.tiers.values():
             tier.forget_requests()
-        if not was_in_step:
-            self._note_flaw("it was stale when it left, so its last batches may be missing")
 
     def tier_account(self, medium: str, group: int) -> TierAccount | None:
         """The account of a medium and group, which is opened if there is room for it."""

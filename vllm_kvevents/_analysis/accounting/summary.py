@@ -126,7 +126,7 @@ def summarize(
     notes += hashing_warnings(accounts)
     notes += unknown_past(accountant)
     if departed.streams:
-        notes.append(f"The totals include {departed.streams:,} streams that have left the fleet.")
+        notes.append(f"Streams that have left, and count only in the totals: {departed.streams:,}.")
     spans = (time for account in accounts for time in (account.start, account.end))
     times = [time for time in spans if time is not None] + departed.times
     for source, reason in accountant.troubles.items():
@@ -179,8 +179,13 @@ def missing_work(accountant: Accountant) -> list[str]:
             reasons.append(f"{stream}: stale (its publisher says so)")
     if not (accountant.accounts or accountant.departed.streams or reasons):
         reasons.append("no engine was heard from. Check the sources, and that their events are on")
+    if accountant.left_stale:
+        reasons.append(
+            f"{accountant.left_stale:,} of the streams that left were stale by then, so their "
+            "last batches may be missing"
+        )
     if accountant.departed.flawed_streams:
-        reasons.append(f"{accountant.departed.flawed_streams:,} streams that left were incomplete")
+        reasons.append(f"{accountant.departed.flawed_streams:,} unlisted streams were incomplete")
     if accountant.too_many_streams:
         reasons.append(f"streams after the first {MAX_STREAMS} were left out")
     return reasons
