@@ -20,8 +20,8 @@ from .source import Source
 _MAX_SOCKETS = 32_000  # four to a stream. ZMQ's default would stop at 255 streams.
 # Waking up costs more than a heartbeat does, so those of a large idle fleet are read in bunches.
 _LARGE_FLEET = 32
-_IDLE_AFTER_SECONDS = 0.1
-_REST_SECONDS = 0.02
+_IDLE_AFTER_SECONDS = 1.0
+_REST_SECONDS = 0.05
 
 
 class Receiver:

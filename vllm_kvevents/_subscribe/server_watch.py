@@ -16,6 +16,7 @@ from .source import Source
 # In timeouts. A connected server is still asked now and then, since ranks can be added.
 _WHILE_BROKEN = 0.2
 _WHILE_CONNECTED = 6
+_STREAMS_AT_FULL_RATE = 64  # each of a larger fleet is asked more rarely, at the same cost in all
 _LEAST_SHARE_OF_WAIT = 0.8  # each server has its own, so that a fleet is not asked all at once
 
 
@@ -50,7 +51,8 @@ class ServerWatch:
             self._take(lookup, now)
         connected = self._links and all(link.connected for link in self._links.values())
         is_whole = connected and not (self._broken or self._last_trouble)
-        wait = self._while_connected if is_whole else _WHILE_BROKEN
+        stretch = max(1, len(self._shared.links) / _STREAMS_AT_FULL_RATE)
+        wait = stretch * self._while_connected if is_whole else _WHILE_BROKEN
         due_at = self._looked_at + wait * self._shared.timeout
         if now < due_at:
             self._shared.agenda.run_by(self, due_at)
