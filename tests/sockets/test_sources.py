@@ -101,6 +101,21 @@ def test_a_bad_address_is_refused(sources, cause):
         Subscriber(sources)
 
 
+def test_the_async_subscriber_serves_one_loop_after_another(use, tmp_path):
+    publisher = use(Publisher(f"ipc://{tmp_path}/live"))
+    subscriber = AsyncSubscriber(Source(publisher.live, replay=publisher.replay))
+
+    async def next_batch():
+        async for update in subscriber:
+            if isinstance(update, Batch):
+                return update.seq
+
+    for seq in range(3):
+        publisher.store([seq])
+        assert asyncio.run(asyncio.wait_for(next_batch(), 30)) == seq
+    subscriber.close()
+
+
 def test_a_taken_address_is_refused(use):
     source = Source(loopback(), bind=True)
     use(Subscriber(source))

@@ -1,14 +1,14 @@
 """The blocking and the asyncio subscriber. They differ only in how they wait."""
 
-import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Self
 
 from .._cache.position import Position
 from .._wire.decoders import Decode, decode_with_tokens, decode_without_tokens
 from ..updates import StreamId, Update
+from .async_turns import AsyncTurns
 from .discovery import fetch_metrics
 from .receiver import Receiver
 from .source import Source, Sources, as_sources
@@ -165,12 +165,14 @@ class AsyncSubscriber(_BaseSubscriber):
                 print(update)
     """
 
-    _end_wait: Callable[[], None] | None = None
+    def _open(self, sources: list[Source], decode: Decode, timeout: float) -> Receiver:
+        receiver = super()._open(sources, decode, timeout)
+        self._turns = AsyncTurns(receiver)
+        return receiver
 
     def close(self) -> None:
         """Close the sockets. Iteration ends, and `receive` returns None."""
-        if self._end_wait is not None:
-            self._end_wait()  # the loop must let go of the descriptor before its number is reused
+        self._turns.close()
         super().close()
 
     async def receive(self, timeout: float | None = None) -> Update | None:
@@ -184,40 +186,13 @@ class AsyncSubscriber(_BaseSubscriber):
         if update is not None:
             return update
         for wait in _waits(timeout):
-            await self._wait_for_a_signal(wait)
+            await self._turns.turn(wait)
             if receiver.closed:
                 return None
-            receiver.turn(0)
             update = receiver.take()
             if update is not None:
                 break
         return update
-
-    async def _wait_for_a_signal(self, seconds: float) -> None:
-        agenda = self._receiver.agenda
-        rest = self._receiver.rest(seconds)
-        if self._receiver.closed or agenda.has_work or seconds <= 0 or rest:
-            await asyncio.sleep(rest)  # even for 0: a busy stream would starve other tasks
-            return
-        loop = asyncio.get_running_loop()
-        descriptor = agenda.fileno()
-        ended = loop.create_future()
-
-        def end_wait() -> None:
-            if self._end_wait is end_wait:
-                self._end_wait = None
-                loop.remove_reader(descriptor)
-                timer.cancel()
-            if not ended.done():
-                ended.set_result(None)
-
-        self._end_wait = end_wait
-        timer = loop.call_later(seconds, end_wait)
-        loop.add_reader(descriptor, end_wait)
-        try:
-            await ended
-        finally:
-            end_wait()
 
     async def __aiter__(self) -> AsyncIterator[Update]:
         """Yield each update, until the subscriber is closed."""
