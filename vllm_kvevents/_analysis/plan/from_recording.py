@@ -52,6 +52,7 @@ class WorkloadBuilder:
         self._requests = RecordedRequests(self._workload)
         self._servers: dict[StreamId, _Server] = {}
         self._batch = 0
+        self._has_departures = False
 
     def add(self, item: Item) -> None:
         """Take the next update. A batch that does not count only warms the caches."""
@@ -81,6 +82,7 @@ class WorkloadBuilder:
         elif isinstance(update, Gap):
             server.taken_up_at = server.batches
             server.lost_batches |= server.batches > 0
+            self._has_departures |= update.left
 
     def finish(
         self, capacities: Mapping[tuple[str, int], Capacity], flaws: Iterable[str] = ()
@@ -206,6 +208,11 @@ class WorkloadBuilder:
                     f"{stream} lacks reuse reports, or had no hit. Its hits were inferred from its "
                     f"stores, which misses any request that stored no block. {REPORT_HITS}"
                 )
+        if self._has_departures:
+            yield (
+                "servers left the fleet during the recording, and each is replayed as if it had "
+                "been there throughout. Choose a steady part with --since and --until"
+            )
         if any(not life.request.is_routed for life in self._requests.lives):
             yield (
                 "the caches were in use before the recording shows them, so at first a larger "
