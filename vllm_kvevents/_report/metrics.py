@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from itertools import accumulate
 from typing import Any
@@ -95,10 +96,13 @@ class Exporter(Collector):
 
     def _with_health_check(self, serve_metrics: Any) -> Any:
         """A WSGI application that answers /healthz without the cost of a scrape."""
+        # Each request has a new thread, and glibc keeps what a thread has freed in one of many
+        # arenas. Scrapes are large, so they all run on this one.
+        scraper = ThreadPoolExecutor(1)
 
         def answer(request: dict[str, Any], start_reply: Any) -> Any:
             if request["PATH_INFO"] != "/healthz":
-                return serve_metrics(request, start_reply)
+                return scraper.submit(serve_metrics, request, start_reply).result()
             is_stuck = time.monotonic() - self._progress_at > _STUCK_SECONDS
             start_reply("503 Service Unavailable" if is_stuck else "200 OK", [])
             return [b"stuck\n" if is_stuck else b"ok\n"]
