@@ -13,6 +13,7 @@ NEWEST = $(lastword $(RELEASES))
 venv_of = $(if $(filter $(NEWEST),$1),$(VENV),$(VENV)-$1)
 
 .PHONY: demo check test test-model test-prometheus test-releases test-upstream series series-edit lint benchmark
+.PHONY: test-with-servers test-with-schedulers
 .PRECIOUS: $(VENV)-%/.dev
 .SECONDEXPANSION:
 
@@ -21,11 +22,18 @@ demo: $(VENV)/.engine
 
 # Everything that needs no vLLM, in a small environment of its own.
 check: lint
-	$(CHECK_VENV)/bin/pytest tests/plain
+	$(CHECK_VENV)/bin/pytest --numprocesses 2 tests/plain
 
-test: check $(VENV)/.dev
-	$(BIN)/pytest --ignore tests/plain
-	$(MAKE) test-patch-$(NEWEST) test-plugin-$(OLDEST) test-patch-$(OLDEST)
+# The two halves take about as long as each other, and each keeps one core busy.
+test: check $(VENV)/.dev $(call venv_of,$(OLDEST))/.dev
+	$(MAKE) --jobs 2 test-with-servers test-with-schedulers
+
+test-with-servers: $(VENV)/.dev
+	$(BIN)/pytest --ignore tests/plain --ignore tests/scheduler
+
+test-with-schedulers: $(VENV)/.dev
+	$(BIN)/pytest tests/scheduler
+	$(MAKE) --jobs 1 test-patch-$(NEWEST) test-plugin-$(OLDEST) test-patch-$(OLDEST)
 
 test-releases: $(foreach release,$(RELEASES),test-plugin-$(release) test-patch-$(release))
 

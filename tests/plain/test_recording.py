@@ -14,6 +14,7 @@ from tests.plain.format_1 import FRAME_HEAD, HEADER, MAGIC, frame, record_frame
 from tests.plain.made_up import COMMAND, A, B, batch, every_cause, new, record
 from tests.server.helpers import Process
 from vllm_kvevents._errors import UserError
+from vllm_kvevents._recording import reader, writer
 from vllm_kvevents._recording.reader import Recording
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.schema import decode
@@ -117,16 +118,22 @@ def test_a_hostile_file_cannot_make_the_reader_allocate_much(tmp_path):
         tracemalloc.stop()
 
 
+FEWER_PARTS = 1000  # reading up to the real limit takes a quarter of a minute
+
+
 @pytest.mark.parametrize(
     ("events", "num_parts"),
     [
         pytest.param([new(bytes(1 << 20))], format_1.MAX_SNAPSHOT_BYTES >> 20, id="bytes"),
         pytest.param([new(*[1] * (1 << 16))], format_1.MAX_SNAPSHOT_ITEMS >> 16, id="items"),
-        pytest.param([], format_1.MAX_SNAPSHOT_PARTS + 1, id="parts"),
+        pytest.param([], FEWER_PARTS + 1, id="parts"),
     ],
 )
-def test_a_snapshot_is_bounded_as_a_whole(tmp_path, events, num_parts):
+def test_a_snapshot_is_bounded_as_a_whole(tmp_path, monkeypatch, events, num_parts):
     """Each part is well within the limits, and together they are just over one of them."""
+    for module in (reader, writer):
+        assert module.MAX_SNAPSHOT_BATCHES == format_1.MAX_SNAPSHOT_PARTS
+        monkeypatch.setattr(module, "MAX_SNAPSHOT_BATCHES", FEWER_PARTS)
     part = batch(*events).batch
     written = record(tmp_path / "written", [Snapshot(C, 7, [part] * num_parts)])
     assert read(written) == ([Gap(C, None, "a snapshot was too large to record")], "")
