@@ -30,7 +30,8 @@ class Deduplicator(CacheListener):
 
     def __init__(self, *, keep_lookahead: bool = True) -> None:
         self.cache = StreamCache(self, max_blocks=MAX_BLOCKS)
-        self.store = SnapshotStore(self.cache, one_copy=True)  # of the stores passed on
+        # It has the stores that were passed on.
+        self.store = SnapshotStore(self.cache, one_copy=True, compact=False)
         self._keep_lookahead = keep_lookahead
         self._output: list[Raw] = []
 

@@ -20,7 +20,8 @@ from .stock_events import encode
 from .stores import PER_BLOCK_FIELDS, in_batches, removals, token_list
 
 # A clean-up is due when the kept blocks have grown by this factor, plus the slack.
-_GROWTH = 2
+_GROWTH = 3
+_COMPACT_GROWTH = 2
 _SLACK_BLOCKS = 4096
 _MAX_RUN_BLOCKS = 1024
 _MAX_OPEN_RUNS = 1 << 14
@@ -67,9 +68,11 @@ class SnapshotStore:
     Args:
         cache: says which blocks are resident.
         one_copy: show each resident hash once, however many copies it has.
+        compact: spend time to save memory, by joining one-block stores and cleaning up sooner.
     """
 
-    def __init__(self, cache: StreamCache, *, one_copy: bool = False) -> None:
+    def __init__(self, cache: StreamCache, *, one_copy: bool = False, compact: bool = True) -> None:
+        self._compact = compact
         self._cache = cache
         self._one_copy = one_copy
         self.clear()
@@ -88,7 +91,7 @@ class SnapshotStore:
         hashes = event.block_hashes
         if not event.block_size:
             self._tokenless.add(tier)
-        if len(hashes) == 1 and _is_well_formed_block(event):
+        if self._compact and len(hashes) == 1 and _is_well_formed_block(event):
             self._retain_block(tier, event, encoded)
         elif hashes:
             self._runs.append(Run(tier, hashes, event.parent_block_hash, encoded))
@@ -99,7 +102,8 @@ class SnapshotStore:
         if self._num_blocks > self._prune_at:
             self._runs = self.state().select().runs
             self._num_blocks = sum(len(run.hashes) for run in self._runs)
-            self._prune_at = _GROWTH * self._num_blocks + _SLACK_BLOCKS
+            growth = _COMPACT_GROWTH if self._compact else _GROWTH
+            self._prune_at = growth * self._num_blocks + _SLACK_BLOCKS
 
     def state(self, *, detached: bool = False) -> CacheState:
         """The present state. Unless it is `detached`, use it before the cache changes."""
