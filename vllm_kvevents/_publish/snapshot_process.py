@@ -12,6 +12,7 @@ import struct
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,8 @@ MAX_BACKLOG_BYTES = 256 << 20
 _WRITE_BYTES = 4 << 20
 _WRITE_SECONDS = 0.1
 _REPLY_SECONDS = 120
+# Copying a snapshot's batch holds the GIL for a moment, so an engine's steps get time in between.
+_PAUSE_SECONDS = 0.01
 
 # In a patched vLLM the package is `vllm._kvevents`, and importing that would import torch. So
 # the worker finds it by its folder, under a name of its own.
@@ -129,6 +132,7 @@ class SnapshotProcess:
         try:
             while length := int.from_bytes(self._read(LENGTH_BYTES)):
                 yield Raw(self._read(length))
+                time.sleep(_PAUSE_SECONDS)
         except BaseException as error:  # the rest of this answer would pass for the next one
             self.give_up("its snapshot process does not answer")
             if isinstance(error, OSError):

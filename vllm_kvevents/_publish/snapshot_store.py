@@ -23,6 +23,7 @@ from .stores import PER_BLOCK_FIELDS, in_batches, removals, token_list
 _GROWTH = 3
 _COMPACT_GROWTH = 2
 _SLACK_BLOCKS = 4096
+_SNAPSHOT_BATCH_BYTES = 1 << 20  # an engine copies each while it holds the GIL
 _MAX_RUN_BLOCKS = 1024
 _MAX_OPEN_RUNS = 1 << 14
 
@@ -58,7 +59,7 @@ class CacheState:
         """The `events` as encoded arrays, one for each batch. They say so if not exact."""
         if self.health is not Health.EXACT:
             yield encode([health_report(self.health)])
-        for events in in_batches(self.events()):
+        for events in in_batches(self.events(), _SNAPSHOT_BATCH_BYTES):
             yield encode(events)
 
 
