@@ -50,6 +50,7 @@ class Diagnoser:
         self._accounts = accounts
         self._found = found
         self._counts = True
+        self._generation = 0
         self._numbers = count()
         self._prompts: RequestNotes[_Key, Prompt | None] = RequestNotes()  # None: not followed
         self._admissions: RequestNotes[_Key, Admission] = RequestNotes()  # the first of each
@@ -86,6 +87,15 @@ class Diagnoser:
         # An engine that does not give a prompt's length has stored its first chunk by now.
         for prompt in unsure:
             self._diagnose(prompt)
+        if self._generation != self.history.generation:
+            self._generation = self.history.generation
+            self._let_go()
+
+    def _let_go(self) -> None:
+        """Stop following the requests that the history has forgotten. Their prompts may be long."""
+        for key, prompt in list(self._prompts.items()):
+            if prompt is not None and prompt.generation < self._generation - 1:
+                del self._prompts[key]
 
     def _layout(self, stream: StreamId) -> Layout | None:
         return self._accounts[stream].layout
@@ -173,6 +183,7 @@ class Diagnoser:
             else:
                 prompt.add_tokens_of(holder, end)
         prompt.hashes += hashes
+        prompt.generation = self.history.generation
         self.history.add_blocks(prompt, hashes, (end - start) * self.has_tokens)
 
     def _count_cold(self, prompt: Prompt, start: int, seen_end: int, end: int) -> None:

@@ -42,10 +42,15 @@ class History:
     """Keeps about `max_bytes` at most, and always the latest half of that."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.has_forgotten = False
+        self.generation = 0  # what came before the last one is forgotten
         self._max_bytes = max_bytes
         self._current = _Generation()
         self._previous = _Generation()
+
+    @property
+    def has_forgotten(self) -> bool:
+        """Whether any prompt has been dropped."""
+        return self.generation > 1
 
     def holder_of(self, block_hash: BlockHash) -> Prompt | None:
         """A recent request that had this block."""
@@ -67,7 +72,7 @@ class History:
         if len(prompt.hashes) == len(hashes):
             generation.prompt_bytes += _BYTES_PER_PROMPT
         if 2 * generation.size > self._max_bytes:
-            self.has_forgotten |= bool(self._previous.by_hash)
+            self.generation += 1
             self._previous = generation
             self._current = _Generation()
 

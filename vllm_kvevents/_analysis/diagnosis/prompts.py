@@ -51,6 +51,7 @@ class Prompt:
     adapter: str | None = None
     media: dict[str, int] = field(default_factory=dict, repr=False)
     is_diagnosed: bool = False
+    generation: int = 0  # the history's, at its latest store
     _later_text: list[str] = field(default_factory=list, repr=False)  # all that follows `text`
 
     @property
