@@ -7,6 +7,7 @@ import random
 from collections import Counter, deque
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 
 from tests.harness.connectors import connector
@@ -122,6 +123,9 @@ def _serve(waiting, settings, engines):
                 for event in batch.events:
                     if isinstance(event, BlockStored):
                         event.load_seconds = None  # by the wall clock, so no two runs agree
+                        if event.admission is not None:
+                            times = dict(arrived_at=batch.ts, queue_seconds=0.0)
+                            event.admission = replace(event.admission, **times)
                 batches.append(Batch(StreamId(f"server-{number}"), seqs[number], batch))
                 seqs[number] += 1
         step += 1

@@ -97,7 +97,9 @@ def test_the_curves_and_their_knees_match_a_plain_lru(cli, trace, tmp_path):
 def test_a_prompts_last_token_is_always_computed(cli, trace):
     assert cli.json("plan", trace([[1, 2]] * 2, tail=1))["ceiling_hit_tokens"] == 8
     assert cli.json("plan", trace([[1, 2]] * 2, tail=0))["ceiling_hit_tokens"] == 4
-    assert hits(cli.json("plan", trace([[1, 2]] * 2, tail=0), "--offload-blocks", 9)) == [8]
+    tiered = cli.json("plan", trace([[1, 2]] * 2, tail=0), "--offload-blocks", 9)
+    assert hits(tiered) == [8]
+    assert "above the ceiling" in tiered["warnings"][-1]
 
 
 def test_replies_take_room(cli, trace):

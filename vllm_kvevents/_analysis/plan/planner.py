@@ -54,6 +54,11 @@ def make_plan(
         plan.scenarios = [plan.today, *(change.scenario for change in (*singles, *pairs))]
         plan.changes = _rank(singles, pairs, tokens_per_point=plan.prompt_tokens / 100)
     plan.warnings += planner.warnings()
+    if any(scenario.hit_tokens > plan.ceiling_hit_tokens for scenario in plan.scenarios):
+        plan.warnings.append(
+            "a scenario is above the ceiling, which is that of a GPU cache. If a prompt ends with "
+            "a full block, only a CPU tier can supply that block"
+        )
     return plan
 
 
