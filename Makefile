@@ -29,10 +29,10 @@ test: check $(VENV)/.dev $(call venv_of,$(OLDEST))/.dev
 	$(MAKE) --jobs 2 test-with-servers test-with-schedulers
 
 test-with-servers: $(VENV)/.dev
-	$(BIN)/pytest --ignore tests/plain --ignore tests/scheduler
+	$(BIN)/pytest --ignore tests/plain --ignore tests/scheduler --ignore tests/accounting
 
 test-with-schedulers: $(VENV)/.dev
-	$(BIN)/pytest tests/scheduler
+	$(BIN)/pytest tests/scheduler tests/accounting
 	$(MAKE) --jobs 1 test-patch-$(NEWEST) test-plugin-$(OLDEST) test-patch-$(OLDEST)
 
 test-releases: $(foreach release,$(RELEASES),test-plugin-$(release) test-patch-$(release))
