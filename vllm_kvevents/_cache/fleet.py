@@ -107,10 +107,15 @@ class Fleet:
         return indexes[0].get if len(indexes) == 1 else partial(_ask_each_index, indexes)
 
     def _streams_of(self, bits: int) -> Iterator[StreamId]:
-        while bits:
-            lowest = bits & -bits
-            yield self._streams[lowest.bit_length() - 1]
-            bits ^= lowest
+        return (self._streams[bit.bit_length() - 1] for bit in each_engine(bits))
+
+
+def each_engine(engines: int) -> Iterator[int]:
+    """Each bit of a set of engines."""
+    while engines:
+        lowest = engines & -engines
+        yield lowest
+        engines ^= lowest
 
 
 def _ask_each_stream(held: list[tuple[int, set[BlockHash]]], block_hash: BlockHash) -> int:

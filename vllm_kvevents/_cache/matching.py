@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from ..updates import StreamId
 from .engine_facts import EngineFacts, EngineModel
-from .fleet import Fleet
+from .fleet import Fleet, each_engine
 from .hashing import HashChain, HashScheme
 from .health import Health
-from .prediction import Hit, Prediction, each_engine
+from .prediction import Hit, Prediction
 from .stream_cache import StreamCache
 
 _MEDIA = "the hashes of images, audio and prompt embeddings cannot be made from token ids"

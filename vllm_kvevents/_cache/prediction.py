@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from .copies import Tier
+from .fleet import each_engine
 from .hashing import HashChain
 from .hit_rules import Holders, Need, Reach, Search, longest_hits
 from .layout import (
@@ -149,14 +150,6 @@ class Prediction:
                 holding = (each for each in media if engine & (holders[each](block_hash) or 0))
                 tokens[next(holding, media[0])] += min(first + size, end) - max(first, start)
             yield tuple((medium, count) for medium, count in tokens.items() if count), engine
-
-
-def each_engine(engines: int) -> Iterator[int]:
-    """Each bit of a set of engines."""
-    while engines:
-        lowest = engines & -engines
-        yield lowest
-        engines ^= lowest
 
 
 def _distance(medium: str) -> tuple[bool, str]:

@@ -13,6 +13,7 @@ ORIGINS = ("new", "reused", "loaded", "in_place", "unlabelled")
 # In order of precedence. A NEW block with any cause but the last is "recomputed".
 CAUSES = ("duplicate", "other_tier", "other_server", "evicted", "cold")
 AGE_BOUNDS = (1, 10, 60, 300, 1800, 3600, 21600)
+LAST_TIME = 253_402_300_799  # the end of the year 9999
 
 _ORIGINS = {
     ("NEW", None): "new",

@@ -13,14 +13,13 @@ from ...schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
 from ...updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced
 from .admissions import Prompts, unknown_prompts
 from .bounded import RequestNotes, clip
-from .entries import Entry, Tally, origin_of
+from .entries import LAST_TIME, Entry, Tally, origin_of
 from .evictions import EvictionHistory
 from .tier_account import TierAccount
 
 MAX_TIERS = 64
 _MAX_GROUP = (1 << 31) - 1
 _MAX_BLOCK_SIZE = 1 << 30
-_LAST_TIME = 253_402_300_799  # the end of the year 9999
 _MAX_FLAWS = 16
 
 # Splits a NEW entry by cause. It is also given those of its hashes that had no copy before.
@@ -174,7 +173,7 @@ class StreamAccount(CacheListener):
 
     def _apply_batch(self, batch: KVEventBatch) -> list[Entry]:
         self.batches += self._counts
-        has_time = 0 <= batch.ts <= _LAST_TIME
+        has_time = 0 <= batch.ts <= LAST_TIME
         if has_time:
             self._time = batch.ts
         if has_time and self._counts:

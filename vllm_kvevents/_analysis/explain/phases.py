@@ -8,9 +8,7 @@ import msgspec
 
 from ...schema import Admission
 from ...updates import StreamId
-from ..accounting.entries import Entry
-
-_LAST_TIME = 253_402_300_799  # the end of the year 9999
+from ..accounting.entries import LAST_TIME, Entry
 
 
 class Phase(msgspec.Struct):
@@ -75,7 +73,7 @@ def _phases(leg: Leg) -> Iterator[Phase]:
     admission = leg.admission
     if admission is None or admission.arrived_at is None or admission.queue_seconds is None:
         return
-    if not (0 <= admission.arrived_at <= _LAST_TIME and 0 <= admission.queue_seconds <= _LAST_TIME):
+    if not (0 <= admission.arrived_at <= LAST_TIME and 0 <= admission.queue_seconds <= LAST_TIME):
         return
     admitted_at = admission.arrived_at + admission.queue_seconds
     ends = {"queue": admitted_at}
