@@ -7,7 +7,7 @@ CHECK_VENV = $(VENV)-check
 INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --constraints constraints.txt
 
 # Oldest first. The newest is installed in $(VENV), and each other one in $(VENV)-RELEASE.
-RELEASES = 0.32 0.33 0.34 0.35
+RELEASES := $(shell grep '^TESTED' vllm_kvevents/_engine/releases.py | grep -o '[0-9]*\.[0-9]*')
 OLDEST = $(firstword $(RELEASES))
 NEWEST = $(lastword $(RELEASES))
 venv_of = $(if $(filter $(NEWEST),$1),$(VENV),$(VENV)-$1)
@@ -62,11 +62,11 @@ test-upstream: $(VENV)/.dev
 
 # Checks the series out as commits in .upstream/vllm.
 series-edit: | $(BIN)/uv
-	$(BIN)/python upstream/series.py edit
+	$(BIN)/python -m upstream.series edit
 
 # Writes those commits back to upstream/*.patch.
 series: | $(BIN)/uv
-	$(BIN)/python upstream/series.py export
+	$(BIN)/python -m upstream.series export
 
 # The exception: this one needs prometheus and promtool on PATH.
 test-prometheus: $(CHECK_VENV)/.dev

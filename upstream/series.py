@@ -14,8 +14,10 @@ import tomllib
 import urllib.request
 from pathlib import Path
 
-VERSION = "0.35.0"
-SOURCE_SHA256 = "758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a"
+from vllm_kvevents._engine.releases import TESTED
+
+VERSION = f"{TESTED[-1]}.0"
+SOURCE_SHA256 = "bed160ade6d9683b1001be352e5c8f23a32173185044aca96a8d0f23223f369a"
 STOCK_TAG = "stock"
 
 SERIES_DIR = Path(__file__).resolve().parent

@@ -16,13 +16,27 @@ from vllm.v1.request import Request
 from ._engine import labels, vllm_internals
 from ._engine.context import EngineContext
 from ._engine.fallback import Fallback
-from ._engine.labels import LOADED, NEW, REUSED, Label, LabelledSpan
+from ._engine.hooks import argument_reader, require
+from ._engine.labels import LOADED, REUSED, Label, LabelledSpan
 from ._engine.request_notes import current_load, wire_id
-from ._engine.wire_fields import HashConverter, extra_keys, lookahead_tokens
+from ._engine.wire_fields import HashConverter, check_event_fields, extra_keys, lookahead_tokens
 
 __all__ = ["OriginBlockPool", "OriginBlockStored"]
 
 _MAX_STORE_TOKENS = 1 << 18  # a longer run becomes several events, so that batches can be small
+
+# The arguments that the pool reads, by vLLM's names.
+_GROUP = ("block_size", "kv_cache_group_id")
+_FULL_ARGUMENTS = (
+    "request",
+    "blocks",
+    "num_cached_blocks",
+    "num_full_blocks",
+    *_GROUP,
+    "block_mask",
+)
+_PARTIAL_ARGUMENTS = ("request", "block", "num_tokens", *_GROUP)
+_HIT_ARGUMENTS = ("request", "num_cached_blocks", *_GROUP)
 
 
 class OriginBlockStored(BlockStored, tag="BlockStored"):  # type: ignore[call-arg]
@@ -48,7 +62,7 @@ class OriginBlockStored(BlockStored, tag="BlockStored"):  # type: ignore[call-ar
 class OriginBlockPool(BlockPool):
     """A `BlockPool` whose stores are `OriginBlockStored`, one label to an event.
 
-    It takes the arguments of `BlockPool`, and each method passes on any that it does not know.
+    Each method takes whatever arguments `BlockPool`'s does, and passes them on as they came.
     Loads and admissions happen outside the pool. Without the scheduler hooks that the plugin
     installs, it reports no load, and reuse only through `emit_cached_block_events`.
     """
@@ -59,131 +73,66 @@ class OriginBlockPool(BlockPool):
         super().__init__(*args, **kwargs)
         self._start_labelling([self], Fallback(self), EngineContext())
 
-    def cache_full_blocks(
-        self,
-        request: Request,
-        blocks: list[KVCacheBlock],
-        num_cached_blocks: int,
-        num_full_blocks: int,
-        block_size: int,
-        kv_cache_group_id: int,
-        block_mask: list[bool] | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        """Cache the blocks as vLLM does, and queue a store for each run with one label.
-
-        Args:
-            request: the request that the blocks belong to.
-            blocks: all of its blocks in this group.
-            num_cached_blocks: how many of them are cached already.
-            num_full_blocks: how many are full, and so cached after this call.
-            block_size: the tokens in each block.
-            kv_cache_group_id: the group.
-            block_mask: for each block to be cached, False to skip it.
-        """
-        first = num_cached_blocks
-        last = num_full_blocks
+    def cache_full_blocks(self, *args: Any, **kwargs: Any) -> Any:
+        """Cache the blocks as vLLM does, and queue a store for each run with one label."""
         spans: Sequence[LabelledSpan] = ()
         if self._labelling:
             try:
-                if (
-                    last == first + 1  # nearly every store of decoding is of this kind
-                    and block_mask is None
-                    and blocks[first].block_hash is None
-                    and not blocks[first].is_null
-                    and current_load(request) is None
-                ):
-                    spans = ((NEW, first * block_size, last * block_size),)
-                else:
-                    spans = labels.label_full_blocks(
-                        request, blocks, first, last, block_size, block_mask
-                    )
+                request, blocks, first, last, size, group_id, mask = self._read_full(args, kwargs)
+                spans = labels.label_full_blocks(request, blocks, first, last, size, mask)
             except Exception:
                 self._fallback.take()
 
         events_are_on = self.enable_kv_cache_events
         self.enable_kv_cache_events = events_are_on and not self._labelling
         try:
-            known = (request, blocks, first, last, block_size, kv_cache_group_id, block_mask)
-            BlockPool.cache_full_blocks(self, *known, *args, **kwargs)
+            result = super().cache_full_blocks(*args, **kwargs)
         finally:
             self.enable_kv_cache_events = events_are_on
 
         try:
             for label, start, end in spans:
-                self._queue_store(request, label, start, end, block_size, kv_cache_group_id)
+                self._queue_store(request, label, start, end, size, group_id)
         except Exception:
             self._fallback.take()
+        return result
 
-    def cache_partial_block(
-        self,
-        request: Request,
-        block: KVCacheBlock,
-        num_tokens: int,
-        kv_cache_group_id: int,
-        block_size: int,
-        replace_existing_hashes: bool = False,
-        *args: Any,
-        **kwargs: Any,
-    ) -> bytes | None:
-        """Cache a block that is not full as vLLM does, and queue a store from the block's start.
+    def cache_partial_block(self, *args: Any, **kwargs: Any) -> Any:
+        """Cache part of a block as vLLM does, and queue a store from the block's start."""
+        if self._labelling:
+            try:
+                request, block, end, size, group_id, replaces = self._read_partial(args, kwargs)
+                # Replaced contents are no promotion.
+                was_cached = block.block_hash is not None and not replaces
+            except Exception:
+                self._fallback.take()
 
-        Args:
-            request: the request that the block belongs to.
-            block: the block.
-            num_tokens: the length of the prefix that the entry stands for.
-            kv_cache_group_id: the group.
-            block_size: the tokens in a full block.
-            replace_existing_hashes: the block's contents were overwritten.
-
-        Returns:
-            The entry's key, or None for a null block.
-        """
-        # Replaced hashes mean replaced contents, which is no promotion.
-        was_cached = block.block_hash is not None and not replace_existing_hashes
         queue = self.kv_event_queue
         num_queued = len(queue)
-        known = (request, block, num_tokens, kv_cache_group_id, block_size, replace_existing_hashes)
-        key = super().cache_partial_block(*known, *args, **kwargs)
+        result = super().cache_partial_block(*args, **kwargs)
         if self._labelling and len(queue) > num_queued:
             # vLLM added an entry. Its own event covers only the last hash unit of it.
             del queue[num_queued:]
             try:
-                label = labels.label_partial_block(request, num_tokens, was_cached=was_cached)
-                start = (num_tokens - 1) // block_size * block_size
-                size = num_tokens - start
-                self._queue_store(request, label, start, num_tokens, size, kv_cache_group_id)
+                label = labels.label_partial_block(request, end, was_cached=was_cached)
+                start = (end - 1) // size * size
+                self._queue_store(request, label, start, end, end - start, group_id)
             except Exception:
                 self._fallback.take()
-        return key
+        return result
 
-    def emit_cached_block_events(
-        self,
-        request: Request,
-        num_cached_blocks: int,
-        block_size: int,
-        kv_cache_group_id: int,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        """Queue `REUSED` for those of the request's first blocks that are resident.
-
-        Args:
-            request: the request that has a hit.
-            num_cached_blocks: the length of the hit in blocks.
-            block_size: the tokens in each block.
-            kv_cache_group_id: the group.
-        """
+    def emit_cached_block_events(self, *args: Any, **kwargs: Any) -> None:
+        """Queue `REUSED` for those blocks of a request's hit that are resident."""
         if not self._labelling:
             return
         try:
-            num_tokens = num_cached_blocks * block_size
+            read = argument_reader(BlockPool, "emit_cached_block_events", *_HIT_ARGUMENTS)
+            request, num_blocks, size, group_id = read(args, kwargs)
             blocks = [
-                self._cached_block(request, end, kv_cache_group_id) or self.null_block
-                for end in range(block_size, num_tokens + 1, block_size)
+                self._cached_block(request, end, group_id) or self.null_block
+                for end in range(size, num_blocks * size + 1, size)
             ]
-            self._report_hit(request, blocks, num_tokens, block_size, kv_cache_group_id)
+            self._report_hit(request, blocks, num_blocks * size, size, group_id)
         except Exception:
             self._fallback.take()
 
@@ -210,12 +159,18 @@ class OriginBlockPool(BlockPool):
     def take_events(self, *args: Any, **kwargs: Any) -> list[KVCacheEvent]:
         """Return the queued events, and empty the queue."""
         self._queue_all_removals()
-        return BlockPool.take_events(self, *args, **kwargs)
+        return super().take_events(*args, **kwargs)
 
     def _start_labelling(
         self, queue_pools: list["OriginBlockPool"], fallback: Fallback, engine: EngineContext
     ) -> None:
         """Set up a new or upgraded pool. `queue_pools` are all the pools on its event queue."""
+        require(self, "cached_block_hash_to_block", "hash_block_size", "kv_event_queue", "medium")
+        check_event_fields(OriginBlockStored)
+        self._read_full = argument_reader(BlockPool, "cache_full_blocks", *_FULL_ARGUMENTS)
+        self._read_partial = argument_reader(
+            BlockPool, "cache_partial_block", *_PARTIAL_ARGUMENTS, replace_existing_hashes=False
+        )
         self._labelling = self.enable_kv_cache_events
         self._reuse_has_tokens = engine.reuse_has_tokens
         self._hashes = HashConverter()
@@ -292,15 +247,14 @@ class OriginBlockPool(BlockPool):
 
         lora = request.lora_request
         event = OriginBlockStored(
-            hashes,
-            convert.one(digests[start // unit - 1]) if start else None,
-            [],
-            block_size,
-            lora.adapter_id if lora else None,
-            self.medium,
-            lora.name if lora else None,
-            None,
-            group_id,
+            block_hashes=hashes,
+            parent_block_hash=convert.one(digests[start // unit - 1]) if start else None,
+            token_ids=[],
+            block_size=block_size,
+            lora_id=lora.adapter_id if lora else None,
+            medium=self.medium,
+            lora_name=lora.name if lora else None,
+            group_idx=group_id,
         )
         event.origin, event.promotion = label
         event.session_id = request.session_id
@@ -328,7 +282,8 @@ class OriginBlockPool(BlockPool):
     def _queue_removals(self) -> None:
         by_group = self._hashes.by_group(self._removed_keys)
         for group_id, hashes in by_group:
-            self.kv_event_queue.append(BlockRemoved(hashes, self.medium, group_id))
+            removal = BlockRemoved(block_hashes=hashes, medium=self.medium, group_idx=group_id)
+            self.kv_event_queue.append(removal)
         self._removed_keys.clear()
 
     def _queue_all_removals(self) -> None:

@@ -135,7 +135,8 @@ def worker_answer(meta):
             from vllm.distributed.kv_transfer.kv_connector.v1.hisparse import connector as hisparse
 
             done = {transfer.transfer_id: 1 for transfer in meta.command.page_transfers}
-            copies = tuple(copy.dst_block_id for copy in meta.host_block_copies)
+            name = "host_cow_copies" if hasattr(meta, "host_cow_copies") else "host_block_copies"
+            copies = tuple(copy.dst_block_id for copy in getattr(meta, name))
             answer.kv_connector_worker_meta = hisparse.HiSparseConnectorWorkerMetadata(
                 done, done, copies
             )

@@ -12,6 +12,7 @@ from vllm import envs
 from vllm.plugins import load_general_plugins
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1 import kv_cache_interface
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched import scheduler as scheduler_module
@@ -160,6 +161,9 @@ class Engine:
             prefix_cache_retention_interval=retention,
             hisparse_host_num_blocks=host_blocks,
         )
+        if hasattr(kv_cache_interface, "KVCacheStage"):
+            layout.pipeline_stages = (kv_cache_interface.KVCacheStage(64, frozenset(names)),)
+            layout.global_kv_cache_groups = groups
         if hasattr(cache, "mamba_cache_mode") and layout.has_mamba_layers:
             cache.mamba_cache_mode = "align"
         block_size, self.hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(layout, config)
@@ -203,7 +207,7 @@ class Engine:
         put = queue.put
 
         def count_and_put(batch, *args, **kwargs):
-            self._unread += batch is not None
+            self._unread += bool(batch and batch.events)  # neither the end nor a heartbeat
             put(batch, *args, **kwargs)
 
         queue.put = count_and_put

@@ -1,4 +1,4 @@
-"""KV cache groups. vLLM 0.35 describes them by their manager, earlier releases by their spec."""
+"""KV cache groups. Since 0.35 vLLM describes them by their manager, and before by their spec."""
 
 import itertools
 
@@ -7,6 +7,7 @@ from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 BY_MANAGER = hasattr(specs, "KVCacheGroup")
+_OLD_NAMES = ("Source", "Resident")  # of HiSparse's managers
 _names = (f"layer{number}" for number in itertools.count())
 
 
@@ -37,8 +38,8 @@ def sharded(block_size):
     return group
 
 
-def sliding(block_size, window):
-    return _group("SlidingWindow", _attention(block_size), {"sliding_window": window})
+def sliding(block_size, window, **params):
+    return _group("SlidingWindow", _attention(block_size), {"sliding_window": window, **params})
 
 
 def chunked(block_size, chunk):
@@ -52,16 +53,17 @@ def mamba(block_size, **params):
 
 
 def hisparse(block_size):
-    """The host, indexer, resident and hot groups, in vLLM's order."""
+    """The host, indexer, device and hot groups, in vLLM's order."""
     roles = specs.KVCacheGroupRole
     pages = dict(block_size=block_size, page_size=8 * block_size)
     local = dict(spec="HiSparsePageSpec", enable_kv_transfer=False)
+    host, device = ("Host", "Device") if hasattr(managers, "HiSparseHostManager") else _OLD_NAMES
     return [
-        _group("HiSparseSource", _attention(block_size), host_resident=True)
+        _group(f"HiSparse{host}", _attention(block_size), host_resident=True)
         if BY_MANAGER
         else full(block_size, host_resident=True, role=roles.HISPARSE_SOURCE),
         full(block_size, role=roles.HISPARSE_INDEXER),
-        _group("HiSparseResident", pages, **local),
+        _group(f"HiSparse{device}", pages, **local),
         _group("HiSparseHot", pages, {"blocks_per_request": 2}, **local),
     ]
 

@@ -4,11 +4,10 @@ from importlib.util import find_spec
 
 import vllm
 
-from vllm_kvevents._engine.releases import release_of
+from vllm_kvevents._engine.releases import is_older
 
 from .engine import SERIES
 
-RELEASE = release_of(vllm.__version__)
 PATCHED = find_spec("vllm._kvevents") is not None
 
 if SERIES:
@@ -21,4 +20,8 @@ else:
     from vllm_kvevents.block_pool_ext import OriginBlockPool as LabellingPool
     from vllm_kvevents.block_pool_ext import OriginBlockStored as LabelledStored
 
-__all__ = ["PATCHED", "RELEASE", "SERIES", "LabelledStored", "LabellingPool"]
+__all__ = ["PATCHED", "SERIES", "LabelledStored", "LabellingPool", "vllm_is_before"]
+
+
+def vllm_is_before(release):
+    return is_older(vllm.__version__, release)

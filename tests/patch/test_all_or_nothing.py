@@ -32,7 +32,7 @@ def refused(root, patch, action, message):
         (EVENTS, "return hash(", "return id(", "BlockStored.__hash__ does not hash a tuple"),
         (EVENTS, ",\n            )\n        )", "\n            )\n        )", "has no comma"),
         (EVENTS, "    block_size: int\n", "    origin: int\n", "BlockStored already has `origin`"),
-        ("vllm/_version.py", "version = '0.", "version = '7.", "not one of the supported releases"),
+        ("vllm/_version.py", "version = '0.", "version = '0.2.", "is older than"),
         (
             "vllm/v1/core/kv_cache_utils.py",
             "to_event_extra_keys",
@@ -52,7 +52,7 @@ def test_a_missing_file_is_named(root, patch):
     refused(root, patch, "apply", f"has no {SCHEDULER}")
 
 
-def test_revert_works_after_an_upgrade_to_an_unsupported_release(root, patch):
+def test_revert_works_after_an_upgrade_to_a_release_that_the_patch_does_not_fit(root, patch):
     patch("apply")
     replace(root / "vllm/_version.py", "version = '0.", "version = '7.")
     (root / SCHEDULER).write_text("class Planner: ...\n")

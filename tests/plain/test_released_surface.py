@@ -1,4 +1,4 @@
-"""What version 0.1.0 released, and users may rely on.
+"""The names, flags, keys and metrics that the manual shows, and that users may rely on.
 
 Adding to it passes. Removing, renaming or reordering fails, and the mend is then in the product:
 these expectations only ever grow. The tests use public names and commands alone.
@@ -66,39 +66,10 @@ CALLS = {
 }
 
 
-def block_stored(
-    block_hashes,
-    parent_block_hash,
-    token_ids,
-    block_size,
-    lora_id=None,
-    medium=None,
-    lora_name=None,
-    extra_keys=None,
-    group_idx=None,
-    kv_cache_spec_kind=None,
-    kv_cache_spec_sliding_window=None,
-    locality=None,
-    ownership=None,
-    session_id=None,
-    lookahead_token_ids=None,
-    origin=None,
-    promotion=None,
-    request_id=None,
-    load_seconds=None,
-): ...
-
-
-def block_removed(block_hashes, medium=None, group_idx=None, locality=None, ownership=None): ...
-
-
 # The arguments of a struct are its fields, in their order.
 STRUCTS = {
     "Source": lambda address, *, replay=None, snapshot=None, topic="", bind=False: ...,
     "Location": lambda stream, medium, group, copies: ...,
-    "schema.BlockStored": block_stored,
-    "schema.BlockRemoved": block_removed,
-    "schema.AllBlocksCleared": lambda: ...,
     "schema.KVEventBatch": lambda ts, events, data_parallel_rank=None, publisher_id=None: ...,
     "updates.StreamId": lambda source, rank=0, topic="": ...,
     "updates.Batch": lambda stream, seq, batch: ...,

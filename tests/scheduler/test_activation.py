@@ -3,41 +3,56 @@
 import subprocess
 import sys
 
+import msgspec
 import pytest
 import vllm
 from vllm.distributed import kv_events
 from vllm.v1.core import kv_cache_coordinator
 from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from tests.harness.connectors import scripted
 from tests.harness.engine import Engine, make_config
 from tests.harness.groups import full
-from tests.harness.producer import PATCHED, RELEASE, LabelledStored, LabellingPool
+from tests.harness.producer import PATCHED, LabelledStored, LabellingPool, vllm_is_before
 from vllm_kvevents._engine import plugin
-from vllm_kvevents._engine.releases import SUPPORTED
 
 
 class StrangersPool(BlockPool):
     pass
 
 
+class StoreWithAnotherField(msgspec.Struct):
+    block_hashes: list
+
+
 OBSTACLES = {
     "another plugin's pool is in use, .*StrangersPool": lambda patch: patch.setattr(
         kv_cache_coordinator, "BlockPool", StrangersPool
     ),
-    "this vLLM has no Scheduler._update_waiting_for_remote_kv": lambda patch: patch.delattr(
-        Scheduler, "_update_waiting_for_remote_kv"
+    "this vLLM has no Scheduler.reset_prefix_cache": lambda patch: (
+        patch.delattr(Scheduler, "reset_prefix_cache"),
+        patch.delattr(SchedulerInterface, "reset_prefix_cache"),
     ),
-    "this vLLM's BlockPool.cache_partial_block does not take .request, block, ": lambda patch: (
-        patch.setattr(BlockPool, "cache_partial_block", lambda self, block, request: None)
+    "this vLLM's BlockPool.cache_partial_block takes no `num_tokens`": lambda patch: patch.setattr(
+        BlockPool, "cache_partial_block", lambda self, block, request: None
     ),
+    "this vLLM's events differ in the field `block_size`": lambda patch: patch.setattr(
+        sys.modules[LabellingPool.__module__], "OriginBlockStored", StoreWithAnotherField
+    ),
+    "vLLM 0.9.2 is older than": lambda patch: patch.setattr(vllm, "__version__", "0.9.2"),
 }
-if not PATCHED:  # `patch apply` checks the release, and a fork may then call itself what it likes
-    OBSTACLES["vLLM 0.99.0 is not one of the supported releases"] = lambda patch: patch.setattr(
-        vllm, "__version__", "0.99.0"
-    )
 
 plugin_only = pytest.mark.skipif(PATCHED, reason="the patched form is tested without the plugin")
+
+
+def attribute_names(engine):
+    scheduler = engine.scheduler
+    manager = scheduler.kv_cache_manager
+    parts = (scheduler, scheduler.kv_event_publisher, manager, manager.coordinator)
+    methods = [{name for name, value in vars(part).items() if callable(value)} for part in parts]
+    return methods, "_emit_block_removed_events" in vars(manager.block_pool)
 
 
 def test_one_line_says_that_it_is_active_and_how(start, log):
@@ -54,12 +69,7 @@ def test_with_events_off_nothing_is_touched(start, log):
     engine, stock = start([full(4)], events=False), start([full(4)], events=False, stock=True)
     assert type(engine.pools[0]) is BlockPool
     assert log == []
-    for part in (
-        lambda scheduler: scheduler,
-        lambda scheduler: scheduler.kv_cache_manager.coordinator,
-        lambda scheduler: scheduler.kv_cache_manager.block_pool,
-    ):
-        assert vars(part(engine.scheduler)).keys() == vars(part(stock.scheduler)).keys()
+    assert attribute_names(engine) == attribute_names(stock)
 
 
 def test_settings_without_events_get_a_warning(start, log):
@@ -81,50 +91,46 @@ def test_a_bad_setting_stops_start_up_before_the_model_loads(settings, cause):
         make_config(settings=settings)
 
 
+@pytest.mark.parametrize("settings", [None, {"report_reuse": "hashes"}])
 @pytest.mark.parametrize("reason", OBSTACLES)
-def test_an_obstacle_leaves_the_stock_events(start, log, monkeypatch, reason):
+def test_an_obstacle_leaves_the_stock_events(start, log, monkeypatch, reason, settings):
     OBSTACLES[reason](monkeypatch)
-    (stored,) = start([full(4)]).run(range(9))
-    assert (len(stored.block_hashes), stored.origin) == (2, None)
+    engine = start([full(4)], settings=settings)
+    stock = start([full(4)], stock=True)
+    assert type(engine.pools[0]) is type(stock.pools[0])
+    assert attribute_names(engine) == attribute_names(stock)
+    for prompt in (range(9), range(13)):
+        assert engine.run(prompt, full_report=True) == stock.run(prompt, full_report=True) != []
+    assert len(log) == 1
     pytest.LineMatcher(log).re_match_lines([f"WARNING kvevents is not active.*{reason}"])
 
 
-@pytest.mark.parametrize("reason", OBSTACLES)
-def test_an_obstacle_stops_start_up_if_settings_were_given(start, monkeypatch, reason):
-    OBSTACLES[reason](monkeypatch)
-    with pytest.raises(ValueError, match=reason):
-        start([full(4)], settings={})
+def test_what_only_a_connector_needs_is_checked_only_with_one(start, log, monkeypatch):
+    monkeypatch.delattr(Scheduler, "_update_waiting_for_remote_kv")
+    assert [event.origin for event in start([full(4)]).run(range(9))] == ["NEW"]
+    assert start([full(4)], connector=scripted()).run(range(9))[0].origin is None
+    assert log[-1].endswith("this vLLM has no Scheduler._update_waiting_for_remote_kv.")
 
 
 @plugin_only
 @pytest.mark.parametrize("version", [vllm.__version__, "0.99.0"])
-@pytest.mark.parametrize(
-    ("settings", "line"),
-    [
-        (None, "INFO The kvevents plugin steps aside"),
-        ({}, "WARNING The kvevents plugin steps aside, and its settings have no effect"),
-    ],
-)
-def test_the_plugin_steps_aside_for_vllms_own_origin(
-    start, log, monkeypatch, version, settings, line
-):
+def test_the_plugin_steps_aside_for_vllms_own_origin(start, log, monkeypatch, version):
     monkeypatch.setattr(vllm, "__version__", version)
     monkeypatch.setattr(kv_events, "BlockStored", LabelledStored)
-    assert type(start([full(4)], settings=settings).pools[0]) is BlockPool
-    assert log == [f"{line}: this vLLM's BlockStored has its own origin."]
+    assert type(start([full(4)], settings={"report_reuse": "all"}).pools[0]) is BlockPool
+    assert log == [
+        "INFO kvevents leaves the labels to this vLLM, whose BlockStored has its own origin.",
+        "WARNING kvevents' report_reuse has no effect: set it in --kv-events-config.",
+    ]
 
 
-@pytest.mark.skipif(
-    SUPPORTED[-1] == RELEASE, reason="tests/server runs the sandbox on this release"
-)
+@pytest.mark.skipif(not vllm_is_before("0.35"), reason="the sandbox runs on this release")
 @pytest.mark.parametrize("name", ["sandbox", "demo"])
 def test_on_an_older_release_the_sandbox_says_what_it_needs(name):
     command = [sys.executable, "-m", "vllm_kvevents", name]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stderr) == (
-        1,
-        f"vllm-kvevents {name}: the sandbox needs vLLM 0.35, but {vllm.__version__} is installed\n",
-    )
+    needs = f"the sandbox needs vLLM 0.35 or later, but {vllm.__version__} is installed"
+    assert (result.returncode, result.stderr) == (1, f"vllm-kvevents {name}: {needs}\n")
 
 
 def test_the_entry_point_imports_nothing_heavy():
@@ -173,30 +179,3 @@ def test_a_bad_variable_stops_only_an_engine_with_events(monkeypatch, variable, 
     make_config(events=False)
     with pytest.raises(ValueError, match=f"{variable}: .*{cause}"):
         make_config()
-
-
-def test_a_new_argument_of_vllms_is_passed_through(start, monkeypatch):
-    stock = BlockPool.cache_full_blocks
-    received = []
-
-    def cache_full_blocks(
-        self,
-        request,
-        blocks,
-        num_cached_blocks,
-        num_full_blocks,
-        block_size,
-        kv_cache_group_id,
-        block_mask=None,
-        *,
-        priority=0,
-    ):
-        received.append(priority)
-        stock(self, request, blocks, num_cached_blocks, num_full_blocks, block_size, 0, block_mask)
-
-    monkeypatch.setattr(BlockPool, "cache_full_blocks", cache_full_blocks)
-    engine = start([full(4)])
-    pool = engine.pools[0]
-    pool.cache_full_blocks(engine.request(range(9)), pool.get_new_blocks(2), 0, 2, 4, 0, priority=3)
-    assert received == [3]
-    assert [event.origin for event in pool.take_events()] == ["NEW"]

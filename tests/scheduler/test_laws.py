@@ -9,6 +9,7 @@ from tests.harness.connectors import OFFLOAD_CONNECTORS, Load, connector, script
 from tests.harness.engine import Engine
 from tests.harness.groups import chunked, full, hisparse, mamba, sharded, sliding
 from tests.harness.laws import PoolOverdrawnError, Twins
+from tests.harness.producer import vllm_is_before
 from tests.harness.workload import Workload
 
 SEEDS = int(os.environ.get("KVEVENTS_SEEDS", "4"))
@@ -28,6 +29,12 @@ def scenario(groups, sees=frozenset(), *, keyed=False, resumable=True, **engine)
 
 def hybrid():
     return [full(8), mamba(8)]
+
+
+def checkpointed(**params):
+    """A hybrid whose Mamba kernel writes a checkpoint in the middle of a prefill chunk."""
+    params.update(num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=2)
+    return [full(8), mamba(8, **params)]
 
 
 HISPARSE_WITH_LOADS = connector(
@@ -53,12 +60,8 @@ SCENARIOS = {
     "mixed block sizes": scenario([full(4), sliding(8, 16), full(8)], blocks=48),
     "mamba": scenario([full(4), mamba(4)], PREEMPTS),
     "mamba, async": scenario([full(4), mamba(4)], async_scheduling=True, budget=16),
-    "mamba, retention interval": scenario([full(4), mamba(4)], retention=8, budget=12),
     "mamba, mixed block sizes": scenario([full(4), mamba(8)], retention=None),
-    "mamba, prefill checkpoints": scenario(
-        [full(8), mamba(8, num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=2)],
-        hash_size=2,
-    ),
+    "mamba, prefill checkpoints": scenario(checkpointed(), hash_size=2),
     "match unit": scenario(hybrid(), GROWS, hash_size=2, blocks=24),
     "match unit, async": scenario(hybrid(), GROWS, hash_size=2, async_scheduling=True),
     "match unit, shared prefixes": scenario(hybrid(), GROWS, hash_size=2, shared_checkpoints=True),
@@ -91,8 +94,26 @@ SCENARIOS = {
         for name, offload in OFFLOAD_CONNECTORS.items()
     },
 }
+if vllm_is_before("0.36"):
+    SCENARIOS["mamba, retention interval"] = scenario([full(4), mamba(4)], retention=8, budget=12)
+else:
+    SCENARIOS |= {
+        "mamba, every checkpoint kept": scenario(
+            checkpointed(), GROWS, hash_size=2, retention=None, budget=13, blocks=48
+        ),
+        "mamba, prefill checkpoints, async": scenario(
+            checkpointed(), GROWS, hash_size=2, async_scheduling=True, budget=16
+        ),
+        "mamba, aligned chunks": scenario(checkpointed(prefill_chunk_alignment=4), budget=20),
+        "mamba, aligned chunks, partial": scenario(
+            checkpointed(prefill_chunk_alignment=2), hash_size=2, budget=20
+        ),
+        "sliding, no hits within a step": scenario(
+            [full(4), sliding(4, 8, same_step_hits=False)], blocks=40
+        ),
+    }
 # See test_stock_vllm_crashes_on_a_mamba_load_into_a_full_pool. A seed ends where both twins do.
-MAY_OVERDRAW = {"loads, match unit", "loads, divergent hits"}
+MAY_OVERDRAW = {"loads, match unit", "loads, divergent hits"} if vllm_is_before("0.36") else set()
 
 
 def play(name, seed):
@@ -128,6 +149,7 @@ def test_the_laws_hold_with_byte_hashes(name, byte_hashes):
     assert set(play(name, 0)) >= ALWAYS
 
 
+@pytest.mark.skipif(not MAY_OVERDRAW, reason="vLLM has mended it")
 def test_stock_vllm_crashes_on_a_mamba_load_into_a_full_pool(start):
     """It counts one Mamba block for a synchronous load and the step after it, and takes two."""
     engine = start([full(4), mamba(4)], blocks=5, connector=scripted(), stock=True)

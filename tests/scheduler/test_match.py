@@ -10,7 +10,7 @@ import pytest
 from tests.harness.connectors import OFFLOAD_CONNECTORS
 from tests.harness.engine import SAMPLED_TOKEN, STREAM, Engine
 from tests.harness.groups import chunked, full, mamba, sliding
-from tests.harness.producer import RELEASE
+from tests.harness.producer import vllm_is_before
 from tests.harness.workload import POET
 from tests.scheduler.test_laws import SCENARIOS
 from vllm_kvevents import CacheMirror, HashScheme, Health, block_hashes
@@ -66,7 +66,7 @@ LAYOUTS = {
 }
 # The cases that docs/matching.md lists as not modelled. Even there no number may be wrong.
 MAY_NOT_TELL = {"offload, partial entries", "offload of simple, chunked"}
-if RELEASE == "0.32":
+if vllm_is_before("0.33"):
     MAY_NOT_TELL.add("speculative, offload")
 
 

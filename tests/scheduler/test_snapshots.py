@@ -14,6 +14,7 @@ from vllm.distributed.kv_events import KVEventBatch, ZmqEventPublisher
 from tests.harness.connectors import OFFLOAD_CONNECTORS, connector
 from tests.harness.groups import full, hisparse, mamba, sliding
 from tests.harness.laws import Twins
+from tests.harness.producer import vllm_is_before
 from tests.harness.workload import Workload
 from tests.server.helpers import Process, eventually
 from vllm_kvevents.schema import BlockStored, decode
@@ -52,8 +53,20 @@ def count(events):
     return +copies
 
 
-def test_unset_the_stock_publisher_runs(start):
-    assert type(start([full(4)]).scheduler.kv_event_publisher) is ZmqEventPublisher
+@pytest.mark.skipif(vllm_is_before("0.36"), reason="the Rust frontend has no feed yet")
+@pytest.mark.parametrize("replay", [None, "inproc://replay-beside-the-frontend"])
+def test_vllms_publisher_still_feeds_the_rust_frontend(start, address, tmp_path, replay):
+    options = {"_frontend_endpoint": f"ipc://{tmp_path}/feed", "replay_endpoint": replay}
+    engine = start([full(4)], settings={"snapshot_endpoint": address}, publisher=options)
+    assert type(engine.scheduler.kv_event_publisher) is ZmqEventPublisher
+    config = engine.scheduler.get_kv_event_publisher_config()
+    with connect(zmq.SUB, config._frontend_endpoint) as feed:
+        feed.subscribe(b"")
+        feed.recv_multipart()  # a heartbeat
+        engine.run(range(9))
+        while not (events := decode(feed.recv_multipart()[2]).events):
+            pass
+    assert count(events) == count(ask(config.replay_endpoint)[2]) == engine.resident()
 
 
 def test_the_frames(start, address):
@@ -164,16 +177,28 @@ def test_after_a_batch_that_cannot_be_encoded_there_is_no_snapshot(start, addres
     engine = start([full(4)], settings={"snapshot_endpoint": address}, listen=False)
     publisher = engine.scheduler.kv_event_publisher
     publisher.publish(KVEventBatch(0.0, [object()]))
-    publisher._event_queue.join()
     assert ask(address)[0] == -2
 
 
-def test_a_taken_or_malformed_address_stops_start_up(start, address):
-    start([full(4)], settings={"snapshot_endpoint": address})
-    with pytest.raises(ValueError, match=f"cannot bind {address}: Address already in use"):
-        start([full(4)], settings={"snapshot_endpoint": address})
+def test_a_malformed_address_stops_start_up(start):
     with pytest.raises(ValueError, match="snapshot_endpoint 5757 is not a ZMQ endpoint"):
         start([full(4)], settings={"snapshot_endpoint": 5757})
+
+
+@pytest.mark.parametrize("taken_by", ["another engine", "its own replay socket"])
+def test_a_taken_address_costs_only_the_snapshots(start, address, log, taken_by):
+    replay = f"{address}-replay"
+    if taken_by == "another engine":
+        start([full(4)], settings={"snapshot_endpoint": address})
+    else:
+        replay = address
+    options = dict(settings={"snapshot_endpoint": address}, publisher={"replay_endpoint": replay})
+    engine = start([full(4)], **options)
+    assert [event.origin for event in engine.run(range(9))] == ["NEW"]
+    assert f"ERROR kvevents serves no snapshots: cannot bind {address}: Address" in log[-2]
+    with connect(zmq.DEALER, replay) as client:
+        client.send_multipart([b"", bytes(8)])
+        assert client.recv_multipart()[3] == engine.payloads[0]
 
 
 def test_the_snapshot_process_ends_when_the_engine_is_killed():

@@ -4,6 +4,7 @@ import pytest
 
 from tests.harness.connectors import Load, scripted
 from tests.harness.groups import full, mamba, sliding
+from tests.harness.producer import vllm_is_before
 from tests.harness.spans import show
 
 ALL = {"report_reuse": "all"}
@@ -125,7 +126,8 @@ def test_what_an_asynchronous_load_fails_to_bring_is_new(start, fails_at, expect
 
 
 def test_a_failed_synchronous_load_keeps_its_label(start):
-    """The documented limit: it is announced when it is scheduled."""
+    """It is announced when it is scheduled. Since 0.36, what failed is evicted and stored anew."""
     engine = start([full(4)], connector=scripted())
     events = stream(engine, range(13), loads=[Load(8, fails_at=4)])
-    assert events == "PROMOTED/LOADED(0:8) NEW(8:12)"
+    retry = "" if vllm_is_before("0.36") else " REMOVED(8) REMOVED(12) NEW(4:12)"
+    assert events == "PROMOTED/LOADED(0:8) NEW(8:12)" + retry

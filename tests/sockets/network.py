@@ -8,7 +8,7 @@ from vllm.config import KVEventsConfig
 from vllm.distributed import kv_events
 
 from vllm_kvevents import CacheMirror, Health
-from vllm_kvevents._engine.snapshot_publisher import SnapshotPublisher
+from vllm_kvevents._engine.snapshots import with_snapshots
 from vllm_kvevents._sandbox.server import free_port
 from vllm_kvevents.updates import Batch
 
@@ -18,7 +18,7 @@ def loopback():
 
 
 class Publisher:
-    """vLLM's own publisher, or with `snapshots` ours. Each batch stores one hash."""
+    """vLLM's own publisher, with or without our snapshots. Each batch stores one hash."""
 
     def __init__(self, live, *, replay=True, snapshots=False, rank=0, **config):
         self.live = live
@@ -30,10 +30,10 @@ class Publisher:
 
     def start(self):
         self.held = set()
+        publisher = kv_events.EventPublisherFactory.create(self._config, self._rank)
         if self.snapshot:
-            self._publisher = SnapshotPublisher(self._config, self.snapshot, self._rank)
-        else:
-            self._publisher = kv_events.EventPublisherFactory.create(self._config, self._rank)
+            publisher = with_snapshots(publisher, self._config, self._rank, self.snapshot)
+        self._publisher = publisher
 
     def store(self, hashes, tokens=4):
         for block_hash in hashes:

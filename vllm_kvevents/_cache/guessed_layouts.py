@@ -57,12 +57,15 @@ def guess_layouts(groups: Sequence[CacheGroup], scheme: HashScheme) -> Guesses:
         layouts = (*_layouts(certain + uncertain, scheme), *_layouts(certain, scheme))
         return Guesses(layouts, doubt, fits_loads=False)
     layouts = _layouts(certain, scheme)
-    doubt = "its events do not say whether a hit can end inside a block"
+    doubt = "its events do not say where its Mamba group lets a hit end"
     return Guesses(layouts, doubt if len(layouts) > 1 else None)
 
 
 def _layouts(groups: Sequence[CacheGroup], scheme: HashScheme) -> tuple[Layout, ...]:
-    """Hits end inside blocks only for a Mamba model whose other groups can follow."""
+    """Hits end inside blocks only for a Mamba model whose other groups can follow.
+
+    Only a Mamba model may align its prefill chunks, and so keep two tokens out of every hit.
+    """
     unit = scheme.block_size
     whole_blocks = math.lcm(*(group.block_size for group in groups))
     coarse_kinds = {group.kind for group in groups if group.block_size != unit}
@@ -73,4 +76,8 @@ def _layouts(groups: Sequence[CacheGroup], scheme: HashScheme) -> tuple[Layout, 
         hit_units = [unit]
     else:  # it depends on decode context parallelism
         hit_units = [whole_blocks, unit]
-    return tuple(Layout(tuple(groups), unit, each, None, scheme.lookahead) for each in hit_units)
+    return tuple(
+        Layout(tuple(groups), unit, hit_unit, lookahead=scheme.lookahead, computed_tail=tail)
+        for hit_unit in hit_units
+        for tail in ((2, 1) if has_mamba else (1,))
+    )

@@ -58,6 +58,7 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     lookahead: _Count = 0
     offload: str | None = None
     blocks_per_chunk: _Size = 1
+    computed_tail: _Size = 1
 
     @property
     def common_block(self) -> int:

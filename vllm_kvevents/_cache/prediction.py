@@ -64,7 +64,8 @@ class Prediction:
             _pool_need(group, self._holders_in([Tier(group.medium, group.index)]))
             for group in groups
         ]
-        for local, some in longest_hits(needs, self._pool_search(0), engines).items():
+        limit = max(0, self._chain.num_tokens - self._layout.computed_tail)
+        for local, some in longest_hits(needs, self._pool_search(0, limit), engines).items():
             if self._offload_tiers:
                 yield from self._with_loads(local, some)
             else:
@@ -73,10 +74,10 @@ class Prediction:
     def _local_hit(self, tokens: int, doubt: str | None = None) -> Hit:
         return Hit(((self._layout.groups[0].medium, tokens),) if tokens else (), (), doubt)
 
-    def _pool_search(self, start: int) -> Search:
+    def _pool_search(self, start: int, limit: int) -> Search:
         is_hybrid = len(self._layout.groups) > 1
         horizon = self._chain.num_tokens if is_hybrid else self._last_token
-        return Search(self._chain, start, self._last_token, self._layout.hit_unit, horizon)
+        return Search(self._chain, start, limit, self._layout.hit_unit, horizon)
 
     def _with_loads(self, local: int, engines: int) -> Iterator[tuple[Hit, int]]:
         layout = self._layout
@@ -99,7 +100,7 @@ class Prediction:
         """`SimpleCPUOffloadConnector` looks the rest of the prompt up as the GPU pool would."""
         groups = self._layout.groups
         needs = [_pool_need(group, self._offloaded(group)) for group in groups]
-        return longest_hits(needs, self._pool_search(start), engines)
+        return longest_hits(needs, self._pool_search(start, self._last_token), engines)
 
     def _load_chunks(self, start: int, engines: int) -> dict[int, int]:
         """`OffloadingConnector` loads whole chunks, and may cover the prompt's last token."""

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from .._engine.releases import SUPPORTED
+from .._engine.releases import untested
 from .._errors import UserError
 from .._patch import patcher, tree
 from .._patch.patcher import State
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _apply(package: Path) -> int:
     changed = patcher.apply(package)
-    _warn_of_unknown_release(package)
+    _warn_if_untested(package)
     print(f"Patched {package}." if changed else f"{package} is already patched.")
     return 0
 
@@ -70,17 +70,14 @@ def _status(package: Path) -> int:
 def _diff(package: Path) -> int:
     sys.stdout.buffer.write(patcher.diff(package))
     sys.stdout.buffer.flush()
-    _warn_of_unknown_release(package)
+    _warn_if_untested(package)
     return 0
 
 
-def _warn_of_unknown_release(package: Path) -> None:
-    if tree.version_of(package) is None:
-        print(
-            "This tree does not say which release it is. "
-            f"The patch fits it, but is tested only on {', '.join(SUPPORTED)}.",
-            file=sys.stderr,
-        )
+def _warn_if_untested(package: Path) -> None:
+    note = untested(tree.version_of(package) or "a tree that does not say which release it is")
+    if note is not None:
+        print(f"The patch fits. {note}", file=sys.stderr)
 
 
 _ACTIONS = {"apply": _apply, "revert": _revert, "status": _status, "diff": _diff}

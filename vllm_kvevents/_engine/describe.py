@@ -51,4 +51,12 @@ def _layout_of(scheduler: Any) -> Layout:
         groups.append(CacheGroup(index, kind, manager.block_size, window, medium, held_back))
     lookahead = vllm_internals.num_lookahead_tokens(scheduler.kv_cache_manager.block_pool)
     offload, blocks_per_chunk = vllm_internals.offload_connector(scheduler)
-    return Layout(tuple(groups), hash_unit, hit_unit, None, lookahead, offload, blocks_per_chunk)
+    return Layout(
+        groups=tuple(groups),
+        hash_unit=hash_unit,
+        hit_unit=hit_unit,
+        lookahead=lookahead,
+        offload=offload,
+        blocks_per_chunk=blocks_per_chunk,
+        computed_tail=vllm_internals.computed_tail(scheduler),
+    )

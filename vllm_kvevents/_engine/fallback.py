@@ -2,16 +2,12 @@
 
 import contextlib
 from collections.abc import Callable
-from functools import wraps
-from typing import ParamSpec
 
 from vllm.distributed.kv_events import BlockRemoved
 from vllm.v1.core.block_pool import BlockPool
 
 from .._cache.health import Health, health_report
 from .settings import logger
-
-P = ParamSpec("P")
 
 
 class Fallback:
@@ -36,20 +32,12 @@ class Fallback:
             "and mirrors of it are no longer exact. Please report this."
         )
         with contextlib.suppress(Exception):
-            report = BlockRemoved([], health_report(Health.PARTIAL).medium)
+            report = BlockRemoved(block_hashes=[], medium=health_report(Health.PARTIAL).medium)
             self._pool.kv_event_queue.append(report)
-        for undo in self.undo_steps:
+        self.undo()
+
+    def undo(self) -> None:
+        """Make every pool send stock events again."""
+        while self.undo_steps:
             with contextlib.suppress(Exception):
-                undo()
-
-    def guard(self, observer: Callable[P, None]) -> Callable[P, None]:
-        """The observer, made to take the fallback in place of raising."""
-
-        @wraps(observer)
-        def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
-            try:
-                observer(*args, **kwargs)
-            except Exception:
-                self.take()
-
-        return guarded
+                self.undo_steps.pop(0)()

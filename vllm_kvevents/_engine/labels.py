@@ -42,9 +42,13 @@ def label_full_blocks(
     """Label `blocks[first:last]`. Null and masked blocks are not cached, and so left out."""
     if first >= last:
         return []
-    to_cache = blocks[first:last]
     load = current_load(request)
     is_plain = block_mask is None and load is None
+    if is_plain and last == first + 1:  # nearly every store of decoding is of this kind
+        block = blocks[first]
+        if block.block_hash is None and not block.is_null:
+            return [(NEW, first * block_size, last * block_size)]
+    to_cache = blocks[first:last]
     if is_plain and not any(map(_hash_of, to_cache)) and not any(map(_is_null, to_cache)):
         return [(NEW, first * block_size, last * block_size)]
 

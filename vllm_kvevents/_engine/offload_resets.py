@@ -13,6 +13,7 @@ from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStor
 from .._cache.copies import Copies
 from . import vllm_internals
 from .fallback import Fallback
+from .hooks import Hooks
 
 # Growing one set of a million hashes would hold up a step, so they are spread over many.
 _SHARDS = 61
@@ -20,16 +21,17 @@ _SHARDS = 61
 _Place = tuple[str | None, int | None, str | None]  # medium, group and locality
 
 
-def announce_offload_resets(scheduler: Any, fallback: Fallback) -> None:
+def announce_offload_resets(scheduler: Any, hooks: Hooks) -> None:
     """Watch each of the scheduler's connectors that has a tier which a reset empties."""
     for connector in vllm_internals.connectors(scheduler):
         if vllm_internals.is_a(connector, "OffloadingConnector"):
             # Its secondary tiers, on storage or with an owner, outlive a reset.
-            tier = _OffloadTier(connector, fallback, medium="CPU")
-            connector.take_events = tier.take_events
-            connector.reset_cache = tier.reset_cache
+            tier = _OffloadTier(connector, hooks.fallback, medium="CPU")
+            hooks.replace(connector, "take_events", tier.take_events)
+            hooks.replace(connector, "reset_cache", tier.reset_cache)
         elif vllm_internals.is_a(connector, "SimpleCPUOffloadConnector"):
-            connector.take_events = _OffloadTier(connector, fallback).take_events
+            tier = _OffloadTier(connector, hooks.fallback)
+            hooks.replace(connector, "take_events", tier.take_events)
 
 
 class _OffloadTier:
@@ -89,7 +91,11 @@ class _OffloadTier:
             for (place, _), copies in self._announced.items():
                 hashes[place] += copies.beyond(Copies())
             self._announced.clear()
-            return [BlockRemoved(gone, *place) for place, gone in hashes.items() if gone]
+            return [
+                BlockRemoved(block_hashes=gone, medium=medium, group_idx=group, locality=locality)
+                for (medium, group, locality), gone in hashes.items()
+                if gone
+            ]
         except Exception:
             self._fallback.take()
             return []

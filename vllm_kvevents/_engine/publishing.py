@@ -12,10 +12,9 @@ import msgspec
 from vllm.distributed.kv_events import BlockRemoved, KVCacheEvent, KVEventBatch
 
 from . import vllm_internals
-from .fallback import Fallback
+from .hooks import Hooks, require
 from .offload_resets import announce_offload_resets
-from .settings import Settings
-from .snapshot_publisher import serve_snapshots
+from .settings import Settings, log_no_snapshots
 
 # Encoding a batch holds the GIL, and subscribers limit what they accept.
 MAX_BATCH_BYTES = 2 << 20
@@ -26,37 +25,56 @@ _HASH_BYTES = 36
 _MAX_REMOVAL_HASHES = MAX_BATCH_BYTES // _HASH_BYTES
 
 
-def improve_publishing(scheduler: Any, settings: Settings, fallback: Fallback) -> None:
+def improve_publishing(scheduler: Any, settings: Settings, hooks: Hooks) -> None:
     """Install all of it on a scheduler that has published nothing yet."""
+    require(scheduler, "connector", "kv_event_publisher")
+    publish_now = partial(_publish_now, scheduler)
+    # Even a reset that fails may have emptied a tier.
+    hooks.after(scheduler, "reset_prefix_cache", publish_now)
+    if scheduler.connector is not None:
+        hooks.after(scheduler, "reset_connector_cache", publish_now)
+        announce_offload_resets(scheduler, hooks)
     if settings.snapshot_endpoint is not None:
-        serve_snapshots(scheduler, settings.snapshot_endpoint)
-    _split_large_batches(scheduler.kv_event_publisher, fallback)
-    announce_offload_resets(scheduler, fallback)
-    vllm_internals.observe_resets(scheduler, fallback.guard(partial(_publish_now, scheduler)))
+        _serve_snapshots(scheduler, settings.snapshot_endpoint)
+    _split_large_batches(scheduler.kv_event_publisher, hooks)
+
+
+def _serve_snapshots(scheduler: Any, endpoint: str) -> None:
+    try:
+        from .snapshots import with_snapshots
+
+        config = scheduler.kv_events_config
+        rank = scheduler.parallel_config.data_parallel_index
+    except (AttributeError, ImportError) as error:
+        log_no_snapshots(error)
+        return
+    publisher = scheduler.kv_event_publisher
+    scheduler.kv_event_publisher = with_snapshots(publisher, config, rank, endpoint)
 
 
 def _publish_now(scheduler: Any) -> None:
     """vLLM publishes only at the end of a step, and an idle engine takes none."""
     events = vllm_internals.take_events(scheduler)
     if events:
-        scheduler.kv_event_publisher.publish(KVEventBatch(time.time(), events))
+        scheduler.kv_event_publisher.publish(KVEventBatch(ts=time.time(), events=events))
 
 
-def _split_large_batches(publisher: Any, fallback: Fallback) -> None:
+def _split_large_batches(publisher: Any, hooks: Hooks) -> None:
     publish = publisher.publish
 
-    def publish_in_parts(batch: KVEventBatch, *args: Any, **kwargs: Any) -> None:
+    def publish_in_parts(events: KVEventBatch, *args: Any, **kwargs: Any) -> None:
+        batch = events  # vLLM's name for it
         parts = [batch]
         try:
             if _estimated_bytes(batch.events) > MAX_BATCH_BYTES:
                 replace = msgspec.structs.replace
-                parts = [replace(batch, events=events) for events in _split(batch.events)]
+                parts = [replace(batch, events=some) for some in _split(batch.events)]
         except Exception:
-            fallback.take()
+            hooks.fallback.take()
         for part in parts:
             publish(part, *args, **kwargs)
 
-    publisher.publish = publish_in_parts
+    hooks.replace(publisher, "publish", publish_in_parts)
 
 
 def _estimated_bytes(events: list[KVCacheEvent]) -> int:

@@ -1,18 +1,37 @@
-"""The vLLM releases that the labelling is tested on. Imports nothing from vLLM."""
+"""The vLLM releases that this package is tested on. Imports nothing from vLLM.
+
+This is the only list of them. The Makefile and the native series read it too.
+"""
 
 import re
 
-SUPPORTED = ("0.32", "0.33", "0.34", "0.35")
+TESTED = ("0.32", "0.33", "0.34", "0.35", "0.36")  # oldest first
+OLDEST_FOR_SANDBOX = "0.35"
 
 
-def release_of(version: str) -> str:
-    """ "0.35" for "0.35.1rc2+cu130". Anything else comes back unchanged."""
+def release_of(version: str) -> str | None:
+    """ "0.35" for "0.35.1rc2+cu130". None if vLLM was built without its git tags."""
     match = re.match(r"\d+\.\d+", version)
-    return match[0] if match else version
+    return match[0] if match and not version.startswith("0.1.dev") else None
 
 
-def unsupported(version: str) -> str | None:
-    """Why this version of vLLM cannot be labelled, or None if it can."""
-    if release_of(version) in SUPPORTED:
+def is_older(version: str, than: str = TESTED[0]) -> bool:
+    """Whether `version` is known to come before the release `than`."""
+    release = release_of(version)
+    return release is not None and _numbers(release) < _numbers(than)
+
+
+def too_old(version: str) -> str | None:
+    """Why this version cannot be labelled, or None if it is worth trying."""
+    return f"vLLM {version} is older than {TESTED[0]}" if is_older(version) else None
+
+
+def untested(version: str) -> str | None:
+    """A sentence that says that this version is untested, or None if it is tested."""
+    if release_of(version) in TESTED:
         return None
-    return f"vLLM {version} is not one of the supported releases ({', '.join(SUPPORTED)})"
+    return f"kvevents is tested on vLLM {TESTED[0]} to {TESTED[-1]}, and {version} is untested."
+
+
+def _numbers(release: str) -> list[int]:
+    return [int(part) for part in release.split(".")]

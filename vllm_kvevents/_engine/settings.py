@@ -1,5 +1,6 @@
 """The plugin's settings, from environment variables and vLLM's `--additional-config`."""
 
+import contextlib
 import logging
 import os
 import re
@@ -20,8 +21,8 @@ _VALID = 'report_reuse ("requested", "hashes" or "all"), snapshot_endpoint (such
 _ENDPOINT = re.compile(r"tcp://\S+:(?P<port>[0-9]{1,20})|(ipc|inproc)://.+")
 
 
-class StartupError(ValueError):
-    """The user asked for something that the labelling cannot give."""
+class SettingError(ValueError):
+    """A setting is unknown or malformed. Nothing else of the plugin's stops a server."""
 
 
 @dataclass(frozen=True)
@@ -41,27 +42,25 @@ def events_enabled(vllm_config: Any) -> bool:
     return events is not None and events.enable_kv_cache_events
 
 
-def settings_given(vllm_config: Any) -> bool:
-    """Whether the user has shown that they count on the plugin.
-
-    A variable may be set for a whole machine, so it counts only where events are on.
-    """
-    return _in_config(vllm_config) or (events_enabled(vllm_config) and bool(_from_environment()))
-
-
 def read_settings(vllm_config: Any) -> Settings:
     """The settings. For each one, `--additional-config` wins over the environment.
 
     Raises:
-        StartupError: a setting is unknown or has a bad value.
+        SettingError: a setting is unknown or has a bad value.
     """
     configured = _from_config(vllm_config)
     values = {**(_from_environment() if events_enabled(vllm_config) else {}), **configured}
     for name, value in values.items():
-        problem = _problem(name, value, vllm_config)
+        problem = _problem(name, value)
         if problem is not None:
             raise _invalid(_IN_CONFIG if name in configured else _VARIABLES[name], problem)
     return Settings(**values)
+
+
+def check_settings(vllm_config: Any) -> None:
+    """Refuse a malformed setting now, and not minutes later when the model has loaded."""
+    with contextlib.suppress(AttributeError):  # of another vLLM's config, which `attach` reports
+        read_settings(vllm_config)
 
 
 def warn_if_unused(vllm_config: Any) -> None:
@@ -70,18 +69,14 @@ def warn_if_unused(vllm_config: Any) -> None:
         logger.warning("kvevents settings have no effect: KV cache events are off.")
 
 
-def decline(vllm_config: Any, reason: str) -> None:
-    """Leave the stock events, unless the user has shown that they count on ours."""
-    if not settings_given(vllm_config):
-        logger.warning("kvevents is not active, so KV cache events have no origin: %s.", reason)
-        return
-    remedies = [f"unset {_VARIABLES[name]}" for name in _from_environment()]
-    if _in_config(vllm_config):
-        remedies.append('remove "kvevents" from --additional-config')
-    raise StartupError(
-        f"kvevents cannot label KV cache events: {reason}. "
-        f"To start with stock events, {' and '.join(remedies)}."
-    )
+def log_inactive(reason: str) -> None:
+    """Say that the engine sends its stock events, and why."""
+    logger.warning("kvevents is not active, so KV cache events have no origin: %s.", reason)
+
+
+def log_no_snapshots(cause: Exception) -> None:
+    """Say that `snapshot_endpoint` has no effect, and why."""
+    logger.error("kvevents serves no snapshots: %s. Events go on.", cause)
 
 
 def _in_config(vllm_config: Any) -> bool:
@@ -108,7 +103,7 @@ def _from_environment() -> dict[str, str]:
     return {name: value for name, value in values.items() if value}
 
 
-def _problem(name: str, value: Any, vllm_config: Any) -> str | None:
+def _problem(name: str, value: Any) -> str | None:
     if name == "report_reuse":
         return None if value in _REPORT_REUSE else f"report_reuse cannot be {value!r}"
     if value is None:
@@ -118,10 +113,8 @@ def _problem(name: str, value: Any, vllm_config: Any) -> str | None:
         return f"snapshot_endpoint {value!r} is not a ZMQ endpoint"
     if int(endpoint["port"] or 0) > MAX_PORT:  # ZMQ would silently bind another
         return f"snapshot_endpoint {value!r} has a port above {MAX_PORT}"
-    if events_enabled(vllm_config) and vllm_config.kv_events_config.publisher != "zmq":
-        return 'snapshot_endpoint needs the "zmq" publisher'
     return None
 
 
-def _invalid(where: str, problem: str) -> StartupError:
-    return StartupError(f"{where}: {problem}. Valid settings: {_VALID}.")
+def _invalid(where: str, problem: str) -> SettingError:
+    return SettingError(f"{where}: {problem}. Valid settings: {_VALID}.")

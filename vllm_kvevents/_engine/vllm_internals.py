@@ -1,14 +1,14 @@
 """What the labelling relies on inside vLLM, and where the supported releases differ.
 
-Private or undocumented names, which `vllm_checks` looks for at start-up:
+Private or undocumented names. Each is looked for at start-up, if this engine needs it:
 
 Scheduler
     `__init__` has built `kv_cache_manager` when it returns, and no block is cached yet.
     `_update_from_kv_xfer_finished` learns that asynchronous loads are over.
     `_update_waiting_for_remote_kv` caches a load. A failed one has already cut
     `request.num_computed_tokens` back to the valid prefix.
-    `kv_event_publisher` has sent nothing yet, and may be replaced by one that serves snapshots.
-    `kv_events_config` and `parallel_config.data_parallel_index` are what it was made from.
+    `kv_event_publisher` has sent nothing yet. It was made from `kv_events_config` and
+    `parallel_config.data_parallel_index`, and appends each batch that it has sent to `_buffer`.
     `reset_prefix_cache` and `reset_connector_cache` queue events and publish none.
 Connectors
     `MultiConnector._connectors` are its parts. A reset of `OffloadingConnector` empties its CPU
@@ -19,38 +19,37 @@ KVCacheManager
 KVCacheCoordinator
     `allocate_new_computed_blocks` is called once for each admission with a hit or a load, when
     it can no longer fail and before any of its blocks is cached.
-    `emit_cached_block_events` is the stock reuse report, sent at every lookup.
     `single_type_managers` each have `block_pool`, `block_size` and `req_to_blocks`.
 BlockPool
     `cache_full_blocks` and `cache_partial_block` are the only ways for a hash to gain a copy.
+    `emit_cached_block_events` is the stock reuse report, sent at every lookup.
     `_emit_block_removed_events` is told of every copy that goes, except in a reset.
     `enable_kv_cache_events` switches the pool's own events off, and nothing else.
     `kv_event_queue`, `cached_block_hash_to_block` and `cached_block_hashes_by_block`.
     A key is the block hash followed by four bytes of group id.
-HiSparse
-    `SharedEventQueueBlockPool` is the only other pool on the scheduler's event queue.
+    The pools of all groups share one event queue, as HiSparse's pool on the host does.
 
 Read only for the `layout` field, which is left out if one is missing:
 
     The coordinator's `attention_groups` and `_cache_hit_alignment_tokens`. The cache manager's
     `kv_cache_event_metadata`. On 0.32, each group's `use_eagle`. The scheduler's
-    `prefix_replay_tokens`. `kv_cache_utils.NONE_HASH`. `OffloadingConnector`'s
-    `connector_scheduler.config.blocks_per_chunk`.
+    `prefix_replay_tokens`, `prefill_chunk_alignment` and `aux_output_connector`.
+    `kv_cache_utils.NONE_HASH`. `OffloadingConnector`'s `connector_scheduler.config`.
 
 The places where the patch adds lines are in `_patch/edits.py`.
 """
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
+import vllm
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.hisparse.block_pool import SharedEventQueueBlockPool
 from vllm.v1.request import Request
 
-__all__ = ["SharedEventQueueBlockPool"]
+from . import releases
+from .hooks import argument_reader
 
 GROUP_ID_BYTES = 4
 _USUAL_MANAGERS = (
@@ -59,44 +58,6 @@ _USUAL_MANAGERS = (
     "MambaManager",
     "SlidingWindowManager",
 )
-
-# Each name, with the first parameters of a method that the plugin overrides, wraps or calls.
-PUBLISHING_NAMES = {
-    "connector": None,
-    "kv_event_publisher": None,
-    "kv_events_config": None,
-    "reset_connector_cache": None,
-    "reset_prefix_cache": None,
-}
-SCHEDULER_NAMES = {
-    "_update_from_kv_xfer_finished": "kv_connector_output",
-    "_update_waiting_for_remote_kv": "request",
-    "requests": None,
-}
-MANAGER_NAMES = {
-    "prefix_cache_lookup_enabled": "request",
-    "record_prefix_cache_stats": "request num_hits",
-}
-COORDINATOR_NAMES = {
-    "allocate_new_computed_blocks": (
-        "request_id new_computed_blocks num_local_computed_tokens num_external_computed_tokens"
-    ),
-    "emit_cached_block_events": None,
-    "single_type_managers": None,
-}
-POOL_NAMES = {
-    "_emit_block_removed_events": "block_hashes",
-    "cache_full_blocks": (
-        "request blocks num_cached_blocks num_full_blocks block_size kv_cache_group_id block_mask"
-    ),
-    "cache_partial_block": (
-        "request block num_tokens kv_cache_group_id block_size replace_existing_hashes"
-    ),
-    "cached_block_hash_to_block": None,
-    "cached_block_hashes_by_block": None,
-    "emit_cached_block_events": "request num_cached_blocks block_size kv_cache_group_id",
-    "kv_event_queue": None,
-}
 
 
 def groups(scheduler: Any) -> list[Any]:
@@ -156,7 +117,13 @@ def kind_and_window(scheduler: Any, index: int) -> tuple[str, int | None]:
     lookup = type(groups(scheduler)[index]).find_longest_cache_hit
     is_usual = lookup.__qualname__.partition(".")[0] in _USUAL_MANAGERS
     replays_its_hits = getattr(scheduler, "prefix_replay_tokens", 0)
-    return kind if is_usual and not replays_its_hits else "unknown", window
+    caps_its_hits = getattr(scheduler, "aux_output_connector", None) is not None
+    return kind if is_usual and not (replays_its_hits or caps_its_hits) else "unknown", window
+
+
+def computed_tail(scheduler: Any) -> int:
+    """The tokens at a prompt's end that no local hit covers. Aligned chunks need two."""
+    return 2 if getattr(scheduler, "prefill_chunk_alignment", 1) > 1 else 1
 
 
 def holds_back_a_block(scheduler: Any, index: int) -> bool:
@@ -178,98 +145,20 @@ def take_events(scheduler: Any) -> list[Any]:
     return events
 
 
-def observe_resets(scheduler: Any, after: Callable[[], None]) -> None:
-    """Call `after` when a reset is over. Even one that fails may have emptied a tier."""
-
-    def observed(reset: Callable[..., bool]) -> Callable[..., bool]:
-        @wraps(reset)
-        def reset_and_tell(*args: Any, **kwargs: Any) -> bool:
-            try:
-                return reset(*args, **kwargs)
-            finally:
-                after()
-
-        return reset_and_tell
-
-    scheduler.reset_prefix_cache = observed(scheduler.reset_prefix_cache)
-    scheduler.reset_connector_cache = observed(scheduler.reset_connector_cache)
-
-
-def observe_admissions(scheduler: Any, admitted: Callable[[Request, int, bool], None]) -> None:
-    """Call `admitted(request, local hit tokens, whether it reads the cache)` as vLLM counts it."""
-    manager = scheduler.kv_cache_manager
-    record = manager.record_prefix_cache_stats
-    reads_cache = manager.prefix_cache_lookup_enabled
-
-    def record_prefix_cache_stats(
-        request: Request, num_hits: int, *args: Any, **kwargs: Any
-    ) -> Any:
-        admitted(request, num_hits, reads_cache(request))
-        return record(request, num_hits, *args, **kwargs)
-
-    manager.record_prefix_cache_stats = record_prefix_cache_stats
-
-
-def observe_hits(scheduler: Any, admitted: Callable[[Request, Any, int, int], None]) -> None:
-    """Call `admitted(request, hit blocks by group, local tokens, external tokens)`."""
-    coordinator = scheduler.kv_cache_manager.coordinator
-    allocate = coordinator.allocate_new_computed_blocks
-    requests = scheduler.requests
-
-    def allocate_new_computed_blocks(
-        request_id: str,
-        new_computed_blocks: Any,
-        num_local_computed_tokens: int,
-        num_external_computed_tokens: int,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        hit = (new_computed_blocks, num_local_computed_tokens, num_external_computed_tokens)
-        result = allocate(request_id, *hit, *args, **kwargs)
-        # The cache manager can also be driven directly, with requests unknown to the scheduler.
-        if request_id in requests:
-            admitted(requests[request_id], *hit)
-        return result
-
-    coordinator.allocate_new_computed_blocks = allocate_new_computed_blocks
-    coordinator.emit_cached_block_events = lambda *args, **kwargs: None
-
-
-def observe_loads(
-    scheduler: Any, ready: Callable[[Request], None], caching: Callable[[Request], None]
-) -> None:
-    """Call `ready` when an asynchronous load is over, and `caching` before it is cached."""
-    finish = scheduler._update_from_kv_xfer_finished
-    cache = scheduler._update_waiting_for_remote_kv
-    requests = scheduler.requests
-
-    def update_from_kv_xfer_finished(kv_connector_output: Any, *args: Any, **kwargs: Any) -> Any:
-        for request_id in getattr(kv_connector_output, "finished_recving", None) or ():
-            if request_id in requests:
-                ready(requests[request_id])
-        return finish(kv_connector_output, *args, **kwargs)
-
-    def update_waiting_for_remote_kv(request: Request, *args: Any, **kwargs: Any) -> Any:
-        caching(request)
-        return cache(request, *args, **kwargs)
-
-    scheduler._update_from_kv_xfer_finished = update_from_kv_xfer_finished
-    scheduler._update_waiting_for_remote_kv = update_waiting_for_remote_kv
-
-
 def divert_removals(pool: BlockPool, sink: Callable[[list[bytes]], None]) -> None:
     """Give removed keys to `sink` in place of one stock event each."""
-    emit = BlockPool._emit_block_removed_events
-    if list(inspect.signature(emit).parameters) == ["self", "block_hashes"]:
+    read = argument_reader(pool, "_emit_block_removed_events", "block_hashes")
+    takes_no_more = len(inspect.signature(pool._emit_block_removed_events).parameters) == 1
+    if takes_no_more and releases.untested(vllm.__version__) is None:
         pool._emit_block_removed_events = sink  # it is called for every block, so add no call
     else:
-        pool._emit_block_removed_events = lambda block_hashes, *args, **kwargs: sink(block_hashes)
+        pool._emit_block_removed_events = lambda *args, **kwargs: sink(*read(args, kwargs))
 
 
 def restore_removals(pool: BlockPool, unsent: list[bytes]) -> None:
     """Undo `divert_removals`, and queue stock events for the keys that have none yet."""
     del pool._emit_block_removed_events
-    pool._emit_block_removed_events(unsent)
+    pool._emit_block_removed_events(block_hashes=unsent)
 
 
 def cached_keys(pool: BlockPool) -> list[bytes]:

@@ -7,16 +7,34 @@ shortcut here equal to the helper that it replaces.
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 import numpy as np
+from vllm.distributed.kv_events import BlockRemoved
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash, to_event_extra_keys
 from vllm.v1.request import Request
 
+from .hooks import MismatchError
 from .vllm_internals import GROUP_ID_BYTES, block_extra_keys, num_lookahead_tokens
 
 _INT_HASH_BYTES = 8  # an integer hash is the end of the digest, big-endian
 _from_bytes = int.from_bytes
 _FEW = 16  # below this many hashes, numpy's set-up costs more than it saves
+
+# The fields of vLLM's that the pool fills in.
+_REMOVAL_FIELDS = {"block_hashes", "medium", "group_idx"}
+_STORE_FIELDS = _REMOVAL_FIELDS | {"parent_block_hash", "token_ids", "block_size", "extra_keys"}
+_STORE_FIELDS |= {"lora_id", "lora_name", "session_id"}
+
+
+def check_event_fields(store_class: type[msgspec.Struct]) -> None:
+    """Raise a `MismatchError` unless vLLM's events have those fields, and need no others."""
+    for kind, filled in ((store_class, _STORE_FIELDS), (BlockRemoved, _REMOVAL_FIELDS)):
+        fields = kind.__struct_fields__
+        required = fields[: len(fields) - len(kind.__struct_defaults__)]
+        differing = filled.difference(fields) | set(required).difference(filled)
+        if differing:
+            raise MismatchError(f"this vLLM's events differ in the field `{min(differing)}`")
 
 
 class HashConverter:

@@ -27,9 +27,9 @@ class _MismatchError(Exception):
 
 def _edit_config(module: ast.Module) -> Iterator[_Insertion]:
     lines = [
-        f"from {_ENGINE}.settings import read_settings",
+        f"from {_ENGINE}.settings import check_settings",
         "",
-        "read_settings(self)  # refuse bad settings before the model loads",
+        "check_settings(self)",
     ]
     yield _Insertion(_last_statement(module, "VllmConfig", "__post_init__"), lines)
 

@@ -4,7 +4,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-from .._engine.releases import unsupported
+from .._engine.releases import release_of, too_old
 from .._errors import UserError
 from .modules import vllm_imports
 
@@ -27,18 +27,15 @@ def version_of(package: Path) -> str | None:
     path = package / "_version.py"
     source = path.read_text(errors="replace") if path.exists() else ""
     match = re.search(r"""^__version__ = .*?['"](.+?)['"]""", source, re.MULTILINE)
-    if match is None or match[1].startswith("0.1.dev"):
+    if match is None or release_of(match[1]) is None:
         return None
     return match[1]
 
 
 def check_fit(package: Path) -> None:
-    """Raise a `UserError` if the release is unsupported, or lacks a name that the copies import.
-
-    The patched scheduler imports the copies, so a missing name would stop vLLM from starting.
-    """
+    """Raise a `UserError` if the release is too old, or lacks a name that the copies import."""
     version = version_of(package)
-    reason = unsupported(version) if version else None
+    reason = too_old(version) if version else None
     if reason:
         raise UserError(reason)
     for module, name in vllm_imports():

@@ -15,8 +15,9 @@ from .._wire import frames
 from .._wire.sockets import Socket
 from ..updates import Batch, Gap, StreamId
 from .deduplicator import Deduplicator
-from .publisher import Publisher, StreamOptions, open_router, open_socket
+from .publisher import Publisher
 from .routers import RouterNeeds
+from .served_stream import StreamOptions, open_router, open_socket
 from .stock_events import CLEARED, encode
 from .stores import MAX_BATCH_BYTES, in_batches
 

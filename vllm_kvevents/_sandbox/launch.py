@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from .._engine.releases import release_of
+from .._engine.releases import OLDEST_FOR_SANDBOX, is_older
 from .._errors import UserError
 
 LAYOUTS = ("full", "sliding", "mamba", "sliding-first")
@@ -14,7 +14,6 @@ LAYOUT_VARIABLE = "KVEVENTS_SANDBOX_LAYOUT"
 MODEL_NAME = "sandbox"
 MODEL_DIR = Path(__file__).parent / "model"
 
-_RELEASE = "0.35"
 # Holds the platform's entry point. vLLM sees it only when the launcher puts it on the path.
 _SITE_DIR = Path(__file__).parent / "site"
 
@@ -25,16 +24,18 @@ def platform_class() -> str:
 
 
 def check_vllm() -> None:
-    """Raise a `UserError` unless the one vLLM release that the sandbox fits is installed."""
+    """Raise a `UserError` unless a vLLM that the sandbox can run is installed."""
     try:
         version = metadata.version("vllm")
     except metadata.PackageNotFoundError:
         raise UserError(
-            f"the sandbox runs vLLM {_RELEASE}, which is not installed. "
+            "the sandbox runs vLLM, which is not installed. "
             "Install this package with its `engine` extra."
         ) from None
-    if release_of(version) != _RELEASE:
-        raise UserError(f"the sandbox needs vLLM {_RELEASE}, but {version} is installed")
+    if is_older(version, OLDEST_FOR_SANDBOX):
+        raise UserError(
+            f"the sandbox needs vLLM {OLDEST_FOR_SANDBOX} or later, but {version} is installed"
+        )
 
 
 def command(flags: Sequence[str]) -> list[str]:

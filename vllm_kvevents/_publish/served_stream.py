@@ -1,0 +1,106 @@
+"""What a stream's clients can ask for: a replay of its latest batches, or a snapshot."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import zmq
+from msgspec import Raw, msgpack
+
+from .._wire.sockets import Socket, attach, new_socket
+from .replay_buffer import ReplayBuffer
+from .request_server import RequestServer, SnapshotUnavailableError
+
+HEARTBEAT_SECONDS = 1.0
+REBIND_SECONDS = 2  # ZMQ closes in the background, so an address's last owner may need this long
+_MAX_REQUEST_BYTES = 1024
+
+# Captures the cache as of the last batch. It is called under the stream's lock and must be
+# quick: its result, the encoded events of each batch of a snapshot, is read afterwards.
+CaptureSnapshot = Callable[[], Iterable[Raw]]
+
+
+class StreamOptions(NamedTuple):
+    """What marks a stream's batches, and how many of them can be replayed."""
+
+    rank: int
+    topic: str
+    buffer_steps: int
+    first_seq: int = 0
+
+
+class ServedStream:
+    """Keeps the batches that were sent, and answers requests from a thread of its own.
+
+    Args:
+        routers: ROUTER sockets on which to answer requests.
+        options: the stream's rank, topic and numbering.
+        capture: makes snapshots. With it, batches carry a publisher id and every router
+            answers snapshot requests too. Change the cache behind it only under `lock`, along
+            with the `keep` of the batch that announces the change.
+    """
+
+    def __init__(
+        self, routers: Sequence[Socket], options: StreamOptions, capture: CaptureSnapshot | None
+    ) -> None:
+        self.lock = threading.RLock()
+        self.topic = options.topic.encode()
+        self.serves_snapshots = capture is not None
+        self.id = uuid.uuid4().bytes
+        self.buffer = ReplayBuffer(options.buffer_steps if routers else 0)
+        self.next_seq = options.first_seq
+        self.missed_a_replay_from_0 = False  # a client asked for it after it had been dropped
+        self._rank = options.rank
+        self._capture = capture
+        self._server = RequestServer(self, routers)
+
+    def keep(self, seq: int, payload: bytes) -> None:
+        """Take the stream's next batch."""
+        with self.lock:
+            self.buffer.add(seq, payload)
+            self.next_seq = seq + 1
+
+    def replay(self, start: int) -> list[tuple[int, bytes]]:
+        """The numbers and payloads of the batches from `start` on that are still kept."""
+        with self.lock:
+            if start == 0 and self.buffer.starts_after(0):
+                self.missed_a_replay_from_0 = True
+            return self.buffer.since(start)
+
+    def snapshot(self) -> tuple[int, bytes, list[bytes]]:
+        """The last batch covered, the publisher id, and the payloads of a snapshot."""
+        if self._capture is None:
+            raise SnapshotUnavailableError
+        with self.lock:
+            seq = self.next_seq - 1
+            publisher_id = self.id
+            batches = self._capture()
+        now = time.time()
+        return seq, publisher_id, [self.encode(now, events) for events in batches]
+
+    def encode(self, ts: float, events: Sequence[object] | Raw) -> bytes:
+        """The payload of a batch of this stream."""
+        if self.serves_snapshots:
+            return msgpack.encode((ts, events, self._rank, self.id))
+        return msgpack.encode((ts, events, self._rank))
+
+    def close(self) -> None:
+        """Stop answering, and close the routers."""
+        self._server.close()
+
+
+def open_socket(
+    kind: int, endpoint: str, *, bind: bool, hwm: int, options: Mapping[Any, int] | None = None
+) -> Socket:
+    """A publisher's socket. Raises OSError with the endpoint and the cause."""
+    limits = {zmq.SNDHWM: hwm, zmq.MAXMSGSIZE: _MAX_REQUEST_BYTES}
+    socket = new_socket(zmq.Context.instance(), kind, {**limits, **(options or {})})
+    return attach(socket, endpoint, bind=bind, patience=REBIND_SECONDS)
+
+
+def open_router(endpoint: str, buffer_steps: int) -> Socket:
+    """A bound socket for replay and snapshot requests."""
+    # Room for a whole replay and its end marker, with ZMQ's lag in acknowledging reads.
+    return open_socket(zmq.ROUTER, endpoint, bind=True, hwm=2 * (buffer_steps + 1))
