@@ -1,7 +1,12 @@
 import contextlib
+import os
 import signal
+import sys
 
 import pytest
+
+# vLLM caches what it knows of a model, and each release would overwrite what another has found.
+os.environ.setdefault("VLLM_CACHE_ROOT", os.path.join(sys.prefix, "vllm-cache"))
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AsyncSubscriber",
     "CacheGroup",

@@ -11,6 +11,6 @@ patches:
 # Point these at your registry. Neither image is published.
 images:
   - name: vllm-kvevents # from deploy/Dockerfile
-    newTag: 0.1.0
+    newTag: 0.2.0
   - name: vllm-with-kvevents # your vLLM image, after `pip install` of this package
-    newTag: 0.35.0
+    newTag: latest

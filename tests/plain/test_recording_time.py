@@ -169,6 +169,8 @@ def test_capacities_are_each_ranks_own():
         0: Capacity(100, 16, 4096),
         1: Capacity(100, 16, 4096, 36),
     }
+    from_the_rust_frontend = cache_info(0) + cache_info(1) + "# EOF\n"
+    assert set(parse_capacities(from_the_rust_frontend).values()) == {Capacity(200, 16, 4096)}
     assert parse_capacities(cache_info(0, override=200)) == {0: Capacity(200, 16)}
     assert parse_capacities('<html>\nvllm:cache_config_info{num_gpu_blocks="None"} 1') == {}
 

@@ -38,7 +38,8 @@ def label_events(scheduler: Any, settings: Settings, hooks: Hooks) -> None:
     for pool in pools:
         # Stock vLLM reports reuse at every lookup. The watcher does so once, on admission.
         hooks.replace(pool, "emit_cached_block_events", lambda *args, **kwargs: None)
-        hooks.replace(pool, "__class__", _labelling_class(type(pool)))
+        kind: type = type(pool)
+        hooks.replace(pool, "__class__", _labelling_class(kind))
     reuse_has_tokens = settings.report_reuse != "hashes"
     engine = EngineContext(reuse_has_tokens, Description(scheduler), watcher.admissions)
     start_labelling(pools, hooks.fallback, engine)

@@ -17,16 +17,18 @@ def parse_capacities(metrics: str) -> dict[int, Capacity]:
     """Each rank's capacity, from the text of vLLM's /metrics. Ranks that lack one are left out."""
     caches = _series_by_rank(metrics, "vllm:cache_config_info")
     tiers = _series_by_rank(metrics, "vllm:kv_offload_config_info")
+    # The Rust frontend gives each rank's own blocks. It alone answers in OpenMetrics, unasked.
+    # The Python frontend puts the sum over its ranks in the series of each.
+    ranks_in_a_series = 1 if metrics.rstrip().endswith("# EOF") else len(caches)
     capacities = {}
     for rank, cache in caches.items():
-        # Each rank's series has the sum over all ranks.
-        blocks = _number(cache, "num_gpu_blocks") // len(caches)
+        override = _number(cache, "num_gpu_blocks_override")
+        blocks = override or _number(cache, "num_gpu_blocks") // ranks_in_a_series
         block_size = _number(cache, "block_size")
         if not (blocks and block_size):
             continue
         # With an override, the blocks no longer fill the memory that was set aside.
-        is_overridden = _number(cache, "num_gpu_blocks_override")
-        memory = 0 if is_overridden else _number(cache, "kv_cache_memory_bytes")
+        memory = 0 if override else _number(cache, "kv_cache_memory_bytes")
         tier = tiers.get(rank, {})
         offload_blocks = _number(tier, "cpu_num_chunks") * _number(tier, "cpu_blocks_per_chunk")
         capacities[rank] = Capacity(blocks, block_size, memory, offload_blocks)
