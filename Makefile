@@ -33,7 +33,7 @@ test-with-servers: $(VENV)/.dev
 
 test-with-schedulers: $(VENV)/.dev
 	$(BIN)/pytest tests/scheduler tests/accounting
-	$(MAKE) --jobs 1 test-patch-$(NEWEST) test-plugin-$(OLDEST) test-patch-$(OLDEST)
+	$(MAKE) --jobs 1 test-patch-$(NEWEST) test-plugin-$(OLDEST) test-patch-$(OLDEST) test-install
 
 test-releases: $(foreach release,$(RELEASES),test-plugin-$(release) test-patch-$(release))
 
@@ -67,6 +67,11 @@ series-edit: | $(BIN)/uv
 # Writes those commits back to upstream/*.patch.
 series: | $(BIN)/uv
 	$(BIN)/python -m upstream.series export
+
+# Installs the built wheel with its extras and no constraints, as a user would.
+.PHONY: test-install
+test-install: $(CHECK_VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" $(CHECK_VENV)/bin/pytest -m installs tests/plain/test_install.py
 
 # The exception: this one needs prometheus and promtool on PATH.
 test-prometheus: $(CHECK_VENV)/.dev

@@ -7,6 +7,7 @@ import pytest
 
 # vLLM caches what it knows of a model, and each release would overwrite what another has found.
 os.environ.setdefault("VLLM_CACHE_ROOT", os.path.join(sys.prefix, "vllm-cache"))
+os.environ["KVEVENTS_RECORDING_KEY"] = "the key of all tests"  # so none is made in a home folder
 
 
 @pytest.fixture

@@ -48,16 +48,24 @@ def describe_notice(update: Notice | Snapshot) -> str:
             return printable(f"{update.source}: {update.reason}")
         case Gap(left=True):
             what = f"no longer followed: {update.reason}"
+        case Gap(joined=True):
+            what = "it was already running, so what its cache held before is unknown"
         case Gap():
             what = f"LOST {update.missed or 'an unknown number of'} batches: {update.reason}"
         case Restarted():
             what = "the engine restarted"
         case Stale():
             what = f"stale: {update.reason}"
+        case Synced(cache_unknown=True):
+            what = "in step, and idle"
         case Synced():
             what = "in step"
         case Snapshot(carried=True):
             what = f"its cache as of batch {update.seq} is carried over from an earlier file"
+        case Snapshot(joined=True):
+            what = (
+                f"it was already running, and a snapshot gives its cache as of batch {update.seq}"
+            )
         case Snapshot():
             what = f"took a snapshot as of batch {update.seq}, in place of missed batches"
     return printable(f"{update.stream}: {what}")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ._errors import UserError
 from ._recording import reader
-from ._recording.series import Inputs
+from ._recording.series import Inputs, different_keys
 from .updates import Update
 
 __all__ = ["Recording", "RecordingError"]
@@ -50,7 +50,7 @@ class Recording:
 
     @property
     def has_tokens(self) -> bool:
-        """Whether it was recorded with `--tokens`. Otherwise each `token_ids` is empty."""
+        """Whether it was recorded with `--tokens`. If not, its hashes are under a key too."""
         return all(file.has_tokens for file in self._series.files)
 
     @property
@@ -59,7 +59,7 @@ class Recording:
         flaws = [
             f"{path}: {flaw}" if self._is_folder else flaw for path, flaw in self._series.flaws
         ]
-        return [*self._inputs.flaws, *flaws]
+        return [*self._inputs.flaws, *flaws, *different_keys(self._series.files)]
 
     def __iter__(self) -> Iterator[Update]:
         """Yield each update in the order of its arrival, with replayed batches merged by time."""

@@ -44,11 +44,13 @@ class Batch(msgspec.Struct, frozen=True):
         stream: the engine that sent it.
         seq: its sequence number.
         batch: its events.
+        key_id: it comes from a recording that stores its hashes under the key with this name.
     """
 
     stream: StreamId
     seq: int
     batch: KVEventBatch
+    key_id: str = ""
 
 
 class Snapshot(msgspec.Struct, frozen=True):
@@ -60,12 +62,16 @@ class Snapshot(msgspec.Struct, frozen=True):
         batches: events that lead from an empty cache to this one. They are not new work.
         carried: it starts a file of a longer recording. It has every hash, but no tokens, and
             does not say which block follows which.
+        joined: the engine was running before it was followed, so nothing was lost.
+        key_id: as in `Batch`.
     """
 
     stream: StreamId
     seq: int
     batches: list[KVEventBatch]
     carried: bool = False
+    joined: bool = False
+    key_id: str = ""
 
 
 class Gap(msgspec.Struct, frozen=True):
@@ -77,12 +83,14 @@ class Gap(msgspec.Struct, frozen=True):
         reason: why they cannot be had.
         left: the stream has left the fleet, so forget it. `missed` is then 0 if it was in step
             to the end. If it ever comes back, it starts over as a new stream.
+        joined: nothing was lost. The engine had sent those batches before it was followed.
     """
 
     stream: StreamId
     missed: int | None
     reason: str
     left: bool = False
+    joined: bool = False
 
 
 class Restarted(msgspec.Struct, frozen=True):
@@ -99,9 +107,16 @@ class Stale(msgspec.Struct, frozen=True):
 
 
 class Synced(msgspec.Struct, frozen=True):
-    """`stream` has caught up with its engine. A new stream is stale until its first one."""
+    """A stream has caught up with its engine. A new stream is stale until its first one.
+
+    Attributes:
+        stream: the stream.
+        cache_unknown: its engine is idle and has no replay, so what it holds is not known. If its
+            next batch is number 0, it held nothing.
+    """
 
     stream: StreamId
+    cache_unknown: bool = False
 
 
 class Trouble(msgspec.Struct, frozen=True):
@@ -111,7 +126,7 @@ class Trouble(msgspec.Struct, frozen=True):
         source: the source's address, as in `StreamId`.
         reason: the likely cause.
         settled: the source needs no attention, whatever was said of it before. It has left the
-            fleet, repeats another source, or is a list of servers that can be read again.
+            fleet, repeats another source, or can be reached again.
     """
 
     source: str

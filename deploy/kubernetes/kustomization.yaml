@@ -5,6 +5,7 @@ resources:
   - vllm.yaml
   - service.yaml
   - exporter.yaml
+  - recorder.yaml
   - network-policy.yaml
 patches:
   - path: relay-sidecar.yaml # leave it out if no router reads the events

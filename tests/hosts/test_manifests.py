@@ -76,9 +76,9 @@ def test_the_api_server_accepts_the_manifests(kubectl):
     objects = json.loads(applied.stdout)["items"]
     pods = [each["spec"]["template"]["spec"] for each in objects if each["kind"] == "Deployment"]
     containers = {each["name"]: each for pod in pods for each in pod["containers"]}
-    assert set(containers) == {"vllm", "relay", "exporter"}
+    assert set(containers) == {"vllm", "relay", "exporter", "recorder"}
     assert json.loads(containers["vllm"]["args"][-1])["enable_kv_cache_events"]
-    for name in ("relay", "exporter"):
+    for name in ("relay", "exporter", "recorder"):
         assert parse_sources(
-            _build_parser(["relay", "export"]).parse_args(containers[name]["args"])
+            _build_parser(["relay", "export", "record"]).parse_args(containers[name]["args"])
         )

@@ -81,7 +81,7 @@ def test_after_the_relay_is_killed_it_recovers_from_a_snapshot(use, endpoints):
         first.kill()
     serve(running, asked[100:])
     assert wrong(relayed, running, asked) > 0
-    use(relay(*words)).expect("took a snapshot")
+    use(relay(*words)).expect("a snapshot gives its cache")
     eventually(lambda: wrong(relayed, running, asked), 0)
     assert not any(map(direct.overlap, asked)), "it rejects every batch with a publisher id"
 

@@ -45,13 +45,20 @@ class Router(Process):
 
     post = SandboxServer.post
 
+    def rejections(self):
+        return [line for line in self.lines if re.search("kv_index.*(decode|reject)", line)]
 
-def hits_when_routed(router, servers, first_token):
-    """Put 16 prompts on known servers, then ask the router for each. How many hit?"""
+
+def fill(servers, first_token):
+    """Put 16 prompts on known servers."""
     prompts = [range(first, first + 200) for first in range(first_token, first_token + 8000, 500)]
-    time.sleep(2)  # for the router's subscriptions
     for prompt, holder in zip(prompts, (0, 0, 0, 1, 1, 1, 1, 0) * 2, strict=True):
         complete(servers[holder], prompt)
+    return prompts
+
+
+def hits_when_routed(router, servers, prompts):
+    """Ask the router for each prompt. How many hit?"""
     time.sleep(2)  # for the events
     hits = lambda: sum(server.counter("vllm:prefix_cache_hits") for server in servers)  # noqa: E731
     before = hits()
@@ -62,7 +69,8 @@ def hits_when_routed(router, servers, first_token):
 
 def test_without_the_relay_it_rejects_the_batches(servers):
     with Router({server.url: endpoint(server) for server in servers}) as router:
-        assert hits_when_routed(router, servers, 0) < 16
+        time.sleep(2)  # for the router's subscriptions
+        assert hits_when_routed(router, servers, fill(servers, 0)) < 16
     assert DECODE_ERROR in "".join(router.lines)
 
 
@@ -79,21 +87,44 @@ def test_behind_relays_a_repeated_prompt_goes_to_its_server(use, servers, with_r
                     process = relay(url, outputs[url], *flags)
                     stack.enter_context(process).expect("in step")
                 first_token = 10_000 * run + 50_000 * with_replay
-                assert hits_when_routed(router, servers, first_token) == 16, "".join(router.lines)
-    assert DECODE_ERROR not in "".join(router.lines)
+                prompts = fill(servers, first_token)
+                assert hits_when_routed(router, servers, prompts) == 16, "".join(router.lines)
+    assert router.rejections() == []
 
 
-def test_it_accepts_every_key_that_the_relay_sends_it(use, servers, tmp_path):
-    """Speculative decoding adds `lookahead_token_ids`. Offload tiers and sessions add others."""
+@pytest.mark.parametrize("serves_replay", ["", "unused", "used"])
+@pytest.mark.parametrize("is_named", [False, True])
+def test_joining_late_it_knows_every_prompt(use, servers, is_named, serves_replay):
+    prompts = fill(servers, 100_000 + 10_000 * len(serves_replay) + 80_000 * is_named)
+    outputs = {server.url: loopback() for server in servers}
+    replays = {server.url: loopback() for server in servers}
+    relays = []
+    for url in outputs:
+        words = ["--router", "vllm-router"] * is_named
+        words += ["--serve-replay", replays[url]] * bool(serves_replay)
+        relays.append(use(relay(url, outputs[url], *words)))
+    for process in relays:
+        process.expect("in step")
+    words = [f"--kv-event-replay-source={url}={replay}" for url, replay in replays.items()]
+    with Router(outputs, *(words if serves_replay == "used" else ())) as router:
+        assert hits_when_routed(router, servers, prompts) == 16, "".join(router.lines)
+    assert router.rejections() == []
+
+
+def test_it_accepts_all_that_the_relay_sends_it(use, servers, tmp_path):
+    """It refuses `lookahead_token_ids`, and indexes no salt, window or placeholder."""
     engine = use(Publisher(f"ipc://{tmp_path}/live"))
     store = BlockStored([1], None, [7] * 16, 16, None, "GPU", None, [None], 0, "full_attention")
-    store.kv_cache_spec_sliding_window = 64
     store.locality = "LOCAL"
     store.session_id = "chat"
     store.lookahead_token_ids = [[8]]
     owned = BlockStored([2], None, [], 0, None, "CPU", None, ownership="kvcr")
-    engine.publish(store, owned, BlockRemoved([2], "CPU", 0, "LOCAL", "kvcr"))
-    rejected = {}
+    salted = BlockStored([3], None, [7] * 16, 16, None, "GPU", None, [("salt",)])
+    window = BlockStored(
+        [1], None, [7] * 16, 16, None, "GPU", None, [None], 1, "sliding_window", 64
+    )
+    engine.publish(store, owned, salted, window, BlockRemoved([1], "GPU", 1))
+    rejected = []
     for words in ((), ("--router", "vllm-router")):
         output = loopback()
         with (
@@ -102,5 +133,7 @@ def test_it_accepts_every_key_that_the_relay_sends_it(use, servers, tmp_path):
         ):
             process.expect("in step")
             time.sleep(2)  # for the announcement
-        rejected[words[1:]] = set(re.findall(rf"{DECODE_ERROR}\W+(\w+)", "".join(router.lines)))
-    assert rejected == {(): {"lookahead_token_ids"}, ("vllm-router",): set()}
+        rejected.append("".join(router.rejections()))
+    as_it_came, for_this_router = rejected
+    assert "lookahead_token_ids" in as_it_came
+    assert for_this_router == ""

@@ -5,6 +5,7 @@ import pytest
 from msgspec import msgpack
 
 from vllm_kvevents._publish.deduplicator import Deduplicator
+from vllm_kvevents._publish.routers import ROUTERS
 from vllm_kvevents._wire.decoders import decode_with_raw_tokens
 from vllm_kvevents.schema import (
     AllBlocksCleared,
@@ -110,4 +111,18 @@ def test_a_hit_that_was_reported_by_its_hashes_goes_on_as_a_store_without_tokens
 def test_lookahead_is_dropped_for_a_router_that_rejects_it():
     store = BlockStored([1], None, [5], 1, lookahead_token_ids=[[6]])
     assert reduce(Deduplicator(), store)[0]["lookahead_token_ids"] == [[6]]
-    assert "lookahead_token_ids" not in reduce(Deduplicator(keep_lookahead=False), store)[0]
+    assert "lookahead_token_ids" not in reduce(Deduplicator(ROUTERS["vllm-router"]), store)[0]
+
+
+def test_vllm_router_gets_no_store_that_would_make_it_drop_the_batch():
+    plain = BlockStored([1], None, [5, 6], 2, kv_cache_spec_kind="full_attention")
+    others = [
+        BlockStored([2], None, [5, 6], 2, extra_keys=[("salt",)]),
+        BlockStored([3], 1, [5], 1),
+        BlockStored([1], None, [], 0, medium="CPU"),
+        BlockStored([1], None, [5, 6], 2, group_idx=1, kv_cache_spec_kind="mamba"),
+        BlockRemoved([1], group_idx=1),
+    ]
+    relay = Deduplicator(ROUTERS["vllm-router"])
+    assert [event["block_hashes"] for event in reduce(relay, plain, *others)] == [[1]]
+    assert len(relay.announcement()) == 1

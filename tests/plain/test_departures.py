@@ -75,7 +75,7 @@ def test_what_a_returning_server_replays_is_counted_once(cli, tmp_path):
     same_process = [*first, batch(removed(1), new(3), seq=2, at=12)]
     new_process = [batch(new(4), seq=0, at=20), Synced(A)]
     updates = [*first, left(A), *same_process, left(A), *new_process]
-    report = cli.json("report", record(tmp_path / "r", updates))
+    report = cli.json("report", record(tmp_path / "r", updates), "--since", "all")
     assert (report["origins"]["new"]["blocks"], report["incomplete"]) == (4, [])
     assert [each for each in Recording(tmp_path / "r") if isinstance(each, Gap)] == [left(A)] * 2
 

@@ -15,6 +15,7 @@ from vllm_kvevents import CacheMirror
 from vllm_kvevents._errors import UserError
 from vllm_kvevents._recording import reader
 from vllm_kvevents._recording.folder import FolderWriter, Limits
+from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.recording import Recording
 from vllm_kvevents.updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced
 
@@ -209,3 +210,40 @@ def test_bad_options_and_folders_are_refused(cli, tmp_path):
     for option in ("--keep-size=100", "--keep-for=7", "--rotate-every=0s"):
         with pytest.raises(SystemExit):
             cli.run("record", source, "-o", tmp_path, option)
+
+
+@pytest.mark.parametrize("states_its_times", [True, False], ids=["new files", "files of 0.1"])
+@pytest.mark.parametrize("lateness", ["an outage", "a slow clock", "a fast clock"])
+def test_a_window_has_the_same_totals_as_in_one_file(
+    cli, tmp_path, clock, monkeypatch, lateness, states_its_times
+):
+    """Server b's batches of the window reach the recorder five minutes early or late."""
+    if not states_its_times and lateness != "a fast clock":
+        monkeypatch.setattr(
+            FolderWriter,
+            "_previous_earliest",
+            property(lambda _: None, lambda *_: None),
+            raising=False,
+        )
+    skew = {"a slow clock": -300, "a fast clock": 300}.get(lateness, 0)
+    with (
+        FolderWriter(tmp_path / "folder", Limits(file_seconds=60)) as folder,
+        RecordingWriter(tmp_path / "file") as file,
+    ):
+        waiting = []
+        for step in range(100):
+            clock.now = START + 10 * step
+            updates = [Synced(A), Synced(B)] * (step == 0)
+            updates.append(batch(new(step), seq=step, at=clock.now))
+            waiting.append(batch(new(1000 + step), on=B, seq=step, at=clock.now + skew))
+            if lateness == "an outage" and step == 45:
+                updates.append(Stale(B, "it does not answer"))
+            if lateness != "an outage" or not 35 <= step < 70:
+                updates += waiting
+                waiting = []
+            for update in updates:
+                folder.write(update)
+                file.write(update)
+    for path in ("folder", "file"):
+        report = cli.json("report", tmp_path / path, "--since", START + 305, "--until", START + 405)
+        assert report["origins"]["new"]["blocks"] == 20, path

@@ -73,11 +73,13 @@ def test_without_tokens_or_a_layout_the_scheme_has_to_be_stated():
     assert "do not fit" in mirror_of(update, scheme=HashScheme(3)).match(PROMPT)[A].reason
 
 
-def test_chunks_are_learnt_and_a_load_is_shared_out_among_media():
-    on_disk = stored(None, *HASHES[1:6:2], size=0, medium="STORAGE")
-    events = [start_of(8), offloaded(HASHES[1], HASHES[3]), on_disk, removed(*HASHES[1:8])]
-    match = mirror_of(batch(*events)).match(PROMPT)[A]
-    assert match[:2] == (24, {"GPU": 4, "CPU": 12, "STORAGE": 8})
+@pytest.mark.parametrize("medium", ["CPU", "cpu", "STORAGE"])
+def test_no_load_is_promised_from_a_tier_that_may_not_be_read_or_may_have_dropped_it(medium):
+    in_tier = stored(None, *HASHES[:4], size=0, medium=medium)
+    mirror = mirror_of(batch(start_of(8), in_tier, removed(*HASHES[1:8])))
+    assert mirror.match(PROMPT)[A][:2] == (None, {"GPU": 4})
+    # Only vLLM's own CPU tier is sure to hold nothing that it has not announced.
+    assert mirror.match(range(500, 520))[A].tokens == (0 if medium == "CPU" else None)
 
 
 @pytest.mark.parametrize(

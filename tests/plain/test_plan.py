@@ -98,8 +98,7 @@ def test_a_prompts_last_token_is_always_computed(cli, trace):
     assert cli.json("plan", trace([[1, 2]] * 2, tail=1))["ceiling_hit_tokens"] == 8
     assert cli.json("plan", trace([[1, 2]] * 2, tail=0))["ceiling_hit_tokens"] == 4
     tiered = cli.json("plan", trace([[1, 2]] * 2, tail=0), "--offload-blocks", 9)
-    assert hits(tiered) == [8]
-    assert "above the ceiling" in tiered["warnings"][-1]
+    assert hits(tiered) == [8] == [tiered["ceiling_hit_tokens"]]
 
 
 def test_replies_take_room(cli, trace):

@@ -205,3 +205,9 @@ def test_stopping_a_busy_recorder_leaves_a_whole_file(tmp_path):
     updates, flaws = read(path)
     assert flaws == ""
     assert any(isinstance(update, Batch) for update in updates)
+
+
+@pytest.mark.parametrize("words", [["report"], ["plan"], ["top"], ["record", "ipc://x", "-o"]])
+@pytest.mark.parametrize("ending", ["", "/"])
+def test_an_overlong_path_gets_a_message(cli, tmp_path, words, ending):
+    assert "vllm-kvevents" in cli.error(*words, f"{tmp_path}/{'x' * 300}{ending}")

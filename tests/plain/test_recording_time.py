@@ -65,11 +65,12 @@ def test_replays_are_merged_by_time_and_each_stream_keeps_its_order(cli, save):
     path = save(REPLAYS)
     assert list(Recording(path)) == [REPLAYS[index] for index in (3, 4, 0, 5, 1, 2, 6, 7)]
     assert [each.replayed for each in Recording(path).read()].count(True) == 3
-    report = cli.json("report", path)
+    assert blocks(cli.json("report", path)) == dict(new=2, reused=1, cold=2)
+    report = cli.json("report", path, "--since", "all")
     assert blocks(report) == dict(new=4, reused=1, other_server=1, cold=3)
     assert report["streams"][0]["causes"]["other_server"]["blocks"] == 1
     assert report["before_start"] == dict(batches=3, tokens=8, counted_tokens=8)
-    assert "8 of these 20 tokens (40.0%) predate the recording's start" in cli.text("report", path)
+    assert "8 of these 20 tokens (40.0%) predate" in cli.text("report", path, "--since", "all")
 
 
 def test_the_writer_marks_replays_and_the_reader_finds_those_of_older_files(cli, save, tmp_path):

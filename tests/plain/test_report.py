@@ -56,7 +56,7 @@ def test_the_chart_adds_up_to_the_totals(cli, recording, tmp_path):
 
 def test_parquet_counts_a_hybrid_models_tokens_once(cli, tmp_path):
     hybrid = batch(new(1, 2), new(1, 2, group_idx=1), stored("REUSED", 1))
-    cli.run("report", record(tmp_path / "r", [hybrid]), "--parquet", tmp_path / "t")
+    cli.run("report", record(tmp_path / "r", [Synced(A), hybrid]), "--parquet", tmp_path / "t")
     table = duckdb.read_parquet(str(tmp_path / "t"))
     sums = table.aggregate("counted, origin, sum(tokens)").order("1, 2").fetchall()
     assert sums == [(False, "new", 8), (True, "new", 8), (True, "reused", 4)]

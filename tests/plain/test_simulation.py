@@ -42,7 +42,7 @@ def test_the_mirror_is_exact_or_says_that_it_is_not(replay, snapshot):
 def test_behind_a_relay_routers_end_at_the_engines_state_in_every_tier(snapshot):
     seen = Counter()
     for seed in range(SEEDS // 3):
-        relay = SimulatedRelay()
+        relay = SimulatedRelay("llm-d" if seed % 2 else None)
         simulation = Simulation(seed, replay=True, snapshot=snapshot, relay=relay)
         try:
             health = simulation.run()

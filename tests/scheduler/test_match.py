@@ -13,6 +13,7 @@ from tests.harness.groups import chunked, full, mamba, sliding
 from tests.harness.producer import vllm_is_before
 from tests.harness.workload import POET
 from tests.scheduler.test_laws import SCENARIOS
+from tests.server.helpers import eventually
 from vllm_kvevents import CacheMirror, HashScheme, Health, block_hashes
 from vllm_kvevents._wire.decoders import decode_without_tokens
 from vllm_kvevents.schema import BlockStored, decode
@@ -64,6 +65,16 @@ LAYOUTS = {
         for name, groups in OFFLOADED.items()
     },
 }
+if not vllm_is_before("0.35"):
+    LAYOUTS |= {
+        "a tier that is only written": layout(
+            [full(4)], blocks=18, connector=offloading(access_mode="write")
+        ),
+        "bounded replay": layout([full(4), sliding(4, 8, bounded_replay=True)]),
+        "bounded replay, offload": layout(
+            [full(4), sliding(4, 8, bounded_replay=True)], blocks=24, connector=offloading()
+        ),
+    }
 # The cases that docs/matching.md lists as not modelled. Even there no number may be wrong.
 MAY_NOT_TELL = {"offload, partial entries", "offload of simple, chunked"}
 if vllm_is_before("0.33"):
@@ -154,7 +165,8 @@ def play(name, seed):
                 for kind, mirror in mirrors.items():
                     mirror.apply(Batch(STREAM, 0, DECODERS[kind](payload)))
             engine.payloads.clear()
-            if any(group.held_back for group in mirrors["tokens"].groups(STREAM)):
+            groups = mirrors["tokens"].groups(STREAM)
+            if "bounded replay" in name or any(group.held_back for group in groups):
                 mirrors["undescribed"] = CacheMirror()  # nor does anything show that
                 mirrors["undescribed"].apply(Synced(STREAM))
     return outcomes
@@ -181,6 +193,17 @@ def test_a_match_names_its_media(start):
     match = engine.mirror().match(range(40))[STREAM]
     assert match == (32, {"GPU": 12, "CPU": 20}, Health.EXACT, None)
     assert serve(engine, range(40)) == 32
+
+
+@pytest.mark.skipif(vllm_is_before("0.35"), reason="its tiers are configured in another way")
+def test_with_a_storage_tier_it_cannot_tell(start, tmp_path):
+    tiers = [{"type": "fs", "root_dir": str(tmp_path)}]
+    connector = offloading(spec_name="TieringOffloadingSpec", secondary_tiers=tiers)
+    engine = start([full(4)], connector=connector)
+    engine.add(range(9), outputs=100)
+    eventually(lambda: bool(engine.step()), True)  # its lookup runs on a thread
+    match = engine.mirror().match(range(20))[STREAM]
+    assert (match.tokens, match.by_medium, "storage" in match.reason) == (None, {"GPU": 8}, True)
 
 
 def test_stock_vllm_is_predicted_from_its_stores_alone(start):

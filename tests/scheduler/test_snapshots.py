@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+import time
 from collections import Counter
 
 import psutil
@@ -17,6 +18,7 @@ from tests.harness.laws import Twins
 from tests.harness.producer import vllm_is_before
 from tests.harness.workload import Workload
 from tests.server.helpers import Process, eventually
+from vllm_kvevents._publish.request_server import due_again_at
 from vllm_kvevents.schema import BlockStored, decode
 
 _addresses = (f"inproc://snapshots{number}" for number in itertools.count())
@@ -137,17 +139,25 @@ def snapshot_process(start, address, **options):
     return engine, process
 
 
-def test_publishing_goes_on_while_the_snapshot_process_hangs(start, address):
+def test_publishing_and_replays_go_on_while_the_snapshot_process_hangs(start, address):
     engine, process = snapshot_process(start, address, publisher={"max_queue_size": 1})
     process.suspend()
     with connect(zmq.REQ, address) as client:
         client.send(b"snapshot")
         for first in range(300):  # more than a socket's buffer holds
             assert engine.run(range(first, first + 200))
+        with connect(zmq.DEALER, address) as replay:
+            replay.send_multipart([b"", bytes(8)])
+            assert replay.recv_multipart()[2] == bytes(8)
         assert not client.poll(0)
         process.resume()
         assert client.recv_multipart()
     assert count(ask(address)[2]) == engine.resident()
+
+
+def test_the_pause_after_a_stalled_snapshot_has_a_cap():
+    now = time.monotonic()
+    assert due_again_at(now - 27, least_spacing=0.25) < now + 6
 
 
 def test_the_snapshot_process_is_small_and_its_death_costs_only_snapshots(start, address, log):

@@ -1,5 +1,6 @@
 """Real publishers on loopback, and a proxy that loses their messages."""
 
+import dataclasses
 import threading
 import time
 
@@ -30,7 +31,10 @@ class Publisher:
 
     def start(self):
         self.held = set()
-        publisher = kv_events.EventPublisherFactory.create(self._config, self._rank)
+        config = self._config
+        if self.snapshot and self.replay:  # it is made anew, and inproc:// never reconnects
+            config = dataclasses.replace(config, endpoint=f"inproc://first{id(self)}")
+        publisher = kv_events.EventPublisherFactory.create(config, self._rank)
         if self.snapshot:
             publisher = with_snapshots(publisher, self._config, self._rank, self.snapshot)
         self._publisher = publisher
@@ -43,9 +47,9 @@ class Publisher:
             )
             self.publish(event)
 
-    def publish(self, *events):
+    def publish(self, *events, wait=True):
         self._publisher.publish(kv_events.KVEventBatch(time.time(), list(events)))
-        if object not in map(type, events):
+        if wait and object not in map(type, events):
             self._publisher._event_queue.join()
 
     def stop(self):

@@ -9,7 +9,7 @@ from vllm.distributed import kv_events
 from tests.sockets.network import Follower, Proxy, Publisher, loopback
 from vllm_kvevents import Health, Source, Subscriber
 from vllm_kvevents.schema import MAX_PAYLOAD_BYTES
-from vllm_kvevents.updates import Gap, Restarted, Snapshot, Stale, Trouble
+from vllm_kvevents.updates import Gap, Restarted, Snapshot, Trouble
 
 
 @pytest.fixture
@@ -83,7 +83,8 @@ def test_a_restart_that_breaks_no_connection(engine, follow, proxy, missed, snap
     unheard(proxy, publisher, range(100, 100 + missed))
     publisher.store(range(200, 203))
     follower.until_mirrors(sorted(publisher.held))
-    assert (len(follower.of(Restarted)), follower.of(Gap)) == (1, [])
+    (gap,) = follower.of(Gap)
+    assert (len(follower.of(Restarted)), "restarted unseen" in gap.reason) == (1, True)
 
 
 @pytest.mark.parametrize("stores", [0, 30])
@@ -124,15 +125,6 @@ def test_a_snapshot_mends_a_gap_that_replay_cannot(engine, use, proxy, told_of):
     unheard(proxy, publisher, range(20, 40))
     follower.until_mirrors(range(40))
     assert (len(follower.of(Snapshot)), follower.of(Gap)) == (2, [])
-
-
-def test_without_replay_or_heartbeats_silence_is_stale(engine, follow, proxy):
-    publisher = engine(replay=False)
-    follower = follow(publisher)
-    publisher.store([0])
-    unheard(proxy, publisher, [1])
-    follower.until(lambda: follower.of(Stale))
-    assert "lost last batch" in follower.of(Stale)[0].reason
 
 
 def test_a_dead_replay_endpoint_costs_one_timeout(engine, use, proxy):

@@ -40,7 +40,16 @@ def gateway(engine, wanted=None):
     return handling(handle)
 
 
-@pytest.mark.parametrize("kind", ["stock by URL", "stock by endpoint", "snapshots by URL"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "stock by URL",
+        "stock by endpoint",
+        "snapshots by URL",
+        "stock by either",
+        "snapshots by either",
+    ],
+)
 def test_a_restarted_recorder_has_each_batch_once(use, tmp_path, kind):
     engine = use(Publisher(f"ipc://{tmp_path}/live", snapshots="snapshots" in kind))
     url = use(gateway(engine))
@@ -53,8 +62,9 @@ def test_a_restarted_recorder_has_each_batch_once(use, tmp_path, kind):
         sent.extend(hashes)
 
     def record(spelling, stop):
-        source = [url + spelling] if "URL" in kind else [engine.live, "--replay", engine.replay]
-        with Process([*COMMAND, "record", *source, "-o", f"{folder}/"]) as recorder:
+        by_url = "URL" in kind or ("either" in kind and spelling == "/")
+        source = [url + spelling] if by_url else [engine.live, "--replay", engine.replay]
+        with Process([*COMMAND, "record", *source, "-o", f"{folder}/", "--tokens"]) as recorder:
             recorder.expect("in step")
             store(3)
             recorder.send_signal(signal.SIGHUP)
@@ -79,7 +89,9 @@ def test_a_restarted_recorder_has_each_batch_once(use, tmp_path, kind):
     (stream,) = mirror.streams()
     assert {each for each in sent if each in mirror} == engine.held
     assert (mirror.health(stream), recording.flaws) == (Health.EXACT, [])
-    assert [type(each) for each in recording if isinstance(each, Gap | Restarted)] == [Restarted]
+    # Nobody saw the first process end, so it may have done more.
+    notices = [type(each) for each in recording if isinstance(each, Gap | Restarted)]
+    assert notices == [Gap, Restarted]
     assert len(list(folder.glob("*.kvev"))) == 6
 
 
@@ -147,7 +159,7 @@ def test_a_log_that_cannot_be_written_ends_no_service(use, tmp_path, log):
     ]
     try:
         eventually(use(Router(output)).read, {0, 1, 2})
-        eventually(lambda: recorded(tmp_path / "r"), [0, 1, 2])
+        eventually(lambda: len(recorded(tmp_path / "r")), 3)
     finally:
         for service in services:
             service.terminate()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..schema import BlockHash, BlockRemoved, BlockStored
 
 GPU = "GPU"
+CPU = "CPU"
 
 
 class Tier(NamedTuple):

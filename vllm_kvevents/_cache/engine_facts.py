@@ -1,26 +1,26 @@
 """What a stream's stores reveal of its engine: its groups, offload tiers and hash scheme."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import msgspec
 
 from ..schema import BlockHash, BlockStored
-from .copies import GPU, Tier
+from .copies import CPU, GPU, Tier
 from .guessed_layouts import Guesses, guess_layouts
 from .hashing import HashScheme
-from .layout import FULL_KINDS, MAX_SIZE, CacheGroup, Layout, read_layout
+from .layout import MAX_SIZE, CacheGroup, Layout, read_layout
 from .prediction import has_rule
 from .scheme_search import Sample, algorithm_and_seed, scheme_of_sample
 
 _MAX_ADAPTERS = 256
 _MAX_UNITS_IN_BLOCK = 256  # tried if the engine does not describe itself
-_DEPTHS_PER_PROMPT = 64
-_MAX_DEPTHS = 1024
+_FIRST_HASHES_PER_PROMPT = 64
+_MAX_FIRST_HASHES = 1024
 
 _NO_STORE = "no store that starts a prompt has shown how it hashes"
 _NO_TOKENS = "its stores came without tokens: use tokens=True, or give the mirror a scheme"
+_HIDDEN = "this recording hides its hashes under a key. To predict hits, record with --tokens"
 _NO_FIT = (
     "its hashes cannot be reproduced. If it sets PYTHONHASHSEED, give the mirror a scheme with "
     "that seed. xxhash needs the xxhash package here, and draws a random seed if none is set"
@@ -60,10 +60,10 @@ class EngineFacts:
         self._offload_tiers: dict[Tier, None] = {}
         self._samples: dict[str | None, Sample] = {}  # by adapter
         self._as_bytes = False
+        self._are_hidden = False
         self._saw_a_start = False
-        # How many blocks into its prompt each of some recent hashes is.
-        self._depths: dict[BlockHash, int] = {}
-        self._blocks_per_chunk = 0
+        self._first_hashes: set[BlockHash] = set()  # of some recent prompts
+        self._cpu_tier_shares_hashes = False
         self._forget_conclusions()
 
     def note_store(self, event: BlockStored, tier: Tier) -> None:
@@ -80,6 +80,12 @@ class EngineFacts:
             self._note_group(event, tier)
             if event.parent_block_hash is None:
                 self._note_start(event)
+
+    def note_hidden_hashes(self) -> None:
+        """The stream comes from a recording that stores its hashes under a key."""
+        if not self._are_hidden:
+            self._are_hidden = True
+            self._forget_conclusions()
 
     def groups(self) -> list[CacheGroup]:
         """The groups that take part in hits, in the order of their indexes."""
@@ -132,35 +138,25 @@ class EngineFacts:
             if sample is not None:
                 self._samples[event.lora_name] = sample
                 self._forget_conclusions()
-        if self._blocks_per_chunk != 1 and self._is_full_attention(event.group_idx or 0):
-            if len(self._depths) > _MAX_DEPTHS:
-                self._depths.clear()
-            depths = range(1, _DEPTHS_PER_PROMPT + 1)
-            self._depths.update(zip(event.block_hashes, depths, strict=False))
+        if not self._cpu_tier_shares_hashes:
+            if len(self._first_hashes) > _MAX_FIRST_HASHES:
+                self._first_hashes.clear()
+            self._first_hashes.update(event.block_hashes[:_FIRST_HASHES_PER_PROMPT])
 
     def _note_offloaded(self, event: BlockStored, tier: Tier) -> None:
-        """A chunk goes by its last hash, so the depths of those are multiples of its size.
-
-        Finding any of them also shows that the tier uses the engine's own hashes.
-        """
         if tier not in self._offload_tiers:
             self._offload_tiers[tier] = None
             self._model = None
-        if self._blocks_per_chunk == 1 or not self._is_full_attention(tier.group):
-            return
-        last_hashes = event.block_hashes[-1:] if event.block_size else event.block_hashes
-        depths = (self._depths.get(block_hash, 0) for block_hash in last_hashes)
-        blocks_per_chunk = math.gcd(self._blocks_per_chunk, *depths)
-        if blocks_per_chunk != self._blocks_per_chunk:
-            self._blocks_per_chunk = blocks_per_chunk
+        if self._first_hashes and not self._first_hashes.isdisjoint(event.block_hashes):
+            self._cpu_tier_shares_hashes = True
+            self._first_hashes.clear()
             self._model = None
-
-    def _is_full_attention(self, index: int) -> bool:
-        return index in self._groups and self._groups[index].kind in (None, *FULL_KINDS)
 
     # Concluding
 
     def _find_scheme(self) -> HashScheme | str:
+        if self._are_hidden:
+            return _HIDDEN
         sample = self._samples.get(None)
         layout = self._described
         if sample is not None:
@@ -195,6 +191,7 @@ class EngineFacts:
             for group in each.groups:
                 if not has_rule(group):
                     return f"the rule of its group {group.index} ({group.kind}) is not known"
-        if self._offload_tiers and self._blocks_per_chunk:
-            guesses = guesses.with_offload(self._blocks_per_chunk)
+        is_private = all(tier == (CPU, tier.group, None) for tier in self._offload_tiers)
+        if layout is None and is_private and self._cpu_tier_shares_hashes:
+            guesses = guesses.with_some_cpu_tier()
         return _shared_model(scheme, guesses, tuple(sorted(self._offload_tiers, key=str)))

@@ -26,6 +26,7 @@ class Fleet:
         self.caches: dict[StreamId, StreamCache] = {}
         self.bits: dict[StreamId, int] = {}  # a set of streams is the sum of their bits
         self._streams: dict[int, StreamId] = {}  # stream n has bit n
+        self._all_bits = 0
         self._index: _Index | None = None
 
     def add(self, stream: StreamId, cache: StreamCache) -> None:
@@ -35,6 +36,7 @@ class Fleet:
         number = next(filterfalse(self._streams.__contains__, count()))
         self._streams[number] = stream
         self.bits[stream] = 1 << number
+        self._all_bits |= 1 << number
         if self._index is not None:
             cache.listeners.append(_Indexer(self._index, number, cache))
         elif len(self._streams) > _MAX_UNINDEXED_STREAMS:
@@ -45,7 +47,7 @@ class Fleet:
     def remove(self, stream: StreamId) -> None:
         """Let a stream go. Its cache is emptied, and the index no longer follows it."""
         cache = self.caches.pop(stream)
-        del self.bits[stream]
+        self._all_bits ^= self.bits.pop(stream)
         cache.start_anew()
         cache.listeners = [each for each in cache.listeners if not isinstance(each, _Indexer)]
         self._streams = {number: each for number, each in self._streams.items() if each != stream}
@@ -105,6 +107,38 @@ class Fleet:
             return partial(_ask_each_stream, held)
         indexes = [self._index[tier] for tier in tiers if tier in self._index]
         return indexes[0].get if len(indexes) == 1 else partial(_ask_each_index, indexes)
+
+    def tiers(self) -> Iterable[Tier]:
+        """Each tier in which any stream may hold a block."""
+        if self._index is not None:
+            return self._index
+        return {tier for cache in self.caches.values() for tier in cache.tiers}
+
+    def leading_blocks(
+        self, hashes: Iterable[BlockHash], tiers: Sequence[Tier]
+    ) -> dict[StreamId, int]:
+        """For each stream, how many of `hashes` it holds in `tiers` before the first it lacks."""
+        ending_at = {}
+        streams = self._all_bits
+        length = 0
+        for holding in map(self.holders_in(tiers), hashes):
+            if holding != streams:
+                staying = streams & (holding or 0)
+                if staying != streams:
+                    ending_at[length] = streams ^ staying
+                    streams = staying
+                if not streams:
+                    break
+            length += 1
+        ending_at[length] = ending_at.get(length, 0) | streams
+        # Most streams end alike, and those are filled in at once.
+        commonest = max(ending_at, key=lambda each: ending_at[each].bit_count())
+        lengths = dict.fromkeys(self.bits, commonest)
+        del ending_at[commonest]
+        for length, ending in ending_at.items():
+            for stream in self._streams_of(ending):
+                lengths[stream] = length
+        return lengths
 
     def _streams_of(self, bits: int) -> Iterator[StreamId]:
         return (self._streams[bit.bit_length() - 1] for bit in each_engine(bits))

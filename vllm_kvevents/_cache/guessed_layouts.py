@@ -15,8 +15,7 @@ from .layout import (
     CHUNKED,
     FULL_KINDS,
     MAMBA,
-    OFFLOADING,
-    SIMPLE_OFFLOAD,
+    SOME_CPU_TIER,
     CacheGroup,
     Layout,
 )
@@ -27,19 +26,11 @@ class Guesses(NamedTuple):
 
     layouts: tuple[Layout, ...]
     doubt: str | None = None
-    fits_loads: bool = True  # a group that is left out or changed would also change a load
 
-    def with_offload(self, blocks_per_chunk: int) -> "Guesses":
-        """Give an offload tier of unknown make the rule of each connector that it could be."""
-        if self.layouts[0].offload is not None or not self.fits_loads:
-            return self
-        connectors = [SIMPLE_OFFLOAD, OFFLOADING] if blocks_per_chunk == 1 else [OFFLOADING]
-        layouts = tuple(
-            replace(layout, offload=connector, blocks_per_chunk=blocks_per_chunk)
-            for layout in self.layouts
-            for connector in connectors
-        )
-        return Guesses(layouts, self.doubt or "its events do not say which connector loads")
+    def with_some_cpu_tier(self) -> "Guesses":
+        """The same, with a tier that would show if it held any of a prompt."""
+        layouts = tuple(replace(layout, offload=SOME_CPU_TIER) for layout in self.layouts)
+        return Guesses(layouts, self.doubt)
 
 
 def guess_layouts(groups: Sequence[CacheGroup], scheme: HashScheme) -> Guesses:
@@ -55,7 +46,7 @@ def guess_layouts(groups: Sequence[CacheGroup], scheme: HashScheme) -> Guesses:
         doubt = f"its group {silent} has stored nothing, and may or may not take part in hits"
     if uncertain:
         layouts = (*_layouts(certain + uncertain, scheme), *_layouts(certain, scheme))
-        return Guesses(layouts, doubt, fits_loads=False)
+        return Guesses(layouts, doubt)
     layouts = _layouts(certain, scheme)
     doubt = "its events do not say where its Mamba group lets a hit end"
     return Guesses(layouts, doubt if len(layouts) > 1 else None)

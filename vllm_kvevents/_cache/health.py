@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from ..schema import BlockRemoved
+from ..schema import BlockHash, BlockRemoved
 
 
 class Health(StrEnum):
@@ -21,6 +21,9 @@ class Health(StrEnum):
 EARLIER_LOSS = "kvevents:earlier-loss"
 
 _BY_MEDIUM: dict[str | None, Health] = {f"kvevents:{health}": health for health in Health}
+# The bytes of "kv:exact", "kv:parti" and "kv:stale". No block has one of these hashes.
+_HASHES = {health: int.from_bytes(f"kv:{health}".encode()[:8]) for health in Health}
+_BY_HASH: dict[BlockHash, Health] = {each: health for health, each in _HASHES.items()}
 
 
 def health_report(health: Health) -> BlockRemoved:
@@ -31,6 +34,12 @@ def health_report(health: Health) -> BlockRemoved:
     return BlockRemoved([], f"kvevents:{health}")
 
 
+def health_report_for_routers(health: Health) -> BlockRemoved:
+    """The same as the removal of a block that no cache has, since vllm-router needs a hash."""
+    return BlockRemoved([_HASHES[health]], "GPU")
+
+
 def reported_health(event: BlockRemoved) -> Health | None:
-    """The health that a `health_report` states, or None for any other removal."""
-    return None if event.block_hashes else _BY_MEDIUM.get(event.medium)
+    """The health that a report of either form states, or None for any other removal."""
+    hashes = event.block_hashes
+    return _BY_HASH.get(hashes[0]) if hashes else _BY_MEDIUM.get(event.medium)

@@ -18,6 +18,10 @@ MAMBA = "mamba"
 
 OFFLOADING = "OffloadingConnector"
 SIMPLE_OFFLOAD = "SimpleCPUOffloadConnector"
+# These stand where a connector's name would.
+WRITE_ONLY = "write-only"
+SHARED_TIER = "shared"  # the tier outlives the engine or serves others, and may drop blocks unsaid
+SOME_CPU_TIER = "unknown"  # it uses the engine's hashes, and no more is known
 
 MAX_SIZE = 1 << 24
 _MAX_TEXT = 1 << 16
@@ -59,6 +63,7 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     offload: str | None = None
     blocks_per_chunk: _Size = 1
     computed_tail: _Size = 1
+    replayed_tokens: _Count = 0
 
     @property
     def common_block(self) -> int:

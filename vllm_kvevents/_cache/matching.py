@@ -13,7 +13,7 @@ from .prediction import Hit, Prediction
 from .stream_cache import StreamCache
 
 _MEDIA = "the hashes of images, audio and prompt embeddings cannot be made from token ids"
-_INCOMPLETE = "events were lost, so it may hold more than the mirror knows"
+_INCOMPLETE = "events were lost or predate the mirror, so it may hold more than the mirror knows"
 _NOT_YET = "nothing is known of its cache yet"
 
 
@@ -65,7 +65,7 @@ def match_all(
         usual = Match(sum(certain.values()), certain, exact)
         for bit in each_engine(engines):
             is_usual = hit.doubt is None and not bit & not_exact
-            matches[bit] = usual if is_usual else _qualified(usual, hit.doubt, fleet.cache_of(bit))
+            matches[bit] = usual if is_usual else _qualified(usual, hit, fleet.cache_of(bit))
     return {stream: matches[bit] for stream, bit in bits.items()}
 
 
@@ -96,7 +96,7 @@ def _predict(
                 agreeing = sum(same for its_hit, same in other.hits(agreeing) if its_hit == hit)
         yield hit, agreeing
         if agreeing != some:
-            yield Hit(hit.local, (), hit.doubt or model.guesses.doubt), some ^ agreeing
+            yield hit._replace(loaded=(), doubt=hit.doubt or model.guesses.doubt), some ^ agreeing
 
 
 def _by_medium(hit: Hit) -> dict[str, int]:
@@ -106,11 +106,13 @@ def _by_medium(hit: Hit) -> dict[str, int]:
     return by_medium
 
 
-def _qualified(usual: Match, doubt: str | None, cache: StreamCache) -> Match:
+def _qualified(usual: Match, hit: Hit, cache: StreamCache) -> Match:
     """The match for a stream that is not exact, or whose hit is in doubt."""
     health = cache.health
+    doubt = hit.doubt
+    is_empty = not any(copies.hashes for copies in cache.tiers.values())
     if not cache.complete or cache.reported is Health.PARTIAL:
         doubt = _INCOMPLETE
-    elif doubt is not None and not any(copies.hashes for copies in cache.tiers.values()):
+    elif doubt is not None and is_empty and not hit.may_load:
         doubt = None if health is Health.EXACT else _NOT_YET  # an empty cache gives no hit
     return Match(None if doubt else usual.tokens, usual.by_medium, health, doubt)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..schema import BlockHash
-from ..updates import Gap, StreamId, Trouble, Update
+from ..updates import Batch, Gap, Snapshot, StreamId, Trouble, Update
 from .engine_facts import EngineFacts
 from .fleet import Fleet
 from .hashing import HashScheme, adapter, checked_tokens
@@ -87,6 +87,8 @@ class CacheMirror:
             )
             self._fleet.add(update.stream, cache)
         cache.apply(update)
+        if isinstance(update, Batch | Snapshot) and update.key_id:
+            self._facts[update.stream].note_hidden_hashes()
 
     def streams(self) -> list[StreamId]:
         """The streams that the mirror has heard of and that have not left, oldest first."""
@@ -163,28 +165,14 @@ class CacheMirror:
             medium: count only the blocks on this medium. With None, any medium will do.
             group: the KV cache group to look in.
         """
-        hashes = list(hashes)
-        lengths = dict.fromkeys(self._caches, 0)
-        for stream in self._fleet.candidates(hashes[:1]):
-            held = [
-                copies.hashes
-                for tier, copies in self._caches[stream].tiers.items()
-                if tier.group == group and medium in (None, tier.medium)
-            ]
-            lengths[stream] = _count_leading(hashes, held)
-        return lengths
+        tiers = [
+            tier
+            for tier in self._fleet.tiers()
+            if tier.group == group and medium in (None, tier.medium)
+        ]
+        return self._fleet.leading_blocks(hashes, tiers)
 
     def blocks(self, stream: StreamId) -> dict[tuple[str, int], int]:
         """How many distinct hashes `stream` holds in each (medium, group) that has any."""
         cache = self._caches.get(stream)
         return {} if cache is None else cache.blocks_by_medium_and_group()
-
-
-def _count_leading(hashes: list[BlockHash], held: list[set[BlockHash]]) -> int:
-    for index, block_hash in enumerate(hashes):
-        for tier in held:
-            if block_hash in tier:
-                break
-        else:
-            return index
-    return len(hashes)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..updates import Batch, Gap, Restarted, Snapshot, StreamId, Trouble, Update
+from ..updates import Batch, Gap, Restarted, Snapshot, StreamId, Synced, Trouble, Update
 
 _MAX_DEPARTED = 4096
 
@@ -72,3 +72,28 @@ class Repeats:
             self._departed.setdefault(stream, position)  # if it is there, it had got further
         if len(self._departed) > _MAX_DEPARTED:
             del self._departed[next(iter(self._departed))]
+
+
+class Backlog:
+    """Spots the batches of live streams that only tell what the caches hold, and are no new work.
+
+    Args:
+        started: when counting began, in Unix seconds.
+    """
+
+    def __init__(self, started: float) -> None:
+        self._started = started
+        self._repeats = Repeats()
+        self._caught_up: set[StreamId] = set()
+
+    def has(self, update: Update) -> bool:
+        """Take the next update, and say whether it is such a batch."""
+        if self._repeats.is_repeat(update):
+            return True
+        if isinstance(update, Batch):
+            return update.stream not in self._caught_up and update.batch.ts < self._started
+        if isinstance(update, Synced):
+            self._caught_up.add(update.stream)
+        elif isinstance(update, Gap) and update.left:
+            self._caught_up.discard(update.stream)
+        return False

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from .copies import Tier
-from .fleet import each_engine
+from .copies import CPU, Tier
 from .hashing import HashChain
 from .hit_rules import Holders, Need, Reach, Search, longest_hits
 from .layout import (
@@ -12,8 +11,11 @@ from .layout import (
     FULL_KINDS,
     MAMBA,
     OFFLOADING,
+    SHARED_TIER,
     SIMPLE_OFFLOAD,
     SLIDING_KINDS,
+    SOME_CPU_TIER,
+    WRITE_ONLY,
     CacheGroup,
     Layout,
 )
@@ -29,6 +31,7 @@ class Hit(NamedTuple):
     local: ByMedium
     loaded: ByMedium
     doubt: str | None = None
+    may_load: bool = False  # the doubt holds even if no block is known to be cached
 
 
 def has_rule(group: CacheGroup) -> bool:
@@ -55,6 +58,8 @@ class Prediction:
         self._layout = layout
         self._offload_tiers = offload_tiers
         self._holders_in = holders_in
+        has_tier = bool(offload_tiers) or layout.offload == SHARED_TIER
+        self._may_load = has_tier and layout.offload != WRITE_ONLY
         self._last_token = max(0, chain.num_tokens - 1)  # it is always computed, for its logits
 
     def hits(self, engines: int) -> Iterator[tuple[Hit, int]]:
@@ -66,13 +71,19 @@ class Prediction:
         ]
         limit = max(0, self._chain.num_tokens - self._layout.computed_tail)
         for local, some in longest_hits(needs, self._pool_search(0, limit), engines).items():
-            if self._offload_tiers:
+            if self._may_load:
                 yield from self._with_loads(local, some)
             else:
-                yield self._local_hit(local), some
+                yield self._hit(local), some
 
-    def _local_hit(self, tokens: int, doubt: str | None = None) -> Hit:
-        return Hit(((self._layout.groups[0].medium, tokens),) if tokens else (), (), doubt)
+    def _hit(self, local: int, end: int = 0) -> Hit:
+        """A hit of `local` tokens that a load takes on to `end`, less what is computed again."""
+        total = max(0, max(local, end) - self._layout.replayed_tokens)
+        local = min(local, total)
+        return Hit(
+            ((self._layout.groups[0].medium, local),) if local else (),
+            ((CPU, total - local),) if total > local else (),
+        )
 
     def _pool_search(self, start: int, limit: int) -> Search:
         is_hybrid = len(self._layout.groups) > 1
@@ -84,17 +95,16 @@ class Prediction:
         start = local - local % layout.common_block  # a load takes the place of a partial entry
         doubt = _doubt_about_loads(layout, start)
         if doubt is not None:
-            doubtful = engines if layout.offload is None else self._holding_any(start, engines)
-            yield self._local_hit(local, doubt), doubtful
-            yield self._local_hit(local), engines ^ doubtful
+            shows_its_blocks = layout.offload not in (None, SHARED_TIER)
+            doubtful = self._holding_any(start, engines) if shows_its_blocks else engines
+            yield self._hit(local)._replace(doubt=doubt, may_load=True), doubtful
+            yield self._hit(local), engines ^ doubtful
             return
         load = self._load_chunks if layout.offload == OFFLOADING else self._load_blocks
         for end, some in load(start, engines).items():
-            if end <= local:
-                yield self._local_hit(local), some
-                continue
-            for loaded, alike in self._by_medium(start, end, some):
-                yield Hit(self._local_hit(start).local, loaded), alike
+            if layout.replayed_tokens:
+                end -= end % layout.common_block
+            yield self._hit(start, end) if end > local else self._hit(local), some
 
     def _load_blocks(self, start: int, engines: int) -> dict[int, int]:
         """`SimpleCPUOffloadConnector` looks the rest of the prompt up as the GPU pool would."""
@@ -113,7 +123,9 @@ class Prediction:
         search = Search(self._chain, start, limit, size, limit)
         loads: dict[int, int] = {}
         for end, some in longest_hits(needs, search, engines).items():
-            usable = min(end, self._last_token)
+            # Bounded replay computes the last token again in any case.
+            is_whole = self._layout.replayed_tokens and not has_window
+            usable = end if is_whole else min(end, self._last_token)
             fills_a_chunk = (usable if has_window else end) - start >= size
             length = usable if fills_a_chunk else start
             loads[length] = loads.get(length, 0) | some
@@ -132,29 +144,6 @@ class Prediction:
         for block_hash in self._chain.first(self._chain.length)[start // self._chain.unit :]:
             holding |= holders(block_hash) or 0
         return engines & holding
-
-    def _by_medium(self, start: int, end: int, engines: int) -> Iterator[tuple[ByMedium, int]]:
-        """Share a load out among the media. Each entry counts for the nearest that holds it."""
-        media = sorted({tier.medium for tier in self._offload_tiers}, key=_distance)
-        if len(media) == 1:
-            yield ((media[0], end - start),), engines
-            return
-        holders = {
-            medium: self._holders_in([t for t in self._offload_tiers if t.medium == medium])
-            for medium in media
-        }
-        size = self._entry_size()
-        for engine in each_engine(engines):
-            tokens = dict.fromkeys(media, 0)
-            for first in range(start - start % size, end, size):
-                block_hash = self._chain.at(first + size)
-                holding = (each for each in media if engine & (holders[each](block_hash) or 0))
-                tokens[next(holding, media[0])] += min(first + size, end) - max(first, start)
-            yield tuple((medium, count) for medium, count in tokens.items() if count), engine
-
-
-def _distance(medium: str) -> tuple[bool, str]:
-    return medium != "CPU", medium
 
 
 def _pool_need(group: CacheGroup, holders: Holders) -> Need:
@@ -185,8 +174,12 @@ def _divide_up(tokens: int, size: int) -> int:
 def _doubt_about_loads(layout: Layout, start: int) -> str | None:
     """Why the connector's rule for a load from `start` cannot be followed, if it cannot."""
     groups = layout.groups
+    if layout.offload == SOME_CPU_TIER:
+        return "its events do not say whether its CPU tier is read, or how"
+    if layout.offload == SHARED_TIER:
+        return "its storage tier may hold blocks of others, and does not say which it drops"
     if layout.offload not in (OFFLOADING, SIMPLE_OFFLOAD):
-        return "it is not known how its offload tier names and loads blocks"
+        return "it is not known how its offload tier names, keeps and loads blocks"
     if any(group.held_back for group in groups):
         return "loads are not modelled for speculative decoding on vLLM 0.32"
     if layout.offload == OFFLOADING:

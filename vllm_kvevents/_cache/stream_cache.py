@@ -71,6 +71,7 @@ class StreamCache:
         self._facts = facts
         self._max_blocks = max_blocks
         self._max_unremoved_tokens = max_unremoved_tokens
+        self._may_be_empty = False  # if the next batch is the engine's first
         self._room = max_blocks  # how many more stores certainly fit
 
     @property
@@ -95,6 +96,9 @@ class StreamCache:
     def apply(self, update: StreamUpdate) -> None:
         """Take the stream's next update."""
         if isinstance(update, Batch):
+            if self._may_be_empty:
+                self._may_be_empty = False
+                self.complete = update.seq == 0
             self.apply_batch(update.batch)
         elif isinstance(update, Snapshot):
             self.start_anew()
@@ -102,10 +106,15 @@ class StreamCache:
                 self.apply_batch(batch, live=update.carried)  # a carry's removals are true
         elif isinstance(update, Restarted):
             self.start_anew()
+        elif isinstance(update, Gap) and update.joined:
+            self._know_nothing()
         elif isinstance(update, Gap):
             self.forget_all(f"batches were lost ({update.reason})")
         else:
             self.synced = isinstance(update, Synced)
+            if isinstance(update, Synced) and update.cache_unknown:
+                self._know_nothing()
+                self._may_be_empty = True
 
     def apply_batch(self, batch: KVEventBatch, *, live: bool = True) -> None:
         """Apply a batch's events in order. One that is not `live` is part of a snapshot."""
@@ -156,9 +165,11 @@ class StreamCache:
             self._forget_oldest(copies, copies.arrivals, event.block_size)
 
     def _remove(self, event: BlockRemoved, live: bool) -> None:
-        if not event.block_hashes:
-            self._take_report(reported_health(event))
-            return
+        if len(event.block_hashes) < 2:
+            health = reported_health(event)
+            if health is not None or not event.block_hashes:
+                self._take_report(health)
+                return
         key: Any = tier_key(event)
         copies = self.tiers.get(key) or self._open(Tier(*key))
         if copies is None:
@@ -228,7 +239,13 @@ class StreamCache:
             for listener in self.listeners:
                 listener.lost_track("its publisher says that it has lost track of some blocks")
 
+    def _know_nothing(self) -> None:
+        """The cache is unknown, though no batch was lost."""
+        self._start_over()
+        self.complete = False
+
     def _start_over(self) -> None:
+        self._may_be_empty = False
         lost = self.tiers
         self.tiers = {}
         self._room = self._max_blocks

@@ -3,20 +3,21 @@
 import argparse
 import contextlib
 import threading
+import time
 
 from .._analysis.accounting.accountant import Accountant
-from .._cache.position import Repeats
+from .._cache.position import Backlog
 from .._extras import require
 from .._subscribe.source import distinct_addresses
 from .notes import log, note
 from .reading import (
     add_history_argument,
     add_window_arguments,
+    counted_window,
     log_if_notice,
     read_all,
     recording_paths,
     whole_number,
-    window_of,
 )
 from .sources import add_source_arguments, open_subscriber, parse_sources
 
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
     if paths:
         flaws = read_all(
-            paths, window_of(args), lambda item: exporter.apply(item.update, item.counts)
+            paths, counted_window(args), lambda item: exporter.apply(item.update, item.counts)
         )
         for flaw in flaws:
             note(flaw)
@@ -62,12 +63,12 @@ def run(args: argparse.Namespace) -> int:
             threading.Event().wait()
         return 0
     with open_subscriber(args) as subscriber, contextlib.suppress(KeyboardInterrupt):
+        backlog = Backlog(time.time())
         serve()
-        repeats = Repeats()
         while True:
             exporter.note_progress()
             update = subscriber.receive(_WAIT_SECONDS)
             if update is not None:
-                exporter.apply(update, counts=not repeats.is_repeat(update))
+                exporter.apply(update, counts=not backlog.has(update))
                 log_if_notice(update)
     return 0

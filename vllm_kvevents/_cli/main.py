@@ -11,6 +11,7 @@ from types import ModuleType
 from .. import __version__
 from .._errors import UserError
 from .._subscribe.addresses import without_passwords
+from .._text import printable
 
 # Each is a module with `configure(parser)` and `run(args)`, which returns the exit status. Its
 # docstring is the command's help text.
@@ -54,6 +55,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `| head`. Python would complain again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except OSError as error:  # such as a folder that cannot be searched, or too long a name
+        place = "" if error.filename is None else f"{printable(str(error.filename))[:300]}: "
+        print(f"vllm-kvevents {args.command}: {place}{error.strerror or error}", file=sys.stderr)
+        return 1
 
 
 def _module(command: str) -> ModuleType:

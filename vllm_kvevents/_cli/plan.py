@@ -90,7 +90,10 @@ def _read(args: argparse.Namespace) -> Workload:
         for item in source:
             # Unless the user says otherwise, what predates the start only warms the caches.
             builder.add(item._replace(counts=False) if item.predates and not args.since else item)
-        return builder.finish(source.capacities, source.flaws)
+        workload = builder.finish(source.capacities, source.flaws)
+        if not source.has_one_key:
+            workload.obstacles.append("its files store their hashes under different keys")
+        return workload
 
 
 def _list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:

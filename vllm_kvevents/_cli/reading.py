@@ -13,7 +13,7 @@ import msgspec
 from .._analysis.accounting.accountant import DEFAULT_HISTORY
 from .._errors import UserError
 from .._recording.excerpt import WHOLE, Excerpt, Item, Window
-from .._recording.moments import parse_moment
+from .._recording.moments import START, parse_moment
 from .._recording.reader import is_recording
 from .._text import describe_notice
 from ..updates import Batch, Update
@@ -62,7 +62,8 @@ def add_window_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "part of a recording",
         "WHEN is `start`, a duration before its last event (10m), one after its start (+10m), or "
-        "a time (14:30 or 2026-01-31T14:30, in UTC unless it has a zone, or Unix seconds)",
+        "a time (14:30 or 2026-01-31T14:30, in UTC unless it has a zone, or Unix seconds). "
+        "`--since all` also counts what the engines replayed from before the start",
     )
     when = argument_type(parse_moment)
     group.add_argument("--since", metavar="WHEN", type=when, help="count nothing before this")
@@ -72,6 +73,12 @@ def add_window_arguments(parser: argparse.ArgumentParser) -> None:
 def window_of(args: argparse.Namespace) -> Window:
     """The window that `--since` and `--until` give."""
     return Window(args.since, args.until)
+
+
+def counted_window(args: argparse.Namespace) -> Window:
+    """The same for a command that counts, which by default does so from the recording's start."""
+    has_no_start = args.since is None and args.until != START
+    return Window(START if has_no_start else args.since, args.until)
 
 
 def check_output(path: Path, inputs: Sequence[Path] = ()) -> None:

@@ -9,9 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._analysis.plan.sizes import parse_bytes
+from .._errors import UserError
 from .._recording.capacities import CapacityWatch
 from .._recording.folder import FolderWriter, Limits
+from .._recording.keys import KEY_VARIABLE, find_key
 from .._recording.moments import parse_duration
+from .._recording.renaming import EarlierNames
 from .._recording.writer import RecordingWriter
 from .._subscribe.subscriber import RecordersSubscriber, Subscriber
 from ..updates import Update
@@ -40,6 +43,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="keep token ids and extra keys: they are users' prompts and cache salts",
     )
+    parser.add_argument(
+        "--key-file",
+        metavar="PATH",
+        type=Path,
+        help=f"holds the key that hides the hashes (default: ${KEY_VARIABLE}, or else one that "
+        "is made for you in ~/.config/vllm-kvevents)",
+    )
     group = parser.add_argument_group(
         "in a folder",
         "It goes on from the files that are there, and SIGHUP starts a new one. Any of these "
@@ -59,31 +69,37 @@ def run(args: argparse.Namespace) -> int:
     sources = parse_sources(args)
     path = Path(args.output)
     limits = Limits(args.rotate_every, args.rotate_size, args.keep_for, args.keep_size)
+    is_folder = any(limits) or args.output.endswith("/") or os.path.isdir(path)
+    if args.tokens and args.key_file:
+        raise UserError("--key-file is for a recording without --tokens")
+    key = None if args.tokens else find_key(args.key_file, path if is_folder else None, log)
     with contextlib.ExitStack() as stack:
         folder = None
         hangups: list[int] = []
-        if any(limits) or args.output.endswith("/") or os.path.isdir(path):
+        if is_folder:
             signal.signal(signal.SIGHUP, lambda number, frame: hangups.append(number))
-            folder = stack.enter_context(FolderWriter(path, limits, tokens=args.tokens, log=log))
+            folder = FolderWriter(path, limits, tokens=args.tokens, key=key, log=log)
+            stack.enter_context(folder)
+        positions = folder.positions if folder else {}
         with as_user_error():
-            positions = folder.positions if folder else {}
             subscriber = RecordersSubscriber(sources, positions, tokens=args.tokens)
         stack.enter_context(subscriber)
-        writer = folder or stack.enter_context(RecordingWriter(path, tokens=args.tokens))
+        writer = folder or stack.enter_context(RecordingWriter(path, tokens=args.tokens, key=key))
+        names = EarlierNames(positions)
         capacities = CapacityWatch(subscriber.metrics_of)
         for update in _until_interrupted(subscriber, f"recording to {path}. Ctrl-C ends it"):
             if folder and hangups:
                 hangups.clear()
                 folder.rotate()
             if update is not None:
-                writer.write(update)
-                log_if_notice(update)
                 capacities.note(update)
+                _write(names.take(update), writer)
             elif folder:
                 folder.tick()
-            _write_capacities(capacities, writer)
+            _write_capacities(capacities, names, writer)
+        _write(names.release(), writer)
         capacities.finish(_DRAIN_SECONDS)
-        _write_capacities(capacities, writer)
+        _write_capacities(capacities, names, writer)
     log(f"wrote {writer.updates:,} updates, {writer.size:,} bytes, to {path}")
     return 0
 
@@ -102,9 +118,18 @@ def _size(text: str) -> float:
     return size
 
 
-def _write_capacities(capacities: CapacityWatch, writer: RecordingWriter | FolderWriter) -> None:
-    for source, rank, capacity in capacities.changes():
-        writer.write_capacity(source, rank, capacity)
+def _write(updates: list[Update], writer: RecordingWriter | FolderWriter) -> None:
+    for update in updates:
+        writer.write(update)
+        log_if_notice(update)
+
+
+def _write_capacities(
+    capacities: CapacityWatch, names: EarlierNames, writer: RecordingWriter | FolderWriter
+) -> None:
+    if names.is_settled:
+        for source, rank, capacity in capacities.changes():
+            writer.write_capacity(names.source_for(source, rank), rank, capacity)
 
 
 def _until_interrupted(subscriber: Subscriber, greeting: str) -> Iterator[Update | None]:

@@ -11,7 +11,7 @@ import signal
 from .._errors import UserError
 from .._publish.feed import Outputs
 from .._publish.relay import relay
-from .._publish.routers import ROUTERS, RouterNeeds
+from .._publish.routers import ANY_ROUTER, ROUTERS
 from .._subscribe.source import check_endpoint
 from .notes import log
 from .sources import add_source_arguments, parse_one_source
@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Check the endpoints, and relay until SIGINT or SIGTERM."""
     source = parse_one_source(args)
-    needs = ROUTERS[args.router] if args.router else RouterNeeds()
+    needs = ROUTERS[args.router] if args.router else ANY_ROUTER
     if args.serve_snapshots and not needs.accepts_publisher_id:
         raise UserError(f"{args.router} rejects the publisher id that --serve-snapshots adds")
     try:

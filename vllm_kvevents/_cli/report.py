@@ -11,17 +11,16 @@ from .._errors import UserError
 from .._extras import require
 from .._files import replacing
 from .._recording.excerpt import Item, Window
-from .._recording.moments import START
 from .._recording.series import all_have_tokens
 from .._report import page, text
 from .reading import (
     add_history_argument,
     add_window_arguments,
     check_output,
+    counted_window,
     print_json,
     read_all,
     title_of,
-    window_of,
 )
 
 
@@ -37,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--baseline",
         metavar="BEFORE",
         type=Path,
-        help="a recording to compare with. Both then count from their own start",
+        help="a recording to compare with",
     )
     parser.add_argument(
         "--no-diagnosis",
@@ -51,9 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Read each recording once, write the files that were asked for and print the report."""
     _check_outputs([path for path in (args.html, args.parquet) if path])
-    window = window_of(args)
-    if args.baseline and window.since is None:
-        window = window._replace(since=START)
+    window = counted_window(args)
     with contextlib.ExitStack() as outputs:
         html = outputs.enter_context(replacing(args.html)) if args.html else None
         baseline = _baseline(args.baseline, window, args.history) if args.baseline else None
@@ -96,7 +93,7 @@ def _read_into_parquet(
     require("pyarrow", extra="parquet")
     from .._report.parquet import ParquetTable
 
-    with replacing(output) as file, ParquetTable(file) as table:
+    with replacing(output, mode=0o600) as file, ParquetTable(file) as table:
 
         def take(item: Item) -> None:
             for entry in accounts.apply(*item):

@@ -5,15 +5,15 @@ import contextlib
 import time
 
 from .._analysis.accounting.accounts import Accounts
-from .._cache.position import Repeats
+from .._cache.position import Backlog
 from .._extras import require
 from .._subscribe.subscriber import Subscriber
 from .reading import (
     add_history_argument,
     add_window_arguments,
+    counted_window,
     read_all,
     recording_paths,
-    window_of,
 )
 from .sources import add_source_arguments, open_subscriber
 
@@ -38,10 +38,10 @@ def run(args: argparse.Namespace) -> int:
     console = Console()
     paths = recording_paths(args)
     accounts = Accounts(args.history, keep_departed=bool(paths))
-    repeats = Repeats()
+    backlog = Backlog(time.time())
     rates = screen.Rates()
     if paths:
-        flaws = read_all(paths, window_of(args), lambda item: accounts.apply(*item))
+        flaws = read_all(paths, counted_window(args), lambda item: accounts.apply(*item))
         console.print(screen.render(accounts.summary(flaws)))
         return 0
     with open_subscriber(args) as subscriber, contextlib.ExitStack() as stack:
@@ -56,13 +56,13 @@ def run(args: argparse.Namespace) -> int:
                 console.print(frame, "")
             else:
                 live.update(frame, refresh=True)
-            _follow_until_next_frame(subscriber, accounts, repeats)
+            _follow_until_next_frame(subscriber, accounts, backlog)
     return 0
 
 
-def _follow_until_next_frame(subscriber: Subscriber, accounts: Accounts, repeats: Repeats) -> None:
+def _follow_until_next_frame(subscriber: Subscriber, accounts: Accounts, backlog: Backlog) -> None:
     deadline = time.monotonic() + _FRAME_SECONDS
     while (seconds_left := deadline - time.monotonic()) > 0:
         update = subscriber.receive(seconds_left)
         if update is not None:
-            accounts.apply(update, counts=not repeats.is_repeat(update))
+            accounts.apply(update, counts=not backlog.has(update))

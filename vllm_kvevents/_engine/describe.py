@@ -59,4 +59,5 @@ def _layout_of(scheduler: Any) -> Layout:
         offload=offload,
         blocks_per_chunk=blocks_per_chunk,
         computed_tail=vllm_internals.computed_tail(scheduler),
+        replayed_tokens=vllm_internals.replayed_tokens(scheduler),
     )

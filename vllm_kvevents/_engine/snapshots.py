@@ -93,6 +93,7 @@ class _EngineStream(ServedStream):
         publisher._buffer = self
         self._heart = threading.Thread(target=self._beat, name="kvevents-heartbeat", daemon=True)
         self._heart.start()
+        self.start()
 
     def publish(self, events: KVEventBatch, *args: Any, **kwargs: Any) -> None:
         batch = _IdentifiedBatch(events.ts, events.events, events.data_parallel_rank, self.id)

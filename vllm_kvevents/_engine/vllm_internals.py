@@ -34,7 +34,8 @@ Read only for the `layout` field, which is left out if one is missing:
     The coordinator's `attention_groups` and `_cache_hit_alignment_tokens`. The cache manager's
     `kv_cache_event_metadata`. On 0.32, each group's `use_eagle`. The scheduler's
     `prefix_replay_tokens`, `prefill_chunk_alignment` and `aux_output_connector`.
-    `kv_cache_utils.NONE_HASH`. `OffloadingConnector`'s `connector_scheduler.config`.
+    `kv_cache_utils.NONE_HASH`. `OffloadingConnector`'s `connector_scheduler`, with its `config`,
+    `access_mode` and `manager.secondary_tiers`.
 
 The places where the patch adds lines are in `_patch/edits.py`.
 """
@@ -48,6 +49,7 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
 
+from .._cache.layout import OFFLOADING, SHARED_TIER, SIMPLE_OFFLOAD, WRITE_ONLY
 from . import releases
 from .hooks import argument_reader
 
@@ -84,11 +86,21 @@ def offload_connector(scheduler: Any) -> tuple[str | None, int]:
     found = []
     for connector in connectors(scheduler):
         if is_a(connector, "OffloadingConnector"):
-            blocks_per_chunk = connector.connector_scheduler.config.blocks_per_chunk
-            found.append(("OffloadingConnector", blocks_per_chunk))
+            found.append(_offloading_connector(connector.connector_scheduler))
         elif is_a(connector, "SimpleCPUOffloadConnector"):
-            found.append(("SimpleCPUOffloadConnector", 1))
+            found.append((SIMPLE_OFFLOAD, 1))
     return found[0] if len(found) == 1 else (None, 1)
+
+
+def _offloading_connector(half: Any) -> tuple[str, int]:
+    def is_read(tier: Any) -> bool:
+        return not hasattr(tier, "access_mode") or tier.access_mode.can_read
+
+    if not is_read(half):
+        return WRITE_ONLY, 1
+    if any(map(is_read, getattr(half.manager, "secondary_tiers", ()))):
+        return SHARED_TIER, 1
+    return OFFLOADING, half.config.blocks_per_chunk
 
 
 def is_a(connector: Any, class_name: str) -> bool:
@@ -116,9 +128,13 @@ def kind_and_window(scheduler: Any, index: int) -> tuple[str, int | None]:
     kind, window = scheduler.kv_cache_manager.kv_cache_event_metadata[index]
     lookup = type(groups(scheduler)[index]).find_longest_cache_hit
     is_usual = lookup.__qualname__.partition(".")[0] in _USUAL_MANAGERS
-    replays_its_hits = getattr(scheduler, "prefix_replay_tokens", 0)
     caps_its_hits = getattr(scheduler, "aux_output_connector", None) is not None
-    return kind if is_usual and not (replays_its_hits or caps_its_hits) else "unknown", window
+    return kind if is_usual and not caps_its_hits else "unknown", window
+
+
+def replayed_tokens(scheduler: Any) -> int:
+    """The tokens at a hit's end that are computed again, for a window that is never cached."""
+    return getattr(scheduler, "prefix_replay_tokens", 0)
 
 
 def computed_tail(scheduler: Any) -> int:

@@ -14,6 +14,7 @@ from .._cache.listener import CacheListener
 from .._cache.stream_cache import StreamCache, StreamUpdate
 from .._wire.decoders import decode_event_with_raw_tokens
 from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
+from .routers import ANY_ROUTER, RouterNeeds, is_plain
 from .snapshot_store import SnapshotStore
 from .stock_events import CLEARED, StockStored, encode, stock_removal, stock_store
 from .stores import in_batches, removals, slice_store, token_list
@@ -25,14 +26,15 @@ class Deduplicator(CacheListener):
     """Follows one stream, and says what routers should be sent for each update.
 
     Args:
-        keep_lookahead: whether to pass `lookahead_token_ids` on.
+        needs: those of the routers.
     """
 
-    def __init__(self, *, keep_lookahead: bool = True) -> None:
+    def __init__(self, needs: RouterNeeds = ANY_ROUTER) -> None:
         self.cache = StreamCache(self, max_blocks=MAX_BLOCKS)
         # It has the stores that were passed on.
         self.store = SnapshotStore(self.cache, one_copy=True, compact=False)
-        self._keep_lookahead = keep_lookahead
+        self._needs = needs
+        self._hidden_tiers: set[Tier] = set()  # of kinds that the router would reject
         self._output: list[Raw] = []
 
     def reduce(self, update: StreamUpdate) -> list[Raw]:
@@ -48,7 +50,7 @@ class Deduplicator(CacheListener):
     def announcement(self) -> list[Raw]:
         """Events that take a router from empty to the present state."""
         # A snapshot may store a hash twice and remove it once, which a set cannot follow.
-        again = _Announcer()
+        again = _Announcer(self._needs)
         for encoded in in_batches(self.store.state().events()):
             events = list(map(decode_event_with_raw_tokens, encoded))
             again.cache.apply_batch(KVEventBatch(0, events), live=False)
@@ -58,14 +60,14 @@ class Deduplicator(CacheListener):
         if not gained:
             return
         stock = stock_store(event)
-        if not self._keep_lookahead:
+        if not self._needs.accepts_lookahead:
             stock.lookahead_token_ids = None
         parts = [stock] if len(gained) == len(event.block_hashes) else _split(stock, gained)
         for part in parts:
             self._pass_on(tier, part)
 
     def removed(self, event: BlockRemoved, tier: Tier, lost: list[BlockHash]) -> None:
-        if lost:
+        if lost and tier not in self._hidden_tiers:
             self._output.append(encode(stock_removal(event, lost)))
 
     def forgot(self, tier: Tier, lost: list[BlockHash]) -> None:
@@ -85,8 +87,19 @@ class Deduplicator(CacheListener):
 
     def _pass_on(self, tier: Tier, store: BlockStored) -> None:
         encoded = encode(store)
-        self._output.append(encoded)
+        if self._is_accepted(tier, store):
+            self._output.append(encoded)
         self.store.retain_store(tier, store, encoded)
+
+    def _is_accepted(self, tier: Tier, store: BlockStored) -> bool:
+        if not self._needs.plain_stores_only:
+            return True
+        if store.kv_cache_spec_kind not in (None, "full_attention"):
+            self._hidden_tiers.add(tier)  # its removals would take full attention's blocks
+        is_partial = (
+            tier in self.cache.tiers and store.block_size < self.cache.tiers[tier].largest_block
+        )
+        return tier not in self._hidden_tiers and not is_partial and is_plain(store)
 
     def take_output(self) -> list[Raw]:
         """The events that stand for all that the cache has applied since the last call."""
@@ -99,7 +112,8 @@ class _Announcer(Deduplicator):
     """Reduces one announcement, and so need not keep its stores."""
 
     def _pass_on(self, tier: Tier, store: BlockStored) -> None:
-        self._output.append(encode(store))
+        if self._is_accepted(tier, store):
+            self._output.append(encode(store))
 
 
 def _withdrawal(tiers: Mapping[Tier, Copies]) -> list[Raw]:

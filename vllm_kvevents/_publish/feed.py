@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import zmq
 from msgspec import Raw
 
-from .._cache.health import Health, health_report
+from .._cache.health import Health, health_report_for_routers
 from .._cache.listener import CacheListener
 from .._cache.stream_cache import StreamUpdate
 from .._wire import frames
@@ -16,6 +16,7 @@ from .._wire.sockets import Socket
 from ..updates import Batch, Gap, StreamId
 from .deduplicator import Deduplicator
 from .publisher import Publisher
+from .request_server import due_again_at
 from .routers import RouterNeeds
 from .served_stream import StreamOptions, open_router, open_socket
 from .stock_events import CLEARED, encode
@@ -26,7 +27,6 @@ _QUEUED_BATCHES = 1000
 _FORWARDED_BYTES = 64 << 10  # ZMQ bounds a queue by its batches, so keep those small
 _SLOW_ROUTER_MS = 1000
 _ANNOUNCE_SPACING_SECONDS = 1.0
-_ANNOUNCE_SPACING_FACTOR = 5  # announcing takes at most a fifth of the time
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Feed:
         self.stream = stream
         self._outputs = outputs
         self._log = log
-        self._deduplicator = Deduplicator(keep_lookahead=outputs.needs.accepts_lookahead)
+        self._deduplicator = Deduplicator(outputs.needs)
         self._cache = self._deduplicator.cache
         self._flaws = _FlawLog(stream, log)
         self._cache.listeners.append(self._flaws)
@@ -64,8 +64,9 @@ class Feed:
         )
         self._reported = Health.EXACT
         self._publisher = self._open_publisher()
-        if outputs.needs.numbers_from_0:
-            self._send([CLEARED])
+        if self._reports_health:  # before any replay can pass an empty stream off as exact
+            self._send_stale_and_empty()
+        self._publisher.start()
         verb = "connected to" if outputs.connect else "publishing on"
         log(f"{stream}: {verb} {self._for_rank(outputs.publish)}")
 
@@ -112,9 +113,7 @@ class Feed:
         if self._announcement_due and started >= self._announce_at:
             with self._publisher.lock:
                 self._announce()
-            took = time.monotonic() - started
-            spacing = max(_ANNOUNCE_SPACING_SECONDS, _ANNOUNCE_SPACING_FACTOR * took)
-            self._announce_at = started + spacing
+            self._announce_at = due_again_at(started, _ANNOUNCE_SPACING_SECONDS)
         if self._outputs.snapshot:
             try:
                 self._publisher.heartbeat()
@@ -142,7 +141,7 @@ class Feed:
             if self._publisher.buffer.starts_after(0):
                 self._publisher.renumber()
             # llm-d skips a batch with the number that it saw last, so this one is to spare.
-            self._send([CLEARED])
+            self._send_stale_and_empty()
         events = self._deduplicator.withdrawal()
         if not self._withdrawn:
             events += self._deduplicator.announcement()
@@ -153,10 +152,13 @@ class Feed:
 
     def _capture(self) -> Iterable[Raw]:
         if self._withdrawn:
-            return [encode([health_report(Health.STALE)])]
+            return [encode([health_report_for_routers(Health.STALE)])]
         return self._deduplicator.store.state(detached=True).snapshot()
 
     # Sending
+
+    def _send_stale_and_empty(self) -> None:
+        self._send([self._report(Health.STALE), CLEARED])
 
     def _send_state(self, events: list[Raw]) -> None:
         """Send events that replace the whole state. Until their last, a mirror is stale."""
@@ -176,7 +178,7 @@ class Feed:
 
     def _report(self, health: Health) -> Raw:
         self._reported = health
-        return encode(health_report(health))
+        return encode(health_report_for_routers(health))
 
     def _send(
         self, events: list[Raw], ts: float | None = None, max_bytes: int = MAX_BATCH_BYTES

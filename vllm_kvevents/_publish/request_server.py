@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
 import zmq
@@ -13,7 +14,9 @@ from .._wire.sockets import Socket, send, send_shared
 
 _POLL_MS = 50
 _SNAPSHOT_SPACING_SECONDS = 0.25
-_SNAPSHOT_SPACING_FACTOR = 5  # making snapshots takes at most a fifth of the time
+_BUILDING_POLL_MS = 5
+_REST_FACTOR = 4
+_MAX_REST_SECONDS = 5.0
 _MAX_WAITING_CLIENTS = 256
 _MAX_UNREAD_SNAPSHOTS = 4
 # A long replay pauses this often, so that it leaves the GIL to an engine's scheduler.
@@ -41,6 +44,22 @@ class _Client(NamedTuple):
     identity: bytes
 
 
+class _Build(NamedTuple):
+    clients: set[_Client]
+    started: float
+    reply: "Future[Sequence[bytes]]"
+
+
+def due_again_at(started: float, least_spacing: float) -> float:
+    """When to repeat costly work that has just ended, so that it takes a fifth of the time.
+
+    The rest is capped, since what took long may have been stalled and not busy.
+    """
+    now = time.monotonic()
+    rest = min(_REST_FACTOR * (now - started), _MAX_REST_SECONDS)
+    return max(started + least_spacing, now + rest)
+
+
 class RequestServer:
     """Serves `stream` on each of the `routers`, which it owns, until it is closed."""
 
@@ -49,17 +68,21 @@ class RequestServer:
         self._routers = list(routers)
         # All who ask while a snapshot is too soon share the next one.
         self._waiting: set[_Client] = set()
+        self._building: _Build | None = None
         self._next_snapshot_at = 0.0
         self._unread_snapshots: list[zmq.MessageTracker] = []
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="kvevents-server", daemon=True)
-        if routers:
+
+    def start(self) -> None:
+        """Begin to answer."""
+        if self._routers:
             self._thread.start()
 
     def close(self) -> None:
         """Stop answering, and close the sockets."""
         self._stopping.set()
-        if self._routers:
+        if self._thread.is_alive():
             self._thread.join()
         for router in self._routers:
             router.close()
@@ -70,11 +93,14 @@ class RequestServer:
             poller.register(router, zmq.POLLIN)
         while not self._stopping.is_set():
             try:
-                for router, _ in poller.poll(_POLL_MS):
+                for router, _ in poller.poll(_BUILDING_POLL_MS if self._building else _POLL_MS):
                     identity, *request = router.recv_multipart()
                     self._take_request(_Client(router, identity), request)
-                if self._waiting and time.monotonic() >= self._next_snapshot_at:
-                    self._send_snapshot()
+                if self._building is not None:
+                    if self._building.reply.done():
+                        self._send_snapshot(self._building)
+                elif self._waiting and time.monotonic() >= self._next_snapshot_at:
+                    self._start_snapshot()
             except Exception:
                 _logger.exception("kvevents could not answer a replay or snapshot request.")
                 self._stopping.wait(0.1)
@@ -96,30 +122,35 @@ class RequestServer:
                 time.sleep(_PAUSE_SECONDS)
         send(client.router, client.identity, b"", b"", frames.END_OF_REPLAY, b"")
 
-    def _send_snapshot(self) -> None:
-        started = time.monotonic()
-        clients = self._waiting
+    def _start_snapshot(self) -> None:
+        self._building = _Build(self._waiting, time.monotonic(), Future())
         self._waiting = set()
-        reply: Sequence[bytes | zmq.Frame]
-        try:
-            reply = self._snapshot_reply()
-        except SnapshotUnavailableError:
-            reply = self._unavailable()
-        for client in clients:
-            client.router.send_multipart([client.identity, b"", *reply], copy=False)
-        took = time.monotonic() - started
-        spacing = max(_SNAPSHOT_SPACING_SECONDS, _SNAPSHOT_SPACING_FACTOR * took)
-        self._next_snapshot_at = started + spacing
-
-    def _snapshot_reply(self) -> list[bytes | zmq.Frame]:
         self._unread_snapshots = [sent for sent in self._unread_snapshots if not sent.done]
         if len(self._unread_snapshots) >= _MAX_UNREAD_SNAPSHOTS:
-            raise SnapshotUnavailableError
-        seq, publisher_id, payloads = self._stream.snapshot()
+            self._building.reply.set_result(self._unavailable())
+        else:
+            threading.Thread(target=self._build, args=(self._building.reply,), daemon=True).start()
+
+    def _build(self, reply: "Future[Sequence[bytes]]") -> None:
+        """It may take long or hang, and replays must not wait for it."""
+        try:
+            seq, publisher_id, payloads = self._stream.snapshot()
+            reply.set_result([frames.pack_seq(seq), publisher_id, *payloads])
+        except Exception as error:
+            if not isinstance(error, SnapshotUnavailableError):
+                _logger.exception("kvevents could not make a snapshot.")
+            reply.set_result(self._unavailable())
+
+    def _send_snapshot(self, build: _Build) -> None:
+        self._building = None
+        seq, publisher_id, *payloads = build.reply.result()
         batches = [zmq.Frame(payload, track=True, copy=False) for payload in payloads]
         if batches:
             self._unread_snapshots.append(zmq.MessageTracker(*batches))
-        return [frames.pack_seq(seq), publisher_id, *batches]
+        for client in build.clients:
+            parts: list[bytes | zmq.Frame] = [client.identity, b"", seq, publisher_id, *batches]
+            client.router.send_multipart(parts, copy=False)
+        self._next_snapshot_at = due_again_at(build.started, _SNAPSHOT_SPACING_SECONDS)
 
     def _unavailable(self) -> list[bytes]:
         return [frames.pack_seq(frames.SNAPSHOT_UNAVAILABLE), self._stream.id]

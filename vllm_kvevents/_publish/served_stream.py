@@ -56,6 +56,10 @@ class ServedStream:
         self._capture = capture
         self._server = RequestServer(self, routers)
 
+    def start(self) -> None:
+        """Begin to answer requests."""
+        self._server.start()
+
     def keep(self, seq: int, payload: bytes) -> None:
         """Take the stream's next batch."""
         with self.lock:

@@ -1,7 +1,7 @@
 """One or more recordings as one sequence of updates, between two moments."""
 
-import heapq
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,10 +10,11 @@ from typing import NamedTuple
 from .._cache.position import Repeats
 from .._errors import UserError
 from ..updates import Batch, StreamId, Synced, Trouble, Update
-from .moments import DAY_SECONDS, START, Moment
+from .merging import Merger
+from .moments import ALL, DAY_SECONDS, START, Moment
 from .reader import Recorded, Recording
 from .records import Capacity
-from .series import Inputs
+from .series import Inputs, different_keys
 
 _PROGRESS_STEP = 0.005
 
@@ -26,6 +27,7 @@ class Window(NamedTuple):
 
 
 WHOLE = Window()
+FROM_START = Window(START)  # what the engines replayed from before then only warms the caches
 
 
 class Item(NamedTuple):
@@ -73,6 +75,7 @@ class Excerpt:
             self._recordings += series.files_within(self._since, self._until)
         self._size = sum(recording.size for recording in self._recordings)
         self._missed_all = False
+        self._merger = Merger()
 
     @property
     def has_tokens(self) -> bool:
@@ -82,11 +85,20 @@ class Excerpt:
     @property
     def capacities(self) -> dict[tuple[str, int], Capacity]:
         """The last known size of each (source, rank), as far as the files have been read."""
-        return {
+        capacities = {
             engine: capacity
             for recording in sorted(self._recordings, key=lambda recording: recording.started)
             for engine, capacity in recording.capacities.items()
         }
+        for (_, stream), name in self._merger.names.items():
+            if stream[:2] in capacities:
+                capacities[name[:2]] = capacities[stream[:2]]
+        return capacities
+
+    @property
+    def has_one_key(self) -> bool:
+        """Whether a block has the same hash in every file."""
+        return not different_keys(self._recordings)
 
     @property
     def flaws(self) -> list[str]:
@@ -95,15 +107,20 @@ class Excerpt:
         for series in self._series:
             for path, flaw in series.flaws:
                 flaws.append(flaw if str(path) == self.name else f"{path}: {flaw}")
-        if self._missed_all:
+        flaws += different_keys(self._recordings)
+        if self._missed_all and self._window == FROM_START:
+            flaws.append("all of its batches are from before its start. `--since all` counts those")
+        elif self._missed_all:
             flaws.append("all of the recording's batches are outside the chosen time")
         return flaws
 
     def __iter__(self) -> Iterator[Item]:
-        has_begun = self._window.since is None
+        has_begun = self._window.since in (None, START, ALL)
         has_batches = len(self._recordings) < sum(len(each.files) for each in self._series)
         has_counted = False
         ended: set[StreamId] = set()
+        # Once any stream has passed the end, a notice counts only if a batch within it follows.
+        waiting: defaultdict[StreamId, list[Update]] = defaultdict(list)
         repeats = Repeats()
         for recorded in self._merged():
             update = recorded.update
@@ -114,13 +131,19 @@ class Excerpt:
                 if update.stream in ended or self._is_after(update.batch.ts, predates):
                     ended.add(update.stream)
                     continue
+                if waiting:
+                    yield from map(Item, waiting.pop(update.stream, ()))
                 counts = not (is_repeat or self._is_before(update.batch.ts, predates))
                 has_counted |= counts
                 yield Item(update, counts, predates)
-            elif not ended or isinstance(update, Synced):
+            elif not ended:
                 yield Item(update, has_begun or has_counted)
-            elif not isinstance(update, Trouble):
-                ended.add(update.stream)  # its later batches would mislead without this notice
+            elif isinstance(update, Synced) and not update.cache_unknown:
+                yield Item(update)
+                if update.stream in waiting:
+                    waiting[update.stream].append(update)
+            elif not isinstance(update, Trouble) and update.stream not in ended:
+                waiting[update.stream].append(update)
         self._missed_all = has_batches and not has_counted
 
     # The start is known from the marks, which do not depend on how well the clocks agree.
@@ -141,6 +164,8 @@ class Excerpt:
             )
         since = window.since.resolve(self._started, end) if window.since else -math.inf
         until = window.until.resolve(self._started, end) if window.until else math.inf
+        if window.since == START:
+            since = -math.inf  # so that no file is skipped, however the clocks differ
         if since > until:
             raise UserError(
                 f"--since is {since - until:,.1f} s later than --until. A duration such as 10m "
@@ -155,20 +180,8 @@ class Excerpt:
         if len(readings) == 1:
             yield from readings[0]
             return
-
-        def numbered(number: int) -> Iterator[tuple[int, Recorded]]:
-            return ((number, recorded) for recorded in readings[number])
-
-        latest: dict[StreamId, tuple[float, int]] = {}  # each stream's last batch: time and file
-        files = map(numbered, range(len(readings)))
-        for number, recorded in heapq.merge(*files, key=lambda pair: pair[1].time):
-            update = recorded.update
-            if isinstance(update, Batch):
-                last_time, last_file = latest.get(update.stream, (-math.inf, number))
-                if number != last_file and update.batch.ts <= last_time:
-                    continue
-                latest[update.stream] = (update.batch.ts, number)
-            yield recorded
+        self._merger = Merger()
+        yield from self._merger.merge(readings)
 
     def _note_progress(self, fraction: float) -> None:
         # The sum is over hundreds of files, so it is not taken for each record.

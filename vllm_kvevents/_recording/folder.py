@@ -13,8 +13,9 @@ from types import TracebackType
 from typing import NamedTuple, Self
 
 from .._errors import UserError
-from ..updates import Update
+from ..updates import Batch, Gap, Snapshot, Update
 from .carry import Carry
+from .keys import HashKey
 from .reader import Recording
 from .records import Capacity, Record
 from .series import SUFFIX, Series
@@ -52,6 +53,7 @@ class FolderWriter:
         folder: it is made if it is not there.
         limits: on each file, and on all of them.
         tokens: keep token ids.
+        key: hides the hashes.
         log: is told of each new file, and of each that cannot be deleted.
     """
 
@@ -61,11 +63,14 @@ class FolderWriter:
         limits: Limits,
         *,
         tokens: bool = False,
+        key: HashKey | None = None,
         log: Callable[[str], None] = lambda text: None,
     ) -> None:
         self.updates = 0
         self._folder = folder
         self._tokens = tokens
+        self._key = key
+        self._previous_earliest: float | None = None
         self._log = log
         self._keep_seconds = limits.keep_seconds or math.inf
         self._keep_bytes = limits.keep_bytes or math.inf
@@ -141,6 +146,7 @@ class FolderWriter:
         self._closed_bytes += writer.size
         self._previous_size = writer.size
         self._previous_time = max(self._previous_time, writer.latest_time)
+        self._previous_earliest = writer.earliest_time
         return self._start_file()
 
     def _start_file(self) -> RecordingWriter:
@@ -153,10 +159,13 @@ class FolderWriter:
             number=self._number,
             previous_size=self._previous_size,
             previous_time=self._previous_time,
+            previous_earliest=self._previous_earliest,
         )
         with contextlib.suppress(OSError):
             (self._folder / _DRAFT).unlink()
-        writer = RecordingWriter(self._folder / _DRAFT, tokens=self._tokens, head=head)
+        writer = RecordingWriter(
+            self._folder / _DRAFT, tokens=self._tokens, key=self._key, head=head
+        )
         self._writer = writer
         writer.write_carry(self._carry.updates())
         for (source, rank), capacity in self._carry.capacities.items():
@@ -183,8 +192,8 @@ class FolderWriter:
 
     def _take_lock(self) -> int:
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            lock = os.open(self._folder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = os.open(self._folder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         except FileExistsError:
             raise UserError(f"{self._folder} is a file, and rotation needs a folder") from None
         except OSError as error:
@@ -218,6 +227,13 @@ class FolderWriter:
             raise UserError(f"cannot record into {self._folder}: {error.strerror}") from None
         return series, sorted(files)
 
+    def _under_our_key(self, update: Update) -> Update:
+        """An update of an earlier file. If that had no key, its hashes must not be carried on."""
+        if self._key is not None and isinstance(update, Batch | Snapshot) and not update.key_id:
+            for batch in [update.batch] if isinstance(update, Batch) else update.batches:
+                self._key.hide(batch)
+        return update
+
     def _resume(self, own_files: list[_File]) -> float:
         """Learn the state that the files end in, and return the latest time that they cover."""
         recordings: list[Recording] = []
@@ -230,12 +246,16 @@ class FolderWriter:
                 continue
             self._carry = Carry()
             for recorded in Series(recordings).read():
-                self._carry.apply(recorded.update)
+                self._carry.apply(self._under_our_key(recorded.update))
             for recording in recordings:
                 self._carry.capacities.update(recording.capacities)
             if not recordings[-1].is_damaged:
                 break
             self._log(f"{recordings[-1].path}: {recordings[-1].flaws[0]}")
+        if recordings and recordings[-1].head.key_id not in ("", self._key and self._key.id):
+            self._log("the earlier files have another key, so what the caches hold is not known")
+            for stream in list(self._carry.positions):
+                self._carry.apply(Gap(stream, None, "its hashes go on under another key"))
         engines = {(stream.source, stream.rank) for stream in self._carry.positions}
         for engine in self._carry.capacities.keys() - engines:
             del self._carry.capacities[engine]

@@ -1,5 +1,6 @@
 """The values of `--since` and `--until`."""
 
+import math
 import re
 from datetime import UTC, datetime, time
 from typing import Literal, NamedTuple
@@ -33,17 +34,18 @@ class Moment(NamedTuple):
 
 
 START = Moment("start")
+ALL = Moment("epoch", -math.inf)
 
 
 def parse_moment(text: str) -> Moment:
-    """Read `start`, a duration or a time. A time with no zone is in UTC, as reports print it.
+    """Read `start`, `all`, a duration or a time. A time with no zone is in UTC.
 
     Raises:
         ValueError: it is none of these.
     """
     words = text.strip().lower()
-    if words == "start":
-        return START
+    if words in ("start", "all"):
+        return START if words == "start" else ALL
     if re.fullmatch(_NUMBER, words):
         return Moment("epoch", float(words))
     duration = _DURATION.fullmatch(words)
@@ -54,8 +56,8 @@ def parse_moment(text: str) -> Moment:
         return _parse_time(words.removesuffix("utc").strip().upper())
     except (ValueError, OverflowError):
         raise ValueError(
-            f"{text!r} is not `start`, a duration before the end (10m), one after the start "
-            "(+10m), or a time (14:30, 2026-01-31T14:30:00Z or Unix seconds)"
+            f"{text!r} is not `start`, `all`, a duration before the end (10m), one after the "
+            "start (+10m), or a time (14:30, 2026-01-31T14:30:00Z or Unix seconds)"
         ) from None
 
 

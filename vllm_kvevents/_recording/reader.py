@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -30,6 +31,8 @@ from .records import (
 _MAX_START_BYTES = 1024
 _MAX_DAMAGE_LISTED = 10
 _MAX_CAPACITIES = 65_536
+# Recorders before 0.2 took a healthy, idle engine for stale, and gave this reason.
+_MERELY_QUIET = "it is quiet, and with no replay endpoint"
 
 
 class Recorded(NamedTuple):
@@ -42,7 +45,7 @@ class Recorded(NamedTuple):
 
 def is_recording(path: Path) -> bool:
     """Whether the file starts as a recording does. A folder is taken to hold recordings."""
-    if path.is_dir():
+    if os.path.isdir(path):
         return True
     with open_input(path) as file:
         return file.read(len(MAGIC)) == MAGIC or _states_our_format(file)
@@ -147,9 +150,14 @@ class Recording:
             with_carry: False leaves out what only repeats the end of the previous file.
         """
         merger = ReplayMerger()
+        heard: set[tuple[str, int, str]] = set()
         parts = _SnapshotParts(self._snapshot_tokens)
         for placed in merger.merge(self._whole_records(present)):
             record = placed.record
+            if record.joined is None and record.type in ("gap", "snapshot"):
+                record.joined = _is_a_join(record, heard)
+            if record.source and record.type not in ("capacity", "trouble"):
+                heard.add((record.source, record.rank, record.topic))
             if record.carried and not with_carry:
                 continue
             try:
@@ -164,11 +172,16 @@ class Recording:
                 yield Recorded(update, placed.time, record.replayed)
         self._overflowed = merger.overflowed
 
-    def last_batch_time(self) -> float | None:
-        """When the latest batch was sent, if there is one. This reads the whole file."""
-        records = (placed.record for placed in self._whole_records())
-        times = (batch_time(record) for record in records if record.type == "batch")
-        return max(filter(math.isfinite, times), default=None)
+    @cached_property
+    def batch_times(self) -> tuple[float, float]:
+        """When the earliest and the latest batch were sent. This reads the whole file."""
+        earliest = math.inf
+        latest = -math.inf
+        for placed in self._whole_records():
+            if placed.record.type == "batch" and math.isfinite(sent := batch_time(placed.record)):
+                earliest = min(earliest, sent)
+                latest = max(latest, sent)
+        return earliest, latest
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
@@ -197,19 +210,20 @@ class Recording:
         stream = StreamId(record.source, record.rank, record.topic)
         match record.type:
             case "batch":
-                return Batch(stream, record.seq, decode(record.payload))
+                return Batch(stream, record.seq, decode(record.payload), self.head.key_id)
             case "snapshot_part":
                 parts.add(record.payload)
             case "snapshot":
-                return Snapshot(stream, record.seq, parts.batches, record.carried)
+                facts = (record.carried, bool(record.joined), self.head.key_id)
+                return Snapshot(stream, record.seq, parts.batches, *facts)
             case "gap":
-                return Gap(stream, record.missed, record.reason, record.left)
+                return Gap(stream, record.missed, record.reason, record.left, bool(record.joined))
             case "restarted":
                 return Restarted(stream)
-            case "stale":
+            case "stale" if not record.reason.startswith(_MERELY_QUIET):
                 return Stale(stream, record.reason)
             case "synced":
-                return Synced(stream)
+                return Synced(stream, record.cache_unknown)
             case "trouble":
                 return Trouble(record.source, record.reason, record.settled)
             case "capacity" if record.capacity and len(self.capacities) < _MAX_CAPACITIES:
@@ -255,6 +269,12 @@ class Recording:
             f"the recording is damaged at byte {damage.start:,} of {self.size:,} "
             f"({damage.cause}), and {cost} not read"
         )
+
+
+def _is_a_join(record: Record, heard: set[tuple[str, int, str]]) -> bool:
+    """Recorders before 0.2 did not say whether the batches that they lacked came before them."""
+    lacks_batches = bool(record.missed) or (record.type == "snapshot" and not record.carried)
+    return lacks_batches and (record.source, record.rank, record.topic) not in heard
 
 
 def _head_of(file: BinaryIO, size: int) -> Record:

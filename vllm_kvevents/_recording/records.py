@@ -19,8 +19,6 @@ MAX_RECORD_BYTES = MAX_PAYLOAD_BYTES + (64 << 10)  # compressed or not
 MAX_SNAPSHOT_BYTES = 256 << 20
 MAX_SNAPSHOT_BATCHES = 1 << 20
 MAX_SNAPSHOT_ITEMS = 1 << 24
-# How far a batch's time by its engine and by its recorder may differ, when files are skipped.
-MAX_SKEW_SECONDS = 60.0
 
 # What gives a prompt away, with its empty value. Extra keys hold cache salts and image hashes.
 PROMPT_FIELDS: dict[str, Any] = {"token_ids": [], "lookahead_token_ids": None, "extra_keys": None}
@@ -53,18 +51,24 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     replayed: bool = False  # a batch from before the recording's start
     capacity: Capacity | None = None
     left: bool = False
+    joined: bool | None = None  # None in files from before 0.2
+    cache_unknown: bool = False
     settled: bool = False
     carried: bool = False  # it repeats the state that the previous file ended in
     format: int = 0  # the header's version again, under a checksum
+    key_id: str = ""  # names the key that the file's hashes are stored under
     series: str = ""  # with `number`, the file's place among those of one recorder
     number: int = 0
     previous_size: int = 0  # of the file before it
     previous_time: float = 0.0  # no earlier file has a batch from after this
+    previous_earliest: float | None = None  # the file before it has no batch from before this
 
 
 def without_prompt(event: Event) -> Event:
     """The event without its `PROMPT_FIELDS`."""
     if not isinstance(event, BlockStored):
+        return event
+    if not (event.token_ids or event.extra_keys or event.lookahead_token_ids):
         return event
     return msgspec.structs.replace(event, **PROMPT_FIELDS)
 

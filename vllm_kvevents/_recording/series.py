@@ -7,9 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from .._errors import UserError
-from ..updates import Batch, Gap, Stale, StreamId
+from ..updates import Gap, Stale, StreamId
 from .reader import Recorded, Recording
-from .records import MAX_SKEW_SECONDS
 
 SUFFIX = ".kvev"
 
@@ -28,8 +27,8 @@ class Series:
 
     def last_batch_time(self) -> float:
         """When the latest batch was sent, or else the start. This reads the last busy file."""
-        times = (file.last_batch_time() for file in reversed(self.files))
-        return next((time for time in times if time is not None), self.files[0].started)
+        times = (file.batch_times[1] for file in reversed(self.files))
+        return next(filter(math.isfinite, times), self.files[0].started)
 
     def files_within(self, since: float, until: float) -> Sequence[Recording]:
         """The files that may hold a batch from between these times. There is always one."""
@@ -37,10 +36,21 @@ class Series:
         last = len(self.files) - 1
         while first < last and self.files[first + 1].head.previous_time < since:
             first += 1
-        # After a restart, a file has batches from before its own start.
-        while last > first and self.files[last - 1].started > until + MAX_SKEW_SECONDS:
+        while last > first and self.files[last].started > until < self._earliest_time(last):
             last -= 1
         return self.files[first : last + 1]
+
+    def _earliest_time(self, index: int) -> float:
+        """A file may have batches from long before its own start, since engines replay them."""
+        file = self.files[index]
+        for following in self.files[index + 1 : index + 2]:
+            stated = following.head.previous_earliest
+            if stated is not None and following.head.number == file.head.number + 1:
+                return stated
+        try:
+            return file.batch_times[0]
+        except UserError:  # retention may have deleted it
+            return math.inf
 
     def read(self, since: float = -math.inf, until: float = math.inf) -> Iterator[Recorded]:
         """Yield the updates of the files that may hold a batch from between these times."""
@@ -53,14 +63,10 @@ class Series:
             assert file is not None
             if self.files_read and not goes_on:
                 yield from _losses(present, file.started)
+            has_new_key = goes_on and self.files_read[-1].head.key_id != file.head.key_id
             self.files_read.append(file)
             try:
-                for recorded in file.read(present, with_carry=not goes_on):
-                    is_late = recorded.time > until + MAX_SKEW_SECONDS and file.head.series
-                    if is_late and isinstance(recorded.update, Batch):
-                        self.flaws += [(file.path, flaw) for flaw in file.flaws]
-                        return
-                    yield recorded
+                yield from file.read(present, with_carry=not goes_on or has_new_key)
             except UserError as error:
                 if len(files) == 1:
                     raise
@@ -87,6 +93,18 @@ class Series:
         return False
 
 
+def different_keys(files: Sequence[Recording]) -> list[str]:
+    """A flaw, if the files do not all store their hashes under one key."""
+    by_key = {file.head.key_id: file for file in reversed(files)}
+    if len(by_key) < 2:
+        return []
+    one, other, *_ = (file.path for file in by_key.values())
+    return [
+        f"{other} and {one} store their hashes under different keys, or only one has a key, so a "
+        "block of one is not recognised in the other. Give all recorders one key"
+    ]
+
+
 def _losses(present: set[StreamId], time: float) -> Iterator[Recorded]:
     reason = "a part of the recording is missing"
     for stream in sorted(present):
@@ -107,7 +125,9 @@ class Inputs:
         self.flaws: list[str] = []
         by_series: dict[str, dict[int, Recording]] = {}
         for path in paths:
-            for file in self._open_folder(path, open_file) if path.is_dir() else [open_file(path)]:
+            for file in (
+                self._open_folder(path, open_file) if os.path.isdir(path) else [open_file(path)]
+            ):
                 files = by_series.setdefault(file.head.series or os.path.realpath(file.path), {})
                 copy = files.get(file.head.number)
                 if copy is None or copy.size < file.size:

@@ -15,10 +15,10 @@ from .._errors import UserError
 from ..schema import KVEventBatch
 from ..updates import Batch, Gap, Notice, Restarted, Snapshot, StreamId, Synced, Trouble, Update
 from .frames import frame, mark_frame
+from .keys import HashKey
 from .records import (
     HEADER,
     MAX_PAYLOAD_BYTES,
-    MAX_SKEW_SECONDS,
     MAX_SNAPSHOT_BATCHES,
     MAX_SNAPSHOT_BYTES,
     MAX_SNAPSHOT_ITEMS,
@@ -33,6 +33,9 @@ from .records import (
 _LEVEL = 3
 _MARK_BYTES = 256 << 10  # about as much as one damaged byte costs
 _MAX_REASON = 4096
+_MAX_SKEW_SECONDS = (
+    2 * 86_400
+)  # a clock that is further ahead would keep readers from skipping files
 _TOO_LARGE = "too large to record"
 
 
@@ -42,18 +45,32 @@ class RecordingWriter:
     Args:
         path: the file, which must not exist.
         tokens: keep token ids.
+        key: hides the hashes. The updates that are written are changed for that.
         head: gives the file's place in a series.
     """
 
-    def __init__(self, path: Path, *, tokens: bool = False, head: Record | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        *,
+        tokens: bool = False,
+        key: HashKey | None = None,
+        head: Record | None = None,
+    ) -> None:
         self.path = path
         self.updates = 0
         self.size = 0
         self._tokens = tokens
+        self._key = key
         self._started = time.time()
         self.latest_time = self._started  # of any record, or of its batch by the engine's clock
+        self.earliest_time = self._started
         self._head = replace(
-            head or Record("start", 0.0), time=self._started, tokens=tokens, format=VERSION
+            head or Record("start", 0.0),
+            time=self._started,
+            tokens=tokens,
+            format=VERSION,
+            key_id=key.id if key else "",
         )
         self._in_step: set[StreamId] = set()
         self._is_carrying = False
@@ -61,7 +78,7 @@ class RecordingWriter:
         self._marked_at = 0
         try:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
-            self._descriptor = os.open(path, flags, 0o600 if tokens else 0o666)
+            self._descriptor = os.open(path, flags, 0o600)
         except FileExistsError:
             raise UserError(f"{path} exists. Name another file, or remove it first") from None
         except OSError as error:
@@ -131,16 +148,15 @@ class RecordingWriter:
             self._record("restarted", notice.stream)
             return
         if isinstance(notice, Synced):
-            self._record("synced", notice.stream)
+            self._record("synced", notice.stream, cache_unknown=notice.cache_unknown)
             self._in_step.add(notice.stream)
             return
         reason = notice.reason[:_MAX_REASON]
         if isinstance(notice, Trouble):
             self._record("trouble", source=notice.source, reason=reason, settled=notice.settled)
         elif isinstance(notice, Gap):
-            self._record(
-                "gap", notice.stream, missed=notice.missed, reason=reason, left=notice.left
-            )
+            facts = dict(missed=notice.missed, left=notice.left, joined=notice.joined)
+            self._record("gap", notice.stream, reason=reason, **facts)
         else:
             self._record("stale", notice.stream, reason=reason)
             self._in_step.discard(notice.stream)
@@ -153,7 +169,9 @@ class RecordingWriter:
         for payload in payloads:
             self._record("batch", update.stream, seq=update.seq, payload=payload, replayed=replayed)
         if update.batch.ts > self.latest_time:
-            self.latest_time = min(update.batch.ts, time.time() + MAX_SKEW_SECONDS)
+            self.latest_time = min(update.batch.ts, time.time() + _MAX_SKEW_SECONDS)
+        elif update.batch.ts < self.earliest_time:
+            self.earliest_time = update.batch.ts
         return update
 
     def _write_snapshot(self, snapshot: Snapshot) -> Snapshot | Gap:
@@ -167,7 +185,7 @@ class RecordingWriter:
             return Gap(snapshot.stream, None, f"a snapshot was {_TOO_LARGE}")
         for payload in payloads:
             self._record("snapshot_part", payload=payload)
-        self._record("snapshot", snapshot.stream, seq=snapshot.seq)
+        self._record("snapshot", snapshot.stream, seq=snapshot.seq, joined=snapshot.joined)
         return snapshot
 
     def _encode(self, batch: KVEventBatch) -> list[bytes]:
@@ -179,6 +197,8 @@ class RecordingWriter:
                 return [whole]
             return split(events[: len(events) // 2]) + split(events[len(events) // 2 :])
 
+        if self._key is not None and not self._is_carrying:
+            self._key.hide(batch)
         known = batch.events if self._tokens else map(without_prompt, batch.events)
         return split([*known, *({"type": name} for name in batch.unknown_events)])
 

@@ -23,11 +23,12 @@ from .._analysis.accounting.departed import Departed
 from .._analysis.accounting.summary import StreamSummary, Summary, summarize
 from .._cache.health import Health
 from .._errors import UserError
-from .._subscribe.source import is_list
+from .._subscribe.source import is_list, is_url
 from .._text import printable
 from ..updates import Trouble, Update
 
 _STUCK_SECONDS = 60
+_CONNECT_SECONDS = 6  # by then, the subscriber has reported each source that it cannot reach
 _STREAM_LABELS = ("source", "rank", "topic")
 _TIER_LABELS = (*_STREAM_LABELS, "medium", "group")
 _PROMPT_COUNTERS = {
@@ -52,6 +53,7 @@ class Exporter(Collector):
         self._sources = set(map(clip, sources))
         self._lock = threading.Lock()
         self._progress_at = math.inf
+        self._started_at = time.monotonic()
 
     def note_progress(self) -> None:
         """Once this has been called, /healthz fails unless it is called at least once a minute."""
@@ -61,7 +63,7 @@ class Exporter(Collector):
         """Count one update from a subscriber or a recording."""
         with self._lock:
             self._accountant.apply(update, counts)
-            if isinstance(update, Trouble) and update.settled and not is_list(update.source):
+            if isinstance(update, Trouble) and update.settled and is_url(update.source):
                 self._sources.discard(clip(update.source))  # it repeats another source
 
     def serve(self, host: str, port: int) -> int:
@@ -88,7 +90,8 @@ class Exporter(Collector):
         yield from _prompts(streams)
         yield from _tiers(streams)
         yield from _health(streams)
-        yield _sources_up(streams, sources, troubled)
+        has_waited = time.monotonic() - self._started_at > _CONNECT_SECONDS
+        yield _sources_up(streams, sources, troubled, has_waited=has_waited)
         yield CounterMetricFamily(
             "kvevents_forgotten_evictions", "Evictions that fell out of the history.", forgotten
         )
@@ -155,12 +158,16 @@ def _fleet(summary: Summary, departed: Departed) -> Iterator[Metric]:
         yield CounterMetricFamily(f"kvevents_fleet_{name}", help_text, value)
 
 
-def _sources_up(streams: list[StreamSummary], sources: set[str], troubled: set[str]) -> Metric:
+def _sources_up(
+    streams: list[StreamSummary], sources: set[str], troubled: set[str], *, has_waited: bool
+) -> Metric:
     working = {stream.source for stream in streams if stream.health != Health.STALE}
-    working |= set(filter(is_list, sources - troubled))
+    # An endpoint has no stream until its first batch, and a list never has one.
+    quiet = sources - troubled - {stream.source for stream in streams}
+    working |= {source for source in quiet if has_waited or is_list(source)}
     up = GaugeMetricFamily(
         "kvevents_source_up",
-        "1 if any stream of the source is not stale, or if it is a list that can be read.",
+        "1 if any stream of the source is not stale, or if it has none and answers.",
         labels=["source"],
     )
     for source in sorted(sources | {stream.source for stream in streams}):

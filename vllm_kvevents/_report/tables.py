@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from .._analysis.accounting.admissions import Prompts
+from .._analysis.accounting.entries import LAST_TIME
 from .._analysis.accounting.summary import Count, StreamSummary, Summary
 from .._text import printable
 from ..updates import StreamId
@@ -23,7 +24,6 @@ MEANINGS = {
 }
 UNKNOWN = "unknown"
 _ALWAYS_SHOWN = ("new", "reused", "loaded")
-_END_OF_YEAR_9999 = 253_402_300_799  # the last second that a datetime can hold
 
 
 class Table(NamedTuple):
@@ -58,7 +58,7 @@ def duration(seconds: float) -> str:
 
 def moment(time: float) -> datetime:
     """A Unix time in UTC. A time too late for `datetime` becomes the latest that it can hold."""
-    return datetime.fromtimestamp(min(time, _END_OF_YEAR_9999), UTC)
+    return datetime.fromtimestamp(min(time, LAST_TIME), UTC)
 
 
 def recomputed(causes: dict[str, Count]) -> int:
@@ -130,10 +130,8 @@ def _before_start(summary: Summary) -> Iterator[str]:
         yield (
             f"{before.counted_tokens:,} of these {total:,} tokens "
             f"({share(before.counted_tokens, total)}) predate the recording's start: the engines "
-            "replayed them. `--since start` leaves them out."
+            "replayed them."
         )
-    elif before.tokens:
-        yield f"{before.tokens:,} tokens that predate the recording's start are left out."
 
 
 def origins(summary: Summary) -> Table:

@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+from http import HTTPStatus
 from urllib.parse import unquote_to_bytes
 
 from .source import Source
@@ -27,6 +28,27 @@ def authorization(server: Source) -> str | None:
     if os.environ.get(TOKEN_VARIABLE):
         return _bearer(os.environ[TOKEN_VARIABLE], TOKEN_VARIABLE)
     return None
+
+
+def cause_of_status(status: int, *, sent_credentials: bool) -> str:
+    """The likely reason why a server or its gateway gave this status, and not the reply."""
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        if sent_credentials:
+            return "The token or password was refused"
+        return f"It wants authentication: set {TOKEN_VARIABLE} or {TOKEN_FILE_VARIABLE}"
+    if status == HTTPStatus.NOT_FOUND:
+        return "It is no vLLM server, or a gateway does not pass that path on"
+    if status == HTTPStatus.SERVICE_UNAVAILABLE:
+        return "The server is unavailable: it is starting, stopping or overloaded"
+    if status in (HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT):
+        return "A gateway cannot reach the server"
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return "A gateway limits the rate of requests"
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        return "The server failed: see its log"
+    if status >= HTTPStatus.BAD_REQUEST:
+        return "The server or a gateway refuses the request"
+    return "It does not lead to vLLM's reply"
 
 
 def _read_token(path: str) -> str:

@@ -5,8 +5,8 @@ import os
 import resource
 
 # ZMQ takes one for each socket and one for each connection. The monitor is a pair of sockets.
-PER_LIVE_ENDPOINT = 4
-PER_STREAM = PER_LIVE_ENDPOINT + 2  # with the socket for replays and snapshots
+# So the live connection takes four, and pings take as many again. Replays take fewer.
+PER_STREAM = 8
 _SPARE = 48  # for ZMQ's threads, look-ups, and the program's own files
 
 

@@ -9,14 +9,18 @@ from urllib.parse import urlsplit
 import msgspec
 
 from .._wire.frames import for_rank
-from . import http_get
+from . import http_client
 from .addresses import server_root, with_brackets
-from .credentials import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, authorization
+from .credentials import authorization, cause_of_status
 from .source import Source, check_endpoint
 
 _MAX_REPLY_BYTES = 1 << 20
 _MAX_METRICS_BYTES = 16 << 20
 _WILDCARDS = ("*", "0.0.0.0", "[::]", "::")
+_NO_DISCOVERY = (
+    "It needs vLLM 0.32 or later, and any gateway must pass that path on: "
+    "for other servers, give the ZMQ endpoint"
+)
 
 
 class DiscoveryError(Exception):
@@ -70,7 +74,7 @@ def fetch_metrics(server: Source, timeout: float) -> str | None:
     """The text of the server's /metrics, if it can be had. Blocks, like `discover`."""
     url = server_root(server.address) + "/metrics"
     with contextlib.suppress(OSError, ValueError, http.client.HTTPException):
-        reply = http_get.get(url, authorization(server), timeout, _MAX_METRICS_BYTES)
+        reply = http_client.fetch(url, authorization(server), timeout, _MAX_METRICS_BYTES)
         if reply.status == HTTPStatus.OK:
             return reply.body.decode(errors="replace")
     return None
@@ -84,7 +88,7 @@ def _fetch_ranks(server: Source, timeout: float) -> dict[int, _Rank]:
         raise DiscoveryError(str(error)) from None
     # No text of the reply goes into a message, since a gateway may repeat the credentials in it.
     try:
-        reply = http_get.get(url, credentials, timeout, _MAX_REPLY_BYTES)
+        reply = http_client.fetch(url, credentials, timeout, _MAX_REPLY_BYTES)
     except TimeoutError:
         raise DiscoveryError(
             f"the server cannot be reached: timed out, with no whole reply in {timeout:g} s"
@@ -96,35 +100,14 @@ def _fetch_ranks(server: Source, timeout: float) -> dict[int, _Rank]:
             "the reply is not HTTP. If this is a ZMQ port, write the source as tcp://HOST:PORT"
         ) from None
     if reply.status != HTTPStatus.OK:
-        cause = _cause_of_status(reply.status, sent_credentials=credentials is not None)
+        cause = cause_of_status(reply.status, sent_credentials=credentials is not None)
+        if reply.status == HTTPStatus.NOT_FOUND:
+            cause = _NO_DISCOVERY
         raise DiscoveryError(f"/kv_event_sources gives HTTP {reply.status}. {cause}")
     try:
         return msgspec.json.decode(reply.body, type=dict[int, _Rank])
     except (msgspec.DecodeError, RecursionError, ValueError) as error:
         raise DiscoveryError(f"/kv_event_sources is not vLLM's: {error}") from None
-
-
-def _cause_of_status(status: int, *, sent_credentials: bool) -> str:
-    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        if sent_credentials:
-            return "The token or password was refused"
-        return f"It wants authentication: set {TOKEN_VARIABLE} or {TOKEN_FILE_VARIABLE}"
-    if status == HTTPStatus.NOT_FOUND:
-        return (
-            "It needs vLLM 0.32 or later, and any gateway must pass that path on: "
-            "for other servers, give the ZMQ endpoint"
-        )
-    if status == HTTPStatus.SERVICE_UNAVAILABLE:
-        return "The server is unavailable: it is starting, stopping or overloaded"
-    if status in (HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT):
-        return "A gateway cannot reach the server"
-    if status == HTTPStatus.TOO_MANY_REQUESTS:
-        return "A gateway limits the rate of requests"
-    if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-        return "The server failed: see its log"
-    if status >= HTTPStatus.BAD_REQUEST:
-        return "The server or a gateway refuses the request"
-    return "It does not lead to vLLM's reply"
 
 
 def _resolve(endpoint: str, server_host: str) -> str:

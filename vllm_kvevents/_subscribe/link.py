@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import sys
-import uuid
 import zlib
 from collections.abc import Callable, Container
 
@@ -16,6 +14,7 @@ from ..schema import MAX_PAYLOAD_BYTES, DecodeError, KVEventBatch
 from ..updates import StreamId
 from .addresses import identity
 from .messages import Message, Request
+from .pings import Pings, is_connection, monitored
 from .shared import Shared
 from .source import Source
 from .tracker import Tracker
@@ -25,7 +24,6 @@ _MAX_TOPIC_BYTES = 1024
 # A busy link hands over after this much, so that it cannot hold up the others.
 _TURN_MESSAGES = 64
 _TURN_BYTES = 4 << 20
-_CONNECTION_EVENTS = zmq.Event.HANDSHAKE_SUCCEEDED | zmq.Event.DISCONNECTED
 _OPTIONS = {
     zmq.MAXMSGSIZE: MAX_PAYLOAD_BYTES,
     # A host that vanishes sends no FIN.
@@ -71,6 +69,9 @@ class Link:
         self._request: Request | None = None
         self._reusable_endpoint: str | None = None
         self._opened_at = now
+        self._is_joining = now <= shared.joining_until
+        self._has_connected = False
+        self._pings: Pings | None = None
         self._open(source)
         # A replay or snapshot endpoint serves one engine. Without one, many engines may share
         # the link, and each rank and topic gets a tracker.
@@ -132,6 +133,11 @@ class Link:
         self._live.disable_monitor()
         agenda.close_socket(self._monitor)
         agenda.close_socket(self._live)
+        if self._pings is not None:
+            self._pings.socket.disable_monitor()
+            agenda.close_socket(self._pings.monitor)
+            self._pings.socket.close()
+            self._pings = None
         self._shared.links[self._identity].remove(self)
         if not self._shared.links[self._identity]:
             del self._shared.links[self._identity]
@@ -145,11 +151,14 @@ class Link:
         # Read after the messages and acted on before them: if any of them came over a new
         # connection, the end of the old one is known by now.
         if arrived or signalled is None or self._monitor in signalled:
-            self._read_monitor(now)
+            self._read_monitor(now, has_unread=bool(arrived))
         for message in arrived:
             self._on_live(message, now)
         due_at = math.inf
+        answers = self._answers_pings()
         for tracker in self._trackers.values():
+            if answers:
+                tracker.answered(now)
             tracker.tick(now)
             due_at = min(due_at, tracker.next_tick_at())
         if not self.connected:
@@ -159,6 +168,12 @@ class Link:
         if self._only is not None and self._only.request is not self._request:
             self._send(self._only.request)
         self._shared.agenda.run_by(self, due_at)
+
+    def _answers_pings(self) -> bool:
+        if self._snapshot_endpoint is not None:
+            return False
+        # An engine that connects to us cannot be pinged. TCP's keepalive watches it.
+        return (self._pings is None or self._pings.were_answered()) and self.connected
 
     def _receive(self, socket: Socket) -> list[list[bytes]]:
         messages = receive(socket, _TURN_MESSAGES, _TURN_BYTES)
@@ -184,6 +199,7 @@ class Link:
             has_snapshot=self._snapshot_endpoint is not None,
             stream=stream,
             positions=self._shared.positions,
+            is_joining=self._is_joining,
         )
 
     @property
@@ -214,16 +230,8 @@ class Link:
         live.subscribe(b"")
         if source.replay or source.snapshot:  # a late connection then loses nothing
             live.set(zmq.RECONNECT_IVL_MAX, self._longest_reconnect_ms)
-        try:
-            monitor = live.get_monitor_socket(_CONNECTION_EVENTS, f"inproc://{uuid.uuid4()}")
-        except zmq.ZMQError as error:
-            live.close()
-            raise OSError(f"cannot open a socket: {error}") from None
-        try:
-            self._live = attach(live, source.address, bind=source.bind)
-        except OSError:
-            monitor.close()
-            raise
+        monitor = monitored(live, source.address, bind=source.bind)
+        self._live = live
         self._monitor = monitor
         self.source = source
         self.connected = source.address.startswith("inproc://")  # which has no such events
@@ -232,19 +240,42 @@ class Link:
         self._shared.agenda.add(self)
         self._shared.agenda.watch(self._live, self)
         self._shared.agenda.watch(monitor, self)
+        if not (self._snapshot_endpoint or source.bind or self.connected):
+            self._start_pings()
+
+    def _start_pings(self) -> None:
+        try:
+            socket = self._new_socket(zmq.SUB, self.source.address)
+            socket.set(zmq.RECONNECT_IVL_MAX, self._longest_reconnect_ms)
+            self._pings = Pings(socket, self.source.address, self._shared.timeout)
+        except OSError:
+            self.close()
+            raise
+        self._shared.agenda.watch(self._pings.monitor, self)
 
     # The live socket
 
-    def _read_monitor(self, now: float) -> None:
+    def _read_monitor(self, now: float, *, has_unread: bool) -> None:
         for event, _address in self._receive(self._monitor):
-            self.connected = event[:2] != zmq.Event.DISCONNECTED.to_bytes(2, sys.byteorder)
+            self.connected = is_connection(event)
             self._opened_at = now
             if self.connected:
-                self._reported.discard("connection")
+                self._on_connection(now)
             else:
                 self._on_break()
                 for tracker in self._trackers.values():
-                    tracker.disconnected(now)
+                    tracker.disconnected(now, has_unread=has_unread)
+
+    def _on_connection(self, now: float) -> None:
+        if "connection" in self._reported:
+            self._reported.remove("connection")
+            if not self._has_connected:  # the engine came up later, so all its work is wanted
+                self._is_joining = False
+                for tracker in self._trackers.values():
+                    tracker.is_joining = False
+            if not self._trackers:  # no stream will say that it is in step
+                self._shared.settle(self.name, "it is up")
+        self._has_connected = True
 
     def _on_no_connection(self, now: float) -> None:
         address = self.source.address

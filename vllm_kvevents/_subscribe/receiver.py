@@ -17,7 +17,7 @@ from .roster import Roster
 from .shared import Shared
 from .source import Source
 
-_MAX_SOCKETS = 32_000  # four to a stream. ZMQ's default would stop at 255 streams.
+_MAX_SOCKETS = 32_000  # up to six to a stream. ZMQ's default would stop at 255 streams.
 # Waking up costs more than a heartbeat does, so those of a large idle fleet are read in bunches.
 _LARGE_FLEET = 32
 _IDLE_AFTER_SECONDS = 1.0

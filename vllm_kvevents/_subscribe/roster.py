@@ -7,7 +7,7 @@ from functools import partial
 
 from ..updates import Gap
 from .addresses import identity
-from .descriptors import PER_LIVE_ENDPOINT, PER_STREAM
+from .descriptors import PER_STREAM
 from .link import Link
 from .list_watch import ListWatch
 from .server_watch import ServerWatch
@@ -52,6 +52,7 @@ class Roster:
             if source.login and not first.login:
                 wanted[key] = replace(first, login=source.login)
         self._check_descriptors(wanted)
+        self._shared.joining_until = time.monotonic() + _RESUME_TIMEOUTS * self._shared.timeout
         is_new = [key for key in wanted if not self._is_named_by(key, _CALLER)]
         try:
             for key, source in wanted.items():
@@ -166,7 +167,4 @@ class Roster:
 
 
 def _descriptors(source: Source) -> int:
-    if is_list(source.address):
-        return 0
-    can_ask = is_url(source.address) or source.replay or source.snapshot
-    return PER_STREAM if can_ask else PER_LIVE_ENDPOINT
+    return 0 if is_list(source.address) else PER_STREAM

@@ -23,6 +23,7 @@ class Shared:
     Attributes:
         positions: where an earlier subscriber stopped, for each stream that has yet to go on.
         links: the open links, under the identity of their live endpoint.
+        joining_until: a link that opens by this time is to an engine that was there already.
     """
 
     context: Context
@@ -34,6 +35,7 @@ class Shared:
     agenda: Agenda = field(default_factory=Agenda)
     descriptors: Descriptors = field(default_factory=Descriptors)
     links: dict[str, list["Link"]] = field(default_factory=dict)
+    joining_until: float = 0.0
     _troubled: set[str] = field(default_factory=set)
 
     def report(self, source: str, reason: str) -> None:

@@ -57,6 +57,7 @@ class Tracker:
         has_snapshot: whether there is one to ask for snapshots.
         stream: the stream's id. If it is not given, the first batch names it.
         positions: where an earlier subscriber stopped. The stream's is taken out of it.
+        is_joining: the engine was there from the first, so its earlier batches are no loss.
     """
 
     def __init__(
@@ -70,8 +71,10 @@ class Tracker:
         has_snapshot: bool,
         stream: StreamId | None = None,
         positions: dict[StreamId, Position | None] | None = None,
+        is_joining: bool = False,
     ) -> None:
         self.stream = stream
+        self.is_joining = is_joining
         self.request: Request | None = None
         self.has_replay = has_replay
         self.has_snapshot = has_snapshot
@@ -85,7 +88,10 @@ class Tracker:
         self._synced = False  # whether the last of its `Synced` and `Stale` was `Synced`
         self._has_gap = False  # one was reported, and no snapshot or restart has closed it
         self._heard_at = now
-        self._disconnected_at = float("-inf")
+        self._answered_at = -math.inf  # a ping
+        self._connected_at = math.inf
+        self._disconnected_at = -math.inf
+        self._saw_its_end = False  # the connection broke with no batch of the process unread
         self._next_probe_at = now
         self._next_snapshot_at = now
         self._positions = {} if positions is None else positions
@@ -114,8 +120,29 @@ class Tracker:
             else:
                 self._report_gap(None, reason)
 
-    def disconnected(self, now: float) -> None:
-        """The live connection broke. Call this before any message of the next connection."""
+    def answered(self, now: float) -> None:
+        """The live connection is up, and its other end answers pings."""
+        if self.stream is None or self._process.publisher_id is not None:
+            return  # heartbeats say more
+        self._answered_at = now
+        self._connected_at = min(self._connected_at, now)
+        if self._synced or now < self._idle_at():
+            return
+        if self._process.connection_broke and not self._saw_its_end and not self._has_gap:
+            self._report_gap(None, "the engine may have worked meanwhile, and no replay can tell")
+        self._heard_at = now
+        self._synced = True
+        self._emit(Synced(self.stream, self._process.connection_broke or not self._next_seq))
+
+    def disconnected(self, now: float, *, has_unread: bool = False) -> None:
+        """The live connection broke. Call this before any message of the next connection.
+
+        Args:
+            now: the time.
+            has_unread: messages are waiting, and some may have come before the break.
+        """
+        self._saw_its_end |= self._synced and not has_unread and not self._process.connection_broke
+        self._connected_at = math.inf
         self._disconnected_at = now
         self._process.connection_broke = self._next_seq > 0
         self._replay = self._replay.given_another_chance()
@@ -168,6 +195,7 @@ class Tracker:
                 self._ask_replay(now, "the engine restarted")
                 return
         self._heard_at = now
+        self.is_joining = False
         self._replay = self._replay.given_another_chance()
         self._process.connection_broke = False
         self._caught_up(request, now)
@@ -189,7 +217,8 @@ class Tracker:
         self._next_seq = seq + 1
         self._has_gap = False
         self._heard_at = now
-        self._emit(Snapshot(self.stream, seq, batches))
+        self._emit(Snapshot(self.stream, seq, batches, joined=self.is_joining))
+        self.is_joining = False
         self._caught_up(request, now)
 
     def snapshot_refused(self, now: float) -> None:
@@ -205,14 +234,10 @@ class Tracker:
 
     def tick(self, now: float) -> None:
         """Call by `next_tick_at`, and only after passing on the messages that have arrived."""
-        silent = now - self._heard_at
-        has_heartbeats = self._process.publisher_id is not None
-        if silent > self._timeout:
-            self._mark_stale(
-                "the engine does not answer"
-                if self.has_replay or has_heartbeats
-                else "it is quiet, and with no replay endpoint a lost last batch would not show"
-            )
+        if now > self._stale_at():
+            self._mark_stale("the engine does not answer")
+        if now >= self._idle_at() and now > self._answered_at:
+            self._connected_at = math.inf
         if self.request is not None:
             if now > self.request.deadline:
                 self._time_out(self.request, now)
@@ -223,7 +248,7 @@ class Tracker:
 
     def next_tick_at(self) -> float:
         """The time before which `tick` has nothing to do, unless another method is called."""
-        stale_at = self._heard_at + self._timeout if self._synced else math.inf
+        stale_at = self._stale_at() if self._synced else self._idle_at()
         if self.request is not None:
             return min(stale_at, self.request.deadline)
         due_at = min(stale_at, self._probe_due_at()) if self.has_replay else stale_at
@@ -244,6 +269,13 @@ class Tracker:
             return now - self._disconnected_at > self._timeout
         would_be_heard = self._process.publisher_id is not None or self._replay is _Replay.WORKS
         return would_be_heard and now - self._heard_at > _GONE_TIMEOUTS * self._timeout
+
+    def _stale_at(self) -> float:
+        return max(self._heard_at, self._answered_at) + self._timeout
+
+    def _idle_at(self) -> float:
+        """When an engine that answers pings, and sends nothing, is taken to be idle."""
+        return self._connected_at + self._timeout / _PROBES_PER_TIMEOUT
 
     # Messages
 
@@ -312,6 +344,8 @@ class Tracker:
         batch = message.batch
         self._process.note_delivered(message, self._next_seq)
         self._next_seq = message.seq + 1
+        self.is_joining = False
+        self._saw_its_end = False
         if self.stream is not None and (batch.events or batch.unknown_events):
             self._emit(Batch(self.stream, message.seq, batch))
 
@@ -333,6 +367,7 @@ class Tracker:
         if self.stream not in self._positions:
             return
         position = self._positions.pop(self.stream)
+        self.is_joining = False
         if position is None:
             return
         self._next_seq = position.seq + 1
@@ -415,11 +450,13 @@ class Tracker:
     # Notices
 
     def _restart(self) -> None:
+        self._mark_stale("the engine restarted")
+        if self._next_seq and not self._saw_its_end:
+            self._report_gap(None, "the engine restarted unseen, so its last work may be missing")
         self._process.note_restart()
         self._next_seq = 0
         self._has_gap = False
         self.request = None
-        self._mark_stale("the engine restarted")
         if self.stream is not None:
             self._emit(Restarted(self.stream))
 
@@ -427,14 +464,17 @@ class Tracker:
         self._process.forget_batches()
         self._has_gap = True
         if self.stream is not None:
-            self._emit(Gap(self.stream, missed, reason))
+            self._emit(Gap(self.stream, missed, reason, joined=self.is_joining and bool(missed)))
+        self.is_joining = False
 
     def _mark_stale(self, reason: str) -> None:
         if self._synced and self.stream is not None:
+            self._connected_at = math.inf
             self._synced = False
             self._emit(Stale(self.stream, reason))
 
     def _mark_synced(self) -> None:
+        self._saw_its_end = False
         if not self._synced and self.stream is not None:
             self._synced = True
             self._emit(Synced(self.stream))

@@ -49,6 +49,7 @@ class StreamAccount(CacheListener):
         self.end: float | None = None
         self.stale_reason: str | None = None
         self.has_left = False
+        self.was_running = False  # before it was followed, and that work is unknown
         self.was_carried = False  # what it did before its first carried snapshot is unknown
         self.flaws: Counter[str] = Counter()  # why its figures are incomplete
         self._history = history
@@ -93,12 +94,13 @@ class StreamAccount(CacheListener):
         """
         self._counts = counts
         if isinstance(update, Batch):
-            return self._apply_batch(update.batch)
+            return self._apply_batch(update)
         if isinstance(update, Snapshot):
             self._note_snapshot(update)
         self.cache.apply(update)
         if isinstance(update, Gap):
-            self.gaps += counts
+            self.gaps += counts and not update.joined
+            self.was_running |= update.joined
         elif isinstance(update, Restarted):
             self.restarts += counts
             self.counted_group = None
@@ -171,7 +173,8 @@ class StreamAccount(CacheListener):
 
     # Batches and snapshots
 
-    def _apply_batch(self, batch: KVEventBatch) -> list[Entry]:
+    def _apply_batch(self, update: Batch) -> list[Entry]:
+        batch = update.batch
         self.batches += self._counts
         has_time = 0 <= batch.ts <= LAST_TIME
         if has_time:
@@ -182,13 +185,14 @@ class StreamAccount(CacheListener):
         self._learn_kinds(batch)
         entries: list[Entry] = []
         self._entries = entries
-        self.cache.apply_batch(batch)
+        self.cache.apply(update)
         self._entries = None
         return entries
 
     def _note_snapshot(self, snapshot: Snapshot) -> None:
         self.was_carried |= snapshot.carried and snapshot.seq >= 0
-        if snapshot.seq >= 0 and self._counts and not snapshot.carried:
+        self.was_running |= snapshot.joined and snapshot.seq >= 0
+        if snapshot.seq >= 0 and self._counts and not (snapshot.carried or snapshot.joined):
             self.gaps += 1
             self._note_flaw("a snapshot stands in for missed batches, whose work is not counted")
         for batch in snapshot.batches:

@@ -192,13 +192,15 @@ def missing_work(accountant: Accountant) -> list[str]:
 
 
 def unknown_past(accountant: Accountant) -> list[str]:
-    """A remark on the causes, if reading began in the middle of a longer recording."""
-    if not any(account.was_carried for account in accountant.accounts.values()):
+    """One remark on the causes, if reading began while the engines were at work."""
+    accounts = accountant.accounts.values()
+    if any(account.was_carried for account in accounts):
+        cause = "Earlier files of this recording were not read"
+    elif any(account.was_running for account in accounts):
+        cause = "Servers were already running when they were first followed"
+    else:
         return []
-    return [
-        "Earlier files of this recording were not read, so a block that was evicted in them "
-        "shows as cold."
-    ]
+    return [f"{cause}, so a block that was last seen before then shows as cold."]
 
 
 def hash_text(block_hash: BlockHash) -> str:

@@ -54,11 +54,12 @@ def make_plan(
         plan.scenarios = [plan.today, *(change.scenario for change in (*singles, *pairs))]
         plan.changes = _rank(singles, pairs, tokens_per_point=plan.prompt_tokens / 100)
     plan.warnings += planner.warnings()
-    if any(scenario.hit_tokens > plan.ceiling_hit_tokens for scenario in plan.scenarios):
-        plan.warnings.append(
-            "a scenario is above the ceiling, which is that of a GPU cache. If a prompt ends with "
-            "a full block, only a CPU tier can supply that block"
-        )
+    shown: list[Scenario | Point] = [
+        *plan.scenarios,
+        *(point for curve in plan.curves for point in curve.points),
+    ]
+    if any(each and each.hit_tokens > plan.ceiling_hit_tokens for each in (plan.today, *shown)):
+        plan.ceiling_hit_tokens = ceiling_hit_blocks(workload, with_tier=True) * plan.block_size
     return plan
 
 

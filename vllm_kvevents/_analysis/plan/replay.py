@@ -103,8 +103,8 @@ def _read_off(wanted: Setup, known: Setup, outcome: Outcome) -> int | None:
     return None
 
 
-def ceiling_hit_blocks(workload: Workload) -> int:
-    """The hits with one cache that never loses a block."""
+def ceiling_hit_blocks(workload: Workload, *, with_tier: bool = False) -> int:
+    """The hits with one cache that never loses a block. A tier also supplies a prompt's last."""
     known_to: dict[int, int] = {}  # for each branch, the depth up to which it has been computed
     total = 0
     for action, subject in workload.steps:
@@ -118,7 +118,7 @@ def ceiling_hit_blocks(workload: Workload) -> int:
             hit += min(known, end) - start
             known_to[branch] = max(known, end)
         if action is Action.ADMIT and request.counts:
-            total += min(hit, request.hittable)
+            total += min(hit, request.loadable if with_tier else request.hittable)
     return total
 
 

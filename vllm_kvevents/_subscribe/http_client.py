@@ -1,4 +1,4 @@
-"""One HTTP GET with one deadline. urllib's timeout starts anew with each byte that arrives."""
+"""One HTTP request with one deadline. urllib's timeout starts anew with each byte that arrives."""
 
 import functools
 import http.client
@@ -21,10 +21,13 @@ class Reply(NamedTuple):
     location: str | None
 
 
-def get(url: str, authorization: str | None, timeout: float, max_bytes: int) -> Reply:
-    """Fetch `url` within `timeout` seconds, through no proxy.
+def fetch(
+    url: str, authorization: str | None, timeout: float, max_bytes: int, json: bytes | None = None
+) -> Reply:
+    """GET `url`, or POST `json` to it, within `timeout` seconds and through no proxy.
 
-    Redirects are followed, but `authorization` goes only to the URL's own scheme, host and port.
+    Redirects are followed, but `authorization` and `json` go only to the URL's own scheme, host
+    and port.
 
     Raises:
         OSError: the server cannot be reached. TimeoutError if the time is up.
@@ -35,14 +38,18 @@ def get(url: str, authorization: str | None, timeout: float, max_bytes: int) -> 
     for _ in range(_MAX_REDIRECTS):
         is_trusted = authorization and urlsplit(url)[:2] == origin
         headers = {"Authorization": authorization or ""} if is_trusted else {}
-        reply = _get_once(url, headers, deadline, max_bytes)
+        reply = _fetch_once(url, headers, json, deadline, max_bytes)
         if reply.status not in _REDIRECTS or reply.location is None:
             break
         url = urljoin(url, reply.location)
+        if json is not None and urlsplit(url)[:2] != origin:
+            break
     return reply
 
 
-def _get_once(url: str, headers: dict[str, str], deadline: float, max_bytes: int) -> Reply:
+def _fetch_once(
+    url: str, headers: dict[str, str], json: bytes | None, deadline: float, max_bytes: int
+) -> Reply:
     parts = urlsplit(url)
     connection: http.client.HTTPConnection
     if parts.scheme == "https":
@@ -52,7 +59,10 @@ def _get_once(url: str, headers: dict[str, str], deadline: float, max_bytes: int
     connection.timeout = _seconds_until(deadline)
     target = parts._replace(scheme="", netloc="", fragment="").geturl()
     try:
-        connection.request("GET", target, headers={**headers, "Connection": "close"})
+        headers = {**headers, "Connection": "close"}
+        if json is not None:
+            headers["Content-Type"] = "application/json"
+        connection.request("GET" if json is None else "POST", target, json, headers)
         reader: Any = _DeadlineReader(connection.sock, deadline)
         with http.client.HTTPResponse(reader) as response:
             # A ZMQ port sends a few bytes and then waits, so its first line would never end.

@@ -1,0 +1,150 @@
+"""The key under which a recording without tokens stores its hashes.
+
+vLLM's hashes are not secret, so anyone who had them could confirm a guess at a prompt. Under a
+key they still tell which blocks are the same, and nothing else.
+"""
+
+import hashlib
+import os
+import secrets
+from array import array
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from .._cache.health import health_report, reported_health
+from .._errors import UserError
+from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
+
+KEY_VARIABLE = "KVEVENTS_RECORDING_KEY"
+_LEAST_CHARACTERS = 16
+_MOST_CHARACTERS = 4096
+_MAKE_ONE = "`openssl rand -hex 32` makes one"
+
+
+class HashKey:
+    """Turns each hash into one that only the holder of `secret` could make.
+
+    Attributes:
+        id: tells keys apart, and does not give one away.
+    """
+
+    def __init__(self, secret: str) -> None:
+        derived = hashlib.sha512(secret.encode(errors="surrogateescape")).digest()
+        self.id = derived[:8].hex()
+        self._bytes_key = derived[16:48]
+        # AES on one block is a keyed hash, and one call does a whole batch's.
+        self._encrypt = Cipher(algorithms.AES(derived[48:]), modes.ECB()).encryptor().update
+
+    def hide(self, batch: KVEventBatch) -> None:
+        """Replace every hash in the batch."""
+        named = []
+        hashes: list[BlockHash] = []
+        for event in batch.events:
+            if isinstance(event, BlockStored):
+                if event.parent_block_hash is not None:
+                    hashes.append(event.parent_block_hash)
+            elif not isinstance(event, BlockRemoved) or _made_hashless(event):
+                continue
+            hashes += event.block_hashes
+            named.append(event)
+        hidden = self._of(hashes)
+        start = 0
+        for event in named:
+            if isinstance(event, BlockStored) and event.parent_block_hash is not None:
+                event.parent_block_hash = hidden[start]
+                start += 1
+            end = start + len(event.block_hashes)
+            event.block_hashes = hidden[start:end]
+            start = end
+
+    def _of(self, hashes: list[Any]) -> list[Any]:
+        try:
+            numbers = array("Q", hashes)
+        except (OverflowError, TypeError):  # signed integers, or bytes
+            return list(map(self._of_one, hashes))
+        blocks = array("Q", bytes(16 * len(numbers)))
+        blocks[::2] = numbers
+        return array("Q", self._encrypt(blocks.tobytes()))[::2].tolist()
+
+    def _of_one(self, block_hash: BlockHash) -> BlockHash:
+        if isinstance(block_hash, bytes):
+            return hashlib.blake2b(block_hash, key=self._bytes_key, digest_size=16).digest()
+        return int.from_bytes(
+            self._encrypt((block_hash % 2**64).to_bytes(16, "little"))[:8], "little"
+        )
+
+
+def _made_hashless(removal: BlockRemoved) -> bool:
+    """If this is a health report, give it the form that has no hash to lose."""
+    health = reported_health(removal)
+    if health is not None:
+        removal.block_hashes = []
+        removal.medium = health_report(health).medium
+    return health is not None
+
+
+def find_key(file: Path | None, folder: Path | None, log: Callable[[str], None]) -> HashKey:
+    """The key that was given, or else the user's own, which is made at its first use.
+
+    Args:
+        file: holds the key, if one was named.
+        folder: the recordings' own, if they have one. The key must not travel with it.
+        log: is told if no key can be kept.
+
+    Raises:
+        UserError: the key cannot be used.
+    """
+    if file is None and os.environ.get(KEY_VARIABLE, "").strip():
+        return _checked(os.environ[KEY_VARIABLE], KEY_VARIABLE)
+    path = file or _users_key_path()
+    if folder is not None and Path(os.path.realpath(path)).parent == folder.resolve():
+        raise UserError(f"{path} is the key, and must not be in the folder of the recordings")
+    if file is None and not os.path.exists(path):
+        try:
+            _create(path)
+        except OSError as error:
+            log(
+                f"cannot keep a key in {path}: {error.strerror}. This run has a key of its own, "
+                f"so its files cannot be joined with others. To share a key, set {KEY_VARIABLE}"
+            )
+            return HashKey(secrets.token_hex())
+    try:
+        with path.open(encoding="utf-8-sig") as opened:
+            return _checked(opened.read(_MOST_CHARACTERS + 1), str(path))
+    except OSError as error:
+        raise UserError(f"cannot read the key in {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UserError(f"the key in {path} is not UTF-8 text. {_MAKE_ONE}") from None
+
+
+def _users_key_path() -> Path:
+    config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return Path(config, "vllm-kvevents", "recording-key")
+
+
+def _create(path: Path) -> None:
+    """Recorders may start together, so the key appears whole and the first one stays."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        print(secrets.token_hex(), file=file, flush=True)
+        os.fsync(file.fileno())
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        pass
+    finally:
+        draft.unlink()
+
+
+def _checked(text: str, origin: str) -> HashKey:
+    secret = text.strip()
+    if not _LEAST_CHARACTERS <= len(secret) <= _MOST_CHARACTERS:
+        raise UserError(
+            f"the key in {origin} must have {_LEAST_CHARACTERS} to {_MOST_CHARACTERS:,} "
+            f"characters that cannot be guessed. {_MAKE_ONE}"
+        )
+    return HashKey(secret)
