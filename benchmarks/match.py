@@ -89,6 +89,12 @@ async def compare(streams: int) -> None:
             raise SystemExit(f"the two disagree on the prompt that is {name}")
         mine, peer = await medians(ours, theirs)
         print(f"{streams:7} {name:<22} {mine:7.2f} {peer:7.2f} {mine / peer:6.2f}", flush=True)
+    hashes = block_hashes(PROMPTS["held whole by all"], HashScheme(BLOCK_SIZE))
+
+    async def leading_blocks() -> object:
+        return mirror.longest_prefix(hashes)
+
+    print(f"{streams:7} longest_prefix, whole  {(await medians(leading_blocks))[0]:7.3f}")
     dynamo.shutdown()
 
 

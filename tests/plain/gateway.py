@@ -8,12 +8,14 @@ import threading
 
 @contextlib.contextmanager
 def handling(handle, host="127.0.0.1"):
-    """A server that gives each GET to `handle(request)`. Yields its URL."""
+    """A server that gives each GET or POST to `handle(request)`. Yields its URL."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             with contextlib.suppress(ConnectionError):
                 handle(self)
+
+        do_POST = do_GET
 
         def log_message(self, *args):
             pass

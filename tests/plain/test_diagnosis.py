@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from tests.plain.gateway import handling, send
 from tests.plain.made_up import HOSTILE, A, B, batch, offloaded, record, removed, stored
 from vllm_kvevents import HashScheme, block_hashes
 from vllm_kvevents._analysis.accounting.accountant import Accountant
@@ -139,6 +140,18 @@ def test_text_is_shown_only_with_a_tokenizer_and_stays_text(cli, recording):
     assert "cannot load a tokenizer.json" in cli.error(
         "explain", path, "second", "--tokenizer", path.parent
     )
+
+
+def test_a_servers_tokenizer_gets_the_bearer_token(cli, recording, monkeypatch):
+    def detokenize(asked):
+        asked.rfile.read(int(asked.headers["Content-Length"]))
+        send(asked, {"prompt": "words"} if asked.headers["Authorization"] == "Bearer t" else 401)
+
+    path = recording(request("first", CHAT), request("second", stamped(1)))
+    with handling(detokenize) as url:
+        assert "HTTP 401" in cli.error("explain", path, "second", "--tokenizer", url)
+        monkeypatch.setenv("KVEVENTS_BEARER_TOKEN", "t")
+        assert "words" in cli.text("explain", path, "second", "--tokenizer", url)
 
 
 def test_a_call_across_two_servers_is_on_one_clock(cli, recording):

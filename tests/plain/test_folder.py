@@ -3,13 +3,14 @@
 import os
 import random
 import shutil
+import subprocess
 import time
 from collections import Counter
 
 import pytest
 
 from tests.plain import format_1
-from tests.plain.made_up import A, B, batch, every_cause, new, offloaded, record, removed
+from tests.plain.made_up import COMMAND, A, B, batch, every_cause, new, offloaded, record, removed
 from tests.plain.test_damage import flipped
 from vllm_kvevents import CacheMirror
 from vllm_kvevents._errors import UserError
@@ -247,3 +248,16 @@ def test_a_window_has_the_same_totals_as_in_one_file(
     for path in ("folder", "file"):
         report = cli.json("report", tmp_path / path, "--since", START + 305, "--until", START + 405)
         assert report["origins"]["new"]["blocks"] == 20, path
+
+
+@pytest.mark.parametrize("command", ["report", "plan", "top", "tail"])
+def test_a_path_that_cannot_be_read_is_named(cli, tmp_path, command):
+    assert "xxx" in cli.error(command, tmp_path / ("x" * 5000))
+    closed = tmp_path / "closed"
+    closed.mkdir(mode=0)
+    # Root may read anything, so it gives that right up.
+    unprivileged = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.getuid() == 0)
+    words = [*unprivileged, *COMMAND, command, closed]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "closed: Permission denied" in done.stderr

@@ -7,11 +7,13 @@ import pytest
 from vllm.distributed import kv_events
 
 from tests.plain.gateway import answering
-from tests.plain.made_up import summary_of
+from tests.plain.made_up import COMMAND, A, B, batch, new, nonzero, record, summary_of
+from tests.plain.scraping import eventually, sums
 from tests.server.helpers import Process
 from tests.sockets.network import Follower, Publisher, loopback
 from vllm_kvevents import Health, Source, Subscriber
 from vllm_kvevents._text import describe_notice
+from vllm_kvevents.recording import Recording
 from vllm_kvevents.updates import Batch, Gap, Stale, StreamId, Synced
 
 TIMEOUT = 0.5
@@ -86,3 +88,24 @@ def test_what_an_engine_that_comes_up_later_sends_unheard_is_lost(use, tmp_path)
     engine.publish(kv_events.AllBlocksCleared(), wait=False)
     follower.until(lambda: follower.of(Gap))
     assert not follower.of(Gap)[0].joined
+
+
+def test_export_counts_from_its_start_and_an_idle_server_is_up(use, engine, tmp_path):
+    busy = use(Publisher(f"ipc://{tmp_path}/busy"))
+    busy.store(range(5))
+    idle_url = use(answering(lambda: {0: {"endpoint": engine.live}}))
+    busy_url = use(answering(lambda: {0: {"endpoint": busy.live, "replay_endpoint": busy.replay}}))
+    exporter = use(Process([*COMMAND, "export", idle_url, busy_url, "--port", "0"]))
+    url = exporter.expect("serving").split()[-1]
+    eventually(lambda: sums(url, "kvevents_resident_blocks", "source"), {busy_url: 5})
+    busy.store([5])
+    eventually(lambda: sums(url, "kvevents_blocks_total", "source"), {busy_url: 1})
+    eventually(lambda: sums(url, "kvevents_stream_health", "state"), {"exact": 1, "partial": 1})
+    assert sums(url, "kvevents_source_up", "source") == {idle_url: 1, busy_url: 1}
+
+
+def test_an_older_recorders_word_for_idle_evicts_nothing(tmp_path):
+    quiet = "it is quiet, and with no replay endpoint a lost last batch would not show"
+    updates = [Synced(A), Synced(B), batch(new(1)), Stale(A, quiet), batch(new(1), on=B, at=9)]
+    summary = summary_of(*Recording(record(tmp_path / "old", updates)))
+    assert nonzero(summary.causes) == {"cold": 1, "other_server": 1}
