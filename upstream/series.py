@@ -33,6 +33,11 @@ def patches(folder: Path = SERIES_DIR) -> list[Path]:
     return sorted(folder.glob("*.patch"))
 
 
+def fixes() -> list[Path]:
+    """The patches that mend a bug. They come first, and each also applies to stock vLLM alone."""
+    return [patch for patch in patches() if "-Bugfix-" in patch.name]
+
+
 def git(tree: Path, *words: str | Path) -> str:
     """Run git in `tree`, without the user's settings, which could change the patches' bytes."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
@@ -93,8 +98,13 @@ def check_out(tree: Path) -> None:
     git(tree, "add", "--force", "--all")
     git(tree, "commit", "--quiet", "--message", f"vLLM {VERSION}")
     git(tree, "tag", STOCK_TAG)
-    # Without this option, git drops the "[Core]" that vLLM wants in a subject.
-    git(tree, "am", "--keep-non-patch", *patches())
+    apply(tree, *patches())
+
+
+def apply(tree: Path, *files: Path) -> None:
+    """Commit each patch on top of what `tree` has checked out."""
+    # Without this option, git drops the "[Core]" or "[Bugfix]" that vLLM wants in a subject.
+    git(tree, "am", "--keep-non-patch", *files)
 
 
 def export(tree: Path, folder: Path = SERIES_DIR) -> None:

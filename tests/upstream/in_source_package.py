@@ -13,8 +13,8 @@ from xml.etree import ElementTree
 import msgspec
 import pytest
 
-from tests.harness.series import environment
-from upstream.series import STOCK_TAG, check_out, export, git, patches
+from tests.harness.series import PROJECT, environment
+from upstream.series import STOCK_TAG, apply, check_out, export, fixes, git, patches
 from vllm_kvevents._sandbox import launch
 
 # vLLM's tests of events, and of the code that the series edits. Those that start an engine or
@@ -65,25 +65,42 @@ def tree(tmp_path_factory):
     return tree
 
 
-@pytest.fixture(scope="module")
-def commits(tree):
-    return git(tree, "rev-list", "--reverse", f"{STOCK_TAG}..series").split()
+def switch(tree, revision):
+    git(tree, "checkout", "--force", revision)
+
+
+def commit_of(patch):
+    """The patch's commit in the whole series."""
+    return f"series~{patches()[::-1].index(patch)}"
+
+
+def number(patch):
+    return patch.name[:4]
 
 
 @pytest.fixture(scope="module")
-def stock_outcomes(tree):
-    git(tree, "checkout", STOCK_TAG)
-    return run_vllm_tests(tree)
+def outcomes_at(tree):
+    """Gives the outcomes of vLLM's tests at a revision. Equal contents are tested once."""
+    known = {}
+
+    def outcomes_at(revision):
+        contents = git(tree, "rev-parse", f"{revision}^{{tree}}")
+        if contents not in known:
+            switch(tree, revision)
+            known[contents] = run_vllm_tests(tree, VLLM_TESTS)
+        return known[contents]
+
+    return outcomes_at
 
 
-def run_vllm_tests(tree):
+def run_vllm_tests(tree, tests):
     """The outcome of each test. The sandbox's platform stands in for a device."""
     results = tree / "results.xml"
     results.unlink(missing_ok=True)
     # This sets the top conftest.py aside, which needs all of vLLM's test dependencies.
     options = ["-q", "--tb", "line", "--confcutdir", "tests/v1", "--junitxml", results]
     variables = launch.environment("full", environment(tree, plugins=False))
-    command = [sys.executable, "-m", "pytest", *options, *VLLM_TESTS]
+    command = [sys.executable, "-m", "pytest", *options, *tests]
     run = subprocess.run(
         command, cwd=tree, env=variables, capture_output=True, text=True, check=False
     )
@@ -95,26 +112,58 @@ def run_vllm_tests(tree):
     return outcomes
 
 
-@pytest.mark.parametrize("index", range(len(patches())), ids=lambda index: f"{index + 1:04}")
-def test_each_patch_passes_vllms_tests_and_ruff(tree, commits, stock_outcomes, index):
+def check_against_stock(tree, outcomes_at, revision):
     """Some of vLLM's tests need a model, so the measure is what passes on stock vLLM here."""
-    git(tree, "checkout", commits[index])
+    switch(tree, revision)
     changed = git(tree, "diff", "--name-only", STOCK_TAG, "--", "*.py").split()
     for words in (["check"], ["format", "--check"]):
         subprocess.run([sys.executable, "-m", "ruff", *words, *changed], cwd=tree, check=True)
 
-    outcomes = run_vllm_tests(tree)
-    print("stock:", dict(Counter(stock_outcomes.values())))
-    print("patched:", dict(Counter(outcomes.values())))
-    passed_before = {test for test, outcome in stock_outcomes.items() if outcome == "passed"}
-    added = outcomes.keys() - stock_outcomes.keys()
+    stock, patched = outcomes_at(STOCK_TAG), outcomes_at(revision)
+    print("stock:", dict(Counter(stock.values())))
+    print("patched:", dict(Counter(patched.values())))
+    passed_before = {test for test, outcome in stock.items() if outcome == "passed"}
+    added = patched.keys() - stock.keys()
     assert passed_before
     assert added
-    assert {test for test in passed_before | added if outcomes.get(test) != "passed"} == set()
+    assert {test for test in passed_before | added if patched.get(test) != "passed"} == set()
+
+
+@pytest.mark.parametrize("patch", patches(), ids=number)
+def test_each_patch_passes_vllms_tests_and_ruff(tree, outcomes_at, patch):
+    check_against_stock(tree, outcomes_at, commit_of(patch))
+
+
+@pytest.mark.parametrize("patch", fixes(), ids=number)
+def test_each_fix_stands_alone_on_stock(tree, outcomes_at, patch):
+    switch(tree, STOCK_TAG)
+    apply(tree, patch)
+    check_against_stock(tree, outcomes_at, git(tree, "rev-parse", "HEAD").strip())
+
+
+@pytest.mark.parametrize("patch", patches(), ids=number)
+def test_each_new_test_fails_without_its_change(tree, outcomes_at, patch):
+    commit = commit_of(patch)
+    added = outcomes_at(commit).keys() - outcomes_at(f"{commit}^").keys()
+    switch(tree, commit)
+    git(tree, "checkout", f"{commit}^", "--", "vllm")
+    files = git(tree, "diff", "--name-only", f"{commit}^", commit, "--", "tests").split()
+    outcomes = run_vllm_tests(tree, files)
+    print("new tests:", len(added))
+    assert added
+    assert {test: outcomes[test] for test in added} == dict.fromkeys(added, "failure")
+
+
+def test_the_plugin_labels_a_vllm_with_only_the_fixes(tree):
+    switch(tree, commit_of(fixes()[-1]))
+    variables = {"KVEVENTS_SEEDS": "2", **environment(tree, plugins=True)}
+    files = ["tests/scheduler/test_laws.py", "tests/scheduler/test_streams.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
+    subprocess.run(command, cwd=PROJECT, env=variables, check=True)
 
 
 def test_vllms_example_subscriber_reads_the_labels(tree):
-    git(tree, "checkout", "series")
+    switch(tree, "series")
     example = runpy.run_path(str(tree / "examples/features/kv_events/kv_events_subscriber.py"))
     store = dict.fromkeys(["parent_block_hash", "lora_id", "medium", "lora_name"])
     store.update(type="BlockStored", block_hashes=[1], token_ids=[5], block_size=1)
@@ -125,7 +174,7 @@ def test_vllms_example_subscriber_reads_the_labels(tree):
 
 
 def test_regenerating_gives_the_same_bytes(tree, tmp_path):
-    git(tree, "checkout", "series")
+    switch(tree, "series")
     export(tree, tmp_path)
     regenerated = {patch.name: patch.read_bytes() for patch in patches(tmp_path)}
     assert regenerated == {patch.name: patch.read_bytes() for patch in patches()}

@@ -1,6 +1,6 @@
 """Play the law scenarios on whichever vLLM this process imports, and save what it publishes.
 
-    python -m tests.upstream.record OUT labelled|unlabelled...
+    python -m tests.upstream.record OUT labelled|unlabelled|plain...
 
 The file maps each kind to {scenario: {run: [event, ...]}}, with each event as its wire bytes.
 """
@@ -11,15 +11,22 @@ from collections import Counter
 from pathlib import Path
 
 import msgspec
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from tests.harness.engine import Engine
 from tests.harness.workload import Workload
-from tests.scheduler.test_laws import MAY_OVERDRAW, SCENARIOS
+from tests.scheduler.test_laws import SCENARIOS
 
 # The values on which the series is compared with the plugin.
 REPORT_REUSE = ["requested", "all", "hashes"]
 SEEDS = int(os.environ.get("KVEVENTS_SEEDS", "1"))
 STEPS = 150
+# The scenarios with one full-attention group, whose stores the fixes leave as they were.
+PLAIN = [
+    name
+    for name, (groups, *_) in SCENARIOS.items()
+    if [group.manager_cls for group in groups] == [FullAttentionManager]
+]
 
 _batch = msgspec.msgpack.Decoder(tuple[float, list[msgspec.Raw], int | None])
 
@@ -39,44 +46,41 @@ class Alone:
 
 
 def play(name, seed, *, asks=True, **engine_options):
-    """The events of one run. Where stock vLLM is known to raise, the error's name comes last."""
+    """The events of one run."""
     groups, _, traffic, options = SCENARIOS[name]
-    ending = []
     with Engine(groups, name_sessions=True, **options, **engine_options) as engine:
-        try:
-            Workload(Alone(engine), seed, asks=asks, **traffic).run(STEPS)
-        except (IndexError, ValueError) as error:
-            overdrawn = name in MAY_OVERDRAW and "free blocks from the pool" in str(error)
-            reported_a_partial_hit = asks and engine_options.get("stock") and "hash_size" in options
-            if not overdrawn and not reported_a_partial_hit:
-                raise
-            ending = [msgspec.msgpack.encode({"type": type(error).__name__})]
-    events = [event for payload in engine.payloads for event in _batch.decode(payload)[1]]
-    return [*map(bytes, events), *ending]
+        Workload(Alone(engine), seed, asks=asks, **traffic).run(STEPS)
+    return [bytes(event) for payload in engine.payloads for event in _batch.decode(payload)[1]]
 
 
 def labelled(name):
     """A run for each value of `report_reuse`, each on traffic of its own."""
-    runs = {}
-    for seed in range(SEEDS * len(REPORT_REUSE)):
-        value = REPORT_REUSE[seed % len(REPORT_REUSE)]
-        runs[f"seed {seed}, {value}"] = play(name, seed, settings={"report_reuse": value})
-    return runs
+    return {
+        f"seed {seed}, {value}": play(name, seed, settings={"report_reuse": value})
+        for seed, value in enumerate(REPORT_REUSE * SEEDS)
+    }
 
 
 def unlabelled(name):
-    """Runs without `report_origin`. Reports of partial hits end one early, so it is repeated."""
-    runs = {}
-    for seed in range(SEEDS):
-        runs[f"seed {seed}"] = play(name, seed, stock=True)
-        if "hash_size" in SCENARIOS[name][3]:
-            runs[f"seed {seed}, no reports"] = play(name, seed, stock=True, asks=False)
-    return runs
+    """The labelled runs with the default `report_reuse` again, without `report_origin`."""
+    return {
+        f"seed {seed}, {value}": play(name, seed, stock=True)
+        for seed, value in enumerate(REPORT_REUSE * SEEDS)
+        if value == "requested"
+    }
+
+
+def plain(name):
+    """Runs with neither labels nor reuse reports."""
+    return {f"seed {seed}": play(name, seed, stock=True, asks=False) for seed in range(SEEDS)}
 
 
 def main(out, *kinds):
-    players = {"labelled": labelled, "unlabelled": unlabelled}
-    recording = {kind: {name: players[kind](name) for name in SCENARIOS} for kind in kinds}
+    players = {"labelled": labelled, "unlabelled": unlabelled, "plain": plain}
+    recording = {
+        kind: {name: players[kind](name) for name in (PLAIN if kind == "plain" else SCENARIOS)}
+        for kind in kinds
+    }
     Path(out).write_bytes(msgspec.msgpack.encode(recording))
 
 

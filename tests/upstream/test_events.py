@@ -1,4 +1,4 @@
-"""The series obeys the laws, sends the plugin's events, and changes nothing while it is off."""
+"""The series obeys the laws, sends the plugin's events, and adds no key unless asked to."""
 
 import os
 import subprocess
@@ -12,8 +12,11 @@ import pytest
 
 from tests.harness.series import PROJECT, environment
 from tests.scheduler.test_laws import SCENARIOS
+from tests.upstream.record import PLAIN
 
 PLUGIN_ONLY_FIELDS = ("request_id", "load_seconds", "layout", "admission")
+LABEL_FIELDS = ("origin", "promotion")
+PER_BLOCK_FIELDS = ("block_hashes", "token_ids", "extra_keys", "lookahead_token_ids")
 SCHEDULER_TESTS = ["test_laws.py", "test_loads.py", "test_streams.py", "test_wire_contract.py"]
 
 pytestmark = pytest.mark.timeout(600 * int(os.environ.get("KVEVENTS_SEEDS", "1")))
@@ -42,14 +45,17 @@ def record(out, root, *kinds, plugins=False):
 
 @pytest.fixture(scope="module")
 def runs(vllm_with_series, tmp_path_factory):
-    """The results of four processes, since each can import only one vLLM. Two run at a time."""
+    """The results of three processes, since each can import only one vLLM. Two run at a time."""
     out = tmp_path_factory.mktemp("events")
+    every_kind = ("labelled", "unlabelled", "plain")
     with ThreadPoolExecutor(2) as pool:
         return SimpleNamespace(
             scheduler_tests=pool.submit(run_scheduler_tests, vllm_with_series),
-            series=pool.submit(record, out / "series", vllm_with_series, "labelled", "unlabelled"),
-            plugin=pool.submit(record, out / "plugin", None, "labelled", plugins=True),
-            stock=pool.submit(record, out / "stock", None, "unlabelled"),
+            series=pool.submit(record, out / "series", vllm_with_series, *every_kind),
+            # The plain runs of this one are stock vLLM's.
+            installed=pool.submit(
+                record, out / "installed", None, "labelled", "plain", plugins=True
+            ),
         )
 
 
@@ -77,6 +83,26 @@ def without_plugin_only_fields(encoded_event):
     return msgspec.msgpack.encode(event)
 
 
+def blocks(encoded_events, *, ignore=()):
+    """The events, with each store cut into one for each block."""
+    cut = []
+    for event in map(msgspec.msgpack.decode, encoded_events):
+        if event["type"] != "BlockStored":
+            cut.append(event)
+            continue
+        for field in ignore:
+            event.pop(field, None)
+        lists = {field: event.pop(field) for field in PER_BLOCK_FIELDS if field in event}
+        hashes = lists["block_hashes"]
+        for index, parent in enumerate([event["parent_block_hash"], *hashes[:-1]]):
+            block = {**event, "parent_block_hash": parent}
+            for field, values in lists.items():
+                size = len(values) // len(hashes)
+                block[field] = values[index * size : (index + 1) * size]
+            cut.append(block)
+    return cut
+
+
 def origins(events_by_run):
     events = [event for events in events_by_run.values() for event in events]
     return {msgspec.msgpack.decode(event).get("origin") for event in events}
@@ -89,16 +115,23 @@ def test_the_scheduler_tests_pass_with_plugins_off(runs):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_the_series_sends_the_plugins_events(runs, name):
     series = runs.series.result()["labelled"][name]
-    plugin = runs.plugin.result()["labelled"][name]
+    plugin = runs.installed.result()["labelled"][name]
     assert origins(series) >= {"NEW", "REUSED"}
     for run, events in plugin.items():
         assert regrouped(series[run]) == regrouped(map(without_plugin_only_fields, events)), run
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_without_report_origin_the_events_are_stock_byte_for_byte(runs, name):
-    series = runs.series.result()["unlabelled"][name]
-    stock = runs.stock.result()["unlabelled"][name]
+def test_report_origin_only_adds_the_labels(runs, name):
+    """Without it no event has a new key, and the blocks are the same and in the same order."""
+    series = runs.series.result()
+    for run, events in series["unlabelled"][name].items():
+        assert events
+        assert blocks(events) == blocks(series["labelled"][name][run], ignore=LABEL_FIELDS), run
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_full_attention_without_labels_or_reuse_reports_is_stock_byte_for_byte(runs, name):
+    stock = runs.installed.result()["plain"][name]
     assert origins(stock) == {None}
-    for run, events in stock.items():
-        assert series[run] == events, run
+    assert runs.series.result()["plain"][name] == stock

@@ -5,7 +5,7 @@ from email import message_from_bytes
 
 import pytest
 
-from upstream.series import STOCK_TAG, SeriesError, check_out, export, git, patches
+from upstream.series import STOCK_TAG, SeriesError, check_out, export, fixes, git, patches
 
 RFC_THRESHOLD = 500  # vLLM asks for an RFC above this many lines
 
@@ -17,11 +17,19 @@ def test_the_series_is_small_enough_to_need_no_rfc(tmp_path):
 
 
 @pytest.mark.parametrize("patch", patches(), ids=lambda patch: patch.name[:4])
-def test_each_patch_has_a_reason_tests_and_docs_and_no_sign_off(patch):
+def test_each_patch_has_a_reason_and_tests_and_each_feature_has_docs(patch):
     reason, changes = message_from_bytes(patch.read_bytes()).get_payload().split("\n---\n", 1)
     assert reason.strip()
     assert "Signed-off-by" not in reason
-    assert set(re.findall(r"^\+\+\+ b/(\w+)/", changes, re.MULTILINE)) >= {"vllm", "tests", "docs"}
+    folders = set(re.findall(r"^\+\+\+ b/(\w+)/", changes, re.MULTILINE))
+    assert folders >= {"vllm", "tests"}
+    assert "docs" in folders or patch in fixes()
+
+
+def test_the_fixes_come_first_and_have_no_setting():
+    assert fixes() == patches()[:3]
+    for patch in fixes():
+        assert not re.search("report_origin|report_reuse|vllm/config/", patch.read_text())
 
 
 def commit(tree, subject):
