@@ -8,7 +8,6 @@ The file maps each kind to {scenario: {run: [event, ...]}}, with each event as i
 import os
 import sys
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -30,8 +29,6 @@ PLAIN = [
 ]
 
 _batch = msgspec.msgpack.Decoder(tuple[float, list[msgspec.Raw], int | None])
-# vLLM's publisher sleeps as it shuts down, for about as long as a run takes.
-_shutdowns = ThreadPoolExecutor()
 
 
 class Alone:
@@ -51,11 +48,8 @@ class Alone:
 def play(name, seed, *, asks=True, **engine_options):
     """The events of one run."""
     groups, _, traffic, options = SCENARIOS[name]
-    engine = Engine(groups, name_sessions=True, **options, **engine_options)
-    try:
+    with Engine(groups, name_sessions=True, **options, **engine_options) as engine:
         Workload(Alone(engine), seed, asks=asks, **traffic).run(STEPS)
-    finally:
-        _shutdowns.submit(engine.__exit__)
     return [bytes(event) for payload in engine.payloads for event in _batch.decode(payload)[1]]
 
 
