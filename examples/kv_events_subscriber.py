@@ -34,10 +34,12 @@ def main() -> None:
                     tokens = totals[event.group_idx or 0]
                     tokens[origin] += blocks * event.block_size
                     show(f"{origin} {blocks} blocks for {event.request_id} | tokens {dict(tokens)}")
-                elif isinstance(event, BlockRemoved):
-                    show(f"REMOVED {len(event.block_hashes)} blocks")
-                else:
+                elif not isinstance(event, BlockRemoved):
                     show("CLEARED")
+                elif event.block_hashes:
+                    show(f"REMOVED {len(event.block_hashes)} blocks")
+                elif event.ending is not None:  # with no hashes, it only carries a record
+                    show(f"ENDED {event.request_id} after {event.ending.output_tokens} tokens")
 
 
 if __name__ == "__main__":

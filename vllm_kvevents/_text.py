@@ -17,6 +17,13 @@ def label(event: BlockStored) -> str:
     return "/".join(filter(None, (event.origin or "UNLABELLED", event.promotion)))
 
 
+def is_about_blocks(event: Event) -> bool:
+    """False if it only carries one of the engine's records."""
+    return not (
+        isinstance(event, BlockRemoved) and (event.request_id or event.cached or event.engine)
+    )
+
+
 def describe(event: Event) -> str:
     """One line for an event, in columns that line up with the next one's."""
     if not isinstance(event, BlockStored | BlockRemoved):

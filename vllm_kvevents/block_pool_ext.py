@@ -14,7 +14,7 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock, make_block_hash_with_group
 from vllm.v1.request import Request
 
 from ._engine import labels, vllm_internals
-from ._engine.context import EngineContext
+from ._engine.describe import Description
 from ._engine.fallback import Fallback
 from ._engine.hooks import argument_reader, require
 from ._engine.labels import LOADED, REUSED, Label, LabelledSpan
@@ -52,7 +52,7 @@ class OriginBlockStored(BlockStored, tag="BlockStored"):  # type: ignore[call-ar
     load_seconds: float | None = None
     # On a store that starts a prompt: what decides the engine's hits, as JSON.
     layout: str | None = None
-    # On the first store of each admission: the prompt's length, its wait, and more.
+    # On the first store that an admission makes: the prompt's length, its hit, and more.
     admission: dict[str, Any] | None = None
 
     def __hash__(self) -> int:
@@ -71,7 +71,7 @@ class OriginBlockPool(BlockPool):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._start_labelling([self], Fallback(self), EngineContext())
+        self._start_labelling([self], Fallback(self), None, reuse_has_tokens=True)
 
     def cache_full_blocks(self, *args: Any, **kwargs: Any) -> Any:
         """Cache the blocks as vLLM does, and queue a store for each run with one label."""
@@ -162,7 +162,11 @@ class OriginBlockPool(BlockPool):
         return super().take_events(*args, **kwargs)
 
     def _start_labelling(
-        self, queue_pools: list["OriginBlockPool"], fallback: Fallback, engine: EngineContext
+        self,
+        queue_pools: list["OriginBlockPool"],
+        fallback: Fallback,
+        description: Description | None,
+        reuse_has_tokens: bool,
     ) -> None:
         """Set up a new or upgraded pool. `queue_pools` are all the pools on its event queue."""
         require(self, "cached_block_hash_to_block", "hash_block_size", "kv_event_queue", "medium")
@@ -172,13 +176,12 @@ class OriginBlockPool(BlockPool):
             BlockPool, "cache_partial_block", *_PARTIAL_ARGUMENTS, replace_existing_hashes=False
         )
         self._labelling = self.enable_kv_cache_events
-        self._reuse_has_tokens = engine.reuse_has_tokens
+        self._reuse_has_tokens = reuse_has_tokens
         self._hashes = HashConverter()
         self._lookahead = vllm_internals.num_lookahead_tokens(self)
         self._queue_pools = queue_pools
         self._fallback = fallback
-        self._description = engine.description
-        self._admissions = engine.admissions
+        self._description = description
         # Keys removed since the last queued event. They become one event, not one each.
         self._removed_keys: list[bytes] = []
         if self._labelling:
@@ -261,9 +264,7 @@ class OriginBlockPool(BlockPool):
         event.request_id = wire_id(request)
         description = self._description
         if description is not None and (start == 0 or description.on_every_store):
-            event.layout = description.text
-        if self._admissions.waiting:
-            event.admission = self._admissions.take(request)
+            event.layout = description.layout
         if label is LOADED:
             load = current_load(request)
             event.load_seconds = None if load is None else load.seconds
@@ -299,11 +300,14 @@ class OriginBlockPool(BlockPool):
 
 
 def start_labelling(
-    pools: list[OriginBlockPool], fallback: Fallback, engine: EngineContext
+    pools: list[OriginBlockPool],
+    fallback: Fallback,
+    description: Description,
+    reuse_has_tokens: bool,
 ) -> None:
     """Set up pools that were built as stock ones, and that share one event queue."""
     for pool in pools:
-        pool._start_labelling(pools, fallback, engine)
+        pool._start_labelling(pools, fallback, description, reuse_has_tokens)
 
 
 def report_hit(

@@ -15,7 +15,9 @@ __all__ = [
     "BlockHash",
     "BlockRemoved",
     "BlockStored",
+    "Cached",
     "DecodeError",
+    "Ending",
     "Event",
     "KVEventBatch",
     "Origin",
@@ -51,19 +53,33 @@ _PROMOTIONS: dict[str, Promotion] = {promotion.value: promotion for promotion in
 
 
 class Admission(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """A request was given its blocks, for the first time or again after a preemption.
+    """A request was given its blocks: at first, or again after a preemption or a failed load.
+
+    One that is `readmitted` says only what its prompt and its hit now are.
 
     Attributes:
         prompt_tokens: the length of its prompt. After a preemption, that includes what it had
             generated.
-        hit_tokens: those that were reused or loaded, as vLLM counts them. None if the engine
-            does not report this request's reuse.
-        arrived_at: when the server received the request, in Unix seconds. None if readmitted.
-        queue_seconds: the time from then until this admission. None if readmitted.
+        hit_tokens: those that are reused or to be loaded, as vLLM counts them. Version 0.1 of the
+            plugin left it out unless it reported the request's reuse.
+        arrived_at: when the server received the request, in Unix seconds.
+        queue_seconds: the time from then until this admission.
         readmitted: it had been preempted.
         reads_cache: False for a request that never hits, such as one with `prompt_logprobs`.
-        unstored_prompt_tokens: the prompts of other requests that have ended without a store
-            since the last admission was sent, because they filled no block.
+        unstored_prompt_tokens: from version 0.1 alone, the prompts of other requests that had
+            ended without a store.
+        loaded_tokens: the part of the hit that a connector is to load.
+        decodes: a prefill server has computed its prompt.
+        call: the id that all requests of the client's call share, on every server.
+        model: the name under which the model is served.
+        session_id: as the client gave it.
+        tag: the request's `kvevents_tag`.
+        adapter: the name of its LoRA adapter.
+        group: the KV cache group that the next four are about.
+        block_size: the tokens in that group's blocks. It is 0 from version 0.1.
+        blocks: the prompt's full blocks.
+        landmarks: the hashes of a few of those, from the first to the last.
+        hit_hash: that of the last full block that was reused.
     """
 
     prompt_tokens: int
@@ -73,6 +89,52 @@ class Admission(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     readmitted: bool = False
     reads_cache: bool = True
     unstored_prompt_tokens: int = 0
+    loaded_tokens: int = 0
+    decodes: bool = False
+    call: str | None = None
+    model: str | None = None
+    session_id: str | None = None
+    tag: str | None = None
+    adapter: str | None = None
+    group: int = 0
+    block_size: int = 0
+    blocks: int = 0
+    landmarks: tuple[BlockHash, ...] = ()
+    hit_hash: BlockHash | None = None
+
+
+class Ending(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """A request is over. It may never have been admitted.
+
+    Attributes:
+        prompt_tokens: the length of its prompt, with any input that it streamed later.
+        output_tokens: that of its reply.
+        ended_at: when, in Unix seconds.
+        reason: vLLM's, such as "stop", "length", "abort" or "error".
+        first_token_at: when its first token was sampled, if one was.
+        loaded_tokens: how much of its first admission's load really arrived.
+    """
+
+    prompt_tokens: int
+    output_tokens: int
+    ended_at: float
+    reason: str
+    first_token_at: float | None = None
+    loaded_tokens: int = 0
+
+
+class Cached(msgspec.Struct, frozen=True, gc=False):
+    """What the GPU's pool holds after the events so far.
+
+    Attributes:
+        blocks: the distinct hashes of each group, added up.
+        copies: their physical copies.
+        is_only_tier: the engine sends events of no other tier.
+    """
+
+    blocks: int
+    copies: int
+    is_only_tier: bool
 
 
 class _Event(msgspec.Struct, omit_defaults=True, gc=False, tag=True):
@@ -105,7 +167,7 @@ class BlockStored(_Event):
         request_id: the engine's id of the request behind the event.
         load_seconds: the time from admission until an asynchronous load was ready.
         layout: on a store that starts a prompt, what decides the engine's hits, as JSON.
-        admission: on the first store of each of a request's admissions, the facts of it.
+        admission: on the first store that an admission makes, the facts of it.
     """
 
     block_hashes: list[BlockHash]
@@ -152,7 +214,16 @@ class BlockStored(_Event):
 class BlockRemoved(_Event):
     """One physical copy of each of these hashes left the cache.
 
-    The fields mean the same as those of `BlockStored`.
+    With no hashes, it only carries one of the engine's records. The other fields mean the same as
+    those of `BlockStored`.
+
+    Attributes:
+        request_id: the request that the next three are about.
+        admission: one that made no store in its step.
+        more_input: the start and the end, in tokens, of further input that the request streamed.
+        ending: its end.
+        engine: what the engine says of itself, as JSON.
+        cached: the count of its pool.
     """
 
     block_hashes: list[BlockHash]
@@ -160,6 +231,12 @@ class BlockRemoved(_Event):
     group_idx: int | None = None
     locality: str | None = None
     ownership: str | None = None
+    request_id: str | None = None
+    admission: Admission | None = None
+    more_input: tuple[int, int] | None = None
+    ending: Ending | None = None
+    engine: str | None = None
+    cached: Cached | None = None
 
 
 class AllBlocksCleared(_Event):

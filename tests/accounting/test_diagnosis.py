@@ -15,8 +15,6 @@ from vllm_kvevents._analysis.diagnosis.diagnoser import Diagnoser
 
 CHANGES = 1000
 SEED = int(os.environ.get("KVEVENTS_SEED", "0"))
-HASHES = {"report_reuse": "hashes"}
-CHAT = list(range(1000, 1200))
 
 
 @pytest.fixture(scope="module")
@@ -27,14 +25,13 @@ def fleet():
 def test_seeded_changes_get_their_reason_request_and_token(fleet):
     found = {}
 
-    def note(prompt, finding):
-        answer = finding and (finding.reason, finding.earlier.request_id, finding.token)
-        found[prompt.request_id] = answer
-
-    accountant = Accountant()
-    diagnoser = Diagnoser(accountant.accounts, DEFAULT_HISTORY, has_tokens=True, found=note)
+    diagnoser = Diagnoser(DEFAULT_HISTORY, has_tokens=True)
+    accountant = Accountant(assembler=diagnoser.assembler)
     for update in fleet.updates:
-        diagnoser.add(accountant.apply(update))
+        diagnoser.add(*accountant.apply(update))
+        for request, finding in diagnoser.findings.items():
+            answer = finding and (finding.reason, finding.earlier.request_id, finding.token)
+            found[request.request_id] = answer
     assert found.keys() == fleet.expected.keys()
     wrong = {
         name: (each, found[name]) for name, each in fleet.expected.items() if found[name] != each
@@ -61,7 +58,7 @@ def test_the_report_accounts_for_every_cold_token_and_warns_of_other_hashes(flee
 
 
 def test_the_hit_rate_leaves_out_what_preempted_requests_find_of_their_own(cli, tmp_path):
-    with Engine([full(4)], blocks=40, max_len=128, settings=HASHES) as engine:
+    with Engine([full(4)], blocks=40, max_len=128) as engine:
         for first in range(1000, 9000, 1000):
             engine.add(range(first, first + 33), outputs=40)
         engine.drain()
@@ -73,19 +70,3 @@ def test_the_hit_rate_leaves_out_what_preempted_requests_find_of_their_own(cli, 
     text = cli.text("report", path)
     assert "Hit rate: 0.0%, 0 of 264 prompt tokens." in text
     assert f"Preempted requests came back {prompts['readmissions']} times" in text
-
-
-def test_without_reuse_reports_the_hit_rate_is_unknown_and_prompts_are_still_diagnosed(
-    cli, tmp_path
-):
-    with Engine([full(16)]) as engine:
-        engine.run(CHAT, name="first")
-        engine.run([*CHAT[:70], 5, *CHAT[70:]], name="second")
-    path = record(tmp_path / "r", updates(engine.payloads), tokens=True)
-    assert cli.json("report", path)["prompts"]["hit_tokens"] is None
-    for text in (cli.text("report", path), cli.text("top", path)):
-        assert "Hit rate: unknown." in text
-        assert "KVEVENTS_REPORT_REUSE=hashes" in text
-        assert " 0.0%" not in next(line for line in text.splitlines() if "its own cache" in line)
-    divergence = cli.json("explain", path, "second")["requests"][0]["divergence"]
-    assert [divergence[key] for key in ("reason", "request_id", "token")] == ["edited", "first", 70]

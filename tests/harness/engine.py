@@ -5,6 +5,7 @@ import itertools
 import os
 import time
 from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
 
 import zmq
 from vllm import config as configs
@@ -23,6 +24,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from vllm_kvevents import CacheMirror
 from vllm_kvevents._sandbox.launch import MODEL_DIR
+from vllm_kvevents._text import is_about_blocks
 from vllm_kvevents.schema import decode
 from vllm_kvevents.updates import Batch, StreamId, Synced
 
@@ -37,6 +39,7 @@ SERIES = hasattr(configs.KVEventsConfig, "report_origin")
 SAMPLED_TOKEN = 7
 STREAM = StreamId("engine")
 _NEEDS_INDEX = "req_id_to_index" in {field.name for field in dataclasses.fields(ModelRunnerOutput)}
+_shutdowns = ThreadPoolExecutor(8)
 _endpoints = (f"inproc://engine{number}" for number in itertools.count())
 
 
@@ -194,6 +197,7 @@ class Engine:
         self.payloads = []
         self._unread = 0
         self._socket = None
+        self._in_process = not options.get("publisher") and "snapshot" not in str(options)
         if listen and options.get("events", True):
             self._listen(config.kv_events_config.endpoint)
 
@@ -216,7 +220,11 @@ class Engine:
         return self
 
     def __exit__(self, *exc_info):
-        self.scheduler.shutdown()
+        # vLLM's publisher sleeps as it shuts down, for about as long as a small test takes.
+        if self._in_process:
+            _shutdowns.submit(self.scheduler.shutdown)
+        else:
+            self.scheduler.shutdown()
         if self._socket is not None:
             self._socket.close()
 
@@ -252,10 +260,11 @@ class Engine:
         return self.published()
 
     def published(self):
-        """The events that were published since the last step or call."""
+        """The events that were published since the last step or call, less the records."""
         payloads = self.receive()
         self.payloads += payloads
         events = [event for payload in payloads for event in decode(payload).events]
+        events = list(filter(is_about_blocks, events))
         if self._name_sessions:
             for event in events:
                 if getattr(event, "origin", None) and event.request_id is None:

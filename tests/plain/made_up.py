@@ -69,7 +69,7 @@ def summary_of(*updates, **options):
     accounts = Accounts(**options)
     for update in updates:
         accounts.apply(update)
-    return accounts.summary()
+    return accounts.finish()
 
 
 def nonzero(counts, unit="blocks"):

@@ -161,7 +161,7 @@ def test_the_costliest_prefix_outlives_a_flood_of_others():
     counting, prefixes = accountant.Accountant(), Prefixes(kept=5)
     flood = [batch(new(number), new(number)) for number in range(10, 99)]
     for update in (batch(new(1, 2), new(1, 2)), *flood):
-        for entry in counting.apply(update):
+        for entry in counting.apply(update)[0]:
             prefixes.add(entry)
     summary = summarize(counting, prefixes)
     assert summary.prefixes[0].first_block == "1"

@@ -130,7 +130,7 @@ def test_a_large_fleet_names_the_first_server_that_holds_each_block():
     for _ in range(100):
         stream = pick.choice(list(held))
         hashes = pick.sample(sorted(set(range(200)) - held[stream]), 6)
-        entries = accountant.apply(batch(new(*hashes), on=stream))
+        entries, _ = accountant.apply(batch(new(*hashes), on=stream))
         assert [entry.held_by for entry in entries for _ in entry.hashes] == [
             next((str(peer) for peer in held if each in held[peer] and peer not in stale), None)
             for each in hashes

@@ -10,9 +10,9 @@ from tests.plain.gateway import handling, send
 from tests.plain.made_up import HOSTILE, A, B, batch, offloaded, record, removed, stored
 from vllm_kvevents import HashScheme, block_hashes
 from vllm_kvevents._analysis.accounting.accountant import Accountant
-from vllm_kvevents._analysis.diagnosis.diagnoser import Diagnoser
-from vllm_kvevents._analysis.diagnosis.token_text import as_text, as_token_ids, common_run
 from vllm_kvevents._report.metrics import Exporter
+from vllm_kvevents._requests.assembler import Assembler
+from vllm_kvevents._requests.token_text import as_text, as_token_ids, common_run
 from vllm_kvevents._sandbox.launch import MODEL_DIR
 from vllm_kvevents.schema import Admission
 from vllm_kvevents.updates import Synced, Trouble
@@ -246,11 +246,8 @@ def test_a_short_question_tells_which_request_was_edited(cli, recording):
 
 
 def test_long_prompts_are_let_go_with_the_history():
-    accountant = Accountant()
-    diagnoser = Diagnoser(accountant.accounts, 2, has_tokens=True, found=lambda *found: None)
+    assembler = Assembler(8192, has_tokens=True)
     updates = [request(f"r{n}", list(range(n << 12, (n + 1) << 12))) for n in range(60)]
-    for update in updates:
-        diagnoser.add(accountant.apply(update))
-    followed = [diagnoser.prompt_of(A, f"r{n}") is not None for n in range(60)]
-    assert followed[-1]
-    assert not any(followed[:30])
+    ended = [each.number for update in updates for each in assembler.apply(update).ended]
+    assert ended[:30] == list(range(30))
+    assert 59 not in ended

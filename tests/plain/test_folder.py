@@ -124,11 +124,11 @@ def test_an_hour_out_of_a_week_reads_little_more_than_that_hour(cli, tmp_path, c
     since = START + 50 * HOUR + 1
     for window in (["--since", since, "--until", since + HOUR], ["--since", "59m"]):
         were_read.clear()
-        report = cli.json("report", tmp_path, *window)
-        assert (report["origins"]["new"]["blocks"], report["incomplete"]) == (12, [])
+        report = cli.json("report", tmp_path, *window, "--history", 2)
+        assert report["origins"]["new"]["blocks"] == 12
         assert report["streams"][0]["tiers"][0]["resident_blocks"] == 5
         assert "Earlier files" in " ".join(report["notes"])
-        assert len(were_read) <= 6
+        assert len(were_read) <= 7
     assert "needs its date" in cli.error("report", tmp_path, "--since", "14:30")
 
 

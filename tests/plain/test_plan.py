@@ -280,7 +280,7 @@ def test_what_predates_the_start_only_warms_the_cache(cli, tmp_path):
     assert (plan["prompt_tokens"], plan["today"]["hit_tokens"]) == (3 * SIZE, 2 * SIZE)
     assert cli.json("plan", path, "--since", 101)["requests"] == 2
     only_past = record(tmp_path / "past", past)
-    assert "--since 1970-01-01T00:01:40" in cli.error("plan", only_past)
+    assert "--since all" in cli.error("plan", only_past)
 
 
 @pytest.mark.parametrize(
@@ -302,7 +302,7 @@ def test_hits_that_were_not_reported_are_inferred_or_left_out(cli, tmp_path):
     updates = [Synced(A), served("1", [], [b"a", b"b"]), batch(new(b"c", parent=b"b", request="2"))]
     plan = cli.json("plan", with_capacity(tmp_path / "r", updates))
     assert plan["observed_hit_tokens"] == plan["today"]["hit_tokens"] == 2 * SIZE
-    assert "KVEVENTS_REPORT_REUSE=hashes" in plan["warnings"][0]
+    assert "Upgrade the plugin" in plan["warnings"][0]
     unknown = batch(new(b"y", parent=b"x", request="3"))
     plan = cli.json("plan", with_capacity(tmp_path / "late", [*updates, unknown]))
     assert "1 requests are left out" in plan["doubts"][0]

@@ -28,11 +28,12 @@ def tier_key(event: BlockStored | BlockRemoved) -> tuple[str, int, str | None]:
 class Copies:
     """A multiset of hashes. Nearly all have one copy, so whole events are set operations."""
 
-    __slots__ = ("extra", "hashes")
+    __slots__ = ("extra", "hashes", "num_extra")
 
     def __init__(self) -> None:
         self.hashes: set[BlockHash] = set()
         self.extra: dict[BlockHash, int] = {}  # copies beyond the first
+        self.num_extra = 0  # their sum
 
     def count(self, block_hash: BlockHash) -> int:
         """How many copies the hash has."""
@@ -51,6 +52,7 @@ class Copies:
         for block_hash in hashes:
             if block_hash in held:
                 self.extra[block_hash] = self.extra.get(block_hash, 0) + 1
+                self.num_extra += 1
             else:
                 held.add(block_hash)
                 gained.append(block_hash)
@@ -76,6 +78,7 @@ class Copies:
         all_held = True
         for block_hash in hashes:
             num_extra = extra.pop(block_hash, 0)
+            self.num_extra -= num_extra > 0
             if num_extra > 1:
                 extra[block_hash] = num_extra - 1
             elif num_extra == 0:
@@ -111,6 +114,7 @@ class Copies:
         other = Copies()
         other.hashes = self.hashes.copy()
         other.extra = self.extra.copy()
+        other.num_extra = self.num_extra
         return other
 
     def one_of_each(self) -> "Copies":

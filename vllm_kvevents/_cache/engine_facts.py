@@ -9,7 +9,7 @@ from ..schema import BlockHash, BlockStored
 from .copies import CPU, GPU, Tier
 from .guessed_layouts import Guesses, guess_layouts
 from .hashing import HashScheme
-from .layout import MAX_SIZE, CacheGroup, Layout, read_layout
+from .layout import MAX_SIZE, CacheGroup, Layout, read_description, read_layout
 from .prediction import has_rule
 from .scheme_search import Sample, algorithm_and_seed, scheme_of_sample
 
@@ -55,6 +55,7 @@ class EngineFacts:
     def forget(self) -> None:
         """The stream starts over, perhaps with another engine."""
         self._layout_text: str | None = None
+        self._engine_text: str | None = None
         self._described: Layout | None = None
         self._groups: dict[int, CacheGroup] = {}
         self._offload_tiers: dict[Tier, None] = {}
@@ -80,6 +81,14 @@ class EngineFacts:
             self._note_group(event, tier)
             if event.parent_block_hash is None:
                 self._note_start(event)
+
+    def note_engine(self, text: str) -> None:
+        """Take the engine's description of itself."""
+        if text != self._engine_text:
+            self._engine_text = text
+            engine = read_description(text)
+            self._described = (engine and engine.layout) or self._described
+            self._forget_conclusions()
 
     def note_hidden_hashes(self) -> None:
         """The stream comes from a recording that stores its hashes under a key."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ..schema import BlockHash
 from .hashing import HashChain
+from .layout import Layout
 
 # The engines that hold a hash. None stands for none.
 Holders = Callable[[BlockHash | None], int | None]
@@ -48,6 +49,19 @@ class Search(NamedTuple):
     limit: int
     step: int
     horizon: int
+
+
+def hit_limit(layout: Layout, prompt_tokens: int) -> int:
+    """No local hit passes this token, since a prompt's last is computed for its logits."""
+    return max(0, prompt_tokens - layout.computed_tail)
+
+
+def hit_on_prefix(layout: Layout, prompt_tokens: int, shared_tokens: int) -> int:
+    """What `longest_hits` gives if every group has kept all of a prefix that the prompt shares."""
+    hashed = shared_tokens - layout.lookahead
+    usable = hashed - hashed % layout.hit_unit - max(group.held_back for group in layout.groups)
+    end = max(0, min(usable, hit_limit(layout, prompt_tokens)))
+    return end - end % layout.hit_unit
 
 
 def longest_hits(needs: Sequence[Need], search: Search, engines: int) -> ByLength:

@@ -1,11 +1,12 @@
 """What decides an engine's hits, besides the blocks that it holds.
 
 Stock events leave much of this unsaid. So the plugin sends it as JSON, in the `layout` field of
-each store that starts a prompt.
+each store that starts a prompt, and in the engine's description of itself.
 """
 
 import math
-from typing import Annotated
+from functools import lru_cache
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -15,6 +16,8 @@ FULL_KINDS = ("full_attention", "mla_attention", "sink_full_attention")
 SLIDING_KINDS = ("sliding_window", "sliding_window_mla")
 CHUNKED = "chunked_local_attention"
 MAMBA = "mamba"
+# Groups of these kinds store only some of a request's blocks.
+SPARSE_KINDS = (*SLIDING_KINDS, CHUNKED, MAMBA, "cross_attention")
 
 OFFLOADING = "OffloadingConnector"
 SIMPLE_OFFLOAD = "SimpleCPUOffloadConnector"
@@ -22,6 +25,8 @@ SIMPLE_OFFLOAD = "SimpleCPUOffloadConnector"
 WRITE_ONLY = "write-only"
 SHARED_TIER = "shared"  # the tier outlives the engine or serves others, and may drop blocks unsaid
 SOME_CPU_TIER = "unknown"  # it uses the engine's hashes, and no more is known
+
+T = TypeVar("T")
 
 MAX_SIZE = 1 << 24
 _MAX_TEXT = 1 << 16
@@ -78,17 +83,36 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
         return bool(self.groups) and not any(size % self.hash_unit for size in sizes)
 
 
-def write_layout(layout: Layout) -> str:
-    """The value of a store's `layout` field."""
-    return msgspec.json.encode(layout).decode()
+@lru_cache
+def plain_layout(block_size: int) -> Layout:
+    """That of one group of full attention, with no speculation."""
+    return Layout((CacheGroup(0, FULL_KINDS[0], block_size),), block_size, block_size)
+
+
+class EngineDescription(msgspec.Struct, frozen=True, omit_defaults=True):
+    """See "The engine's description" in docs/events.md."""
+
+    model: str
+    vllm: str
+    blocks: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
+    layout: Layout | None = None
+    settings: dict[str, Any] = {}
 
 
 def read_layout(text: str) -> Layout | None:
     """The layout in a store's field, or None if it cannot be used."""
-    if len(text) > _MAX_TEXT:
-        return None
+    layout = _read(text, Layout)
+    return layout if layout and layout.is_consistent() else None
+
+
+def read_description(text: str) -> EngineDescription | None:
+    """The description in a record's `engine` field, or None if it cannot be used."""
+    engine = _read(text, EngineDescription)
+    return engine if engine and (not engine.layout or engine.layout.is_consistent()) else None
+
+
+def _read(text: str, kind: type[T]) -> T | None:
     try:
-        layout = msgspec.json.decode(text, type=Layout)
+        return msgspec.json.decode(text, type=kind) if len(text) <= _MAX_TEXT else None
     except (msgspec.DecodeError, RecursionError):
         return None
-    return layout if layout.is_consistent() else None

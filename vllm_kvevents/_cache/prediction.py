@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .copies import CPU, Tier
 from .hashing import HashChain
-from .hit_rules import Holders, Need, Reach, Search, longest_hits
+from .hit_rules import Holders, Need, Reach, Search, hit_limit, longest_hits
 from .layout import (
     CHUNKED,
     FULL_KINDS,
@@ -69,7 +69,7 @@ class Prediction:
             _pool_need(group, self._holders_in([Tier(group.medium, group.index)]))
             for group in groups
         ]
-        limit = max(0, self._chain.num_tokens - self._layout.computed_tail)
+        limit = hit_limit(self._layout, self._chain.num_tokens)
         for local, some in longest_hits(needs, self._pool_search(0, limit), engines).items():
             if self._may_load:
                 yield from self._with_loads(local, some)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from .._decoding.decoder import UNREADABLE
-from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
+from ..schema import BlockHash, BlockRemoved, BlockStored, Cached, KVEventBatch
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, Synced
 from .copies import GPU, Copies, Tier, tier_key
 from .health import EARLIER_LOSS, Health, reported_health
@@ -27,6 +27,9 @@ class Facts(Protocol):
 
     def note_store(self, event: BlockStored, tier: Tier) -> None:
         """Take a store that has no parent, or has the largest blocks yet in its tier."""
+
+    def note_engine(self, text: str) -> None:
+        """Take the engine's description of itself."""
 
     def forget(self) -> None:
         """The stream starts over, perhaps with another engine."""
@@ -72,6 +75,7 @@ class StreamCache:
         self._max_blocks = max_blocks
         self._max_unremoved_tokens = max_unremoved_tokens
         self._may_be_empty = False  # if the next batch is the engine's first
+        self._may_hold_more = False  # than the engine, since events were left out
         self._room = max_blocks  # how many more stores certainly fit
 
     @property
@@ -169,6 +173,10 @@ class StreamCache:
             health = reported_health(event)
             if health is not None or not event.block_hashes:
                 self._take_report(health)
+                if event.cached is not None:
+                    self._check_count(event.cached)
+                if event.engine is not None and self._facts is not None:
+                    self._facts.note_engine(event.engine)
                 return
         key: Any = tier_key(event)
         copies = self.tiers.get(key) or self._open(Tier(*key))
@@ -223,7 +231,20 @@ class StreamCache:
         if self._room < 0:
             self.forget_all(f"its blocks were forgotten, with over {self._max_blocks:,} resident")
 
+    def _check_count(self, engine: Cached) -> None:
+        """A cache that can only lack blocks is whole once it has as many as the engine."""
+        pool = [copies for tier, copies in self.tiers.items() if tier.medium == GPU]
+        blocks = sum(len(each.hashes) for each in pool)
+        copies = blocks + sum(each.num_extra for each in pool)
+        if (blocks, copies) == (engine.blocks, engine.copies):
+            self.complete |= engine.is_only_tier and not self._may_hold_more
+        elif blocks > engine.blocks or copies > engine.copies:
+            self.forget_all("its engine holds fewer blocks than its events add up to")
+        elif self.complete:
+            self._lose_track("its engine holds more blocks than its events add up to")
+
     def _note_left_out(self, names: Sequence[str]) -> None:
+        self._may_hold_more |= list(names) != [EARLIER_LOSS]
         if any(name.startswith(UNREADABLE) for name in names):
             self._lose_track("events that could not be read were left out")
         elif EARLIER_LOSS in names:
@@ -246,6 +267,7 @@ class StreamCache:
 
     def _start_over(self) -> None:
         self._may_be_empty = False
+        self._may_hold_more = False
         lost = self.tiers
         self.tiers = {}
         self._room = self._max_blocks

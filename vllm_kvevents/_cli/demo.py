@@ -13,12 +13,11 @@ from .._analysis.plan.from_recording import WorkloadBuilder
 from .._analysis.plan.planner import make_plan
 from .._errors import UserError
 from .._recording.capacities import parse_capacities
-from .._recording.excerpt import Item
 from .._report import plan_text, text
 from .._sandbox.launch import MODEL_NAME
 from .._sandbox.server import OFFLOAD_CONNECTOR, SandboxServer
 from .._subscribe.subscriber import Subscriber
-from .._text import describe
+from .._text import describe, is_about_blocks
 from ..updates import Batch, Update
 
 _EVENTS = {"enable_kv_cache_events": True, "endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
@@ -72,15 +71,15 @@ def run(args: argparse.Namespace) -> int:
             for _ in _chat(server):
                 for update in _arrivals(subscriber):
                     accounts.apply(update)
-                    requests.add(Item(update))
+                    requests.add(update)
                     _print_events(update)
-        summary = accounts.summary()
+        summary = accounts.finish()
         if not summary.origins["new"].blocks:
             raise UserError("no labelled event arrived. Does VLLM_PLUGINS leave out `kvevents`?")
         _print_totals(server, summary)
         capacities = parse_capacities(server.get("/metrics"))
     print(f"\nWhat `vllm-kvevents report` makes of these events:\n\n{text.render(summary)}")
-    workload = requests.finish({(server.url, rank): each for rank, each in capacities.items()})
+    (workload,) = requests.finish({(server.url, rank): each for rank, each in capacities.items()})
     plan = make_plan(workload, Question())
     print(f"\nWhat `vllm-kvevents plan` makes of them:\n\n{plan_text.render(plan)}")
     return 0
@@ -128,7 +127,7 @@ def _arrivals(subscriber: Subscriber) -> Iterator[Update]:
 
 def _print_events(update: Update) -> None:
     if isinstance(update, Batch):
-        for event in update.batch.events:
+        for event in filter(is_about_blocks, update.batch.events):
             print(f"    {describe(event)}", flush=True)
 
 

@@ -13,7 +13,6 @@ from .notes import log, note
 from .reading import (
     add_history_argument,
     add_window_arguments,
-    counted_window,
     log_if_notice,
     read_all,
     recording_paths,
@@ -45,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
 
     paths = recording_paths(args)
     sources = () if paths else distinct_addresses(parse_sources(args))
-    exporter = Exporter(Accountant(args.history, keep_departed=False), sources)
+    accountant = Accountant(args.history, keep_departed=False)
+    exporter = Exporter(accountant, sources)
 
     def serve() -> None:
         host = f"[{args.host}]" if ":" in args.host else args.host
@@ -53,9 +53,8 @@ def run(args: argparse.Namespace) -> int:
         log(f"serving http://{host}:{port}/metrics")
 
     if paths:
-        flaws = read_all(
-            paths, counted_window(args), lambda item: exporter.apply(item.update, item.counts)
-        )
+        flaws = read_all(args, lambda item: exporter.apply(item.update, item.counts))
+        accountant.finish()
         for flaw in flaws:
             note(flaw)
         with contextlib.suppress(KeyboardInterrupt):

@@ -10,11 +10,12 @@ from typing import TypeVar
 
 import msgspec
 
-from .._analysis.accounting.accountant import DEFAULT_HISTORY
 from .._errors import UserError
 from .._recording.excerpt import WHOLE, Excerpt, Item, Window
-from .._recording.moments import START, parse_moment
+from .._recording.moments import parse_moment
 from .._recording.reader import is_recording
+from .._requests.assembler import DEFAULT_HISTORY
+from .._requests.traces.rows import MAX_BLOCK_SIZE
 from .._text import describe_notice
 from ..updates import Batch, Update
 from .notes import log, note
@@ -57,6 +58,11 @@ def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
     return checked
 
 
+def checked_text(parse: Callable[[str], object]) -> Callable[[str], str]:
+    """An argparse `type` that keeps the text, once `parse` has accepted it."""
+    return lambda text: (argument_type(parse)(text), text)[1]
+
+
 def add_window_arguments(parser: argparse.ArgumentParser) -> None:
     """Add `--since` and `--until`."""
     group = parser.add_argument_group(
@@ -65,30 +71,44 @@ def add_window_arguments(parser: argparse.ArgumentParser) -> None:
         "a time (14:30 or 2026-01-31T14:30, in UTC unless it has a zone, or Unix seconds). "
         "`--since all` also counts what the engines replayed from before the start",
     )
-    when = argument_type(parse_moment)
+    when = checked_text(parse_moment)
     group.add_argument("--since", metavar="WHEN", type=when, help="count nothing before this")
     group.add_argument("--until", metavar="WHEN", type=when, help="read nothing after this")
 
 
+def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options that say how to read a trace."""
+    group = parser.add_argument_group("what a trace may leave unsaid")
+    group.add_argument(
+        "--block-size",
+        metavar="TOKENS",
+        type=whole_number(1, MAX_BLOCK_SIZE),
+        help="the tokens that a hash id stands for, in rows that name no size",
+    )
+    group.add_argument(
+        "--turns",
+        choices=("new", "whole"),
+        help="whether a session's later turns list only their new tokens, or the whole prompt",
+    )
+    group.add_argument(
+        "--separate-ids",
+        action="store_true",
+        help="the same hash id means different blocks in different files",
+    )
+
+
 def window_of(args: argparse.Namespace) -> Window:
     """The window that `--since` and `--until` give."""
-    return Window(args.since, args.until)
+    return Window(*(when and parse_moment(when) for when in (args.since, args.until)))
 
 
-def counted_window(args: argparse.Namespace) -> Window:
-    """The same for a command that counts, which by default does so from the recording's start."""
-    has_no_start = args.since is None and args.until != START
-    return Window(START if has_no_start else args.since, args.until)
-
-
-def check_output(path: Path, inputs: Sequence[Path] = ()) -> None:
-    """Refuse an output that would overwrite a recording or one of the `inputs`."""
-    if not os.path.isfile(path):
-        return
-    if is_recording(path):
-        raise UserError(f"{path} is a recording, and would be overwritten")
-    if any(os.path.exists(each) and os.path.samefile(path, each) for each in inputs):
-        raise UserError(f"{path} is an input, and would be overwritten")
+def analyse(function: Callable[..., T], args: argparse.Namespace) -> T:
+    """Call a function of `analysis` with a command's arguments, and show its progress."""
+    options = {key: value for key, value in vars(args).items() if key not in ("command", "json")}
+    # Each collection walks every hash that has been kept, and reading makes next to no cycles.
+    gc.set_threshold(200_000)
+    with Progress("reading") as progress:
+        return function(**options, progress=progress)
 
 
 def recording_paths(args: argparse.Namespace) -> list[Path]:
@@ -111,16 +131,16 @@ def recording_paths(args: argparse.Namespace) -> list[Path]:
     return list(map(Path, files))
 
 
-def read_all(paths: Sequence[Path], window: Window, take: Callable[[Item], object]) -> list[str]:
-    """Call `take` with each item of the recordings, and show progress meanwhile.
+def read_all(args: argparse.Namespace, take: Callable[[Item], object]) -> list[str]:
+    """Call `take` with each item of the recordings that stand in place of a command's sources.
 
     Returns:
         The reasons why the recording is incomplete, if it is.
     """
-    # Each collection walks every hash that has been kept, and reading makes next to no cycles.
     gc.set_threshold(200_000)
     with Progress("reading") as progress:
-        excerpt = Excerpt(paths, window, progress)
+        window = window_of(args).or_from_start()
+        excerpt = Excerpt(recording_paths(args), window, progress, args.history)
         for item in excerpt:
             take(item)
     return excerpt.flaws
@@ -137,11 +157,6 @@ def replayed(paths: Sequence[Path], window: Window, *, tokens: bool) -> Iterator
     yield from (item.update for item in excerpt if item.counts)
     for flaw in excerpt.flaws:
         note(flaw)
-
-
-def title_of(paths: Sequence[Path]) -> str:
-    """What to call the inputs in the title of a page."""
-    return ", ".join(path.name for path in paths) if len(paths) <= 3 else f"{len(paths)} files"
 
 
 def log_if_notice(update: Update) -> None:

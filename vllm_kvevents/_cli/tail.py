@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from .._recording.records import PROMPT_FIELDS
-from .._text import describe, describe_notice, printable
+from .._text import describe, describe_notice, is_about_blocks, printable
 from ..schema import BlockStored, Event, Origin
 from ..updates import Batch, Gap, Snapshot, StreamId, Trouble, Update
 from .notes import note
@@ -33,7 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=[origin.value for origin in Origin],
         help="print only stores of this origin (repeatable)",
     )
-    parser.add_argument("--request", metavar="ID", help="print only stores whose id contains this")
+    parser.add_argument(
+        "--request", metavar="ID", help="print only the events of requests whose id contains this"
+    )
     parser.add_argument(
         "--tokens", action="store_true", help="with --json, add token ids: they are users' prompts"
     )
@@ -62,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
                 continue
             if args.json:
                 print(_json_line(update, event, args.tokens))
-            else:
+            elif is_about_blocks(event):
                 print(_text_line(update, event))
         sys.stdout.flush()
     return 0
@@ -95,11 +97,9 @@ def _lacks_origin(event: Event) -> bool:
 
 
 def _passes_filters(event: Event, args: argparse.Namespace) -> bool:
-    if not isinstance(event, BlockStored):
-        return not (args.origin or args.request)
-    if args.origin and event.origin not in args.origin:
+    if args.origin and getattr(event, "origin", None) not in args.origin:
         return False
-    return not args.request or args.request in (event.request_id or "")
+    return not args.request or args.request in (getattr(event, "request_id", None) or "")
 
 
 def _text_line(update: Batch, event: Event) -> str:
@@ -121,7 +121,9 @@ def _json_line(update: Batch, event: Event, tokens: bool) -> str:
     return json.dumps({**head, "ts": update.batch.ts, **fields}, default=_as_text)
 
 
-def _as_text(value: object) -> str:
+def _as_text(value: object) -> object:
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.asdict(value)
     return value.hex() if isinstance(value, bytes) else str(value)
 
 

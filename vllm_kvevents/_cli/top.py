@@ -11,7 +11,6 @@ from .._subscribe.subscriber import Subscriber
 from .reading import (
     add_history_argument,
     add_window_arguments,
-    counted_window,
     read_all,
     recording_paths,
 )
@@ -41,8 +40,8 @@ def run(args: argparse.Namespace) -> int:
     backlog = Backlog(time.time())
     rates = screen.Rates()
     if paths:
-        flaws = read_all(paths, counted_window(args), lambda item: accounts.apply(*item))
-        console.print(screen.render(accounts.summary(flaws)))
+        flaws = read_all(args, lambda item: accounts.apply(*item))
+        console.print(screen.render(accounts.finish(flaws)))
         return 0
     with open_subscriber(args) as subscriber, contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.suppress(KeyboardInterrupt))

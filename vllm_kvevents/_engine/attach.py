@@ -6,6 +6,7 @@ vLLM's own modules are imported late and under guard, since any release may have
 from typing import Any
 
 from . import releases
+from .hooks import Hooks, MismatchError
 from .settings import (
     SettingError,
     Settings,
@@ -34,6 +35,8 @@ def attach(scheduler: Any) -> None:
             warn_if_unused(config)
     except SettingError:
         raise
+    except MismatchError as error:
+        log_inactive(str(error))
     except Exception as error:
         log_inactive(f"{type(error).__name__}: {error}")
 
@@ -48,29 +51,36 @@ def _start(scheduler: Any, settings: Settings) -> None:
 
     from vllm.distributed.kv_events import BlockStored
 
+    from .describe import Description
     from .fallback import Fallback
-    from .hooks import Hooks, MismatchError
+    from .labelling import label_events
+    from .own_labels import name_stores
     from .publishing import improve_publishing
+    from .records import report_requests
+    from .request_notes import watch_loads
 
     has_own_labels = "origin" in BlockStored.__struct_fields__ and not _IS_THE_PATCH
-    if has_own_labels and settings.snapshot_endpoint is None:
-        _log_own_labels(scheduler.vllm_config, settings)
-        return
-
-    hooks = Hooks(Fallback(scheduler.kv_cache_manager.block_pool))
+    description = Description(scheduler)
+    fallback = Fallback(scheduler.kv_cache_manager.block_pool)
+    hooks = Hooks(fallback)
     try:
+        watch_loads(scheduler, hooks)
         if not has_own_labels:
-            from .labelling import label_events
-
-            label_events(scheduler, settings, hooks)
+            label_events(scheduler, settings, description, hooks)
         improve_publishing(scheduler, settings, hooks)
-    except MismatchError as error:
-        hooks.remove()
-        log_inactive(str(error))
-        return
     except Exception:
+        fallback.undo()
         hooks.remove()
         raise
+
+    hooks = Hooks(fallback)
+    try:
+        report_requests(scheduler, description, hooks)
+        if has_own_labels:
+            name_stores(scheduler, hooks)
+    except Exception as error:  # the labels can do without
+        hooks.remove()
+        logger.warning("kvevents reports no requests: %s.", error)
 
     if has_own_labels:
         _log_own_labels(scheduler.vllm_config, settings)

@@ -1,38 +1,93 @@
-"""Describes an engine to mirrors, so that they can predict its hits."""
+"""Describes an engine to subscribers, so that they can predict its hits and replay its work."""
 
 from functools import cached_property
 from typing import Any
 
-from msgspec.structs import replace
+import msgspec
+import vllm
 
-from .._cache.layout import CHUNKED, FULL_KINDS, MAMBA, CacheGroup, Layout, write_layout
+from .._cache.layout import CHUNKED, FULL_KINDS, MAMBA, CacheGroup, EngineDescription, Layout
+from .._cache.naming import bounded
 from . import vllm_internals
 from .settings import logger
 
+# A connector's other options that are text may be addresses or credentials.
+_CONNECTOR_CHOICES = ("access_mode", "eviction_policy", "spec_name", "store_trigger")
+
 
 class Description:
-    """The `layout` field of one scheduler's stores.
+    """What one scheduler says of itself.
+
+    The texts are made at their first use, since vLLM draws its root hash after it builds a
+    scheduler.
 
     Attributes:
+        model: the name under which it is served.
         on_every_store: without full attention, the start of a prompt may never be stored.
     """
 
     def __init__(self, scheduler: Any) -> None:
-        self._layout: Layout | None = None
+        self.model: str | None = None
         self.on_every_store = False
+        self._layout: Layout | None = None
+        self._settings: dict[str, Any] = {}
+        self._blocks = 0
         try:
+            self.model = bounded(scheduler.vllm_config.model_config.served_model_name)
+            self._blocks = scheduler.kv_cache_manager.block_pool.num_gpu_blocks
             self._layout = _layout_of(scheduler)
-        except Exception as error:  # a fork may differ here, and its labels are still right
-            logger.warning("kvevents cannot describe this engine's cache layout: %r.", error)
-        else:
             self.on_every_store = not any(g.kind in FULL_KINDS for g in self._layout.groups)
+            self._settings = _settings_of(scheduler)
+        except Exception as error:  # a fork may differ here, and its labels are still right
+            logger.warning("kvevents cannot describe this engine in full: %r.", error)
 
     @cached_property
-    def text(self) -> str | None:
-        """Made at the first store, since vLLM draws its root hash after it builds a scheduler."""
-        if self._layout is None:
-            return None
-        return write_layout(replace(self._layout, root_hash=vllm_internals.root_hash()))
+    def layout(self) -> str | None:
+        """The `layout` field of its stores."""
+        return msgspec.json.encode(self._rooted_layout()).decode() if self._layout else None
+
+    @cached_property
+    def engine(self) -> str:
+        """The `engine` field of its records."""
+        engine = EngineDescription(
+            self.model or "", vllm.__version__, self._blocks, self._rooted_layout(), self._settings
+        )
+        return msgspec.json.encode(engine).decode()
+
+    def _rooted_layout(self) -> Layout | None:
+        root_hash = vllm_internals.root_hash()
+        return self._layout and msgspec.structs.replace(self._layout, root_hash=root_hash)
+
+
+def _settings_of(scheduler: Any) -> dict[str, Any]:
+    """All that the scheduler and the cache were given, so that a new release's are there too."""
+    config = scheduler.vllm_config
+    settings = _plain(vars(config.scheduler_config) | vars(config.cache_config))
+    settings["max_model_len"] = config.model_config.max_model_len
+    for name in ("decode_context_parallel_size", "pipeline_parallel_size"):
+        settings[name] = getattr(config.parallel_config, name)
+    if draft := config.speculative_config:
+        settings["speculative_method"] = draft.method
+        settings["num_speculative_tokens"] = draft.num_speculative_tokens
+    settings["connectors"] = []
+    for connector in vllm_internals.connectors(scheduler):
+        transfer = vllm_internals.transfer_config(connector)
+        options = {
+            key: value
+            for key, value in _plain(transfer.kv_connector_extra_config).items()
+            if not isinstance(value, str) or key in _CONNECTOR_CHOICES
+        }
+        own = {"name": type(connector).__name__, "role": transfer.kv_role, "options": options}
+        settings["connectors"].append(own | {"on_failure": transfer.kv_load_failure_policy})
+    return settings
+
+
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in values.items()
+        if type(value) in (bool, int, float, str, type(None)) and not key.startswith("_")
+    }
 
 
 def _layout_of(scheduler: Any) -> Layout:

@@ -8,9 +8,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from functools import wraps
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .fallback import Fallback
+if TYPE_CHECKING:  # it imports vLLM
+    from .fallback import Fallback
 
 # Takes a call's `args` and `kwargs`, and gives the values of some of its arguments.
 ArgumentReader = Callable[[tuple[Any, ...], Mapping[str, Any]], tuple[Any, ...]]
@@ -77,7 +78,7 @@ class Hooks:
         fallback: is taken if an observer raises.
     """
 
-    def __init__(self, fallback: Fallback) -> None:
+    def __init__(self, fallback: "Fallback") -> None:
         self.fallback = fallback
         self._replaced: list[tuple[Any, str, Any]] = []
 
@@ -116,7 +117,6 @@ class Hooks:
 
     def remove(self) -> None:
         """Leave every object as it was found."""
-        self.fallback.undo()
         while self._replaced:
             owner, name, old = self._replaced.pop()
             if old is _ABSENT:

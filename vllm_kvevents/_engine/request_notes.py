@@ -1,17 +1,18 @@
-"""What the labelling remembers about a request.
+"""What the plugin remembers about a request.
 
 It is kept on the request itself, so it cannot outlive it, and is still there when a pool
 caches a finished request's blocks late.
 """
 
-import hashlib
 import time
+from collections.abc import Container
 from dataclasses import dataclass
+from typing import Any
 
 from vllm.v1.request import Request
 
-MAX_REQUEST_ID_BYTES = 128
-_DIGEST_CHARS = 16
+from .._cache.naming import MAX_NAME_BYTES, bounded
+from .hooks import Hooks, require
 
 
 @dataclass(slots=True)
@@ -22,12 +23,12 @@ class Load:
     end: int
     num_preemptions: int
     admitted_at: float
+    is_handed_over: bool  # by the call's prefill server
     seconds: float | None = None
 
-
-def note_load(request: Request, start: int, end: int) -> None:
-    """A connector will supply tokens `start` to `end` of this admission."""
-    request._kvevents_load = Load(start, end, request.num_preemptions, time.monotonic())
+    def cut_back(self, end: int) -> None:
+        """Nothing from this token on has arrived. The engine computes the rest."""
+        self.end = max(self.start, min(self.end, end))
 
 
 def current_load(request: Request) -> Load | None:
@@ -36,30 +37,62 @@ def current_load(request: Request) -> Load | None:
     return load if load is not None and load.num_preemptions == request.num_preemptions else None
 
 
-def note_load_ready(request: Request) -> None:
-    """The scheduler has learnt that an asynchronous load is over."""
-    load = current_load(request)
-    if load is not None:
-        load.seconds = time.monotonic() - load.admitted_at
-
-
-def note_load_result(request: Request) -> None:
-    """Cut the load back to what arrived. The engine computes the rest."""
-    load = current_load(request)
-    if load is not None:
-        load.end = min(load.end, request.num_computed_tokens)
+def was_prefilled_elsewhere(request: Request) -> bool:
+    """Whether this is the decode half of a call. A connector clears the flag once it loads."""
+    params = request.kv_transfer_params
+    return isinstance(params, dict) and bool(params.get("do_remote_prefill"))
 
 
 def wire_id(request: Request) -> str:
     """The request's id within the limit. Clients choose most of it, and every store repeats it."""
     request_id = request.request_id
-    if len(request_id) <= MAX_REQUEST_ID_BYTES and request_id.isascii():
+    if len(request_id) <= MAX_NAME_BYTES and request_id.isascii():
         return request_id
     if not hasattr(request, "_kvevents_id"):
-        # A lone surrogate would make the whole batch fail to encode.
-        encoded = request_id.encode(errors="backslashreplace")
-        if len(encoded) > MAX_REQUEST_ID_BYTES:
-            digest = hashlib.sha256(encoded).hexdigest()[:_DIGEST_CHARS]
-            encoded = encoded[: MAX_REQUEST_ID_BYTES - _DIGEST_CHARS - 1] + f"~{digest}".encode()
-        request._kvevents_id = encoded.decode(errors="ignore")
+        request._kvevents_id = bounded(request_id)
     return request._kvevents_id
+
+
+def watch_loads(scheduler: Any, hooks: Hooks) -> None:
+    """Keep `current_load` true for each of the scheduler's requests."""
+    require(scheduler, "requests", "connector")
+    if scheduler.connector is None:
+        return
+    requests = scheduler.requests
+    manager = scheduler.kv_cache_manager
+
+    def took_hit(
+        request_id: str, num_local_computed_tokens: int, num_external_computed_tokens: int
+    ) -> None:
+        # The cache manager can also be driven directly, with requests unknown to the scheduler.
+        request = requests.get(request_id)
+        if request is not None and num_external_computed_tokens:
+            request._kvevents_load = Load(
+                num_local_computed_tokens,
+                num_local_computed_tokens + num_external_computed_tokens,
+                request.num_preemptions,
+                time.monotonic(),
+                was_prefilled_elsewhere(request),
+            )
+
+    def transfers_finished(kv_connector_output: Any) -> None:
+        for request_id in getattr(kv_connector_output, "finished_recving", None) or ():
+            if request_id in requests and (load := current_load(requests[request_id])):
+                load.seconds = time.monotonic() - load.admitted_at
+
+    def blocks_failed(invalid_block_ids: Container[int]) -> None:
+        for request_id, request in requests.items():
+            if load := current_load(request):
+                for index, block_id in enumerate(manager.get_block_ids(request_id)[0]):
+                    if block_id in invalid_block_ids:
+                        load.cut_back(index * scheduler.block_size)
+                        break
+
+    def load_is_over(request: Request) -> None:
+        if load := current_load(request):
+            load.cut_back(request.num_computed_tokens)
+
+    hooks.after(manager.coordinator, "allocate_new_computed_blocks", took_hit)
+    hooks.before(scheduler, "_update_from_kv_xfer_finished", transfers_finished)
+    hooks.before(scheduler, "_handle_invalid_blocks", blocks_failed)
+    hooks.before(scheduler, "_update_waiting_for_remote_kv", load_is_over)

@@ -6,7 +6,9 @@ Scheduler
     `__init__` has built `kv_cache_manager` when it returns, and no block is cached yet.
     `_update_from_kv_xfer_finished` learns that asynchronous loads are over.
     `_update_waiting_for_remote_kv` caches a load. A failed one has already cut
-    `request.num_computed_tokens` back to the valid prefix.
+    `request.num_computed_tokens` back. `_handle_invalid_blocks` learns which blocks failed.
+    `_update_request_as_session` adds streamed input. `_free_request` ends every request, with
+    `delay_free_blocks` if its load is still under way.
     `kv_event_publisher` has sent nothing yet. It was made from `kv_events_config` and
     `parallel_config.data_parallel_index`, and appends each batch that it has sent to `_buffer`.
     `reset_prefix_cache` and `reset_connector_cache` queue events and publish none.
@@ -29,13 +31,13 @@ BlockPool
     A key is the block hash followed by four bytes of group id.
     The pools of all groups share one event queue, as HiSparse's pool on the host does.
 
-Read only for the `layout` field, which is left out if one is missing:
+Read only to describe the engine. What needs a missing one is left out:
 
     The coordinator's `attention_groups` and `_cache_hit_alignment_tokens`. The cache manager's
     `kv_cache_event_metadata`. On 0.32, each group's `use_eagle`. The scheduler's
     `prefix_replay_tokens`, `prefill_chunk_alignment` and `aux_output_connector`.
     `kv_cache_utils.NONE_HASH`. `OffloadingConnector`'s `connector_scheduler`, with its `config`,
-    `access_mode` and `manager.secondary_tiers`.
+    `access_mode` and `manager.secondary_tiers`. Each connector's `_kv_transfer_config`.
 
 The places where the patch adds lines are in `_patch/edits.py`.
 """
@@ -49,7 +51,7 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
 
-from .._cache.layout import OFFLOADING, SHARED_TIER, SIMPLE_OFFLOAD, WRITE_ONLY
+from .._cache.layout import OFFLOADING, SHARED_TIER, SIMPLE_OFFLOAD, SPARSE_KINDS, WRITE_ONLY
 from . import releases
 from .hooks import argument_reader
 
@@ -106,6 +108,24 @@ def _offloading_connector(half: Any) -> tuple[str, int]:
 def is_a(connector: Any, class_name: str) -> bool:
     """`isinstance`, without importing a connector that may not be in use."""
     return any(kind.__name__ == class_name for kind in type(connector).__mro__)
+
+
+def transfer_config(connector: Any) -> Any:
+    """The `KVTransferConfig` that a connector was made from."""
+    return connector._kv_transfer_config
+
+
+def has_one_tier(scheduler: Any) -> bool:
+    """Whether all of its events are of the GPU's pool."""
+    senders = (type(each).take_events.__qualname__ for each in connectors(scheduler))
+    silent = ("KVConnectorBase_V1.take_events", "MultiConnector.take_events")
+    return len(pools(scheduler)) == 1 and all(sender in silent for sender in senders)
+
+
+def counted_group(scheduler: Any) -> int:
+    """The first group that stores all of a request's blocks, or else the first of all."""
+    kinds = [kind for kind, _ in scheduler.kv_cache_manager.kv_cache_event_metadata]
+    return min(groups_in_hits(scheduler), key=lambda index: kinds[index] in SPARSE_KINDS)
 
 
 def groups_in_hits(scheduler: Any) -> list[int]:

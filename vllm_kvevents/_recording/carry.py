@@ -71,6 +71,7 @@ class _Stream:
     def __init__(self) -> None:
         self.cache = StreamCache(facts=self)
         self._examples: dict[Tier, BlockStored] = {}
+        self._engine: str | None = None
 
     def note_store(self, event: BlockStored, tier: Tier) -> None:
         known = self._examples.get(tier)
@@ -90,8 +91,12 @@ class _Stream:
                 admission=None,
             )
 
+    def note_engine(self, text: str) -> None:
+        self._engine = text
+
     def forget(self) -> None:
         self._examples = {}
+        self._engine = None
 
     def batches(self, stream: StreamId, position: Position) -> Iterator[KVEventBatch]:
         """There is always one, since it gives the position's time and publisher id."""
@@ -99,6 +104,8 @@ class _Stream:
         health: list[object] = [] if self.cache.complete else [{"type": EARLIER_LOSS}]
         if self.cache.reported is not Health.EXACT:
             health.append(health_report(self.cache.reported))
+        if self._engine is not None:
+            health.append(BlockRemoved([], GPU, engine=self._engine))
         yield decode(msgpack.encode((position.ts, health, *envelope)))
         for copies in self.cache.tiers.values():
             for event in self._events(copies):

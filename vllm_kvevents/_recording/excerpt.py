@@ -14,9 +14,10 @@ from .merging import Merger
 from .moments import ALL, DAY_SECONDS, START, Moment
 from .reader import Recorded, Recording
 from .records import Capacity
-from .series import Inputs, different_keys
+from .series import Inputs, Series, different_keys
 
 _PROGRESS_STEP = 0.005
+_FILE_BYTES_PER_BLOCK = 32
 
 
 class Window(NamedTuple):
@@ -24,6 +25,10 @@ class Window(NamedTuple):
 
     since: Moment | None = None
     until: Moment | None = None
+
+    def or_from_start(self) -> "Window":
+        """The same, but what predates the recording counts only if that was asked for."""
+        return Window(START, self.until) if self.since is None and self.until != START else self
 
 
 WHOLE = Window()
@@ -48,12 +53,13 @@ class Excerpt:
     """Each iteration yields all updates up to the window's end. Afterwards `flaws` is set.
 
     Several files are merged by time, and a batch that is in more than one is given once. Of a
-    recorder's series of files, only those that reach into the window are read.
+    recorder's series of files, only those that reach into the window or its `history` are read.
 
     Args:
         paths: the recordings, or folders of them.
         window: the part that counts.
         progress: is given the fraction read.
+        history: about how many blocks before the window the reader will remember.
     """
 
     def __init__(
@@ -61,6 +67,7 @@ class Excerpt:
         paths: Sequence[Path],
         window: Window = WHOLE,
         progress: Callable[[float], None] = lambda done: None,
+        history: int = 0,
     ) -> None:
         self.name = ", ".join(map(str, paths))
         self._window = window
@@ -71,8 +78,11 @@ class Excerpt:
         self._started = min(series.files[0].started for series in self._series)
         self._reported_at = 0.0
         self._since, self._until = self._resolve(window)
-        for series in self._series:
-            self._recordings += series.files_within(self._since, self._until)
+        earlier_bytes = history * _FILE_BYTES_PER_BLOCK
+        self._files = [
+            series.files_within(self._since, self._until, earlier_bytes) for series in self._series
+        ]
+        self._recordings += (file for files in self._files for file in files)
         self._size = sum(recording.size for recording in self._recordings)
         self._missed_all = False
         self._merger = Merger()
@@ -176,7 +186,7 @@ class Excerpt:
     def _merged(self) -> Iterator[Recorded]:
         for recording in self._recordings:
             recording.bytes_read = 0
-        readings = [series.read(self._since, self._until) for series in self._series]
+        readings = list(map(Series.read, self._series, self._files))
         if len(readings) == 1:
             yield from readings[0]
             return

@@ -12,11 +12,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from .._cache.health import health_report, reported_health
 from .._errors import UserError
-from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
+from ..schema import Admission, AllBlocksCleared, BlockHash, BlockRemoved, BlockStored, KVEventBatch
 
 KEY_VARIABLE = "KVEVENTS_RECORDING_KEY"
 _LEAST_CHARACTERS = 16
@@ -43,11 +44,15 @@ class HashKey:
         named = []
         hashes: list[BlockHash] = []
         for event in batch.events:
-            if isinstance(event, BlockStored):
-                if event.parent_block_hash is not None:
-                    hashes.append(event.parent_block_hash)
-            elif not isinstance(event, BlockRemoved) or _made_hashless(event):
+            if isinstance(event, AllBlocksCleared):
                 continue
+            if event.admission is not None:
+                event.admission = self._hidden(event.admission)
+            if isinstance(event, BlockRemoved):
+                if _made_hashless(event):
+                    continue
+            elif event.parent_block_hash is not None:
+                hashes.append(event.parent_block_hash)
             hashes += event.block_hashes
             named.append(event)
         hidden = self._of(hashes)
@@ -59,6 +64,11 @@ class HashKey:
             end = start + len(event.block_hashes)
             event.block_hashes = hidden[start:end]
             start = end
+
+    def _hidden(self, admission: Admission) -> Admission:
+        hit_hash = None if admission.hit_hash is None else self._of_one(admission.hit_hash)
+        landmarks = tuple(self._of(list(admission.landmarks)))
+        return msgspec.structs.replace(admission, landmarks=landmarks, hit_hash=hit_hash)
 
     def _of(self, hashes: list[Any]) -> list[Any]:
         try:

@@ -30,14 +30,21 @@ class Series:
         times = (file.batch_times[1] for file in reversed(self.files))
         return next(filter(math.isfinite, times), self.files[0].started)
 
-    def files_within(self, since: float, until: float) -> Sequence[Recording]:
-        """The files that may hold a batch from between these times. There is always one."""
+    def files_within(self, since: float, until: float, earlier_bytes: int) -> Sequence[Recording]:
+        """The files that may hold a batch from between these times. There is always one.
+
+        About `earlier_bytes` of those before them are added, because a carry says neither what
+        was evicted nor what the prompts were.
+        """
         first = 0
         last = len(self.files) - 1
         while first < last and self.files[first + 1].head.previous_time < since:
             first += 1
         while last > first and self.files[last].started > until < self._earliest_time(last):
             last -= 1
+        while first and earlier_bytes > 0 and _leads_to(*self.files[first - 1 : first + 1]):
+            first -= 1
+            earlier_bytes -= self.files[first].size
         return self.files[first : last + 1]
 
     def _earliest_time(self, index: int) -> float:
@@ -52,12 +59,12 @@ class Series:
         except UserError:  # retention may have deleted it
             return math.inf
 
-    def read(self, since: float = -math.inf, until: float = math.inf) -> Iterator[Recorded]:
-        """Yield the updates of the files that may hold a batch from between these times."""
+    def read(self, files: Sequence[Recording] = ()) -> Iterator[Recorded]:
+        """Yield the updates of some consecutive files, or else of all."""
         self.files_read = []
         self.flaws = []
         present: set[StreamId] = set()
-        files = self.files_within(since, until)
+        files = files or self.files
         goes_on = False
         for file, following in pairwise([*files, None]):
             assert file is not None
@@ -91,6 +98,12 @@ class Series:
         elif following is not None and not was_taken_up:
             self.flaws.append((file.path, "it is no longer of the size that its recorder left"))
         return False
+
+
+def _leads_to(file: Recording, following: Recording) -> bool:
+    is_next = following.head.number == file.head.number + 1
+    is_alike = (file.has_tokens, file.head.key_id) == (following.has_tokens, following.head.key_id)
+    return is_next and is_alike and following.head.previous_size == file.size
 
 
 def different_keys(files: Sequence[Recording]) -> list[str]:
@@ -158,8 +171,3 @@ class Inputs:
             cause = f": {self.flaws[-1]}" if self.flaws else f". Their names end in {SUFFIX}"
             raise UserError(f"{folder} holds no recording{cause}")
         return files
-
-
-def all_have_tokens(paths: Sequence[Path]) -> bool:
-    """Whether every recording among these files and folders was made with token ids."""
-    return all(file.has_tokens for each in Inputs(paths, Recording).series for file in each.files)

@@ -65,10 +65,8 @@ def _share(summary: Summary, *names: str) -> float | None:
 
 
 def _hit_rate(summary: Summary) -> float | None:
-    prompts = summary.prompts
-    if not prompts.tokens or prompts.hit_tokens is None:
-        return None
-    return prompts.hit_tokens / prompts.tokens
+    hit_tokens, tokens = summary.prompts.hit_rate_terms() or (0, 0)
+    return hit_tokens / tokens if tokens else None
 
 
 def _percent(share: float | None) -> str:

@@ -58,7 +58,8 @@ def _what_happens(place: Break) -> str:
 
 
 def _points(place: Break, summary: Summary) -> str:
-    tokens = summary.prompts.tokens
+    prompts = summary.prompts
+    tokens = (prompts.tokens or 0) - (prompts.decode_tokens or 0)
     return f"{100 * place.lost_tokens / tokens:.1f}" if tokens else UNKNOWN
 
 

@@ -5,8 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from .._analysis.explain.divergence import Divergence
 from .._analysis.explain.phases import CallTime
-from .._analysis.explain.recorded import EngineRequest, Hit, RecordedRequest, Step
-from .._analysis.explain.traced import Related, TracedRequest
+from .._analysis.explain.results import (
+    EngineRequest,
+    Hit,
+    RecordedRequest,
+    Related,
+    Step,
+    TracedRequest,
+)
+from .._requests.request import RequestFacts
 from .._text import printable
 from ..updates import StreamId
 from .tables import duration, moment
@@ -36,19 +43,22 @@ def _recorded(explanation: RecordedRequest) -> Iterator[str]:
     yield from (f"> Incomplete: {_code(reason)}" for reason in explanation.incomplete)
     call = explanation.time
     # All of a call's timelines count from one moment, so that they can be read together.
-    start = call.start if call else min(each.timeline[0].time for each in explanation.requests)
+    start = (
+        call.start if call else min(each.facts.admitted_at or 0 for each in explanation.requests)
+    )
     if call is not None:
         yield "## Where its time went"
         yield from _call_time(call)
     for request in explanation.requests:
         stream = StreamId(request.source, request.rank, request.topic)
         yield f"## {_code(request.request_id)} on {_code(str(stream))}"
+        yield _facts(request.facts)
         yield _hit(request.hit)
         yield from _diagnosis(request)
         yield f"### Timeline, from {moment(start):%Y-%m-%d %H:%M:%S} UTC"
         yield _timeline(request, start)
         yield "### Earlier requests that share its prefix"
-        yield _overlaps(request, request.timeline[0].time)
+        yield _overlaps(request, request.facts.admitted_at or 0)
 
 
 def _call_time(call: CallTime) -> Iterator[str]:
@@ -66,7 +76,7 @@ def _call_time(call: CallTime) -> Iterator[str]:
         rows.append(("", "in no engine", duration(call.between_seconds), "", ""))
     rows.append(("", "total", duration(call.total_seconds), "", ""))
     yield _table((">after", "what", ">took", "on", "request"), rows)
-    note = "The total runs from its arrival to its last stored block."
+    note = "The total runs from its arrival to its end."
     if call.spans_servers:
         note += " Each server's times are by its own clock, so any skew shifts its rows as a whole."
     if call.skew_seconds is not None:
@@ -131,9 +141,20 @@ def _overlaps(request: EngineRequest, start: float) -> str:
     )
 
 
+def _facts(facts: RequestFacts) -> str:
+    names = {key: getattr(facts, key) for key in ("model", "session", "tag", "adapter")}
+    lines = [f"- {key.title()}: {_code(name)}" for key, name in names.items() if name is not None]
+    lines.append(f"- Prompt: {facts.prompt_tokens:,} tokens")
+    if facts.output_tokens is not None:
+        lines.append(f"- Reply: {facts.output_tokens:,} tokens, {_code(facts.finish_reason or '')}")
+    return "\n".join(lines)
+
+
 def _hit(hit: Hit) -> str:
     if hit.tokens is None:
         where = "Where its hit ended is not known."
+    elif hit.handed_over_tokens:
+        where = f"Its prefill server handed {hit.handed_over_tokens:,} tokens over to it."
     elif hit.tokens:
         where = f"Its hit ended with block {hit.blocks:,}, after {hit.tokens:,} tokens."
     else:

@@ -18,11 +18,11 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from .._analysis.accounting.accountant import Accountant
-from .._analysis.accounting.bounded import clip
 from .._analysis.accounting.departed import Departed
 from .._analysis.accounting.summary import StreamSummary, Summary, summarize
 from .._cache.health import Health
 from .._errors import UserError
+from .._requests.bounded import clip
 from .._subscribe.source import is_list, is_url
 from .._text import printable
 from ..updates import Trouble, Update
@@ -37,6 +37,10 @@ _PROMPT_COUNTERS = {
     "readmissions": ("readmissions", "Times that a preempted request came back."),
     "readmitted_tokens": ("readmitted_tokens", "The tokens that such requests needed again."),
     "readmitted_hit_tokens": ("readmitted_hit_tokens", "Those that were still cached."),
+    "requests": ("requests", "Requests that were admitted."),
+    "handed_over_tokens": ("handed_over_tokens", "Hit tokens that came from a prefill server."),
+    "decode_tokens": ("decode_prompt_tokens", "Prompt tokens of requests that had one."),
+    "decode_hit_tokens": ("decode_prompt_hit_tokens", "The hit tokens of those requests."),
 }
 
 
@@ -186,7 +190,7 @@ def _prompts(streams: list[StreamSummary]) -> Iterator[Metric]:
         yield counter
     reported = GaugeMetricFamily(
         "kvevents_reuse_reported",
-        "0 if hits are not reported, so reuse is unknown. Set KVEVENTS_REPORT_REUSE=hashes.",
+        "0 if hits are not reported, so reuse is unknown. Upgrade the engine's plugin.",
         labels=_STREAM_LABELS,
     )
     for stream in streams:
@@ -207,7 +211,7 @@ def _tiers(streams: list[StreamSummary]) -> Iterator[Metric]:
             labels = [*_labels(stream), _label_value(tier.medium), str(tier.group)]
             resident.add_metric(labels, tier.resident_blocks)
             for origin, count in tier.origins.items():
-                if origin != "reused" or stream.reports_reuse or count.blocks:
+                if origin != "reused" or stream.knows_reuse_in(tier):
                     blocks.add_metric([*labels, origin], count.blocks)
                     tokens.add_metric([*labels, origin], count.tokens)
     yield from (blocks, tokens, resident)

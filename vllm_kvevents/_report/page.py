@@ -47,13 +47,14 @@ def render(summary: Summary, timeline: Timeline, name: str) -> str:
     causes = tables.causes(summary)
     origins_chart = stacked_bars(timeline, _ORIGINS_BOTTOM_UP, origins.title)
     causes_chart = stacked_bars(timeline, CAUSES[::-1], causes.title)
-    findings = [tables.headline(summary), *costliest_break(summary), *tables.preemption(summary)]
+    findings = [tables.headline(summary), *costliest_break(summary), *tables.left_out(summary)]
     body = (
         f"<header><p>KV cache report of {title}. {tables.period(summary)}.</p>",
         f"<h1>{tables.hit_rate(summary)}</h1></header>",
         *(f"<p>{escape(line)}</p>" for line in findings),
         *map(remark, tables.remarks(summary)),
         *(_comparison(summary.baseline, summary) if summary.baseline else ()),
+        *map(section, tables.groups(summary)),
         '<div class="pair">',
         section(origins, origins_chart, is_legend=True),
         section(causes, causes_chart, is_legend=True),

@@ -1,14 +1,17 @@
 """Entries as a flat Parquet table. Needs the `parquet` extra."""
 
+from operator import attrgetter
 from typing import Any, BinaryIO, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .._analysis.accounting.entries import Entry
+from .._analysis.accounting.prompts import GROUPINGS
 from .._analysis.accounting.summary import hash_text
 
 _ROWS_PER_GROUP = 32_768
+_who_asks = attrgetter(*GROUPINGS[:-1])
 _SCHEMA = pa.schema(
     {
         "time": pa.timestamp("us", "UTC"),
@@ -28,6 +31,7 @@ _SCHEMA = pa.schema(
         "held_by": pa.string(),
         "evicted_seconds": pa.float64(),
         "load_seconds": pa.float64(),
+        **dict.fromkeys(GROUPINGS, pa.string()),
     }
 )
 
@@ -49,8 +53,13 @@ class ParquetTable:
         finally:
             self._writer.close()
 
-    def add(self, entry: Entry) -> None:
-        """Add the entry's row, with its values in the order of the schema."""
+    def add(self, entries: list[Entry]) -> None:
+        """Add a row for each entry."""
+        for entry in entries:
+            self._add(entry)
+
+    def _add(self, entry: Entry) -> None:
+        request = entry.request
         source, rank, topic = entry.stream
         self._rows.append(
             (
@@ -63,14 +72,16 @@ class ParquetTable:
                 entry.counted,
                 entry.origin,
                 entry.cause,
-                len(entry.hashes),
+                entry.blocks,
                 entry.tokens,
-                hash_text(entry.hashes[0]),
+                hash_text(entry.hashes[0]) if entry.hashes else None,
                 entry.request_id,
                 entry.lora_name,
                 entry.held_by,
                 entry.evicted_seconds,
                 entry.load_seconds,
+                *(_who_asks(request) if request else (None, None, None, entry.lora_name)),
+                str(entry.stream),
             )
         )
         if len(self._rows) >= _ROWS_PER_GROUP:

@@ -17,9 +17,17 @@ _CHART_TITLES = {
 def render(plan: Plan, name: str) -> str:
     """The whole page. `name` is that of the input."""
     title = escape(printable(name))
+    body: list[str] = []
+    for each in (plan, *plan.other_models):
+        model = f". {escape(plan_tables.heading(each))}" if plan.other_models else ""
+        body += _body(each, title + model)
+    return page.document(f"KV cache plan: {title}", body)
+
+
+def _body(plan: Plan, title: str) -> tuple[str, ...]:
     ranking = "".join(f"<li>{escape(line)}</li>" for line in plan_tables.ranking(plan))
     notes = [*plan_tables.knees(plan), *plan_tables.routing_note(plan)]
-    body = (
+    return (
         f"<header><p>Plan for {title}. {escape(plan_tables.scope(plan))}</p>",
         f"<h1>{_headline(plan)}</h1></header>",
         *map(page.remark, plan_tables.doubts(plan)),
@@ -32,7 +40,6 @@ def render(plan: Plan, name: str) -> str:
         page.section(plan_tables.scenarios(plan)),
         *map(page.remark, plan_tables.warnings(plan)),
     )
-    return page.document(f"KV cache plan: {title}", body)
 
 
 def _headline(plan: Plan) -> str:

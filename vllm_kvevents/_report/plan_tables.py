@@ -11,6 +11,11 @@ from .._text import printable
 from .tables import Table, duration, share, short
 
 
+def heading(plan: Plan) -> str:
+    """What tells one model's plan from the others'."""
+    return f"Model {printable(plan.model)}" if plan.model else "Servers that name no model"
+
+
 def scope(plan: Plan) -> str:
     """What was read, and how it was understood."""
     over = f" over {duration(plan.seconds)}" if plan.seconds else ""

@@ -7,6 +7,15 @@ from .text import render_table
 
 def render(plan: Plan, *, was_asked: bool = False) -> str:
     """What `plan` prints without `--json`. `was_asked` says that the user chose the scenarios."""
+    if not plan.other_models:
+        return _render(plan, was_asked)
+    return "\n\n\n".join(
+        f"{plan_tables.heading(each)}\n\n{_render(each, was_asked)}"
+        for each in (plan, *plan.other_models)
+    )
+
+
+def _render(plan: Plan, was_asked: bool) -> str:
     sections = [
         [plan_tables.scope(plan)],
         [*plan_tables.standing(plan), *plan_tables.doubts(plan)],

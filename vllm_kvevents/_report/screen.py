@@ -50,9 +50,10 @@ def render(summary: Summary, rates: dict[str, float] | None = None) -> Group:
     ]
     if summary.streams:
         parts.append(_table(tables.streams(summary, tables.short), titled=True))
+    parts += [_table(table, titled=True) for table in tables.groups(summary)]
     for table in (tables.origins(summary), tables.causes(summary)):
         parts.append(_table(_with_rates(table, rates), titled=False))
-    parts += map(Text, tables.preemption(summary))
+    parts += map(Text, tables.left_out(summary))
     parts += [Text(line, "yellow") for line in tables.remarks(summary)]
     parts += [_table(table, titled=True) for table in tables.details(summary)]
     return Group(*parts)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from .._analysis.accounting.admissions import Prompts
-from .._analysis.accounting.entries import LAST_TIME
+from .._analysis.accounting.prompts import Group, Prompts
 from .._analysis.accounting.summary import Count, StreamSummary, Summary
+from .._requests.bounded import LAST_TIME
 from .._text import printable
 from ..updates import StreamId
 
@@ -24,6 +24,7 @@ MEANINGS = {
 }
 UNKNOWN = "unknown"
 _ALWAYS_SHOWN = ("new", "reused", "loaded")
+_MAX_GROUP_ROWS = 20
 
 
 class Table(NamedTuple):
@@ -82,26 +83,31 @@ def period(summary: Summary) -> str:
 
 def hit_rate(summary: Summary) -> str:
     """The sentence that gives the hit rate as vLLM counts it: prompt tokens at first admission."""
-    prompts = summary.prompts
-    if prompts.tokens is None or prompts.hit_tokens is None:
+    terms = summary.prompts.hit_rate_terms()
+    if terms is None:
         return f"Hit rate: {UNKNOWN}."
-    if not prompts.tokens:
+    hit_tokens, tokens = terms
+    if not tokens:
         return "No prompt looked in the cache, so there is no hit rate."
-    rate = share(prompts.hit_tokens, prompts.tokens)
-    return f"Hit rate: {rate}, {prompts.hit_tokens:,} of {prompts.tokens:,} prompt tokens."
+    return f"Hit rate: {share(hit_tokens, tokens)}, {hit_tokens:,} of {tokens:,} prompt tokens."
 
 
-def preemption(summary: Summary) -> list[str]:
-    """The sentence on readmissions, which the hit rate leaves out, if there were any."""
+def left_out(summary: Summary) -> Iterator[str]:
+    """A sentence on hand-overs and one on readmissions, which the hit rate leaves out."""
     prompts = summary.prompts
+    if prompts.handed_over_tokens:
+        yield (
+            f"Decode servers loaded {prompts.handed_over_tokens:,} tokens from their prefill "
+            "servers. That is a hand-over, and no hit."
+        )
     if not prompts.readmissions or prompts.readmitted_tokens is None:
-        return []
+        return
     times = "once" if prompts.readmissions == 1 else f"{prompts.readmissions:,} times"
     line = f"Preempted requests came back {times}, for {prompts.readmitted_tokens:,} tokens."
     if prompts.readmitted_hit_tokens is not None:
         again = prompts.readmitted_tokens - prompts.readmitted_hit_tokens
         line += f" They computed {again:,} of those again, and the rest count as reused or loaded."
-    return [line]
+    yield line
 
 
 def headline(summary: Summary) -> str:
@@ -185,6 +191,29 @@ def streams(summary: Summary, format_tokens: Callable[[int], str] = "{:,}".forma
     return Table("Tokens by stream", headers, rows)
 
 
+def groups(summary: Summary) -> list[Table]:
+    """The requests by what was asked for, and by model if there are several."""
+    shown = {"model": summary.models} if len(summary.models) > 1 else {}
+    if summary.by is not None:
+        shown[summary.by] = summary.groups or []
+    return [_groups(by, each) for by, each in shown.items()]
+
+
+def _groups(by: str, groups: Sequence[Group]) -> Table:
+    def count(number: int | None) -> str:
+        return UNKNOWN if number is None else f"{number:,}"
+
+    rows = []
+    for group in groups[:_MAX_GROUP_ROWS]:
+        computed = None if group.hit_tokens is None else (group.tokens or 0) - group.hit_tokens
+        name = "(none)" if group.key is None else printable(group.key)
+        rows.append((name, *map(count, (group.requests, group.tokens, computed)), _hit_rate(group)))
+    title = f"Requests by {by}"
+    if len(groups) > len(rows):
+        title += f": the {len(rows)} of {len(groups):,} that computed most"
+    return Table(title, (by, ">requests", ">prompt tokens", ">computed", ">hit rate"), rows)
+
+
 def details(summary: Summary) -> list[Table]:
     """The tables of eviction ages, prefixes and tiers, except those that have no rows."""
     tables = (_ages(summary), _prefixes(summary), _tiers(summary))
@@ -245,14 +274,15 @@ def _tiers(summary: Summary) -> Table:
                 group += " (counted)"
             stored = [tier.origins[name].blocks for name in shown]
             numbers = _numbers(*stored, tier.removed_blocks, tier.resident_blocks)
+            if "reused" in shown and not stream.knows_reuse_in(tier):
+                numbers[shown.index("reused")] = UNKNOWN
             rows.append((_name(stream), printable(tier.medium), group, *numbers))
     return Table("Blocks by medium and group", headers, rows)
 
 
 def _hit_rate(prompts: Prompts) -> str:
-    if prompts.tokens is None or prompts.hit_tokens is None:
-        return UNKNOWN
-    return share(prompts.hit_tokens, prompts.tokens)
+    terms = prompts.hit_rate_terms()
+    return UNKNOWN if terms is None else share(*terms)
 
 
 def _name(stream: StreamSummary) -> str:

@@ -10,8 +10,9 @@ def render(summary: Summary) -> str:
     if summary.baseline is not None:
         return _render_comparison(summary.baseline, summary)
     head = [f"{tables.period(summary)}.", tables.hit_rate(summary), tables.headline(summary)]
-    head += [*costliest_break(summary), *tables.preemption(summary), *tables.remarks(summary)]
-    shown = [tables.origins(summary), tables.causes(summary), *diagnosis_tables(summary)]
+    head += [*costliest_break(summary), *tables.left_out(summary), *tables.remarks(summary)]
+    shown = [*tables.groups(summary), tables.origins(summary), tables.causes(summary)]
+    shown += diagnosis_tables(summary)
     shown += [tables.streams(summary), *tables.details(summary)]
     sections = ["\n".join(head)]
     sections += [render_table(table) for table in shown if table.rows]
@@ -20,7 +21,8 @@ def render(summary: Summary) -> str:
 
 def _render_comparison(before: Summary, after: Summary) -> str:
     head = [comparison.headline(before, after), *comparison.remarks(before, after)]
-    return "\n".join([*head, "", render_table(comparison.table(before, after))])
+    shown = [comparison.table(before, after), *tables.groups(after)]
+    return "\n\n".join(["\n".join(head), *map(render_table, shown)])
 
 
 def render_table(table: tables.Table) -> str:

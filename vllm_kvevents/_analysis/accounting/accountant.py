@@ -1,15 +1,17 @@
 """The accounting: updates in, entries out, and the sums so far."""
 
+from msgspec.structs import replace
+
 from ..._cache.fleet import Fleet
+from ..._requests.assembler import DEFAULT_HISTORY, Assembler, News
+from ..._requests.bounded import Memory, clip
+from ...schema import BlockHash
 from ...updates import Batch, Gap, Snapshot, StreamId, Synced, Trouble, Update
-from .bounded import clip
 from .causes import CauseFinder
 from .departed import Departed
 from .entries import Entry
-from .evictions import EvictionHistory
 from .stream_account import StreamAccount
 
-DEFAULT_HISTORY = 2_000_000
 MAX_STREAMS = 1024
 MAX_RESIDENT_BLOCKS = 50_000_000
 _CHECKS_PER_LIMIT = 50
@@ -20,6 +22,7 @@ class Accountant:
 
     Args:
         history: how many evictions to remember. At least the latest half of that is kept.
+        assembler: finds the requests. The default keeps none of their blocks.
         max_blocks: past this many resident blocks in all, the largest stream's are forgotten.
         keep_departed: keep the account of a stream that has left, for as long as there is room.
             Otherwise its figures go into `departed` at once.
@@ -28,6 +31,7 @@ class Accountant:
     def __init__(
         self,
         history: int = DEFAULT_HISTORY,
+        assembler: Assembler | None = None,
         *,
         max_blocks: int = MAX_RESIDENT_BLOCKS,
         keep_departed: bool = True,
@@ -41,7 +45,8 @@ class Accountant:
         self.history = history
         self._max_blocks = max_blocks
         self._keep_departed = keep_departed
-        self._evictions = EvictionHistory(history)
+        self._assembler = assembler or Assembler()
+        self._evictions: Memory[BlockHash, float] = Memory(history)
         self._fleet = Fleet()
         self._causes = CauseFinder(self._fleet, self.accounts)
         self._stored = 0  # blocks since the resident ones were last counted
@@ -51,31 +56,43 @@ class Accountant:
         """How many evictions the history had no room for."""
         return self._evictions.forgotten
 
-    def apply(self, update: Update, counts: bool = True) -> list[Entry]:
-        """Take the next update, notices too. Returns the entries of its stores.
+    def apply(self, update: Update, counts: bool = True) -> tuple[list[Entry], News]:
+        """Take the next update, notices too. Returns its entries, and its news of requests.
 
         Unless it `counts`, it changes what is known of the caches but none of the sums.
         """
         if isinstance(update, Trouble):
             self._note_trouble(update)
-            return []
+            return [], News()
         if isinstance(update, Gap) and update.left:
-            self._note_departure(update, counts)
-            return []
-        account = self.accounts.get(update.stream) or self._open(update.stream)
+            return [], self._note_departure(update, counts)
+        account = self.accounts.get(update.stream)
         if account is None:
-            return []
+            update = replace(update, stream=_clipped(update.stream))
+            account = self._open(update.stream)
+        if account is None:
+            return [], News()
         if account.has_left:
             account.has_left = False
             self._fleet.add(account.stream, account.cache)
         if self.troubled and isinstance(update, Batch | Synced):
             self.troubled.discard(account.stream.source)
-        entries = account.apply(update, counts)
+        news = self._settled(self._assembler.apply(update, counts))
+        entries = account.apply(update, news, counts)
         for entry in entries:
             self._stored += len(entry.hashes)
         if self._stored * _CHECKS_PER_LIMIT >= self._max_blocks or isinstance(update, Snapshot):
             self._bound_resident_blocks()
-        return entries
+        return entries, news
+
+    def finish(self) -> News:
+        """The input is over. Count the requests that were still running."""
+        return self._settled(self._assembler.finish())
+
+    def _settled(self, news: News) -> News:
+        for request in news.settled:
+            self.accounts[request.stream].settle(request)
+        return news
 
     def _note_trouble(self, trouble: Trouble) -> None:
         source = clip(trouble.source)
@@ -91,22 +108,24 @@ class Accountant:
             self.troubles[source] = clip(trouble.reason)
             self.troubled.add(source)
 
-    def _note_departure(self, gap: Gap, counts: bool) -> None:
+    def _note_departure(self, gap: Gap, counts: bool) -> News:
         account = self.accounts.get(_clipped(gap.stream))
         if account is None or account.has_left:
-            return
+            return News()
         if gap.missed != 0 and counts:
             self.left_stale += 1
+        news = self._settled(self._assembler.apply(replace(gap, stream=account.stream)))
         account.leave()
         self._fleet.remove(account.stream)
         if not self._keep_departed:
             self._close(account)
+        return news
 
     def _close(self, account: StreamAccount) -> None:
         del self.accounts[account.stream]
         self.departed.add(account)
         for tier in account.tiers.values():
-            self._evictions.drop_tier(tier.evictions)
+            self._evictions.tables.remove(tier.evictions)
         account.cache.listeners.clear()  # a cycle, which would wait for the garbage collector
 
     def _make_room(self) -> bool:
@@ -119,7 +138,6 @@ class Accountant:
         return True
 
     def _open(self, stream: StreamId) -> StreamAccount | None:
-        stream = _clipped(stream)
         if stream not in self.accounts:
             if not self._make_room():
                 self.too_many_streams = True

@@ -1,41 +1,45 @@
-"""The accounting as `report`, `top` and `demo` use it."""
+"""The accounting as `report`, `explain`, `top` and `demo` use it."""
 
 from collections.abc import Iterable
 from copy import copy
 
+from ..._requests.assembler import DEFAULT_HISTORY, Assembler, News
 from ...updates import Update
-from ..diagnosis.breaks import Breaks
 from ..diagnosis.diagnoser import Diagnoser
-from ..diagnosis.results import conclude
-from .accountant import DEFAULT_HISTORY, Accountant
+from .accountant import Accountant
 from .entries import Entry
 from .prefixes import Prefixes
+from .prompts import MAX_GROUPS, Groups
 from .summary import BeforeStart, Summary, summarize
 from .timeline import Timeline
 
 
 class Accounts:
-    """An accountant, with all that a report derives from its entries.
+    """An accountant, with all that a report derives from its entries and requests.
 
     Args:
         history: how many evictions, and blocks of earlier prompts, to remember.
         keep_departed: list the streams that have left the fleet, besides counting their work.
+        by: one of `GROUPINGS`, to add the requests up by.
+        diagnoser: finds why prompts missed.
     """
 
-    def __init__(self, history: int = DEFAULT_HISTORY, *, keep_departed: bool = True) -> None:
+    def __init__(
+        self,
+        history: int = DEFAULT_HISTORY,
+        *,
+        keep_departed: bool = True,
+        by: str | None = None,
+        diagnoser: Diagnoser | None = None,
+    ) -> None:
         self.timeline = Timeline()
-        self._accountant = Accountant(history, keep_departed=keep_departed)
+        assembler = diagnoser.assembler if diagnoser else Assembler()
+        self._accountant = Accountant(history, assembler, keep_departed=keep_departed)
         self._prefixes = Prefixes()
         self._before_start = BeforeStart()
-        self._breaks = Breaks()
-        self._diagnoser: Diagnoser | None = None
-
-    def diagnose(self, *, has_tokens: bool) -> None:
-        """Also find why prompts missed. Call this before the first update."""
-        accountant = self._accountant
-        self._diagnoser = Diagnoser(
-            accountant.accounts, accountant.history, has_tokens=has_tokens, found=self._breaks.add
-        )
+        self._by = by
+        self._groups = {key: Groups(key) for key in ("model", by) if key}
+        self._diagnoser = diagnoser
 
     def apply(self, update: Update, counts: bool = True, predates: bool = False) -> list[Entry]:
         """Take the next update, notices too. Returns the entries that went into the sums.
@@ -45,28 +49,48 @@ class Accounts:
             counts: False if it should only tell what the caches hold.
             predates: it is a batch from before the recording's start.
         """
-        entries = self._accountant.apply(update, counts)
+        entries, news = self._accountant.apply(update, counts)
         if self._diagnoser is not None:
-            self._diagnoser.add(entries, counts)
+            self._diagnoser.add(entries, news, counts)
+        if news.settled or news.admissions:
+            self._add_to_groups(news, counts)
         if predates:
             self._before_start.add(entries, counts)
         if not counts:
             return []
         for entry in entries:
-            entry.store = None
             self.timeline.add(entry)
             self._prefixes.add(entry)
         return entries
 
+    def finish(self, flaws: Iterable[str] = ()) -> Summary:
+        """The figures at the input's end. `flaws` are further reasons why they are incomplete."""
+        self._add_to_groups(self._accountant.finish(), counts=True)
+        return self.summary(flaws)
+
     def summary(self, flaws: Iterable[str] = ()) -> Summary:
-        """The figures so far. `flaws` are further reasons why they are incomplete."""
+        """The figures so far. A request with a load is in them once it has ended."""
         summary = summarize(self._accountant, self._prefixes, flaws)
         summary.before_start = copy(self._before_start)
+        summary.models = self._groups["model"].ranked()
+        if self._by is not None:
+            summary.by = self._by
+            summary.groups = self._groups[self._by].ranked()
+            if left_out := self._groups[self._by].left_out:
+                summary.incomplete.append(
+                    f"{left_out:,} requests are in no group, since there are {MAX_GROUPS:,} already"
+                )
         if self._diagnoser is not None:
-            summary.diagnosis = conclude(
-                self._diagnoser,
-                self._breaks,
-                summary.causes["cold"].tokens,
-                has_prompt_lengths=summary.prompts.tokens is not None,
+            summary.diagnosis = self._diagnoser.conclude(
+                summary.causes["cold"].tokens, has_prompt_lengths=summary.prompts.tokens is not None
             )
         return summary
+
+    def _add_to_groups(self, news: News, counts: bool) -> None:
+        for groups in self._groups.values():
+            for admission, request in news.admissions if counts else ():
+                if request is not None and request.counts:
+                    groups.add(admission, request)
+            for request in news.settled:
+                if request.counts:
+                    groups.add(None, request)

@@ -8,9 +8,9 @@ import msgspec
 
 from ..._cache.copies import Tier
 from ..._cache.fleet import Fleet
+from ..._requests.bounded import clip
 from ...schema import BlockHash
 from ...updates import StreamId
-from .bounded import clip
 from .entries import Entry
 from .stream_account import StreamAccount
 from .tier_account import TierAccount
@@ -46,7 +46,7 @@ class CauseFinder:
             whole.cause = "cold"
             return [whole]
 
-        eviction_time = tier.evictions.time_of
+        eviction_time = tier.evictions.get
 
         def find(block_hash: BlockHash) -> _Finding | float | None:
             """Who holds the block, or else when it was evicted."""
@@ -57,13 +57,13 @@ class CauseFinder:
 
         entries = []
         parent = whole.parent
-        offset = 0
+        start = whole.start
         for found, same in groupby(hashes, find):
             run = list(same)
             entries.append(_part(whole, run, parent, found))
-            entries[-1].offset = offset
+            entries[-1].start = start
             parent = run[-1]
-            offset += len(run)
+            start = None if start is None else start + len(run) * whole.block_size
         return entries
 
     def _holders(
@@ -83,7 +83,7 @@ class CauseFinder:
         unexplained = set(gained)
         for stream in self._fleet.candidates_while_wanted(unexplained, but=account.stream):
             peer = self._accounts[stream]
-            if peer.went_stale:
+            if peer.went_stale or not peer.engine.could_serve_for(account.engine):
                 continue
             for other, copies in peer.cache.tiers.items():
                 if _holds(peer, other, tier.group, hashes):
@@ -103,7 +103,11 @@ def _part(
     whole: Entry, hashes: list[BlockHash], parent: BlockHash | None, found: _Finding | float | None
 ) -> Entry:
     part = msgspec.structs.replace(
-        whole, hashes=hashes, parent=parent, tokens=len(hashes) * whole.block_size
+        whole,
+        blocks=len(hashes),
+        hashes=hashes,
+        parent=parent,
+        tokens=len(hashes) * whole.block_size,
     )
     if isinstance(found, _Finding):
         part.cause = found.cause

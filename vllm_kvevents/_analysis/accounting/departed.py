@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from .admissions import Prompts, total_of
 from .entries import Tally
+from .prompts import Prompts, total_of
 from .stream_account import StreamAccount
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ...schema import Admission, BlockHash, BlockStored
+from ..._requests.request import Request
+from ...schema import BlockHash, BlockStored
 from ...updates import StreamId
 
 ORIGINS = ("new", "reused", "loaded", "in_place", "unlabelled")
 # In order of precedence. A NEW block with any cause but the last is "recomputed".
 CAUSES = ("duplicate", "other_tier", "other_server", "evicted", "cold")
 AGE_BOUNDS = (1, 10, 60, 300, 1800, 3600, 21600)
-LAST_TIME = 253_402_300_799  # the end of the year 9999
 
 _ORIGINS = {
     ("NEW", None): "new",
@@ -31,7 +31,7 @@ def origin_of(event: BlockStored) -> str:
 
 
 class Entry(msgspec.Struct, gc=False):
-    """Consecutive blocks of one store that share an origin and a cause."""
+    """Consecutive blocks of one store, or of one hit, that share an origin and a cause."""
 
     time: float
     stream: StreamId
@@ -39,7 +39,8 @@ class Entry(msgspec.Struct, gc=False):
     group: int
     counted: bool  # whether this group stands for its engine in the totals
     origin: str
-    hashes: list[BlockHash]
+    blocks: int
+    hashes: list[BlockHash]  # of a hit, at most its first
     parent: BlockHash | None
     block_size: int
     tokens: int  # without those that an earlier entry of the request had
@@ -49,12 +50,8 @@ class Entry(msgspec.Struct, gc=False):
     cause: str | None = None
     held_by: str | None = None  # the other tier or server
     evicted_seconds: float | None = None  # how long before `time`
-    unseen: bool = False  # a hit on blocks whose stores the stream did not show
-    # Its store, and how many of that one's blocks come before it. Drop the store before keeping
-    # an entry for long: it may hold a prompt's tokens.
-    store: BlockStored | None = None
-    offset: int = 0
-    admission: Admission | None = None  # on every entry of an admission's first store
+    request: Request | None = None
+    start: int | None = None  # the token of its request that it starts at, if that is known
 
     @property
     def recomputed(self) -> bool:
@@ -74,7 +71,7 @@ class Tally:
 
     def add(self, entry: Entry) -> None:
         """Count an entry."""
-        blocks = len(entry.hashes)
+        blocks = entry.blocks
         self.blocks[entry.origin] += blocks
         self.tokens[entry.origin] += entry.tokens
         if entry.cause is not None:

@@ -1,5 +1,6 @@
 """Notices engines and tiers that name the same content differently."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from .stream_account import StreamAccount
@@ -10,12 +11,12 @@ _ENOUGH_STORES = 3  # a single one may be of blocks from before the recording
 
 def hashing_warnings(accounts: Sequence[StreamAccount]) -> Iterator[str]:
     """A sentence for each difference."""
-    by_scheme: dict[tuple[int | None, ...], StreamAccount] = {}
+    by_model: defaultdict[str | None, dict[object, StreamAccount]] = defaultdict(dict)
     for account in accounts:
-        layout = account.layout
-        if layout is not None:
-            by_scheme.setdefault((layout.root_hash, layout.hash_unit, layout.lookahead), account)
-    if len(by_scheme) > 1:
+        if layout := account.engine.layout:
+            scheme = (layout.root_hash, layout.hash_unit, layout.lookahead)
+            by_model[account.engine.model].setdefault(scheme, account)
+    for by_scheme in (each for each in by_model.values() if len(each) > 1):
         one, other, *_ = by_scheme.values()
         yield (
             f"{one.stream} and {other.stream} hash differently: they differ in the algorithm, the "

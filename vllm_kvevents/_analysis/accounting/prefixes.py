@@ -4,9 +4,9 @@ import heapq
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..._requests.bounded import Notes
 from ...schema import BlockHash
 from ...updates import StreamId
-from .bounded import RequestNotes
 from .entries import CAUSES, Entry
 
 _KEPT = 20_000
@@ -43,7 +43,7 @@ class Prefixes:
         self.kept = kept
         self.pruned = False  # once true, a prefix may have been recomputed more than it shows
         self._prefixes: dict[BlockHash, Prefix] = {}
-        self._runs: RequestNotes[tuple[StreamId, str | None], _Run] = RequestNotes()
+        self._runs: Notes[tuple[StreamId, str | None], _Run] = Notes()
 
     def add(self, entry: Entry) -> None:
         """Count an entry, if it is of recomputed blocks."""
@@ -61,7 +61,7 @@ class Prefixes:
             self._prefixes[first].times += 1
         self._runs.put(request, _Run(first, entry.hashes[-1]))
         prefix = self._prefixes[first]
-        prefix.blocks += len(entry.hashes)
+        prefix.blocks += entry.blocks
         prefix.tokens += entry.tokens
         prefix.tokens_by_cause[CAUSES.index(entry.cause)] += entry.tokens
         prefix.request_id = entry.request_id

@@ -6,18 +6,18 @@ from copy import copy
 
 from ..._cache.copies import GPU, Copies, Tier
 from ..._cache.health import Health
-from ..._cache.layout import Layout, read_layout
 from ..._cache.listener import CacheListener
 from ..._cache.stream_cache import StreamCache, StreamUpdate
-from ...schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
+from ..._requests.assembler import News
+from ..._requests.bounded import Memory, clip, plausible_time
+from ..._requests.engine import MAX_PLACES, Engine
+from ..._requests.request import Request
+from ...schema import Admission, BlockHash, BlockRemoved, BlockStored
 from ...updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced
-from .admissions import Prompts, unknown_prompts
-from .bounded import RequestNotes, clip
-from .entries import LAST_TIME, Entry, Tally, origin_of
-from .evictions import EvictionHistory
+from .entries import Entry, Tally, origin_of
+from .prompts import Prompts, unknown_prompts
 from .tier_account import TierAccount
 
-MAX_TIERS = 64
 _MAX_GROUP = (1 << 31) - 1
 _MAX_BLOCK_SIZE = 1 << 30
 _MAX_FLAWS = 16
@@ -30,18 +30,15 @@ class StreamAccount(CacheListener):
     """Turns one stream's stores into entries, and adds them up."""
 
     def __init__(
-        self, stream: StreamId, history: EvictionHistory, split_by_cause: SplitByCause
+        self, stream: StreamId, history: Memory[BlockHash, float], split_by_cause: SplitByCause
     ) -> None:
         self.stream = stream
         self.cache = StreamCache(self)
         self.tiers: dict[tuple[str, int], TierAccount] = {}
         self.tally = Tally()
-        self.layout: Layout | None = None  # if the engine describes itself
-        self._layout_text: str | None = None
+        self.engine = Engine(stream)
         self._prompts = Prompts()
         self._sends_admissions = False
-        # Every group of a hybrid model reports the same tokens, so one stands for all.
-        self.counted_group: TierAccount | None = None
         self.batches = 0
         self.gaps = 0
         self.restarts = 0
@@ -58,8 +55,7 @@ class StreamAccount(CacheListener):
         self._has_synced = False
         self._counts = True  # whether the update being applied goes into the sums
         self._entries: list[Entry] | None = None  # of the batch being applied, if it is one
-        # Each request's tokens that were counted in a sparse group, before a better one showed.
-        self._counted_early: RequestNotes[str, int] = RequestNotes()
+        self._news = News()  # of that batch
 
     @property
     def went_stale(self) -> bool:
@@ -80,21 +76,16 @@ class StreamAccount(CacheListener):
             return self._prompts.hit_tokens is not None
         return bool(self.tally.blocks["reused"]) or not self.tally.blocks.total()
 
-    def block_size_of(self, entry: Entry) -> int:
-        """That of a full block in the entry's group."""
-        for group in self.layout.groups if self.layout else ():
-            if group.index == entry.group:
-                return group.block_size
-        return self.tiers[entry.medium, entry.group].block_size
-
-    def apply(self, update: StreamUpdate, counts: bool = True) -> list[Entry]:
-        """Take the stream's next update. Returns the entries of its stores.
+    def apply(self, update: StreamUpdate, news: News, counts: bool = True) -> list[Entry]:
+        """Take the stream's next update and its news of requests. Returns its entries.
 
         Unless it `counts`, it changes what is known of the cache but none of the sums.
         """
         self._counts = counts
+        self.engine = news.engine or self.engine
+        self._sends_admissions |= self.engine.sends_admissions
         if isinstance(update, Batch):
-            return self._apply_batch(update)
+            return self._apply_batch(update, news)
         if isinstance(update, Snapshot):
             self._note_snapshot(update)
         self.cache.apply(update)
@@ -103,12 +94,8 @@ class StreamAccount(CacheListener):
             self.was_running |= update.joined
         elif isinstance(update, Restarted):
             self.restarts += counts
-            self.counted_group = None
-            self.layout = None
-            self._layout_text = None
-            for tier in self.tiers.values():  # it may serve another model now
-                tier.kind_is_known = False
-                tier.block_size = 0
+            for tier in self.tiers.values():  # it may have the plugin now
+                tier.labelled = None
         elif isinstance(update, Stale):
             self.stale_reason = clip(update.reason)
         elif isinstance(update, Synced):
@@ -116,34 +103,34 @@ class StreamAccount(CacheListener):
             self._has_synced = True
         return []
 
+    def settle(self, request: Request) -> None:
+        """Count one of its requests, whose hit is final."""
+        if request.counts and request.admission is not None:
+            self._prompts.add(request)
+
     def leave(self) -> None:
         """The stream has left the fleet. Its blocks go with it, and were not evicted."""
         self.has_left = True
         self.cache.synced = False
         self._has_synced = False
-        self._counted_early.clear()
-        for tier in self.tiers.values():
-            tier.forget_requests()
 
     def tier_account(self, medium: str, group: int) -> TierAccount | None:
         """The account of a medium and group, which is opened if there is room for it."""
         key = (clip(medium), group)
         tier = self.tiers.get(key)
         if tier is None:
-            if len(self.tiers) >= MAX_TIERS or not 0 <= group <= _MAX_GROUP:
+            if len(self.tiers) >= MAX_PLACES or not 0 <= group <= _MAX_GROUP:
                 return None
-            tier = TierAccount(*key, self._history.new_tier())
+            tier = TierAccount(*key, self._history.new_table())
             self.tiers[key] = tier
         return tier
 
     # What the cache says
 
     def stored(self, event: BlockStored, tier: Tier, gained: list[BlockHash]) -> None:
-        if self._entries is None or not event.block_hashes:
-            return
-        account = self._account_or_flaw(tier)
-        if account is not None:
-            self._learn_of_engine(event, account)
+        account = self._account_or_flaw(tier) if event.block_hashes else None
+        if account is not None and self._entries is not None:
+            self._learn_of_tier(event, account)
             self._entries += self._count(event, account, gained)
 
     def removed(self, event: BlockRemoved, tier: Tier, lost: list[BlockHash]) -> None:
@@ -173,20 +160,26 @@ class StreamAccount(CacheListener):
 
     # Batches and snapshots
 
-    def _apply_batch(self, update: Batch) -> list[Entry]:
-        batch = update.batch
+    def _apply_batch(self, update: Batch, news: News) -> list[Entry]:
         self.batches += self._counts
-        has_time = 0 <= batch.ts <= LAST_TIME
-        if has_time:
-            self._time = batch.ts
-        if has_time and self._counts:
-            self.start = batch.ts if self.start is None else min(self.start, batch.ts)
-            self.end = batch.ts if self.end is None else max(self.end, batch.ts)
-        self._learn_kinds(batch)
+        time = plausible_time(update.batch.ts)
+        if time is not None:
+            self._time = time
+        if time is not None and self._counts:
+            self.start = time if self.start is None else min(self.start, time)
+            self.end = time if self.end is None else max(self.end, time)
         entries: list[Entry] = []
+        for admission, request in news.admissions:
+            if self._counts:
+                self._prompts.add_admission(admission)
+            entries += self._count_hit(admission, request)
         self._entries = entries
+        self._news = news
         self.cache.apply(update)
         self._entries = None
+        for request in news.ended:
+            for tier in self.tiers.values():
+                tier.forget_request(request.request_id)
         return entries
 
     def _note_snapshot(self, snapshot: Snapshot) -> None:
@@ -195,47 +188,11 @@ class StreamAccount(CacheListener):
         if snapshot.seq >= 0 and self._counts and not (snapshot.carried or snapshot.joined):
             self.gaps += 1
             self._note_flaw("a snapshot stands in for missed batches, whose work is not counted")
-        for batch in snapshot.batches:
-            self._learn_kinds(batch)
 
-    def _learn_kinds(self, batch: KVEventBatch) -> None:
-        """Settle the counted group before any store of the batch is counted."""
-        has_news = False
-        for event in batch.events:
-            if isinstance(event, BlockStored):
-                tier = self.tier_account(event.medium or GPU, event.group_idx or 0)
-                if tier is not None and tier.learn_kind(event):
-                    has_news = True
-        if has_news:
-            self._choose_counted_group()
-
-    def _choose_counted_group(self) -> None:
-        """It changes only for a better kind of group, never for a lower number."""
-
-        def quality(tier: TierAccount) -> tuple[bool, bool]:
-            return tier.labelled, not tier.sparse
-
-        candidates = [
-            tier
-            for tier in self.tiers.values()
-            if tier.kind_is_known and (tier.labelled or tier.medium == GPU)
-        ]
-        if not candidates:
-            return
-        best = max(candidates, key=lambda tier: (quality(tier), tier.medium == GPU, -tier.group))
-        if self.counted_group is None or quality(best) > quality(self.counted_group):
-            self.counted_group = best
-
-    def _learn_of_engine(self, event: BlockStored, tier: TierAccount) -> None:
-        if tier.block_size < event.block_size <= _MAX_BLOCK_SIZE:
-            tier.block_size = event.block_size
-        if event.layout is not None and event.layout != self._layout_text:
-            self._layout_text = event.layout
-            self.layout = read_layout(event.layout)
-        if event.admission is not None:
-            self._sends_admissions = True
-            if self._counts:
-                self._prompts.add(event.admission)
+    def _learn_of_tier(self, event: BlockStored, tier: TierAccount) -> None:
+        if not tier.labelled:
+            tier.labelled = event.origin is not None
+            tier.any_group = event.group_idx is None
         if event.origin is None and tier.medium != GPU and not tier.shares_hashes:
             tier.shares_hashes = self._has_had_any(event.block_hashes)
             tier.foreign_stores += self.cache.complete and not tier.shares_hashes
@@ -249,15 +206,40 @@ class StreamAccount(CacheListener):
 
     # Counting
 
+    def _count_hit(self, admission: Admission, request: Request | None) -> list[Entry]:
+        """A record gives the hit whether or not any store reports it."""
+        size = admission.block_size
+        tokens = (admission.hit_tokens or 0) - admission.loaded_tokens
+        tier = self.tier_account(*self.engine.counted) if self.engine.counted else None
+        if not (size and tokens and tier):
+            return []
+        first = request.admission.landmarks[:1] if request and request.admission else ()
+        entry = Entry(
+            *(self._time, self.stream, tier.medium, tier.group, True, "reused"),
+            blocks=-(-tokens // size),
+            hashes=list(first),
+            parent=None,
+            block_size=size,
+            tokens=tokens,
+            request_id=request.request_id if request else None,
+            lora_name=request.adapter if request else None,
+            load_seconds=None,
+            request=request,
+            start=0,
+        )
+        if request is not None:
+            tier.note_hit(request.request_id, admission.hit_hash, tokens % size)
+        self._add(tier, entry)
+        return [entry]
+
     def _count(self, event: BlockStored, tier: TierAccount, gained: list[BlockHash]) -> list[Entry]:
         origin = origin_of(event)
-        counted = tier is self.counted_group
+        counted = (tier.medium, tier.group) == self.engine.counted
+        if counted and origin == "reused" and self.engine.sends_records:
+            return []
         block_size = event.block_size if 0 < event.block_size <= _MAX_BLOCK_SIZE else 0
-        tokens = block_size * len(event.block_hashes)
         request_id = event.request_id and clip(event.request_id)
         repeated = tier.repeated_tokens(event, request_id, origin, block_size)
-        if counted:
-            repeated += self._counted_before(tier, request_id, tokens - repeated)
         whole = Entry(
             self._time,
             self.stream,
@@ -265,47 +247,43 @@ class StreamAccount(CacheListener):
             tier.group,
             counted,
             origin,
+            len(event.block_hashes),
             event.block_hashes,
             event.parent_block_hash,
             block_size,
-            tokens,
+            block_size * len(event.block_hashes),
             request_id,
             event.lora_name and clip(event.lora_name),
             event.load_seconds,
-            unseen=origin == "reused" and bool(gained),
-            store=event,
-            admission=event.admission,
         )
+        whole.request, whole.start = self._news.stores.get(id(event), (None, None))
+        if counted and whole.request and whole.request.counted_early:
+            early = min(whole.request.counted_early, whole.tokens - repeated)
+            whole.request.counted_early -= early
+            repeated += early
         entries = self._split_by_cause(self, tier, whole, gained) if origin == "new" else [whole]
         for entry in entries:
             if repeated:
                 left_out = min(repeated, entry.tokens)
                 entry.tokens -= left_out
                 repeated -= left_out
-            if self._counts:
-                tier.tally.add(entry)
-            if self._counts and counted:
-                self.tally.add(entry)
+            self._add(tier, entry)
         return entries
 
-    def _counted_before(self, tier: TierAccount, request_id: str | None, tokens: int) -> int:
-        """How many of the counted group's `tokens` were counted under an earlier such group."""
-        if request_id is None or not (tier.sparse or self._counted_early):
-            return 0
-        early = self._counted_early.pop(request_id, 0)
-        still_early = early + tokens if tier.sparse else early - tokens
-        if still_early > 0:
-            self._counted_early.put(request_id, still_early)
-        return 0 if tier.sparse else min(early, tokens)
+    def _add(self, tier: TierAccount, entry: Entry) -> None:
+        if self._counts:
+            tier.tally.add(entry)
+            if entry.counted:
+                self.tally.add(entry)
 
     def _remember_evicted(self, tier: TierAccount, hashes: Iterable[BlockHash]) -> None:
-        if tier.labelled or not tier.kind_is_known:  # otherwise nothing will be NEW there
-            self._history.remember(tier.evictions, hashes, self._time)
+        if tier.labelled is not False:  # otherwise nothing will be NEW there
+            self._history.add(tier.evictions, hashes, self._time)
 
     def _account_or_flaw(self, tier: Tier) -> TierAccount | None:
         account = self.tier_account(tier.medium, tier.group)
         if account is None:
-            self._note_flaw(f"events outside the first {MAX_TIERS} media and groups were left out")
+            self._note_flaw(f"events outside the first {MAX_PLACES} media and groups were left out")
         return account
 
     def _note_flaw(self, flaw: str) -> None:

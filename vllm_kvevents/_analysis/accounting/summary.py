@@ -5,19 +5,20 @@ from collections.abc import Iterable
 import msgspec
 
 from ..._cache.health import Health
+from ..._cache.layout import EngineDescription
+from ..._requests.bounded import clip
 from ...schema import BlockHash
-from ..diagnosis.results import Diagnosis
+from ..diagnosis.breaks import Diagnosis
 from .accountant import MAX_STREAMS, Accountant
-from .admissions import Prompts, total_of, unknown_prompts
-from .bounded import clip
 from .departed import Departed
 from .entries import AGE_BOUNDS, CAUSES, ORIGINS, Entry, Tally
 from .hashing_check import hashing_warnings
 from .prefixes import Prefix, Prefixes
+from .prompts import Group, Prompts, total_of, unknown_prompts
 from .stream_account import StreamAccount
 
 TOP_PREFIXES = 10
-REPORT_HITS = "To have every hit reported, start vLLM with KVEVENTS_REPORT_REUSE=hashes."
+UPGRADE = "Upgrade the plugin in its engine."
 
 
 class Count(msgspec.Struct):
@@ -64,6 +65,12 @@ class StreamSummary(msgspec.Struct):
     prompts: Prompts
     reports_reuse: bool  # if not, the figures under `reused` are missing some or all hits
     left: bool = False  # it has left the fleet
+    engine: EngineDescription | None = None
+
+    def knows_reuse_in(self, tier: TierSummary) -> bool:
+        """Records give the hits of the counted group. Those of others need reuse reports."""
+        is_other_group = tier.origins["new"].blocks and not tier.counted
+        return bool(tier.origins["reused"].blocks) or (self.reports_reuse and not is_other_group)
 
 
 class PrefixSummary(msgspec.Struct):
@@ -110,6 +117,9 @@ class Summary(msgspec.Struct):
     prompts: Prompts = msgspec.field(default_factory=unknown_prompts)
     reports_reuse: bool = False  # whether every stream does
     diagnosis: Diagnosis | None = None
+    models: list[Group] = []
+    by: str | None = None
+    groups: list[Group] | None = None  # by that, with the most computed prompt tokens first
 
 
 def summarize(
@@ -212,18 +222,10 @@ def _notes(account: StreamAccount) -> Iterable[str]:
     blocks = account.tally.blocks
     if blocks["unlabelled"] and not blocks["new"]:
         yield f"{account.stream} sends no origins, so its work has no causes. Is the plugin active?"
-    elif account.prompts.tokens is None and not account.reports_reuse:
-        yield (
-            f"{account.stream} shows no reuse: it had no hit, or it does not report hits. "
-            f"{REPORT_HITS}"
-        )
     elif not account.reports_reuse:
-        yield f"{account.stream} does not report every hit, so its reuse is unknown. {REPORT_HITS}"
+        yield f"{account.stream} does not report every hit, so its reuse is unknown. {UPGRADE}"
     elif account.prompts.tokens is None:
-        yield (
-            f"{account.stream} does not give its prompts' lengths, so its hit rate is unknown. "
-            "That needs a newer release of the plugin in the engine."
-        )
+        yield f"{account.stream} gives no prompt lengths, so its hit rate is unknown. {UPGRADE}"
 
 
 def _stream(account: StreamAccount) -> StreamSummary:
@@ -235,7 +237,7 @@ def _stream(account: StreamAccount) -> StreamSummary:
         TierSummary(
             tier.medium,
             tier.group,
-            tier is account.counted_group,
+            (tier.medium, tier.group) == account.engine.counted,
             resident.get((tier.medium, tier.group), 0),
             tier.removed,
             _counts(tier.tally, ORIGINS),
@@ -256,6 +258,7 @@ def _stream(account: StreamAccount) -> StreamSummary:
         account.prompts,
         account.reports_reuse,
         account.has_left,
+        account.engine.description,
     )
 
 

@@ -4,15 +4,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from ..._requests.bounded import Notes, Table
 from ...schema import BlockHash, BlockStored
-from .bounded import RequestNotes
 from .entries import Tally
-from .evictions import Evictions
-
-# Groups of these kinds store only some of a request's blocks.
-_SPARSE_KINDS = frozenset(
-    ("sliding_window", "sliding_window_mla", "chunked_local_attention", "mamba", "cross_attention")
-)
 
 
 class _LastEntry(msgspec.Struct, gc=False):
@@ -29,32 +23,24 @@ class TierAccount:
 
     medium: str
     group: int
-    evictions: Evictions
+    evictions: Table[BlockHash, float]  # when each hash last left it
     tally: Tally = field(default_factory=Tally)
     removed: int = 0
-    kind_is_known: bool = False  # whether a store has set the next three
-    labelled: bool = False  # its stores have an origin
-    sparse: bool = False  # it stores only some of a request's blocks
+    labelled: bool | None = None  # whether its stores have an origin, once it has had one
     any_group: bool = False  # its events name no group, as some connectors' do
-    block_size: int = 0  # the largest so far. Partial entries are smaller
     # For an offload tier: whether it has named a block of the engine's, and its stores until then.
     shares_hashes: bool = False
     foreign_stores: int = 0
-    _last_entries: RequestNotes[str, _LastEntry] = field(default_factory=RequestNotes)
+    _last_entries: Notes[str, _LastEntry] = field(default_factory=Notes)
 
-    def learn_kind(self, event: BlockStored) -> bool:
-        """Learn from a store what kind of tier this is. Returns whether that was news."""
-        if self.kind_is_known and (self.labelled or event.origin is None):
-            return False
-        self.kind_is_known = True
-        self.labelled = event.origin is not None
-        self.sparse = event.kv_cache_spec_kind in _SPARSE_KINDS
-        self.any_group = event.group_idx is None
-        return True
+    def note_hit(self, request_id: str, last_full: BlockHash | None, partial_tokens: int) -> None:
+        """A request's hit ends this many tokens into a block, which it will go on to fill."""
+        if partial_tokens:
+            self._last_entries.put(request_id, _LastEntry(last_full, partial_tokens, "reused"))
 
-    def forget_requests(self) -> None:
-        """No request that was running will store anything more."""
-        self._last_entries.clear()
+    def forget_request(self, request_id: str) -> None:
+        """It will store nothing more."""
+        self._last_entries.pop(request_id, None)
 
     def repeated_tokens(
         self, event: BlockStored, request_id: str | None, origin: str, block_size: int

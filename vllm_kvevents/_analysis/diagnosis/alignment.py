@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .token_text import common_run, common_run_back
+from ..._requests.token_text import common_run, common_run_back
 
 _SEED_TOKENS = 8  # a run starts from this many equal tokens
 _MAX_SEARCHES = 128  # each is linear, so no input makes the whole worse than that

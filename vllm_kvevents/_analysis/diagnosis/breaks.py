@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from .prompts import Prompt
+from ..._requests.request import Request
 from .reasons import Finding
 
 TOP_BREAKS = 10
@@ -33,6 +33,21 @@ class Break(msgspec.Struct):
     request_id: str
 
 
+class Diagnosis(msgspec.Struct):
+    """Why prompts missed.
+
+    Attributes:
+        cold: the cold tokens by kind, which add up to all of them. None stands for "unknown",
+            and those tokens are then under `unexplained`.
+        breaks: the places that cost most, or None without tokens to compare.
+        notes: what the diagnosis could not see.
+    """
+
+    cold: dict[str, int | None]
+    breaks: list[Break] | None
+    notes: list[str]
+
+
 @dataclass(slots=True)
 class _Sum:
     requests: int = 0
@@ -48,10 +63,8 @@ class Breaks:
         self.reasons: set[str] = set()
         self._sums: dict[tuple[str, int | None], _Sum] = {}
 
-    def add(self, prompt: Prompt, finding: Finding | None) -> None:
+    def add(self, request: Request, finding: Finding) -> None:
         """Count a diagnosis."""
-        if finding is None:
-            return
         self.reasons.add(finding.reason)
         if len(self._sums) >= 2 * _KEPT:
             self._sums = dict(self._costliest(_KEPT))
@@ -60,7 +73,7 @@ class Breaks:
         total.requests += 1
         total.matched_tokens += sum(run.length for run in finding.runs)
         total.lost_tokens += finding.lost_tokens
-        total.request_id = prompt.request_id
+        total.request_id = request.request_id
 
     def top(self) -> list[Break]:
         """The costliest first."""

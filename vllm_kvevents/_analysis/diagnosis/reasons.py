@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..._cache.layout import Layout
+from msgspec.structs import replace
+
+from ..._cache.hit_rules import hit_on_prefix
+from ..._cache.layout import Layout, plain_layout
+from ..._requests.request import Request
+from ..._requests.token_text import common_run
 from .alignment import Run, is_reordering, runs_after
 from .history import PIECE, STRETCH, History
-from .prompts import Prompt
-from .token_text import common_run
 
 REASONS = (
     "edited",
@@ -48,7 +51,7 @@ class Finding:
     """
 
     reason: str
-    earlier: Prompt
+    earlier: Request
     token: int
     lost_tokens: int
     runs: list[Run] = field(default_factory=list)
@@ -56,12 +59,12 @@ class Finding:
 
 
 class _Candidate(NamedTuple):
-    earlier: Prompt
+    earlier: Request
     shared: int  # the length of the common prefix
     matches_later: bool  # a piece from further on led to it
 
 
-def diagnose(prompt: Prompt, history: History, layout: Layout | None) -> Finding | None:
+def diagnose(prompt: Request, history: History) -> Finding | None:
     """None if its miss was new content, or is explained by an eviction or the routing."""
     candidates = list(_candidates(prompt, history))
     if not candidates:
@@ -69,7 +72,8 @@ def diagnose(prompt: Prompt, history: History, layout: Layout | None) -> Finding
     nearest = candidates[0]
     if len(candidates) > 1:
         nearest = max(candidates, key=lambda each: _nearness(prompt, each, []))
-    if prompt.admission is not None and not prompt.admission.reads_cache and prompt.known:
+    layout = (prompt.engine and prompt.engine.layout) or plain_layout(prompt.block_size)
+    if not prompt.reads_cache and prompt.known:
         return _of_prefix("skipped_cache", prompt, nearest, prompt.known)
     findings = [
         _other_keys(prompt, nearest, layout),
@@ -79,11 +83,11 @@ def diagnose(prompt: Prompt, history: History, layout: Layout | None) -> Finding
     return max(filter(None, findings), key=lambda finding: finding.lost_tokens, default=None)
 
 
-def _candidates(prompt: Prompt, history: History) -> Iterator[_Candidate]:
+def _candidates(prompt: Request, history: History) -> Iterator[_Candidate]:
     text = prompt.text
-    later: list[Prompt] = []
+    later: list[Request] = []
     for number, start in enumerate(_probes(prompt.known, len(text))):
-        owners = history.with_stretch(text, start)
+        owners = history.with_stretch(prompt, start)
         if not owners:
             continue
         if owners[0] in later or len(later) >= _MAX_CANDIDATES:
@@ -95,13 +99,13 @@ def _candidates(prompt: Prompt, history: History) -> Iterator[_Candidate]:
     # Prompts that start alike have their pieces in the same places.
     boundary = prompt.known - prompt.known % PIECE
     for pieces in _PIECES_AFTER_KNOWN:
-        owner = history.first_with_piece(text, boundary + pieces * PIECE)
+        owner = history.first_with_piece(prompt, boundary + pieces * PIECE)
         if owner is None:
             break
         found.append(owner)
     if boundary:
-        found += filter(None, [history.first_with_piece(text, boundary - PIECE)])
-    if prompt.holder is not None:
+        found += filter(None, [history.first_with_piece(prompt, boundary - PIECE)])
+    if prompt.holder is not None and prompt.holder.could_share_with(prompt):
         found.append(prompt.holder)
     for earlier in dict.fromkeys(found):
         shared = _common_prefix(prompt, earlier)
@@ -126,45 +130,50 @@ def _probes(start: int, end: int) -> list[int]:
     return probes
 
 
-def _common_prefix(prompt: Prompt, earlier: Prompt) -> int | None:
+def _common_prefix(prompt: Request, earlier: Request) -> int | None:
     """None if the two may differ within tokens that the recording lacks."""
     hidden = max(prompt.hidden, earlier.hidden)
     if not prompt.text:  # a recording without tokens
         hidden = prompt.known
     if hidden:
-        block = slice(hidden // prompt.block_size - 1, hidden // prompt.block_size)
-        if not prompt.hashes[block] or prompt.hashes[block] != earlier.hashes[block]:
+        last = prompt.chain.at(hidden // prompt.block_size)
+        if last is None or last != earlier.chain.at(hidden // prompt.block_size):
             return None
     return hidden + common_run(prompt.text, hidden, earlier.text, hidden)
 
 
-def _nearness(prompt: Prompt, candidate: _Candidate, runs: list[Run]) -> tuple[int, ...]:
+def _nearness(prompt: Request, candidate: _Candidate, runs: list[Run]) -> tuple[int, ...]:
     """Most tokens in common, and then the closest length. A later turn has all of its last one."""
     earlier = candidate.earlier
     last = runs[-1] if runs else Run(0, 0, candidate.shared)
     matched = candidate.shared + sum(run.length - _RUN_PENALTY for run in runs)
     if last.earlier_end == len(earlier.text):  # its last tokens filled no block, but may match
-        matched += min(earlier.length - len(earlier.text), len(prompt.text) - last.end)
-    return matched, -abs(earlier.length - prompt.length), candidate.shared, earlier.number
+        matched += min(earlier.prompt_tokens - len(earlier.text), len(prompt.text) - last.end)
+    return (
+        matched,
+        -abs(earlier.prompt_tokens - prompt.prompt_tokens),
+        candidate.shared,
+        earlier.number,
+    )
 
 
-def _of_prefix(reason: str, prompt: Prompt, candidate: _Candidate, lost_tokens: int) -> Finding:
+def _of_prefix(reason: str, prompt: Request, candidate: _Candidate, lost_tokens: int) -> Finding:
     differs = candidate.shared < min(len(prompt.text), len(candidate.earlier.text))
     token = candidate.shared if differs else 0
     return Finding(reason, candidate.earlier, token, lost_tokens, has_difference=differs)
 
 
-def _other_keys(prompt: Prompt, nearest: _Candidate, layout: Layout | None) -> Finding | None:
+def _other_keys(prompt: Request, nearest: _Candidate, layout: Layout) -> Finding | None:
     """The two share whole blocks of tokens, and yet not their hashes."""
     earlier = nearest.earlier
     size = max(prompt.block_size, earlier.block_size)
-    lookahead = 0 if layout is None else layout.lookahead
+    lookahead = layout.lookahead
     usable = nearest.shared - lookahead
     lost = usable - usable % size - prompt.known
     if lost < size:
         return None
-    first_lost = prompt.known // prompt.block_size
-    if prompt.hashes[first_lost] in earlier.hashes[first_lost : first_lost + 1]:
+    first_lost = prompt.known // prompt.block_size + 1
+    if prompt.chain.at(first_lost) == earlier.chain.at(first_lost):
         return None  # the history has forgotten the hash, and kept the content
     end = prompt.known + size + lookahead
     if prompt.adapter != earlier.adapter:
@@ -178,11 +187,11 @@ def _other_keys(prompt: Prompt, nearest: _Candidate, layout: Layout | None) -> F
     return _of_prefix(reason, prompt, nearest, lost)
 
 
-def _media_before(prompt: Prompt, end: int) -> list[str]:
+def _media_before(prompt: Request, end: int) -> list[str]:
     return [name for name, start in prompt.media.items() if start < end]
 
 
-def _changed_content(prompt: Prompt, candidates: list[_Candidate]) -> Finding | None:
+def _changed_content(prompt: Request, candidates: list[_Candidate]) -> Finding | None:
     """The two differ, and then match again beyond all that the prompt shares with any other."""
     text = prompt.text
     base = max(prompt.known, *(candidate.shared for candidate in candidates))
@@ -193,7 +202,7 @@ def _changed_content(prompt: Prompt, candidates: list[_Candidate]) -> Finding | 
     for candidate in candidates:
         if not candidate.matches_later and unknown > _LONG_MATCH:
             continue
-        if best is not None and candidate.earlier.length < best[0][0]:
+        if best is not None and candidate.earlier.prompt_tokens < best[0][0]:
             continue  # it is too short to match more
         runs = runs_after(text, candidate.earlier.text, candidate.shared)
         lost = _tokens_between(runs, base, len(text))
@@ -216,21 +225,13 @@ def _tokens_between(runs: list[Run], start: int, end: int) -> int:
     return sum(max(0, min(run.end, end) - max(run.start, start)) for run in runs)
 
 
-def _short_of_a_block(prompt: Prompt, nearest: _Candidate, layout: Layout | None) -> Finding | None:
+def _short_of_a_block(prompt: Request, nearest: _Candidate, layout: Layout) -> Finding | None:
     """The two share more than was hit, and the engine's own rule forbids the rest."""
-    size = prompt.block_size if layout is None else layout.hit_unit
     shared = nearest.shared
-    if not prompt.known and _MIN_SHARED <= shared < size:
+    if not prompt.known and _MIN_SHARED <= shared < layout.hit_unit:
         return _of_prefix("below_one_block", prompt, nearest, shared)
-    if layout is None:
-        return None
-    # Without speculation, it would have hit this much. The last token is always computed.
-    ordinary = shared if prompt.admission is None else min(shared, prompt.length - 1)
-    ordinary -= ordinary % size
-    if layout.lookahead and prompt.hit == prompt.known and shared - layout.lookahead < ordinary:
-        held_back = ordinary - prompt.hit
-    elif any(group.held_back for group in layout.groups):
-        held_back = min(ordinary, prompt.resident) - prompt.hit
-    else:
-        return None
-    return _of_prefix("speculation", prompt, nearest, held_back) if 0 < held_back <= size else None
+    possible = hit_on_prefix(layout, prompt.prompt_tokens, shared)
+    without_speculation = replace(plain_layout(layout.hit_unit), computed_tail=layout.computed_tail)
+    held_back = hit_on_prefix(without_speculation, prompt.prompt_tokens, shared) - possible
+    is_the_cause = held_back > 0 and prompt.hit_tokens == possible
+    return _of_prefix("speculation", prompt, nearest, held_back) if is_the_cause else None

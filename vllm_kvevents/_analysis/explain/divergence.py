@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import msgspec
 
-from ..diagnosis.prompts import Prompt
+from ..._requests.request import Request
+from ..._requests.token_text import as_token_ids
 from ..diagnosis.reasons import Finding
-from ..diagnosis.token_text import as_token_ids
 
 Detokenize = Callable[[list[int]], str]
 
@@ -64,7 +64,7 @@ class Divergence(msgspec.Struct):
     diff: Diff | None = None
 
 
-def divergence_of(prompt: Prompt, finding: Finding, detokenize: Detokenize | None) -> Divergence:
+def divergence_of(prompt: Request, finding: Finding, detokenize: Detokenize | None) -> Divergence:
     """What `explain` says of a finding. It has no text of a prompt without `detokenize`."""
     earlier = finding.earlier
     divergence = Divergence(
@@ -83,7 +83,7 @@ def divergence_of(prompt: Prompt, finding: Finding, detokenize: Detokenize | Non
     return divergence
 
 
-def _around_the_difference(prompt: Prompt, finding: Finding) -> tuple[str, str, str, str]:
+def _around_the_difference(prompt: Request, finding: Finding) -> tuple[str, str, str, str]:
     start = finding.token
     end = start + _MAX_CHANGED_TOKENS
     earlier_end = end

@@ -2,13 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import msgspec
 
-from ...schema import Admission
-from ...updates import StreamId
-from ..accounting.entries import LAST_TIME, Entry
+from ..._requests.request import Request
 
 
 class Phase(msgspec.Struct):
@@ -23,11 +20,11 @@ class Phase(msgspec.Struct):
 
 
 class CallTime(msgspec.Struct):
-    """From the first arrival at any server until the last store.
+    """From the first arrival at any server until the last end.
 
     Attributes:
         start: that arrival.
-        total_seconds: until the last block was stored. Later tokens filled no block.
+        total_seconds: until the last of its requests ended.
         between_seconds: the part in which no engine had the request, such as a proxy's.
         phases: in the order of their start.
         spans_servers: the times come from more than one machine's clock.
@@ -43,20 +40,12 @@ class CallTime(msgspec.Struct):
     skew_seconds: float | None
 
 
-class Leg(NamedTuple):
-    """One engine request of a call."""
-
-    request_id: str
-    stream: StreamId
-    admission: Admission | None
-    prompt_done_at: float  # the time of the last store that has a part of its prompt
-    entries: Sequence[Entry]
-
-
-def call_time(legs: Sequence[Leg]) -> CallTime | None:
-    """None unless every engine has said when its request arrived."""
-    by_leg = [list(_phases(leg)) for leg in legs]
-    if not all(by_leg):
+def call_time(requests: Sequence[Request]) -> CallTime | None:
+    """None unless every engine has said when its request arrived, and they are of one call."""
+    by_leg = [list(_phases(request)) for request in requests]
+    if not all(by_leg) or len({(each.server, each.request_id) for each in requests}) < len(
+        requests
+    ):
         return None
     phases = sorted((phase for each in by_leg for phase in each), key=lambda phase: phase.time)
     start = phases[0].time
@@ -65,28 +54,23 @@ def call_time(legs: Sequence[Leg]) -> CallTime | None:
     for phase in phases:
         between += max(0.0, phase.time - covered_until)
         covered_until = max(covered_until, phase.time + phase.seconds)
-    spans_servers = len({leg.stream.source for leg in legs}) > 1
+    spans_servers = len({phase.source for phase in phases}) > 1
     return CallTime(start, covered_until - start, between, phases, spans_servers, _skew(phases))
 
 
-def _phases(leg: Leg) -> Iterator[Phase]:
-    admission = leg.admission
-    if admission is None or admission.arrived_at is None or admission.queue_seconds is None:
+def _phases(request: Request) -> Iterator[Phase]:
+    time = request.arrived_at
+    if time is None or request.admitted_at is None:
         return
-    if not (0 <= admission.arrived_at <= LAST_TIME and 0 <= admission.queue_seconds <= LAST_TIME):
-        return
-    admitted_at = admission.arrived_at + admission.queue_seconds
-    ends = {"queue": admitted_at}
-    for entry in leg.entries:
-        if entry.load_seconds is not None and 0 <= entry.load_seconds < math.inf:
-            ends.setdefault("transfer", admitted_at + entry.load_seconds)
-    ends["prefill"] = leg.prompt_done_at
-    if leg.entries[-1].time > leg.prompt_done_at:
-        ends["decode"] = leg.entries[-1].time
-    time = admission.arrived_at
+    ends = {"queue": request.admitted_at}
+    if request.load_seconds is not None:
+        ends["transfer"] = request.admitted_at + request.load_seconds
+    ends["prefill"] = request.first_token_at or request.ended_at or request.admitted_at
+    if request.output_tokens != 1 and (request.ended_at or 0) > ends["prefill"]:
+        ends["decode"] = request.ended_at or 0
     for what, end in ends.items():
         seconds = max(0.0, end - time)
-        yield Phase(what, leg.request_id, leg.stream.source, leg.stream.rank, time, seconds)
+        yield Phase(what, request.request_id, *request.stream[:2], time, seconds)
         time += seconds
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from ..._errors import UserError
-from .setups import CACHE_AWARE, RECORDED, ROUND_ROBIN, UNLIMITED, Setup, scaled
+from ..accounting.accountant import MAX_STREAMS
+from .setups import CACHE_AWARE, RECORDED, ROUND_ROBIN, ROUTINGS, UNLIMITED, Setup, scaled
 from .sizes import Size
 from .workload import Workload
 
@@ -36,6 +37,21 @@ class Question(NamedTuple):
             raise UserError(
                 f"these lists make {count:,} scenarios, and the limit is {MAX_SCENARIOS}"
             )
+
+
+def parse_servers(text: str) -> int:
+    """Read a number of servers, or raise a `ValueError`."""
+    if not (text.isascii() and text.isdigit() and 1 <= int(text) <= MAX_STREAMS):
+        raise ValueError(f"{text!r} is not a number from 1 to {MAX_STREAMS}")
+    return int(text)
+
+
+def parse_routing(text: str) -> str:
+    """Read one of `ROUTINGS`, or raise a `ValueError`."""
+    name = text.lower().replace("_", "-")
+    if name not in ROUTINGS:
+        raise ValueError(f"{text!r} is not one of {', '.join(ROUTINGS)}")
+    return name
 
 
 def asked_setups(question: Question, workload: Workload) -> list[Setup]:

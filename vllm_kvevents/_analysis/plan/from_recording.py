@@ -1,270 +1,278 @@
-"""A recording as a workload, with the setup that served it and the hits that it got there."""
+"""A recording as workloads, each with the setup that served it and the hits that it got there."""
 
-from collections.abc import Iterable, Mapping
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 
-from ..._cache.copies import GPU, tier_key
+from ..._cache.copies import GPU
 from ..._errors import UserError
-from ..._recording.excerpt import Item
 from ..._recording.records import Capacity
-from ...schema import AllBlocksCleared, BlockRemoved, BlockStored
-from ...updates import Batch, Gap, Restarted, Snapshot, StreamId, Trouble
+from ..._requests.assembler import Assembler, News
+from ..._requests.request import Request
+from ...schema import AllBlocksCleared, BlockRemoved
+from ...updates import Batch, Gap, Restarted, StreamId, Update
 from ..accounting.accountant import Accountant
-from ..accounting.bounded import clip
-from ..accounting.entries import Entry
 from ..accounting.hashing_check import hashing_warnings
 from ..accounting.stream_account import StreamAccount
-from ..accounting.summary import REPORT_HITS, missing_work
-from .recorded_requests import Life, RecordedRequests
+from ..accounting.summary import UPGRADE, missing_work
 from .recorded_sizes import SizeWatch
 from .setups import RECORDED, UNLIMITED, Setup
-from .workload import Action, Workload
+from .workload import Action, Demand, Step, Workload, check_count
 
-_HISTORY = 10_000  # a plan does not ask when a block was evicted
+MAX_STORED_BLOCKS = 20_000_000
+_EVICTIONS = 10_000  # a plan does not ask when a block was evicted
 _MAX_UNPLACED_SHARE = 0.05
 
+Capacities = Mapping[tuple[str, int], Capacity]
 
-@dataclass
+
+@dataclass(eq=False)
 class _Server:
-    number: int
     account: StreamAccount
     sizes: SizeWatch
-    block_size: int = 0
-    batches: int = 0
-    taken_up_at: int | None = None  # its batches before the last gap or snapshot
-    lost_batches: bool = False  # after its first
-    reports_reuse: bool = False
-    unlabelled: bool = False
-    lives: list[Life] = field(default_factory=list)
-
-    def lacks_reuse_reports(self) -> bool:
-        hidden_hits = (life.is_inferred and not life.may_be_older for life in self.lives)
-        return not self.reports_reuse or any(hidden_hits)
+    requests: list[Request] = field(default_factory=list)
+    resets: list[tuple[int, Action]] = field(default_factory=list)  # each with its step
+    taken_up_at: list[int] = field(default_factory=lambda: [0])  # the steps after any loss
+    unstored_tokens: int = 0  # of prompts that an older plugin gave only as a sum
 
 
 class WorkloadBuilder:
-    """Takes a recording's items in order. `finish` then gives the workload."""
+    """Takes a recording's updates in order. `finish` then gives the workloads."""
 
     def __init__(self) -> None:
-        self._workload = Workload()
-        self._accountant = Accountant(_HISTORY)
-        self._requests = RecordedRequests(self._workload)
+        self._assembler = Assembler(2 * MAX_STORED_BLOCKS)
+        self._accountant = Accountant(_EVICTIONS, self._assembler)
         self._servers: dict[StreamId, _Server] = {}
-        self._batch = 0
+        self._requests = 0
+        self._stored_blocks = 0
         self._has_departures = False
 
-    def add(self, item: Item) -> None:
-        """Take the next update. A batch that does not count only warms the caches."""
-        update = item.update
-        if isinstance(update, Snapshot) and update.carried and update.seq >= 0:
-            # It does not say which block follows which, so hits have to show that.
-            update = Gap(update.stream, None, "earlier files of the recording were not read")
-        entries = self._accountant.apply(update)
-        server = None if isinstance(update, Trouble) else self._server(update.stream)
-        if server is None:
+    def add(self, update: Update, counts: bool = True) -> None:
+        """Take the next update. One that does not count only warms the caches."""
+        entries, news = self._accountant.apply(update, counts)
+        self._has_departures |= isinstance(update, Gap) and update.left
+        if news.engine is None:
             return
-        self._batch += 1
+        server = self._servers.get(news.engine.stream)
+        if server is None:
+            account = self._accountant.accounts[news.engine.stream]
+            server = self._servers.setdefault(account.stream, _Server(account, SizeWatch(account)))
         if isinstance(update, Batch):
-            server.batches += 1
-            self._note_removals(server, update)
-            # An admission's first store may be in a group that is not the counted one.
-            admissions = {entry.request_id: entry.admission for entry in entries if entry.admission}
-            for entry in entries:
-                if entry.counted:
-                    entry.admission = admissions.pop(entry.request_id, None)
-                    self._add_entry(server, entry, item.counts)
-        elif isinstance(update, Snapshot):
-            server.taken_up_at = server.batches
-            self._add_snapshot(server, update)
+            self._stored_blocks += sum(
+                each.blocks for each in entries if each.cause and each.counted
+            )
+            self._add_batch(server, update, news, counts)
         elif isinstance(update, Restarted):
-            self._requests.add_reset(Action.RESTART, server.number, self._batch)
-        elif isinstance(update, Gap):
-            server.taken_up_at = server.batches
-            server.lost_batches |= server.batches > 0
-            self._has_departures |= update.left
+            server.resets.append((self._assembler.step, Action.RESTART))
+        else:
+            server.taken_up_at.append(self._assembler.step)
 
-    def finish(
-        self, capacities: Mapping[tuple[str, int], Capacity], flaws: Iterable[str] = ()
-    ) -> Workload:
-        """The workload. `capacities` are by source and rank, and `flaws` are the recording's.
+    def finish(self, capacities: Capacities, flaws: Iterable[str] = ()) -> list[Workload]:
+        """One for each model, with the one that computed most first.
+
+        Args:
+            capacities: by source and rank.
+            flaws: the recording's own.
 
         Raises:
-            UserError: no request counts, or the servers' block sizes differ.
+            UserError: no request counts, or one model's servers differ in their block size.
         """
-        workload = self._workload
-        servers = list(self._servers.values())
-        workload.warnings = [*flaws, *missing_work(self._accountant)]
-        for life in self._requests.lives:
-            if life.request.is_routed:
-                servers[life.request.server].lives.append(life)
-        unplaced = sum(map(_leave_out_partial_requests, servers))
-        counted = [life for life in self._requests.lives if life.request.counts]
-        if not counted:
-            raise UserError(self._why_nothing_counts(unplaced))
-        size = workload.block_size = _common_block_size(servers)
-        workload.steps = self._requests.steps()
-        workload.prompt_tokens = sum(life.prompt_tokens(size) for life in counted)
-        if not workload.prompt_tokens:
-            raise UserError("none of the recording's requests reads the cache")
-        workload.observed_hit_tokens = sum(life.hit_tokens(size) for life in counted)
-        times = [life.time for life in counted]
-        workload.seconds = max(times) - min(times)
-        stated = [capacities.get(server.account.stream[:2]) for server in servers]
-        self._set_today(servers, stated)
-        if not all(life.admission for life in counted):
-            workload.read_as.append("prompt lengths unknown, so only their full blocks count")
-        workload.warnings += self._warnings(servers)
-        workload.warnings += hashing_warnings(list(self._accountant.accounts.values()))
-        workload.obstacles += _obstacles(servers)
-        if unplaced:
-            is_minor = unplaced <= _MAX_UNPLACED_SHARE * len(counted)
-            (workload.warnings if is_minor else workload.obstacles).append(
-                f"{unplaced:,} requests are left out, because their hits were not reported and "
-                "the recording does not show the blocks that they hit"
-            )
-        return workload
+        self._accountant.finish()
+        warnings = [*flaws, *missing_work(self._accountant)]
+        servers = [server for server in self._servers.values() if not _is_a_decoder(server)]
+        models = {each.model for server in servers for each in server.requests if each.model}
+        pools: defaultdict[str | None, dict[_Server, list[Request]]] = defaultdict(dict)
+        for server in servers:
+            # An older plugin names no model, and an idle server is in its model's pool too.
+            model = server.account.engine.model or (min(models) if len(models) == 1 else None)
+            pools[model].setdefault(server, [])
+            for request in server.requests:
+                pools[request.model or model].setdefault(server, []).append(request)
+        workloads = []
+        for model, pool in pools.items():
+            workload = _workload_of(pool, capacities)
+            if workload.prompt_tokens:
+                workload.model = model
+                workload.warnings = [*warnings, *workload.warnings, *self._warnings(pool)]
+                if decoders := len(self._servers) - len(servers):
+                    workload.read_as.append(f"{decoders} left out that only decode")
+                workloads.append(workload)
+        if not workloads:
+            raise UserError(self._why_nothing_counts(servers, warnings))
+        return sorted(
+            workloads, key=lambda each: (each.observed_hit_tokens or 0) - each.prompt_tokens
+        )
 
-    def _server(self, stream: StreamId) -> _Server | None:
-        if stream not in self._servers:
-            stream = StreamId(clip(stream.source), stream.rank, clip(stream.topic))
-            account = self._accountant.accounts.get(stream)
-            if account is None:
-                return None
-            server = _Server(len(self._servers), account, SizeWatch(account))
-            self._servers.setdefault(stream, server)
-        return self._servers[stream]
-
-    def _note_removals(self, server: _Server, update: Batch) -> None:
+    def _add_batch(self, server: _Server, update: Batch, news: News, counts: bool) -> None:
+        server.requests += news.started
+        self._requests += len(news.started)
+        check_count(self._requests - 1)
+        if self._stored_blocks > MAX_STORED_BLOCKS:
+            raise UserError(f"it stores over {MAX_STORED_BLOCKS:,} blocks. Plan on a part of it")
+        for admission, _ in news.admissions if counts else ():
+            server.unstored_tokens += admission.unstored_prompt_tokens
         media = set()
         for event in update.batch.events:
             if isinstance(event, AllBlocksCleared):
-                self._requests.add_reset(Action.CLEAR, server.number, self._batch)
+                server.resets.append((self._assembler.step, Action.CLEAR))
             elif isinstance(event, BlockRemoved) and event.block_hashes:
                 media.add(event.medium or GPU)
         for medium in media:
-            server.sizes.note_evictions(medium, self._batch)
+            server.sizes.note_evictions(medium, self._assembler.step)
 
-    def _add_entry(self, server: _Server, entry: Entry, counts: bool) -> None:
-        if entry.origin == "unlabelled" or not entry.request_id:
-            server.unlabelled = True
-            return
-        server.block_size = max(server.block_size, entry.block_size)
-        if entry.origin == "in_place" or not 0 < entry.block_size == server.block_size:
-            return  # a hybrid model's entry for a part of a block
-        server.reports_reuse |= entry.origin == "reused"
-        server.reports_reuse |= bool(entry.admission and entry.admission.hit_tokens is not None)
-        server.sizes.has_loaded |= entry.origin == "loaded"
-        if entry.unseen and not server.lost_batches:
-            self._requests.add_held(entry.parent, entry.hashes, server.number, None)
-        life = self._requests.add(entry, entry.request_id, server.number, self._batch, counts)
-        if life.admitted == self._batch and server.taken_up_at is not None and not life.admission:
-            # A running request stores a block within as many steps as a block has tokens.
-            life.may_be_older = server.batches - server.taken_up_at <= server.block_size
-
-    def _add_snapshot(self, server: _Server, snapshot: Snapshot) -> None:
-        counted = server.account.counted_group
-        place = (counted.medium, counted.group) if counted else None
-        for batch in snapshot.batches:
-            for event in batch.events:
-                if isinstance(event, BlockStored) and tier_key(event)[:2] == place:
-                    parent = event.parent_block_hash
-                    self._requests.add_held(parent, event.block_hashes, server.number, self._batch)
-
-    def _set_today(self, servers: list[_Server], stated: list[Capacity | None]) -> None:
-        workload = self._workload
-        pairs = list(zip(servers, stated, strict=True))
-        blocks = tuple(server.sizes.blocks(capacity, server.lives) for server, capacity in pairs)
-        tiers = tuple(server.sizes.offload_blocks(capacity) for server, capacity in pairs)
-        workload.today = Setup(blocks, tiers, RECORDED)
-        token_bytes = {
-            capacity.memory_bytes / (capacity.blocks * workload.block_size)
-            for capacity in stated
-            if capacity and capacity.blocks and capacity.memory_bytes
-        }
-        workload.bytes_per_token = min(token_bytes, default=None)
-        if all(stated):
-            source = "from /metrics"
-        elif UNLIMITED in blocks:
-            source = "unknown"
-            workload.warnings.append(
-                "the recording has no size from /metrics and is too short to fill every cache, "
-                "so today's size is unknown, and is replayed as no limit"
-            )
-        else:
-            source = "inferred from evictions"
-        workload.read_as = [f"a recording in blocks of {workload.block_size} tokens"]
-        workload.read_as.append(f"cache size {source}")
-        if len(set(blocks)) > 1 or len(set(tiers)) > 1:
-            workload.read_as.append("the servers' sizes differ, and their mean is shown")
-
-    def _warnings(self, servers: list[_Server]) -> Iterable[str]:
-        for server in servers:
-            stream = server.account.stream
-            if server.unlabelled:
-                yield f"{stream} sent stores with no origin, which were left out"
-            if server.lives and server.lacks_reuse_reports():
+    def _warnings(self, servers: Iterable[_Server]) -> Iterator[str]:
+        accounts = [server.account for server in servers]
+        for account in accounts:
+            if account.tally.blocks["unlabelled"] and not account.engine.sends_records:
+                yield f"{account.stream} sent stores with no origin, which were left out"
+            elif not account.reports_reuse:
                 yield (
-                    f"{stream} lacks reuse reports, or had no hit. Its hits were inferred from its "
-                    f"stores, which misses any request that stored no block. {REPORT_HITS}"
+                    f"{account.stream} lacks reuse reports, or had no hit. Its hits were inferred "
+                    f"from its stores, which misses any request that stored no block. {UPGRADE}"
                 )
         if self._has_departures:
             yield (
                 "servers left the fleet during the recording, and each is replayed as if it had "
                 "been there throughout. Choose a steady part with --since and --until"
             )
-        if any(not life.request.is_routed for life in self._requests.lives):
-            yield (
-                "the caches were in use before the recording shows them, so at first a larger "
-                "cache would hold more than is simulated. `--since +10m` skips a warm-up"
-            )
+        yield from hashing_warnings(accounts)
 
-    def _why_nothing_counts(self, unplaced: int) -> str:
-        if unplaced:
-            return f"the recording does not show how any prompt starts. {REPORT_HITS}"
-        times = [life.time for life in self._requests.lives if life.request.is_routed]
-        if times:
-            first = datetime.fromtimestamp(min(times), UTC)
+    def _why_nothing_counts(self, servers: list[_Server], warnings: list[str]) -> str:
+        requests = [request for server in servers for request in server.requests]
+        if any(request.counts and request.is_rooted for request in requests):
+            return "none of the recording's requests reads the cache"
+        if any(request.counts for request in requests):
+            return f"the recording does not show how any prompt starts. {UPGRADE}"
+        if requests:
             return (
-                f"none of the recording's {len(times):,} requests began within the part that "
+                f"none of the recording's {len(requests):,} requests began within the part that "
                 "counts, which by default is from its start. To count what the engines replayed "
-                f"too, give --since {first:%Y-%m-%dT%H:%M:%S}"
+                "too, give --since all"
             )
-        if any(server.unlabelled for server in self._servers.values()):
+        if len(servers) < len(self._servers):
+            return "its servers only decode. Record the prefill servers, which compute the prompts"
+        if any(server.account.tally.blocks["unlabelled"] for server in servers):
             return "the recording's stores name no requests. Is the plugin active in the engines?"
-        cause = f": {self._workload.warnings[0]!r}" if self._workload.warnings else ""
-        return f"the recording holds no requests{cause}"
+        return "the recording holds no requests" + (f": {warnings[0]!r}" if warnings else "")
 
 
-def _leave_out_partial_requests(server: _Server) -> int:
-    """Stop counting requests whose start is not shown. Returns how many of them were new."""
-    is_inferring = server.lacks_reuse_reports()
-    unplaced = 0
-    for life in server.lives:
-        if life.is_inferred and not is_inferring:  # it was admitted before the stream shows it
-            life.request.counts = False
-        elif not life.is_placed:
-            unplaced += life.request.counts
-            life.request.counts = False
-    return unplaced
+def _is_a_decoder(server: _Server) -> bool:
+    return 2 * sum(request.decodes for request in server.requests) > len(server.requests)
 
 
-def _common_block_size(servers: list[_Server]) -> int:
-    sizes = sorted({server.block_size for server in servers} - {0})
+def _workload_of(pool: Mapping[_Server, list[Request]], capacities: Capacities) -> Workload:
+    numbers = {server.account.stream: number for number, server in enumerate(pool)}
+    every = sorted((each for some in pool.values() for each in some), key=lambda each: each.number)
+    requests = [each for each in every if each.is_rooted and not each.decodes]
+    counted = [request for request in requests if request.counts]
+    workload = Workload(block_size=_common_block_size(requests))
+    if not counted:
+        return workload
+    for request in requests:
+        workload.add(request).server = numbers[request.stream]
+    workload.steps = _steps(workload, requests, list(pool))
+    workload.prompt_tokens += sum(server.unstored_tokens for server in pool)
+    workload.observed_hit_tokens = sum(request.hit_tokens or 0 for request in counted)
+    times = [request.admitted_at or 0.0 for request in counted]
+    workload.seconds = max(times) - min(times)
+    _set_today(workload, pool, capacities)
+    if not all(request.admission for request in counted):
+        workload.read_as.append("prompt lengths unknown, so only their full blocks count")
+    for engine in dict.fromkeys(request.engine for request in counted):
+        if engine is not None and engine.is_hybrid and not workload.obstacles:
+            workload.obstacles.append(
+                f"{engine.stream} serves a hybrid or sliding-window model, and the replay "
+                "models only one group of full attention"
+            )
+    if unplaced := sum(request.counts and not request.is_rooted for request in every):
+        is_minor = unplaced <= _MAX_UNPLACED_SHARE * len(counted)
+        (workload.warnings if is_minor else workload.obstacles).append(
+            f"{unplaced:,} requests are left out, because their hits were not reported and "
+            "the recording does not show the blocks that they hit"
+        )
+    return workload
+
+
+def _steps(workload: Workload, requests: list[Request], servers: list[_Server]) -> list[Step]:
+    """All that happened, in order. `requests` are those of the workload."""
+    timed = [
+        (step, Step(action, number))
+        for number, server in enumerate(servers)
+        for step, action in server.resets
+    ]
+    for number, request in enumerate(requests):
+        # A reply grows steadily, so on average it takes its room half-way through.
+        half_way = ((request.prefilled_step or request.admitted_step) + request.last_step + 1) // 2
+        times = {Action.ADMIT: request.admitted_step, Action.REPLY: half_way}
+        for step in workload.steps_of(number):
+            timed.append((times.get(step.action, request.last_step), step))
+    timed.sort()
+    held = sorted(_held_before(workload, requests, servers), reverse=True)
+    if held:
+        workload.warnings.append(
+            "the caches were in use before the recording shows them, so at first a larger "
+            "cache would hold more than is simulated. `--since +10m` skips a warm-up"
+        )
+    steps = []
+    for time, step in timed:
+        while held and held[-1][0] < time:  # they are no running requests, so each is freed at once
+            steps += workload.steps_of(held.pop()[1])
+        steps.append(step)
+    return steps
+
+
+def _held_before(
+    workload: Workload, requests: list[Request], servers: list[_Server]
+) -> Iterator[tuple[int, int]]:
+    """Add a demand for each hit on blocks from before the input. Yields its step and number."""
+    seen_to: Counter[tuple[int, int]] = Counter()  # by server and branch
+    for request, demand in zip(requests, workload.requests.copy(), strict=True):
+        hit = workload.tree.cut(demand.end, (request.hit_tokens or 0) // workload.block_size)
+        if seen_to[demand.server, hit[0]] < hit[1] and not request.loaded_tokens:
+            workload.requests.append(Demand(hit, hit, 0, 0, demand.server, False, is_routed=False))
+            times = servers[demand.server].taken_up_at
+            yield times[bisect_right(times, request.admitted_step) - 1], len(workload.requests) - 1
+        for branch, _, end in workload.tree.path(demand.end):
+            seen_to[demand.server, branch] = max(end, seen_to[demand.server, branch])
+
+
+def _set_today(
+    workload: Workload, pool: Mapping[_Server, list[Request]], capacities: Capacities
+) -> None:
+    stated = {server: capacities.get(server.account.stream[:2]) for server in pool}
+    blocks = tuple(server.sizes.blocks(stated[server], pool[server]) for server in pool)
+    tiers = tuple(server.sizes.offload_blocks(stated[server], pool[server]) for server in pool)
+    workload.today = Setup(blocks, tiers, RECORDED)
+    token_bytes = {
+        capacity.memory_bytes / (capacity.blocks * workload.block_size)
+        for capacity in stated.values()
+        if capacity and capacity.blocks and capacity.memory_bytes
+    }
+    workload.bytes_per_token = min(token_bytes, default=None)
+    if all(stated.values()):
+        source = "from /metrics"
+    elif all(stated[server] or server.account.engine.description for server in pool):
+        source = "as the engines give it"
+    elif UNLIMITED in blocks:
+        source = "unknown"
+        workload.warnings.append(
+            "the recording has no size from /metrics and is too short to fill every cache, "
+            "so today's size is unknown, and is replayed as no limit"
+        )
+    else:
+        source = "inferred from evictions"
+    workload.read_as = [f"a recording in blocks of {workload.block_size} tokens"]
+    workload.read_as.append(f"cache size {source}")
+    if len(set(blocks)) > 1 or len(set(tiers)) > 1:
+        workload.read_as.append("the servers' sizes differ, and their mean is shown")
+
+
+def _common_block_size(requests: list[Request]) -> int:
+    sizes = sorted({request.block_size for request in requests} - {0}) or [1]
     if len(sizes) > 1:
         raise UserError(
             f"the servers have blocks of {sizes[0]} and {sizes[-1]} tokens, so they cannot share "
             "a cache. Record and plan for each kind apart"
         )
     return sizes[0]
-
-
-def _obstacles(servers: list[_Server]) -> Iterable[str]:
-    for server in servers:
-        groups = [tier for tier in server.account.tiers.values() if tier.labelled]
-        if len(groups) > 1 or any(group.sparse for group in groups):
-            yield (
-                f"{server.account.stream} serves a hybrid or sliding-window model, and the replay "
-                "models only one group of full attention"
-            )
-            return

@@ -122,6 +122,7 @@ class _Planner:
             scenarios=[],
             curves=[],
             warnings=list(workload.warnings),
+            model=workload.model,
         )
 
     def scenario(self, setup: Setup) -> Scenario:

@@ -8,11 +8,10 @@ from array import array
 from collections.abc import Sequence
 
 from ..._errors import UserError
+from ..._requests.request import common_length
 from ...schema import BlockHash
-from ..prefix import common_length
 
 MAX_BLOCKS = 100_000_000
-MAX_INDEXED_BLOCKS = 20_000_000
 _HASH_VALUES = 1 << 64
 
 # A branch, and a number of blocks from the prompt's start. Negative branches are roots.
@@ -27,13 +26,12 @@ def root(scope: int = 0) -> Position:
 
 
 class PrefixTree:
-    """It takes 8 bytes for each block, and more once `find` has been used."""
+    """It takes 8 bytes for each block."""
 
     def __init__(self) -> None:
         self._hashes: list[array[int]] = []  # by branch
         self._forks: list[Position] = []  # where each branch leaves its parent
         self._children: dict[tuple[int, int, int], int] = {}  # by fork and first hash
-        self._branch_of: dict[int, int] | None = None
         self._num_blocks = 0
 
     def extend(self, position: Position, block_hashes: Sequence[BlockHash]) -> Position:
@@ -83,40 +81,6 @@ class PrefixTree:
             branch, depth = self._forks[branch]
         return branch, min(depth, blocks)
 
-    def root_of(self, position: Position) -> Position:
-        """Where the path to a block starts."""
-        first_branch, _, _ = self.path(position)[0]
-        return self._forks[first_branch]
-
-    def leads_to(self, earlier: Position, later: Position) -> bool:
-        """Whether `earlier` is on the path to `later`."""
-        branch, depth = earlier
-        return any(branch == each and depth <= end for each, _, end in self.path(later))
-
-    def find_on_path(self, block_hash: BlockHash, position: Position) -> Position | None:
-        """The end of a block on the path to `position`, if it is there."""
-        (wanted,) = _as_array([block_hash])
-        for branch, start, end in self.path(position):
-            hashes = self._hashes[branch][: end - start]
-            if wanted in hashes:
-                return branch, start + hashes.index(wanted) + 1
-        return None
-
-    def find(self, block_hash: BlockHash) -> Position | None:
-        """The end of a block anywhere in the tree. The hashes have to be chained ones."""
-        if self._branch_of is None:
-            self._branch_of = {}
-            self._check_size()
-            for number, hashes in enumerate(self._hashes):
-                self._branch_of.update(dict.fromkeys(hashes, number))
-        (wanted,) = _as_array([block_hash])
-        branch = self._branch_of.get(wanted)
-        if branch is None:
-            return None
-        hashes = self._hashes[branch]
-        offset = len(hashes) - 1 if hashes[-1] == wanted else hashes.index(wanted)
-        return branch, self._forks[branch][1] + offset + 1
-
     def _fork(self, parent: int, depth: int, first_hash: int) -> int:
         branch = len(self._hashes)
         self._hashes.append(array("Q"))
@@ -126,15 +90,11 @@ class PrefixTree:
 
     def _append(self, branch: int, hashes: "array[int]") -> None:
         self._num_blocks += len(hashes)
-        self._check_size()
+        if self._num_blocks > MAX_BLOCKS:
+            raise UserError(
+                f"the input has over {MAX_BLOCKS:,} distinct blocks. Plan on a part of it"
+            )
         self._hashes[branch] += hashes
-        if self._branch_of is not None:
-            self._branch_of.update(dict.fromkeys(hashes, branch))
-
-    def _check_size(self) -> None:
-        limit = MAX_BLOCKS if self._branch_of is None else MAX_INDEXED_BLOCKS
-        if self._num_blocks > limit:
-            raise UserError(f"the input has over {limit:,} distinct blocks. Plan on a part of it")
 
 
 def _as_array(hashes: Sequence[BlockHash]) -> "array[int]":

@@ -1,13 +1,13 @@
-"""The sizes of a recorded server's caches: as its /metrics stated them, or as its events imply."""
+"""The sizes of a recorded server's caches: as it stated them, or as its events imply."""
 
 from bisect import bisect_left, bisect_right
 from collections import deque
 from statistics import median
 
-from ..._cache.copies import GPU, Copies
+from ..._cache.copies import GPU
 from ..._recording.records import Capacity
+from ..._requests.request import Request
 from ..accounting.stream_account import StreamAccount
-from .recorded_requests import Life
 from .setups import UNLIMITED
 
 _KEPT_SAMPLES = 1000
@@ -18,7 +18,6 @@ class SizeWatch:
     """Notes how much one engine's caches hold whenever they evict, which is when they are full."""
 
     def __init__(self, account: StreamAccount) -> None:
-        self.has_loaded = False
         self._account = account
         self._most_held: dict[str, int] = {}
         self._gpu_samples: deque[tuple[int, int]] = deque(maxlen=_KEPT_SAMPLES)
@@ -30,14 +29,16 @@ class SizeWatch:
         if medium == GPU and self._account.cache.complete:
             self._gpu_samples.append((batch, held))
 
-    def blocks(self, stated: Capacity | None, lives: list[Life]) -> int:
+    def blocks(self, stated: Capacity | None, requests: list[Request]) -> int:
         """The engine's `num_gpu_blocks`, given its requests. UNLIMITED if it never evicted."""
+        if description := self._account.engine.description:
+            return description.blocks
         if stated and stated.blocks:
             return stated.blocks
         if GPU not in self._most_held:
             return UNLIMITED
-        admissions = sorted(life.admitted for life in lives)
-        finishes = sorted(life.finished for life in lives)
+        admissions = sorted(request.admitted_step for request in requests)
+        finishes = sorted(request.last_step for request in requests)
         # Events show neither vLLM's null block nor each running request's partial one.
         estimates = [
             held + 1 + bisect_right(admissions, batch) - bisect_left(finishes, batch)
@@ -47,7 +48,7 @@ class SizeWatch:
         # A cache that has grown since was not full. A failed load removes blocks too.
         return blocks if self._held(GPU) <= _MOST_GROWTH * blocks else UNLIMITED
 
-    def offload_blocks(self, stated: Capacity | None) -> int:
+    def offload_blocks(self, stated: Capacity | None, requests: list[Request]) -> int:
         """The size of the engine's offload tier. UNLIMITED if it has one that never evicted."""
         if stated and stated.offload_blocks:
             return stated.offload_blocks
@@ -55,16 +56,12 @@ class SizeWatch:
         if any(sizes):
             return max(sizes)
         has_tier = any(tier.medium != GPU for tier in self._account.tiers.values())
-        return UNLIMITED if has_tier or self.has_loaded else 0
+        return UNLIMITED if has_tier or any(each.loaded_tokens for each in requests) else 0
 
     def _held(self, medium: str) -> int:
-        counted = self._account.counted_group
+        counted = self._account.engine.counted
         return sum(
-            _num_copies(copies)
+            len(copies.hashes) + copies.num_extra
             for tier, copies in self._account.cache.tiers.items()
-            if tier.medium == medium and tier.group == (counted.group if counted else 0)
+            if tier.medium == medium and tier.group == (counted[1] if counted else 0)
         )
-
-
-def _num_copies(copies: Copies) -> int:
-    return len(copies.hashes) + sum(copies.extra.values())

@@ -8,7 +8,7 @@ from .lru_stack import LruStack, hit_blocks
 from .prefix_tree import Stretch
 from .routing import CacheAwareRouter
 from .setups import CACHE_AWARE, RECORDED, Setup
-from .workload import Action, Request, Workload
+from .workload import Action, Demand, Workload
 
 _STEPS_BETWEEN_PROGRESS = 4096
 _MAX_KEPT_OUTCOMES = 4  # each has curves, which grow with the workload
@@ -181,7 +181,7 @@ class _Fleet:
         if self._router:
             self._router.note(path, server)
 
-    def _route(self, request: Request, path: list[Stretch]) -> int:
+    def _route(self, request: Demand, path: list[Stretch]) -> int:
         if self._setup.routing == RECORDED or not request.is_routed:
             return request.server % self._servers
         if self._router:
@@ -198,7 +198,7 @@ class _Fleet:
             return max(hit, hit_blocks(self._tiers[server].look_up(path, limit), tier_size))
         return hit
 
-    def _count(self, server: int, path: list[Stretch], request: Request) -> None:
+    def _count(self, server: int, path: list[Stretch], request: Demand) -> None:
         gpu_runs = self._gpus[server].look_up(path, request.hittable)
         gpu_hit = hit_blocks(gpu_runs, self._setup.blocks[server])
         tier_hit = 0

@@ -49,7 +49,7 @@ class SizeCurve(msgspec.Struct):
 
 
 class Plan(msgspec.Struct):
-    """All that is said of one input.
+    """All that is said of one trace, or of one model's servers.
 
     Attributes:
         requests: those that count. `warm_up_requests` only fill the caches.
@@ -58,6 +58,8 @@ class Plan(msgspec.Struct):
         doubts: why the replay cannot be believed. If there is any, nothing is ranked.
         changes: those that gain, best first.
         warnings: what else qualifies the figures.
+        model: whose servers it is about.
+        other_models: no cache serves two models, so each further one has a plan of its own.
     """
 
     read_as: list[str]
@@ -75,3 +77,5 @@ class Plan(msgspec.Struct):
     scenarios: list[Scenario]
     curves: list[SizeCurve]
     warnings: list[str]
+    model: str | None = None
+    other_models: "list[Plan]" = []

@@ -6,15 +6,19 @@ from typing import NamedTuple
 
 import msgspec
 
+from ..._cache.hit_rules import hit_on_prefix
+from ..._cache.layout import plain_layout
 from ..._errors import UserError
-from .prefix_tree import Position, PrefixTree
+from ..._requests.request import Request
+from ..._requests.traces.trace import Trace
+from .prefix_tree import MAX_BLOCKS, Position, PrefixTree, root
 from .setups import Setup
 
 MAX_REQUESTS = 2_000_000
 
 
-class Request(msgspec.Struct, gc=False):
-    """One request, as far as a cache can tell.
+class Demand(msgspec.Struct, gc=False):
+    """What a request asks of a cache. A replay goes over millions, so it holds no more.
 
     Attributes:
         prompt: the end of its prompt's full blocks.
@@ -69,8 +73,9 @@ class Workload:
     """
 
     tree: PrefixTree = field(default_factory=PrefixTree)
-    requests: list[Request] = field(default_factory=list)
+    requests: list[Demand] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
+    model: str | None = None
     block_size: int = 0
     bytes_per_token: float | None = None
     prompt_tokens: int = 0
@@ -81,9 +86,69 @@ class Workload:
     warnings: list[str] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)
 
-    def add(self, request: Request) -> int:
-        """Take a further request, and return its number."""
-        if len(self.requests) >= MAX_REQUESTS:
-            raise UserError(f"the input has over {MAX_REQUESTS:,} requests. Plan on a part of it")
-        self.requests.append(request)
-        return len(self.requests) - 1
+    def add(self, request: Request) -> Demand:
+        """Take a further request, whose chain is whole."""
+        check_count(len(self.requests))
+        size = self.block_size or request.block_size
+        end = self.tree.extend(root(request.scope), request.chain.hashes())
+        demand = Demand(self.tree.cut(end, request.prompt_blocks), end, counts=request.counts)
+        tokens = request.prompt_tokens
+        if request.reads_cache:
+            layout = (request.engine and request.engine.layout) or plain_layout(size)
+            length = tokens + (not request.may_end_on_a_block)
+            demand.hittable = hit_on_prefix(layout, length, tokens) // size
+            demand.loadable = tokens // size
+            self.prompt_tokens += tokens * request.counts
+        self.requests.append(demand)
+        return demand
+
+    def steps_of(self, number: int) -> list[Step]:
+        """What happens to a request, in order."""
+        demand = self.requests[number]
+        reply = [Step(Action.REPLY, number)] if demand.end != demand.prompt else []
+        return [Step(Action.ADMIT, number), *reply, Step(Action.FINISH, number)]
+
+
+def check_count(requests: int) -> None:
+    """Raise a `UserError` if there is no room for a further request."""
+    if requests >= MAX_REQUESTS:
+        raise UserError(f"the input has over {MAX_REQUESTS:,} requests. Plan on a part of it")
+
+
+def workload_of_trace(trace: Trace) -> Workload:
+    """A trace has no durations, so each of its requests ends before the next arrives."""
+    workload = Workload()
+    arrivals = []
+    for request in trace:
+        _check_block_size(workload, request, trace.name)
+        computed = request.prompt_tokens + max(0, (request.output_tokens or 0) - 1)
+        blocks = computed // (workload.block_size or request.block_size)
+        if blocks > MAX_BLOCKS:
+            raise UserError(f"request {request.number} of the trace has over {MAX_BLOCKS:,} blocks")
+        workload.add(request).unnamed_blocks = max(0, blocks - len(request.chain))
+        arrivals.append(request.arrived_at or 0.0)
+    if not workload.prompt_tokens:
+        raise UserError(f"{trace.name} holds no requests")
+    for number in sorted(range(len(arrivals)), key=arrivals.__getitem__):
+        workload.steps += workload.steps_of(number)
+    workload.block_size = workload.block_size or request.block_size
+    workload.seconds = max(arrivals) - min(arrivals)
+    workload.read_as = trace.describe()
+    return workload
+
+
+def _check_block_size(workload: Workload, request: Request, name: str) -> None:
+    assert request.row is not None
+    counts = request.row.block_token_counts
+    if counts is not None and len(counts) < 2 and request.row.block_size is None:
+        # Its one block may be partial, and says nothing of the size.
+        if request.prompt_tokens < workload.block_size:
+            request.chain.own.clear()
+        return
+    workload.block_size = workload.block_size or request.block_size
+    sizes = {workload.block_size, request.block_size, *(counts or ())[:-1]}
+    if len(sizes) > 1:
+        raise UserError(
+            f"request {request.number} of {name} mixes blocks of {min(sizes)} and {max(sizes)} "
+            "tokens into the trace, and a cache has one size. Plan for each size apart"
+        )

@@ -4,51 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import msgspec
-
 from ..._errors import UserError
+from ..request import Chain, Request
 from .forms import LEAST_FIT, MAX_SESSIONS, Form, TraceOptions, find_form, fits, states_its_size
 from .rows import Row, WekaRow, read_rows
 from .sessions import Sessions
 
 _MAX_DESCRIPTIONS = 8
-
-
-class Request(msgspec.Struct, gc=False):
-    """A row, and what the rest of its trace says of it.
-
-    Attributes:
-        position: its place in the trace, from 0, counted on through the files.
-        row: the row, with the whole prompt.
-        block_size: the tokens that a full block has.
-        scope: hash ids can be compared only within one scope.
-        seconds: when it arrived. A row with no time has that of the row before it.
-        reply_ids: the blocks that its reply fills, if a later turn can hit them.
-    """
-
-    position: int
-    row: Row
-    block_size: int
-    scope: int
-    seconds: float
-    reply_ids: list[int] | None = None
-
-    @property
-    def request_id(self) -> str:
-        """The row's own id, or else its position."""
-        return str(self.position if self.row.request_id is None else self.row.request_id)
-
-    @property
-    def tokens(self) -> int:
-        """The prompt's length. A row with no `input_length` has a count for each block."""
-        length = self.row.input_length
-        return self.tokens_in(len(self.row.hash_ids)) if length is None else length
-
-    def tokens_in(self, blocks: int) -> int:
-        """The tokens in the first `blocks` blocks. The request's last block may be partial."""
-        if self.row.block_token_counts is not None:
-            return sum(self.row.block_token_counts[:blocks])
-        return min(blocks * self.block_size, self.tokens)
 
 
 class Trace:
@@ -130,11 +92,8 @@ class _Reading:
             shares_ids |= not is_separate
             scope_key = (number if is_separate else None, local_to)
             scope = self._scopes.setdefault(scope_key, len(self._scopes))
-            request = Request(self._position, row, block_size, scope, self._arrival(row, form))
-            if form.only_new_tokens and row.session_id is not None:
-                request.row, request.reply_ids = self._sessions.expand(row, scope, block_size)
+            yield self._request(row, form, block_size, scope)
             self._position += 1
-            yield request
         was_inferred = form.block_size is not None and self._options.block_size is None
         if was_inferred and misfits > (1 - LEAST_FIT) * kinds.total() + 1:
             raise UserError(
@@ -145,6 +104,29 @@ class _Reading:
         self.files_that_share_ids += shares_ids
         for block_size, is_stated in kinds:
             self.descriptions[self._describe(form, block_size, is_stated)] = None
+
+    def _request(self, row: Row, form: Form, block_size: int, scope: int) -> Request:
+        arrived_at = self._arrival(row, form)
+        reply_ids: list[int] = []
+        if form.only_new_tokens and row.session_id is not None:
+            row, reply_ids = self._sessions.expand(row, scope, block_size)
+        tokens = sum(row.block_token_counts or ()) if row.input_length is None else row.input_length
+        full_blocks = row.hash_ids[: tokens // block_size]  # vLLM caches no others
+        request_id = str(self._position if row.request_id is None else row.request_id)
+        return Request(
+            request_id=request_id,
+            number=self._position,
+            call=request_id,
+            session=None if row.session_id is None else str(row.session_id),
+            prompt_tokens=tokens,
+            output_tokens=row.output_length,
+            arrived_at=arrived_at,
+            row=row,
+            block_size=block_size,
+            chain=Chain([*full_blocks, *reply_ids]),
+            prompt_blocks=len(full_blocks),
+            scope=scope,
+        )
 
     def _arrival(self, row: Row, form: Form) -> float:
         session = row.session_id

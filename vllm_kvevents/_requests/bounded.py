@@ -1,0 +1,84 @@
+"""Bounds on what is kept from the wire."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Generic, TypeVar
+
+from .._cache.naming import bounded
+
+LAST_TIME = 253_402_300_799  # the end of the year 9999
+_MAX_TEXT = 256
+_MAX_NOTES = 8192
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def clip(text: str) -> str:
+    """`text` within a fixed length. Different texts stay different."""
+    return text if len(text) <= _MAX_TEXT else bounded(text, _MAX_TEXT)
+
+
+def plausible_time(time: float | None) -> float | None:
+    """A Unix time or a duration, or None if it cannot be one."""
+    return time if time is not None and 0 <= time <= LAST_TIME else None
+
+
+class Notes(OrderedDict[K, V]):
+    """A note for each of the latest keys."""
+
+    def put(self, key: K, value: V) -> None:
+        """Keep a note, and drop the oldest if there are too many."""
+        self[key] = value
+        self.move_to_end(key)
+        if len(self) > _MAX_NOTES:
+            self.popitem(last=False)
+
+
+class Table(Generic[K, V]):
+    """A dictionary in two generations, so that forgetting is free."""
+
+    def __init__(self) -> None:
+        self.recent: dict[K, V] = {}
+        self.older: dict[K, V] = {}
+
+    def get(self, key: K) -> V | None:
+        """The key's latest value, if one is remembered."""
+        value = self.recent.get(key)
+        return self.older.get(key) if value is None else value
+
+    def has_any(self, keys: Iterable[K]) -> bool:
+        """Whether any of the keys is remembered."""
+        return not (self.recent.keys().isdisjoint(keys) and self.older.keys().isdisjoint(keys))
+
+
+class Memory(Generic[K, V]):
+    """Tables that together remember up to `size` keys, and at least the latest half of that."""
+
+    def __init__(self, size: int) -> None:
+        self.generation = 0
+        self.forgotten = 0  # keys that there was no room for
+        self.tables: list[Table[K, V]] = []
+        self._generation_size = max(1, size // 2)
+        self._room = self._generation_size
+
+    def new_table(self) -> Table[K, V]:
+        """A further table under the same bound."""
+        self.tables.append(Table())
+        return self.tables[-1]
+
+    def add(self, table: Table[K, V], keys: Iterable[K], value: V, weight: int = 0) -> None:
+        """Give the keys this value. It takes the room of `weight` further keys."""
+        if self._room <= 0:
+            self._start_generation()
+        size = len(table.recent)
+        table.recent.update(dict.fromkeys(keys, value))
+        self._room -= len(table.recent) - size + weight
+
+    def _start_generation(self) -> None:
+        self.generation += 1
+        self._room = self._generation_size
+        for table in self.tables:
+            self.forgotten += len(table.older.keys() - table.recent.keys())
+            table.older = table.recent
+            table.recent = {}

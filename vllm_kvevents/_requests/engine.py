@@ -1,0 +1,159 @@
+"""What one engine process has said or shown of itself."""
+
+import math
+from typing import NamedTuple
+
+from .._cache.copies import GPU
+from .._cache.layout import (
+    MAX_SIZE,
+    SPARSE_KINDS,
+    EngineDescription,
+    Layout,
+    read_description,
+    read_layout,
+)
+from ..schema import Admission, AllBlocksCleared, BlockStored, KVEventBatch
+from ..updates import StreamId
+from .bounded import clip
+
+MAX_PLACES = 64
+
+Place = tuple[str, int]  # a medium and a group
+
+
+class _Kind(NamedTuple):
+    """What a place stores. Of two kinds, the greater tells more of a request."""
+
+    is_labelled: bool
+    is_dense: bool  # it stores every block
+
+
+class Engine:
+    """One engine, from its start or from when it was first followed.
+
+    Attributes:
+        stream: where its events come from.
+        model: the name under which it serves its model.
+        description: its own, once it has sent one.
+        layout: what decides its hits, once it has said.
+        decodes: it has taken over a request from a prefill server.
+        sends_admissions: it gives its prompts' lengths.
+        sends_records: it also reports every hit and every request's end.
+        shows_reuse: it has sent a `REUSED` store.
+        batches_since_loss: since the last gap or snapshot, if it has had one.
+        counted: where the blocks are that stand for its requests. Every group of a hybrid model
+            stores the same tokens, so one has to stand for all.
+        block_size: that of a full block there.
+    """
+
+    def __init__(self, stream: StreamId) -> None:
+        self.stream = stream
+        self.name = clip(str(stream))
+        self.model: str | None = None
+        self.description: EngineDescription | None = None
+        self.layout: Layout | None = None
+        self.decodes = False
+        self.sends_admissions = False
+        self.sends_records = False
+        self.shows_reuse = False
+        self.batches_since_loss = math.inf
+        self.counted: Place | None = None
+        self.block_size = 0
+        self._kinds: dict[Place, _Kind] = {}
+        self._named_group: int | None = None
+        self._layout_text: str | None = None
+        self._description_text: str | None = None
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether no group stores every block."""
+        return self.counted in self._kinds and not self._kinds[self.counted].is_dense
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether it has any group but one of full attention."""
+        return self.is_sparse or sum(kind.is_labelled for kind in self._kinds.values()) > 1
+
+    def could_serve_for(self, other: "Engine") -> bool:
+        """Whether a router could send the other's requests here, as far as is known."""
+        models = {self.model, other.model} - {None}
+        return len(models) < 2 and self.decodes == other.decodes
+
+    def counts_whole_blocks_of(self, store: BlockStored) -> bool:
+        """Whether the store is in the counted place, and is no partial entry."""
+        is_counted = (store.medium or GPU, store.group_idx or 0) == self.counted
+        return is_counted and store.block_size == self.block_size > 0 and bool(store.block_hashes)
+
+    def learn(self, batch: KVEventBatch) -> None:
+        """Take a batch's news of the engine, before any of its stores is counted."""
+        self.batches_since_loss += 1
+        for event in batch.events:
+            if isinstance(event, AllBlocksCleared):
+                continue
+            if event.admission is not None:
+                self._learn_of_admission(event.admission)
+            if isinstance(event, BlockStored):
+                self._learn_of_store(event)
+            elif event.request_id is not None:
+                self.sends_admissions = self.sends_records = True
+            elif event.engine is not None and event.engine != self._description_text:
+                self._learn_description(event.engine)
+
+    def _learn_of_admission(self, admission: Admission) -> None:
+        self.sends_admissions = True
+        if admission.model is not None:
+            self.model = clip(admission.model)
+        if 0 < admission.block_size <= MAX_SIZE:
+            self.sends_records = True
+            if self._named_group != admission.group:
+                self._named_group = admission.group
+                self._choose_counted()
+            self.block_size = admission.block_size
+
+    def _learn_of_store(self, store: BlockStored) -> None:
+        if store.layout is not None and store.layout != self._layout_text:
+            self._layout_text = store.layout
+            self._learn_layout(read_layout(store.layout))
+        place = (store.medium or GPU, store.group_idx or 0)
+        known = self._kinds.get(place)
+        is_labelled = store.origin is not None
+        self.shows_reuse |= store.origin == "REUSED"
+        if (known is None or is_labelled > known.is_labelled) and (is_labelled or place[0] == GPU):
+            self._learn_kind(
+                place, _Kind(is_labelled, store.kv_cache_spec_kind not in SPARSE_KINDS)
+            )
+        if place == self.counted and self.block_size < store.block_size <= MAX_SIZE:
+            self.block_size = store.block_size  # partial entries are smaller
+
+    def _learn_description(self, text: str) -> None:
+        self._description_text = text
+        self.description = read_description(text)
+        if self.description is not None:
+            self.sends_admissions = self.sends_records = True
+            self.model = clip(self.description.model) or None
+            self._learn_layout(self.description.layout)
+
+    def _learn_layout(self, layout: Layout | None) -> None:
+        self.layout = layout
+        groups = layout.groups if layout else ()
+        for group in groups:
+            self._learn_kind(
+                (group.medium, group.index), _Kind(True, group.kind not in SPARSE_KINDS)
+            )
+        for group in groups:
+            if (group.medium, group.index) == self.counted:
+                self.block_size = group.block_size
+
+    def _learn_kind(self, place: Place, kind: _Kind) -> None:
+        if len(self._kinds) < MAX_PLACES and clip(place[0]) == place[0]:
+            self._kinds[place] = kind
+            self._choose_counted()
+
+    def _choose_counted(self) -> None:
+        """It is the group that the engine names, or else the first seen of the best kind."""
+        named = self._named_group
+        places = [place for place in self._kinds if named in (None, place[1])]
+        best = max(places, key=self._kinds.__getitem__, default=(GPU, named or 0))
+        if best != self.counted:
+            self.counted = best
+            self.block_size *= named is not None

@@ -1,0 +1,249 @@
+"""The analysis, from Python. Each function takes what its command takes.
+
+Each returns the structs that its command prints with `--json`, and raises `UserError` for an input
+or an option that it cannot use. `inputs` is a path or several. `since` and `until` are as on the
+command line, such as "10m". `progress` is called with the fraction of each pass that is done.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from ._analysis.accounting.accounts import Accounts
+from ._analysis.accounting.prompts import GROUPINGS
+from ._analysis.accounting.summary import Summary
+from ._analysis.diagnosis.diagnoser import Diagnoser
+from ._analysis.explain import explainer
+from ._analysis.explain.results import RecordedRequest, TracedRequest
+from ._analysis.plan.choices import Question, parse_routing, parse_servers
+from ._analysis.plan.from_recording import WorkloadBuilder
+from ._analysis.plan.planner import make_plan
+from ._analysis.plan.results import Plan
+from ._analysis.plan.sizes import parse_bytes, parse_size
+from ._analysis.plan.workload import Workload, workload_of_trace
+from ._errors import UserError
+from ._extras import require
+from ._files import replacing
+from ._recording.excerpt import Excerpt, Window
+from ._recording.moments import ALL, parse_moment
+from ._recording.reader import is_recording
+from ._report import page, plan_page
+from ._requests.assembler import DEFAULT_HISTORY
+from ._requests.inputs import open_inputs, requests_of
+from ._requests.request import RequestFacts
+from ._requests.traces.forms import TraceOptions
+from ._requests.traces.trace import Trace
+
+__all__ = [
+    "Plan",
+    "RecordedRequest",
+    "RequestFacts",
+    "Summary",
+    "TracedRequest",
+    "UserError",
+    "explain",
+    "plan",
+    "report",
+    "requests",
+]
+
+T = TypeVar("T")
+File = str | os.PathLike[str]
+Inputs = File | Iterable[File]
+Values = str | int | Iterable[str | int]  # one, several, or text with commas
+When = str | float | None
+Progress = Callable[[float], None]
+
+
+def _quietly(done: float) -> None:
+    pass
+
+
+def requests(
+    inputs: Inputs,
+    *,
+    since: When = None,
+    until: When = None,
+    block_size: int | None = None,
+    turns: str | None = None,
+    separate_ids: bool = False,
+) -> list[RequestFacts]:
+    """Every request of some recordings or traces, in the order of their admission."""
+    options = TraceOptions(block_size, turns, separate_ids)
+    source = open_inputs(_paths(inputs), _window(since, until), options, 0, _quietly)
+    facts = [request.facts() for request in requests_of(source) if request.counts]
+    return sorted(facts, key=lambda request: request.number)
+
+
+def report(
+    inputs: Inputs,
+    *,
+    by: str | None = None,
+    baseline: File | None = None,
+    diagnosis: bool = True,
+    html: File | None = None,
+    parquet: File | None = None,
+    since: When = None,
+    until: When = None,
+    history: int = DEFAULT_HISTORY,
+    progress: Progress = _quietly,
+) -> Summary:
+    """Where the tokens of some recordings came from, and why they were computed."""
+    paths = _paths(inputs)
+    window = _window(since, until).or_from_start()
+    if by not in (None, *GROUPINGS):
+        raise UserError(f"{by!r} is not one of {', '.join(GROUPINGS)}")
+    if html and parquet and os.path.realpath(html) == os.path.realpath(parquet):
+        raise UserError("--html and --parquet name the same file")
+    with contextlib.ExitStack() as outputs:
+        page_file = _output(outputs, html, paths)
+        table = None
+        if table_file := _output(outputs, parquet, paths, mode=0o600):
+            require("pyarrow", extra="parquet")
+            from ._report.parquet import ParquetTable
+
+            table = outputs.enter_context(ParquetTable(table_file))
+        options = {"since": since, "until": until, "history": history, "progress": progress}
+        before = report(baseline, by=by, diagnosis=False, **options) if baseline else None  # type: ignore[arg-type]
+        recording = Excerpt(paths, window, progress, history)
+        diagnoser = Diagnoser(history, has_tokens=recording.has_tokens) if diagnosis else None
+        accounts = Accounts(history, by=by, diagnoser=diagnoser)
+        for item in recording:
+            entries = accounts.apply(*item)
+            if table is not None:
+                table.add(entries)
+        summary = accounts.finish(recording.flaws)
+        summary.baseline = before
+        if page_file:
+            page_file.write(page.render(summary, accounts.timeline, _title(paths)).encode())
+    return summary
+
+
+def explain(
+    inputs: Inputs,
+    request_id: str | int,
+    *,
+    top_k: int = 5,
+    window: int = 3,
+    tokenizer: File | None = None,
+    since: When = None,
+    until: When = None,
+    block_size: int | None = None,
+    turns: str | None = None,
+    separate_ids: bool = False,
+    history: int = DEFAULT_HISTORY,
+    progress: Progress = _quietly,
+) -> RecordedRequest | TracedRequest:
+    """Why one request of some recordings or traces hit or missed."""
+    paths = _paths(inputs)
+    part = _window(since, until)
+    if since is None and any(map(is_recording, paths)):  # it may be one that an engine replayed
+        part = part._replace(since=ALL)
+    options = TraceOptions(block_size, turns, separate_ids)
+    source = open_inputs(paths, part, options, history, progress)
+    detokenize = None
+    if tokenizer:
+        if isinstance(source, Trace) or not source.has_tokens:
+            raise UserError("--tokenizer needs a recording that was made with --tokens")
+        from ._analysis.explain.detokenize import open_tokenizer
+
+        detokenize = open_tokenizer(os.fspath(tokenizer))
+    return explainer.explain(
+        source, str(request_id), top_k=top_k, window=window, history=history, detokenize=detokenize
+    )
+
+
+def plan(
+    inputs: Inputs,
+    *,
+    servers: Values = (),
+    blocks: Values = (),
+    offload_blocks: Values = (),
+    routing: Values = (),
+    bytes_per_token: str | int | None = None,
+    html: File | None = None,
+    since: When = None,
+    until: When = None,
+    block_size: int | None = None,
+    turns: str | None = None,
+    separate_ids: bool = False,
+    progress: Progress = _quietly,
+) -> Plan:
+    """What other setups would hit on some recordings or traces. With no list, the usual ones."""
+    paths = _paths(inputs)
+    question = Question(
+        _list(parse_servers, servers),
+        _list(parse_size, blocks),
+        _list(parse_size, offload_blocks),
+        _list(parse_routing, routing),
+    )
+    question.check()
+    token_bytes = _parsed(parse_bytes, bytes_per_token) if bytes_per_token else None
+    options = TraceOptions(block_size, turns, separate_ids)
+    with contextlib.ExitStack() as outputs:
+        page_file = _output(outputs, html, paths)
+        source = open_inputs(paths, _window(since, until), options, DEFAULT_HISTORY, progress)
+        plans = []
+        for workload in _workloads(source):
+            workload.bytes_per_token = token_bytes or workload.bytes_per_token
+            plans.append(make_plan(workload, question, all_curves=bool(html), progress=progress))
+        plans[0].other_models = plans[1:]
+        if page_file:
+            page_file.write(plan_page.render(plans[0], _title(paths)).encode())
+    return plans[0]
+
+
+def _workloads(source: Excerpt | Trace) -> list[Workload]:
+    if isinstance(source, Trace):
+        return [workload_of_trace(source)]
+    builder = WorkloadBuilder()
+    for update, counts, _ in source:
+        builder.add(update, counts)
+    workloads = builder.finish(source.capacities, source.flaws)
+    for workload in () if source.has_one_key else workloads:
+        workload.obstacles.append("its files store their hashes under different keys")
+    return workloads
+
+
+def _paths(inputs: Inputs) -> list[Path]:
+    files = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    if not files:
+        raise UserError("no input was given")
+    return [Path(os.path.expanduser(file)) for file in files]
+
+
+def _parsed(parse: Callable[[str], T], value: object) -> T:
+    try:
+        return parse(str(value).strip())
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def _list(parse: Callable[[str], T], values: Values) -> list[T]:
+    several = [values] if isinstance(values, str | int) else values
+    return [_parsed(parse, item) for each in several for item in str(each).strip(", ").split(",")]
+
+
+def _window(since: When, until: When) -> Window:
+    return Window(
+        *(None if each is None else _parsed(parse_moment, each) for each in (since, until))
+    )
+
+
+def _output(
+    stack: contextlib.ExitStack, file: File | None, inputs: Sequence[Path], mode: int = 0o666
+) -> BinaryIO | None:
+    """A file that appears once `stack` ends well. It may overwrite no recording and no input."""
+    if not file:
+        return None
+    if os.path.isfile(file) and is_recording(Path(file)):
+        raise UserError(f"{file} is a recording, and would be overwritten")
+    if os.path.isfile(file) and any(each.exists() and each.samefile(file) for each in inputs):
+        raise UserError(f"{file} is an input, and would be overwritten")
+    return stack.enter_context(replacing(Path(file), mode=mode))
+
+
+def _title(paths: Sequence[Path]) -> str:
+    return ", ".join(path.name for path in paths) if len(paths) <= 3 else f"{len(paths)} files"
