@@ -1,13 +1,14 @@
 """Overlapping chats on several of vLLM's real schedulers, to hold `plan` against."""
 
 import contextlib
+import copy
 import math
 import mmap
 import random
 from collections import Counter, deque
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 
 from tests.harness.connectors import connector
@@ -15,7 +16,8 @@ from tests.harness.engine import SAMPLED_TOKEN, Engine
 from tests.harness.groups import full
 from vllm_kvevents._recording.records import Capacity
 from vllm_kvevents._recording.writer import RecordingWriter
-from vllm_kvevents.schema import BlockStored, decode
+from vllm_kvevents._text import is_about_blocks
+from vllm_kvevents.schema import Admission, AllBlocksCleared, BlockStored, decode
 from vllm_kvevents.updates import Batch, StreamId, Synced
 
 BLOCK = 16
@@ -44,6 +46,17 @@ class Run(NamedTuple):
     hit_tokens: int
     preemptions: int
     most_running: int  # on one server
+
+    def without_records(self, *, admissions):
+        """As version 0.1 of the plugin would have sent it, or with no admissions an earlier one."""
+        batches = copy.deepcopy(self.batches)
+        for batch in (each.batch for each in batches):
+            batch.events = list(filter(is_about_blocks, batch.events))
+            for event in batch.events:
+                if getattr(event, "admission", None):
+                    older = Admission(*astuple(event.admission)[:6])
+                    event.admission = older if admissions else None
+        return self._replace(batches=batches)
 
     def record(self, path, *, with_capacity=True):
         with RecordingWriter(path) as writer:
@@ -78,7 +91,7 @@ def chats(seed, count, *, steps_between=12, pause=400):
     return sorted(calls, key=lambda call: call.step)
 
 
-def serve(calls, settings, *, report_reuse="hashes", groups=None):
+def serve(calls, settings, *, report_reuse="requested", groups=None):
     """Step all servers together, and give each call to one of them at its step."""
     options = dict(
         blocks=settings.blocks,
@@ -121,11 +134,7 @@ def _serve(waiting, settings, engines):
             for batch in map(decode, engine.receive()):
                 batch.ts = step * STEP_SECONDS
                 for event in batch.events:
-                    if isinstance(event, BlockStored):
-                        event.load_seconds = None  # by the wall clock, so no two runs agree
-                        if event.admission is not None:
-                            times = dict(arrived_at=batch.ts, queue_seconds=0.0)
-                            event.admission = replace(event.admission, **times)
+                    _set_clock(event, batch.ts)
                 batches.append(Batch(StreamId(f"server-{number}"), seqs[number], batch))
                 seqs[number] += 1
         step += 1
@@ -137,6 +146,18 @@ def _serve(waiting, settings, engines):
         sum(request.num_preemptions for request in requests),
         most_running,
     )
+
+
+def _set_clock(event, now):
+    """By the wall clock, no two runs would agree."""
+    if isinstance(event, AllBlocksCleared):
+        return
+    if event.admission is not None:
+        event.admission = replace(event.admission, arrived_at=now, queue_seconds=0.0)
+    if isinstance(event, BlockStored):
+        event.load_seconds = None
+    elif event.ending is not None:
+        event.ending = replace(event.ending, first_token_at=now, ended_at=now)
 
 
 def _longest_prefix_with_room(request, engines, chosen):

@@ -44,7 +44,7 @@ class Fleet:
 
     def __init__(self, stack, seed):
         def server(groups, **options):
-            settings = {"report_reuse": options.pop("report_reuse", "hashes")}
+            settings = {"report_reuse": options.pop("report_reuse", "requested")}
             options = {"blocks": 600, "max_len": 2048, "budget": 256, **options}
             return stack.enter_context(Engine(groups, settings=settings, **options))
 

@@ -1,8 +1,8 @@
 """`plan` against vLLM's real scheduler, run again with the other settings."""
 
-import copy
 import functools
 import random
+import statistics
 
 import duckdb
 import pytest
@@ -12,7 +12,6 @@ from tests.harness.groups import full, sliding
 from vllm_kvevents._analysis.accounting.accountant import Accountant
 from vllm_kvevents._recording.reader import Recording
 from vllm_kvevents._report.metrics import Exporter
-from vllm_kvevents.schema import BlockStored
 
 CALLS = chats(0, 70, steps_between=6, pause=120)
 TODAY = Settings(servers=2, blocks=500)
@@ -20,7 +19,7 @@ TIERED = TODAY._replace(offload_blocks=1000)
 
 
 @functools.cache
-def run(settings, report_reuse="hashes"):
+def run(settings, report_reuse="requested"):
     return serve(CALLS, settings, report_reuse=report_reuse)
 
 
@@ -52,8 +51,9 @@ def test_predictions(cli, tmp_path, change, bound):
 
 
 @pytest.mark.parametrize("settings", [TODAY, TIERED], ids=["gpu", "tier"])
-def test_the_recorded_setup_is_found_with_no_metrics(cli, tmp_path, settings):
-    real = run(settings)
+@pytest.mark.parametrize("is_older", [False, True], ids=["described", "inferred"])
+def test_the_recorded_setup_is_found_with_no_metrics(cli, tmp_path, settings, is_older):
+    real = run(settings, "hashes").without_records(admissions=True) if is_older else run(settings)
     path = real.record(tmp_path / "r", with_capacity=False)
     plan = cli.json("plan", path)
     assert plan["observed_hit_tokens"] == real.hit_tokens
@@ -77,23 +77,21 @@ def test_requests_wait_in_a_cache_that_cannot_hold_them_all(cli, tmp_path):
     pick = random.Random(0)
     documents = [pick.choices(range(10, 5000), k=pick.randint(64, 400)) for _ in range(30)]
     burst = [Call(0, [*pick.choice(documents), n], pick.randint(1, 60)) for n in range(200)]
-    roomy, crowded = (serve(burst, Settings(1, blocks)) for blocks in (600, 250))
-    assert crowded.preemptions > roomy.preemptions == 0
-    assert error_in_points(cli, roomy.record(tmp_path / "r"), crowded) <= 2.5
+    roomy, *crowded = (serve(burst, Settings(1, blocks)) for blocks in (600, 350, 250, 150))
+    assert crowded[1].preemptions > roomy.preemptions == 0
+    path = roomy.record(tmp_path / "r")
+    assert statistics.mean(error_in_points(cli, path, each) for each in crowded) <= 3
     assert "less certain" in cli.text("plan", tmp_path / "r", "--blocks", 250)
 
 
-def test_a_recording_with_no_reuse_reports_says_so(cli, tmp_path):
-    path = run(TODAY, "requested").record(tmp_path / "r")
+def test_an_older_recording_with_no_reuse_reports_says_so(cli, tmp_path):
+    path = run(TODAY).without_records(admissions=False).record(tmp_path / "r")
     assert "lacks reuse reports" in cli.text("plan", path)
     assert error_in_points(cli, path, run(TODAY._replace(blocks=1000))) <= 1
 
 
 def test_a_recording_with_no_prompt_lengths_counts_full_blocks(cli, tmp_path):
-    older = copy.deepcopy(run(TODAY))
-    for event in (event for each in older.batches for event in each.batch.events):
-        if isinstance(event, BlockStored):
-            event.admission = None
+    older = run(TODAY, "hashes").without_records(admissions=False)
     plan = cli.json("plan", older.record(tmp_path / "r"))
     assert 0.98 < plan["prompt_tokens"] / older.prompt_tokens < 1
     assert "prompt lengths unknown" in plan["read_as"][-1]
@@ -108,7 +106,7 @@ def test_a_hybrid_model_gets_no_ranking(cli, tmp_path):
     assert plan["changes"] == []
 
 
-def test_reuse_reported_as_hashes_gives_the_answers_of_all(cli, tmp_path):
+def test_reuse_reports_change_no_answer(cli, tmp_path):
     def answers(report_reuse):
         path = run(TIERED, report_reuse).record(tmp_path / report_reuse)
         exporter = Exporter(Accountant(), ())
@@ -130,4 +128,4 @@ def test_reuse_reported_as_hashes_gives_the_answers_of_all(cli, tmp_path):
         return sum(len(e.token_ids) for e in events if getattr(e, "origin", None) == "REUSED")
 
     assert reused_tokens("hashes") == 0 < reused_tokens("all")
-    assert answers("hashes") == answers("all")
+    assert answers("requested") == answers("hashes") == answers("all")

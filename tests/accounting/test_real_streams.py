@@ -81,10 +81,14 @@ def test_random_traffic(name):
     # A request that ran once is charged exactly the tokens that its counted group stored.
     (lead,) = [(tier.medium, tier.group) for tier in tiers if tier.counted]
     covered, charged = {}, Counter()
+    admitted = [event for event in events if getattr(event, "admission", None)]
+    hits = {e.request_id: e.admission.hit_tokens - e.admission.loaded_tokens for e in admitted}
     for event in events:
         if isinstance(event, BlockStored) and (event.medium, event.group_idx) == lead:
             start, end = span(ours, twins.requests[event.request_id], event)
             covered.setdefault(event.request_id, set()).update(range(start, end))
+    for request, hit in hits.items():  # a window's reuse report names only a part of it
+        covered.setdefault(request, set()).update(range(hit))
     for entry in entries:
         charged[entry.request_id] += entry.tokens * entry.counted
     once = [

@@ -44,8 +44,9 @@ _endpoints = (f"inproc://engine{number}" for number in itertools.count())
 
 
 @functools.cache
-def _model(max_len):
-    return configs.ModelConfig(str(MODEL_DIR), skip_tokenizer_init=True, max_model_len=max_len)
+def _model(max_len, name):
+    options = dict(skip_tokenizer_init=True, max_model_len=max_len, served_model_name=name)
+    return configs.ModelConfig(str(MODEL_DIR), **options)
 
 
 @functools.cache
@@ -76,6 +77,7 @@ def make_config(
     block_size=4,
     budget=4096,
     max_len=4096,
+    model_name="sandbox",
     seqs=8,
     async_scheduling=False,
     draft_tokens=0,
@@ -92,7 +94,7 @@ def make_config(
         events_options["report_origin"] = True
         events_options["report_reuse"] = settings.pop("report_reuse", "requested")
         settings = settings or None
-    model, parallel = _model(max_len), configs.ParallelConfig()
+    model, parallel = _model(max_len, model_name), configs.ParallelConfig()
     speculative = None
     if draft_tokens:
         speculative = configs.SpeculativeConfig(
@@ -155,6 +157,7 @@ class Engine:
         cache = config.cache_config
         cache.num_gpu_blocks = blocks
         cache.prefix_match_unit = hash_size
+        cache.prefix_cache_retention_interval = retention
         cache.enable_mamba_shared_prefix_checkpoint = shared_checkpoints
         names = [name for group in groups for name in group.layer_names]
         layout = KVCacheConfig(
@@ -229,9 +232,20 @@ class Engine:
             self._socket.close()
 
     def request(
-        self, tokens, *, outputs=1, name=None, full_report=False, loads=(), sampling=(), **options
+        self,
+        tokens,
+        *,
+        outputs=1,
+        name=None,
+        full_report=False,
+        loads=(),
+        sampling=(),
+        tag=None,
+        **options,
     ):
         extra = {"kv_cache_report_mode": "full"} if full_report else {}
+        if tag is not None:
+            extra["kvevents_tag"] = tag
         if loads:
             extra["kv_transfer_params"] = {"loads": list(loads)}
         params = SamplingParams(

@@ -13,6 +13,7 @@ from vllm_kvevents._errors import UserError
 from vllm_kvevents._recording.folder import FolderWriter, Limits
 from vllm_kvevents._recording.keys import KEY_VARIABLE, HashKey, find_key
 from vllm_kvevents.recording import Recording
+from vllm_kvevents.schema import Admission, BlockRemoved
 from vllm_kvevents.updates import Batch, Snapshot, Synced
 
 KEY, OTHER_KEY = HashKey("a secret of some length"), HashKey("another one, as long")
@@ -54,6 +55,16 @@ def test_no_hash_confirms_a_guess_and_equal_blocks_stay_equal(tmp_path, kind):
     assert mirror_of(path).blocks(A) == {("GPU", 0): 2}
     assert hashes_in(record(tmp_path / "same", copy.deepcopy(updates), key=KEY)) == hashes_in(path)
     assert not hashes_in(record(tmp_path / "other", updates, key=OTHER_KEY)) & hashes_in(path)
+
+
+def test_the_hashes_in_a_record_are_hidden_alike(tmp_path):
+    admission = Admission(9, 8, block_size=4, blocks=2, landmarks=(1, 2), hit_hash=2)
+    events = new(1, 2, admission=admission), BlockRemoved([], "GPU", admission=admission)
+    (update,) = Recording(record(tmp_path / "r", [batch(*events)], key=KEY))
+    hidden = tuple(update.batch.events[0].block_hashes)
+    assert not {1, 2} & set(hidden)
+    for event in update.batch.events:
+        assert (event.admission.landmarks, event.admission.hit_hash) == (hidden, hidden[1])
 
 
 def test_a_hash_does_not_depend_on_the_others_in_its_batch(tmp_path):

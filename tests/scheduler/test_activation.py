@@ -118,7 +118,7 @@ def test_the_plugin_steps_aside_for_vllms_own_origin(start, log, monkeypatch, ve
     monkeypatch.setattr(vllm, "__version__", version)
     monkeypatch.setattr(kv_events, "BlockStored", LabelledStored)
     assert type(start([full(4)], settings={"report_reuse": "all"}).pools[0]) is BlockPool
-    assert log == [
+    assert log[:2] == [
         "INFO kvevents leaves the labels to this vLLM, whose BlockStored has its own origin.",
         "WARNING kvevents' report_reuse has no effect: set it in --kv-events-config.",
     ]

@@ -8,9 +8,11 @@ import pytest
 from vllm.distributed import kv_events as stock
 
 from tests.harness.connectors import Load, scripted
-from tests.harness.groups import full
+from tests.harness.groups import full, sliding
 from tests.harness.producer import SERIES, LabelledStored
+from tests.harness.workload import POET
 from vllm_kvevents import schema
+from vllm_kvevents._engine.records import Record
 
 LABEL_FIELDS = ["origin", "promotion", "request_id", "load_seconds", "layout", "admission"]
 # vLLM always sends these. SGLang and early vLLM releases do not.
@@ -47,9 +49,26 @@ def test_the_schema_has_the_series_fields_and_values():
     assert set(typing.get_args(stock.BlockPromotion)) == set(schema.Promotion)
 
 
-@pytest.mark.parametrize("name", ["BlockRemoved", "AllBlocksCleared"])
-def test_the_schema_has_vllms_other_events(name):
-    assert shape(getattr(schema, name)) == shape(getattr(stock, name))
+def test_the_schema_has_vllms_other_events_and_the_records():
+    assert shape(schema.AllBlocksCleared) == shape(stock.AllBlocksCleared)
+    vllms = shape(stock.BlockRemoved)
+    assert shape(schema.BlockRemoved)[: len(vllms)] == vllms
+    assert schema.BlockRemoved.__struct_fields__ == Record.__struct_fields__
+
+
+@pytest.mark.skipif(SERIES, reason="the series alone sends no records")
+def test_the_schema_has_every_key_of_the_records(start):
+    engine = start([sliding(4, 8), full(4)], connector=scripted(), blocks=14)
+    options = dict(tag="app", session_id="chat", lora_request=POET, outputs=12)
+    engine.run(range(9), **options)
+    engine.add(range(17), loads=[Load(12, steps=0)], **options)
+    engine.add(range(50, 55), sampling={"prompt_logprobs": 1}, **options)
+    engine.drain()
+    events = [event for payload in engine.payloads for event in msgspec.msgpack.decode(payload)[1]]
+    never_here = {"unstored_prompt_tokens", "decodes", "readmitted"}
+    for kind in (schema.Admission, schema.Ending, schema.Cached):
+        keys = {key for event in events for key in event.get(kind.__name__.lower(), ())}
+        assert keys - never_here == set(kind.__struct_fields__) - never_here
 
 
 def test_the_schema_has_vllms_batch_and_tags():
@@ -72,9 +91,9 @@ def test_vllms_own_decoder_reads_labelled_batches(start):
     assert {getattr(event, "origin", None) for event in ours} == {*schema.Origin, None}
     decoder = msgspec.msgpack.Decoder(stock.KVEventBatch)
     vllms = [event for payload in engine.payloads for event in decoder.decode(payload).events]
-    assert [(type(event).__name__, event.block_hashes) for event in vllms] == [
-        (type(event).__name__, event.block_hashes) for event in ours
-    ]
+    assert [
+        (type(event).__name__, event.block_hashes) for event in vllms if event.block_hashes
+    ] == [(type(event).__name__, event.block_hashes) for event in ours]
 
 
 def test_the_pool_sends_the_labelled_class(start):

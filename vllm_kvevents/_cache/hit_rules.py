@@ -58,9 +58,8 @@ def hit_limit(layout: Layout, prompt_tokens: int) -> int:
 
 def hit_on_prefix(layout: Layout, prompt_tokens: int, shared_tokens: int) -> int:
     """What `longest_hits` gives if every group has kept all of a prefix that the prompt shares."""
-    hashed = shared_tokens - layout.lookahead
-    usable = hashed - hashed % layout.hit_unit - max(group.held_back for group in layout.groups)
-    end = max(0, min(usable, hit_limit(layout, prompt_tokens)))
+    found = min(shared_tokens - layout.lookahead, hit_limit(layout, prompt_tokens))
+    end = max(0, found - max(group.held_back for group in layout.groups))
     return end - end % layout.hit_unit
 
 
