@@ -59,10 +59,7 @@ def record(rows: list[Row], path: Path, *, servers: int, blocks: int) -> None:
     length = max(row["input_length"] for row in rows) + BLOCK
     options = dict(blocks=blocks, budget=length, max_len=length, publisher={"buffer_steps": 1})
     engines = {
-        StreamId(f"server-{number}"): Engine(
-            [full(BLOCK)], settings={"report_reuse": "hashes"}, **options
-        )
-        for number in range(servers)
+        StreamId(f"server-{number}"): Engine([full(BLOCK)], **options) for number in range(servers)
     }
     seqs: Counter[StreamId] = Counter()
     with RecordingWriter(path) as writer:
@@ -92,7 +89,16 @@ def repeat_recording(source: Path, target: Path, times: int) -> None:
         if isinstance(event, BlockStored):
             parent = event.parent_block_hash
             fields["parent_block_hash"] = parent and parent ^ turn
+        if event.request_id:
             fields["request_id"] = event.request_id.replace("cmpl-", f"cmpl-{turn}.")
+        if admission := event.admission:
+            fields["admission"] = msgspec.structs.replace(
+                admission,
+                landmarks=[each ^ turn for each in admission.landmarks],
+                hit_hash=admission.hit_hash and admission.hit_hash ^ turn,
+            )
+        if turn and getattr(event, "cached", None):  # the earlier turns' blocks are still there
+            fields["cached"] = None
         return msgspec.structs.replace(event, **fields)
 
     span = max(update.batch.ts for update in Recording(source) if isinstance(update, Batch))

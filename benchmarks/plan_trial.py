@@ -39,8 +39,7 @@ def by_chat(request: int, chat: int) -> int:
 def two_servers(blocks: int) -> Iterator[list[SandboxServer]]:
     words = flags(blocks=blocks, block_size=32, replay_endpoint="tcp://*:0")
     words += ["--max-model-len", "4096"]
-    env = {"KVEVENTS_REPORT_REUSE": "hashes"}
-    with SandboxServer(words, env=env) as first, SandboxServer(words, env=env) as second:
+    with SandboxServer(words) as first, SandboxServer(words) as second:
         yield [first.wait_until_ready(), second.wait_until_ready()]
 
 

@@ -26,7 +26,6 @@ spec:
               {"enable_kv_cache_events": true,
               "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5657"}
           env:
-            - { name: KVEVENTS_REPORT_REUSE, value: hashes }
             - { name: KVEVENTS_SNAPSHOT_ENDPOINT, value: "tcp://*:5757" }
           ports:
             - { name: http, containerPort: 8000 }

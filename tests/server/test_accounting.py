@@ -1,6 +1,7 @@
-"""One scripted run on two servers, as each command sees it."""
+"""One scripted run on two servers with no settings, as each command sees it."""
 
 import contextlib
+import json
 import re
 import signal
 from collections import Counter
@@ -51,7 +52,7 @@ def start_servers(stack):
         "kv_role": "kv_both",
     }
     options = dict(blocks=33, replay_endpoint="tcp://*:0")
-    env = {"PYTHONPATH": str(Path(__file__).parents[2]), "KVEVENTS_REPORT_REUSE": "hashes"}
+    env = {"PYTHONPATH": str(Path(__file__).parents[2])}
     servers = [
         stack.enter_context(SandboxServer(flags(connector=connector, **options), env=env))
         for connector in (offload, None)
@@ -89,7 +90,8 @@ def run(tmp_path_factory):
 
         so_far = 0
         for server, name, first, length, blocks in SCRIPT:
-            complete(servers[server], range(first, first + length), request_id=name)
+            who = dict(request_id=name, vllm_xargs={"kvevents_tag": f"app{server}"})
+            complete(servers[server], range(first, first + length), **who)
             so_far += sum(count for what, count in blocks.items() if what in CAUSES)
             eventually(new_blocks, {so_far})  # so that all see the two streams in one order
         recorder.terminate()
@@ -106,6 +108,27 @@ def test_report(cli, run):
     assert report["incomplete"] == []
     hits = sum(server.counter("vllm:prefix_cache_hits") for server in run.servers)
     assert counts["reused"]["tokens"] == hits
+
+
+def test_the_hit_rate_is_that_of_the_servers_metrics(cli, run):
+    tokens, hits, loads = (
+        [round(server.counter(f"vllm:{name}")) for server in run.servers]
+        for name in ("prefix_cache_queries", "prefix_cache_hits", "external_prefix_cache_hits")
+    )
+    figure = f"{sum(hits) + sum(loads):,} of {sum(tokens):,} prompt tokens."
+    assert figure in cli.text("report", run.file)
+    eventually(lambda: figure in run.top.screen(), True)
+    assert sums(run.metrics, "kvevents_prompt_tokens_total", "source") == dict(
+        zip(run.urls, tokens, strict=True)
+    )
+    assert sums(run.metrics, "kvevents_prompt_hit_tokens_total", "source").total() == sum(
+        hits + loads
+    )
+    groups = cli.json("report", run.file, "--by", "tag")["groups"]
+    assert {group["key"]: group["tokens"] for group in groups} == {
+        "app0": tokens[0],
+        "app1": tokens[1],
+    }
 
 
 def test_page_and_parquet(cli, run, tmp_path):
@@ -142,19 +165,20 @@ def test_a_late_recorder_merges_and_marks_the_servers_replays(cli, run, tmp_path
     with Process([*COMMAND, "record", *run.urls, "-o", tmp_path / "late"]) as recorder:
         for _ in run.urls:
             recorder.expect("in step")
-    text = cli.text("report", tmp_path / "late")
+    text = cli.text("report", tmp_path / "late", "--since", "all")
     assert figures(text) == EXPECTED
     assert "(100.0%) predate the recording's start" in text
-    assert (
-        cli.json("report", tmp_path / "late", "--since", "start")["origins"]["new"]["tokens"] == 0
-    )
+    assert cli.json("report", tmp_path / "late")["origins"]["new"]["tokens"] == 0
 
 
 def test_tail(cli, run):
     found = Counter()
     for label, blocks in re.findall(r"  ([A-Z/]+) +(\d+) block", cli.text("tail", run.file)):
         found[label] += int(blocks)
-    assert [found[label] for label in ("NEW", "REUSED", "PROMOTED/LOADED")] == [*ORIGINS.values()]
+    assert (found["NEW"], found["PROMOTED/LOADED"]) == (ORIGINS["new"], ORIGINS["loaded"])
+    lines = cli.text("tail", run.file, "--json", "--request", "whole-blocks").splitlines()
+    store, end = (each for each in map(json.loads, lines) if "seq" in each)
+    assert (store["admission"]["hit_tokens"], end["ending"]["output_tokens"]) == (48, 1)
 
 
 def test_top(cli, run):

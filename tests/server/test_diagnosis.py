@@ -29,7 +29,7 @@ def chat(server, name, system, **fields):
 def run(tmp_path_factory):
     path = tmp_path_factory.mktemp("diagnosis") / "run.kvev"
     words = [*flags(replay_endpoint="tcp://*:0"), "--max-model-len", "1024"]
-    with serve(words, env={"KVEVENTS_REPORT_REUSE": "hashes"}) as server:
+    with serve(words) as server:
         with Process([*COMMAND, "record", server.url, "-o", path, "--tokens"]) as recorder:
             recorder.expect("in step")
             chat(server, "noon", f"It is 12:00. {RULES}")

@@ -61,7 +61,12 @@ def test_explain_puts_both_legs_of_a_call_on_one_clock(servers, cli, tmp_path):
     with Subscriber([prefill.url, decode.url]) as subscriber:
         follower = Follower(subscriber)
         follower.settle(2)
-    call = cli.json("explain", record(tmp_path / "r", follower.updates), "x")["time"]
+    path = record(tmp_path / "r", follower.updates)
+    prompts = cli.json("report", path, "--since", "all")["prompts"]
+    loaded = decode.counter("vllm:prompt_tokens_by_source", "external_kv_transfer")
+    assert prompts["handed_over_tokens"] == prompts["hit_tokens"] == loaded > 0
+    assert "Hit rate: 0.0%" in cli.text("report", path, "--since", "all")
+    call = cli.json("explain", path, "x")["time"]
     print(f"{call['total_seconds']:.3f} s of the call's {ended - began:.3f} s: {call}")
     assert [(phase["source"], phase["what"]) for phase in call["phases"]] == [
         *((prefill.url, what) for what in ("queue", "prefill")),

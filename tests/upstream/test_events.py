@@ -112,6 +112,12 @@ def test_the_scheduler_tests_pass_with_plugins_off(runs):
     runs.scheduler_tests.result()
 
 
+def test_with_the_plugin_every_command_sees_vllms_requests(vllm_with_series):
+    words = ["tests/accounting/test_requests.py", "-k", "agree and (loads or unit or full)"]
+    variables = environment(vllm_with_series, plugins=True)
+    run_python(["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *words], variables)
+
+
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_the_series_sends_the_plugins_events(runs, name):
     series = runs.series.result()["labelled"][name]

@@ -1,13 +1,14 @@
-"""With the series in vLLM, the plugin leaves the labels to it and still serves snapshots."""
+"""With the series in vLLM, the plugin leaves the labels to it, and adds records and snapshots."""
 
 from tests.harness.series import environment
+from tests.plain.made_up import record
 from tests.server.helpers import complete, flags, serve
 from tests.sockets.network import Follower
-from vllm_kvevents import Subscriber
+from vllm_kvevents import Subscriber, analysis
 from vllm_kvevents.updates import Batch, Snapshot
 
 
-def test_labels_are_vllms_and_a_late_subscriber_gets_a_snapshot(vllm_with_series):
+def test_labels_are_vllms_and_a_late_subscriber_gets_a_snapshot(vllm_with_series, tmp_path):
     variables = environment(vllm_with_series, plugins=True)
     variables["KVEVENTS_SNAPSHOT_ENDPOINT"] = "tcp://*:0"
     words = flags(report_origin=True, report_reuse="hashes", buffer_steps=1)
@@ -22,9 +23,8 @@ def test_labels_are_vllms_and_a_late_subscriber_gets_a_snapshot(vllm_with_series
         assert "leaves the labels to this vLLM" in server.log()
     (stream,) = follower.mirror.streams()
     assert follower.mirror.blocks(stream) == {("GPU", 0): 7}
-    events = follower.of(Batch)[0].batch.events
-    # The plugin's own labels would name the request.
-    assert [(event.origin, event.request_id) for event in events] == [
-        ("REUSED", None),
-        ("NEW", None),
-    ]
+    reused, new = follower.of(Batch)[0].batch.events[:2]
+    assert (reused.origin, new.origin, new.layout) == ("REUSED", "NEW", None)  # vLLM's own
+    assert (reused.admission.hit_tokens, new.request_id) == (32, reused.request_id)
+    plan = analysis.plan(record(tmp_path / "r", follower.updates), since="all")
+    assert (plan.prompt_tokens, plan.observed_hit_tokens, plan.today.hit_tokens) == (49, 32, 32)

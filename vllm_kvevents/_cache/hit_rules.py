@@ -58,8 +58,9 @@ def hit_limit(layout: Layout, prompt_tokens: int) -> int:
 
 def hit_on_prefix(layout: Layout, prompt_tokens: int, shared_tokens: int) -> int:
     """What `longest_hits` gives if every group has kept all of a prefix that the prompt shares."""
-    found = min(shared_tokens - layout.lookahead, hit_limit(layout, prompt_tokens))
-    end = max(0, found - max(group.held_back for group in layout.groups))
+    found = min(shared_tokens - layout.lookahead, prompt_tokens - 1)
+    usable = max(0, found - max(group.held_back for group in layout.groups))
+    end = min(usable, hit_limit(layout, prompt_tokens))
     return end - end % layout.hit_unit
 
 

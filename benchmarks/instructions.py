@@ -1,0 +1,94 @@
+"""The scheduler's overhead in instructions, which a busy machine does not blur. Needs valgrind.
+
+python -m benchmarks.instructions TRACE.jsonl [--agent WEKA.json]
+"""
+
+import argparse
+import gc
+import logging
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .workloads import Work, decode_heavy, mooncake, weka
+
+_FOLDER = "KVEVENTS_COUNTS"  # is set once this runs under valgrind
+VARIANTS: dict[str, dict[str, Any]] = {
+    "events off": dict(events=False),
+    "events off, again": dict(events=False),  # its distance from the first is the noise
+    "stock": dict(stock=True),
+    "plugin": {},
+}
+
+
+def count(work: Callable[[], Iterator[Work]], blocks: int) -> dict[str, int]:
+    """Each variant runs in a fork, and valgrind counts all of its threads."""
+    from tests.harness.engine import Engine
+    from tests.harness.groups import full
+
+    from .stream import SHAPE, top_up
+
+    # Every fork has every engine, so that all pay alike for building them.
+    def serve(name: str) -> None:
+        engines = {
+            each: Engine([full(16)], blocks=blocks, listen=False, **SHAPE, **options)
+            for each, options in VARIANTS.items()
+        }
+        engine = engines[name]
+        gc.collect()
+        gc.freeze()  # as the engine does after start-up
+        jobs = work()
+        while top_up(engine, jobs):
+            engine.advance()
+            if name in ("stock", "plugin"):  # a forward pass would let the publisher run
+                engine.scheduler.kv_event_publisher._event_queue.join()
+
+    children: dict[int, str] = {}
+    for name in VARIANTS:
+        if len(children) >= (os.cpu_count() or 1):
+            os.wait()
+        pid = os.fork()
+        if pid == 0:
+            serve(name)
+            os._exit(0)
+        children[pid] = name
+    for _ in range(min(len(children), os.cpu_count() or 1)):
+        os.wait()
+    files = {name: Path(os.environ[_FOLDER], str(pid)) for pid, name in children.items()}
+    return {name: int(re.findall(r"summary: (\d+)", f.read_text())[0]) for name, f in files.items()}
+
+
+def report(title: str, counts: dict[str, int]) -> None:
+    off, again, stock, plugin = counts.values()
+    print(
+        f"{title:<14} stock adds {(stock - off) / 1e6:7,.0f}M, the plugin {(plugin - off) / 1e6:7,.0f}M:"
+        f" {(plugin - off) / (stock - off):.3f}, noise {abs(again - off) / (stock - off):.3f}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path, help="a trace in Mooncake's format")
+    parser.add_argument("--requests", type=int, default=400, help="how many of its first rows")
+    parser.add_argument("--agent", type=Path, help="a coding agent's trace in Weka's format")
+    args = parser.parse_args()
+    if _FOLDER not in os.environ:
+        with tempfile.TemporaryDirectory() as folder:
+            tool = ["valgrind", "--tool=cachegrind", "--cache-sim=no", "--log-file=/dev/null"]
+            words = [*tool, f"--cachegrind-out-file={folder}/%p", *sys.orig_argv]
+            variables = {**os.environ, _FOLDER: folder, "PYTHONHASHSEED": "0"}
+            sys.exit(os.spawnvpe(os.P_WAIT, "valgrind", words, variables))
+    logging.disable(logging.WARNING)
+    report("trace", count(lambda: mooncake(args.trace, args.requests), 40_000))
+    if args.agent:
+        report("coding agent", count(lambda: weka(args.agent), 40_000))
+    report("decode-heavy", count(lambda: decode_heavy(args.requests // 4), 4000))
+
+
+if __name__ == "__main__":
+    main()
