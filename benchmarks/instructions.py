@@ -65,7 +65,7 @@ def count(work: Callable[[], Iterator[Work]], blocks: int) -> dict[str, int]:
 def report(title: str, counts: dict[str, int]) -> None:
     off, again, stock, plugin = counts.values()
     print(
-        f"{title:<14} stock adds {(stock - off) / 1e6:7,.0f}M, the plugin {(plugin - off) / 1e6:7,.0f}M:"
+        f"{title:<14} stock adds {(stock - off) / 1e6:7,.0f}M, and the plugin"
         f" {(plugin - off) / (stock - off):.3f}, noise {abs(again - off) / (stock - off):.3f}",
         flush=True,
     )

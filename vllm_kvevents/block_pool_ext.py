@@ -17,7 +17,7 @@ from ._engine import labels, vllm_internals
 from ._engine.describe import Description
 from ._engine.fallback import Fallback
 from ._engine.hooks import argument_reader, require
-from ._engine.labels import LOADED, REUSED, Label, LabelledSpan
+from ._engine.labels import LOADED, REUSED, Label
 from ._engine.request_notes import current_load, wire_id
 from ._engine.wire_fields import HashConverter, check_event_fields, extra_keys, lookahead_tokens
 
@@ -68,6 +68,8 @@ class OriginBlockPool(BlockPool):
     """
 
     enable_kv_cache_events: bool
+    num_copies: int  # of hashes, as its events add up. vLLM counts only the distinct ones
+    has_long_events: bool  # set when it queues any of several blocks
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -75,23 +77,30 @@ class OriginBlockPool(BlockPool):
 
     def cache_full_blocks(self, *args: Any, **kwargs: Any) -> Any:
         """Cache the blocks as vLLM does, and queue a store for each run with one label."""
-        spans: Sequence[LabelledSpan] = ()
-        if self._labelling:
-            try:
-                request, blocks, first, last, size, group_id, mask = self._read_full(args, kwargs)
+        if not self._labelling:
+            return self._cache_as_stock(*args, **kwargs)
+        try:
+            request, blocks, first, last, size, group_id, mask = self._read_full(args, kwargs)
+            spans = None
+            # Decoding stores one block at a time, and there each further call shows in the cost.
+            plain_id = getattr(request, "_kvevents_plain_id", "")
+            is_next = plain_id and last == first + 1 and first and mask is None
+            if not is_next or blocks[first].block_hash or blocks[first].is_null:
                 spans = labels.label_full_blocks(request, blocks, first, last, size, mask)
-            except Exception:
-                self._fallback.take()
+        except Exception:
+            self._fallback.take()
+            return self._cache_as_stock(*args, **kwargs)
 
-        events_are_on = self.enable_kv_cache_events
-        self.enable_kv_cache_events = events_are_on and not self._labelling
+        self.enable_kv_cache_events = False
         try:
-            result = super().cache_full_blocks(*args, **kwargs)
+            result = self._cache_as_stock(*args, **kwargs)
         finally:
-            self.enable_kv_cache_events = events_are_on
+            self.enable_kv_cache_events = True
 
         try:
-            for label, start, end in spans:
+            if spans is None:
+                self._queue_next_block(request, plain_id, first * size, size, group_id)
+            for label, start, end in spans or ():
                 self._queue_store(request, label, start, end, size, group_id)
         except Exception:
             self._fallback.take()
@@ -140,7 +149,9 @@ class OriginBlockPool(BlockPool):
         """Empty the cache as vLLM does. Returns False if blocks are in use."""
         self._queue_all_removals()
         if not self._labelling or self.medium == MEDIUM_GPU:
-            return super().reset_prefix_cache(*args, **kwargs)
+            was_reset = super().reset_prefix_cache(*args, **kwargs)
+            self.num_copies *= not was_reset
+            return was_reset
         # AllBlocksCleared means the GPU tier, so any other pool has to name what it drops.
         try:
             keys = vllm_internals.cached_keys(self)
@@ -158,7 +169,8 @@ class OriginBlockPool(BlockPool):
 
     def take_events(self, *args: Any, **kwargs: Any) -> list[KVCacheEvent]:
         """Return the queued events, and empty the queue."""
-        self._queue_all_removals()
+        if self._removed_keys or self._shares_its_queue:
+            self._queue_all_removals()
         return super().take_events(*args, **kwargs)
 
     def _start_labelling(
@@ -177,9 +189,13 @@ class OriginBlockPool(BlockPool):
         )
         self._labelling = self.enable_kv_cache_events
         self._reuse_has_tokens = reuse_has_tokens
+        self.num_copies = 0
+        self.has_long_events = False
         self._hashes = HashConverter()
         self._lookahead = vllm_internals.num_lookahead_tokens(self)
         self._queue_pools = queue_pools
+        self._shares_its_queue = len(queue_pools) > 1
+        self._cache_as_stock = super().cache_full_blocks
         self._fallback = fallback
         self._description = description
         # Keys removed since the last queued event. They become one event, not one each.
@@ -190,6 +206,7 @@ class OriginBlockPool(BlockPool):
 
     def _stop_labelling(self) -> None:
         self._labelling = False
+        self.has_long_events = True
         keys = self._removed_keys
         self._removed_keys = []
         vllm_internals.restore_removals(self, keys)
@@ -226,27 +243,22 @@ class OriginBlockPool(BlockPool):
     def _queue_store(
         self, request: Request, label: Label, start: int, end: int, block_size: int, group_id: int
     ) -> None:
-        """Queue the event for tokens `start` to `end`, in entries of `block_size`.
-
-        Decoding stores one block at a time, and there each call made from here shows in the
-        benchmark. So the common cases are spelt out before any helper is asked.
-        """
+        """Queue the event for tokens `start` to `end`, in entries of `block_size`."""
         if self._removed_keys:
             self._queue_removals()
         # request.block_hashes[i] stands for the first (i + 1) * unit tokens.
         digests = request.block_hashes
         unit = self.hash_block_size
         convert = self._hashes
-        if end - start == block_size:
-            hashes = [convert.one(digests[end // unit - 1])]
-        elif end - start > _MAX_STORE_TOKENS:
+        if end - start > max(block_size, _MAX_STORE_TOKENS):
             middle = start + (end - start) // block_size // 2 * block_size
             self._queue_store(request, label, start, middle, block_size, group_id)
             self._queue_store(request, label, middle, end, block_size, group_id)
             return
-        else:
-            step = block_size // unit
-            hashes = convert.many(digests[start // unit + step - 1 : end // unit : step])
+        step = block_size // unit
+        hashes = convert.many(digests[start // unit + step - 1 : end // unit : step])
+        self.num_copies += 0 if label is REUSED else len(hashes)
+        self.has_long_events = True
 
         lora = request.lora_request
         event = OriginBlockStored(
@@ -271,21 +283,56 @@ class OriginBlockPool(BlockPool):
 
         if label is not REUSED or self._reuse_has_tokens:
             event.token_ids = request.all_token_ids[start:end]
-            has_embeds = request.prompt_embeds is not None
-            if lora or request.mm_features or request.cache_salt or has_embeds:
+            has_media = request.mm_features or request.prompt_embeds is not None
+            if lora or has_media or (request.cache_salt and not start):
                 event.extra_keys = extra_keys(self, request, start, end, block_size)
             else:
                 event.extra_keys = [None] * len(hashes)
             if self._lookahead:
                 event.lookahead_token_ids = lookahead_tokens(self, request, start, end, block_size)
+            # Streamed input may yet bring media.
+            has_more = (
+                lora or has_media or self._lookahead or request.resumable or current_load(request)
+            )
+            if not (has_more or description is None or description.on_every_store):
+                request._kvevents_plain_id = event.request_id
         self.kv_event_queue.append(event)
 
+    def _queue_next_block(
+        self, request: Request, request_id: str, start: int, block_size: int, group_id: int
+    ) -> None:
+        """`_queue_store` for one `NEW` block of plain text, after a prompt's first."""
+        if self._removed_keys:
+            self._queue_removals()
+        digests = request.block_hashes
+        unit = self.hash_block_size
+        convert = self._hashes.one
+        event = OriginBlockStored(
+            block_hashes=[convert(digests[(start + block_size) // unit - 1])],
+            parent_block_hash=convert(digests[start // unit - 1]),
+            token_ids=request.all_token_ids[start : start + block_size],
+            block_size=block_size,
+            lora_id=None,
+            medium=self.medium,
+            lora_name=None,
+            extra_keys=[None],
+            group_idx=group_id,
+            session_id=request.session_id,
+            origin="NEW",
+            request_id=request_id,
+        )
+        self.kv_event_queue.append(event)
+        self.num_copies += 1
+
     def _queue_removals(self) -> None:
-        by_group = self._hashes.by_group(self._removed_keys)
-        for group_id, hashes in by_group:
+        keys = self._removed_keys
+        self.num_copies -= len(keys)
+        if len(keys) > 1:
+            self.has_long_events = True
+        for group_id, hashes in self._hashes.by_group(keys):
             removal = BlockRemoved(block_hashes=hashes, medium=self.medium, group_idx=group_id)
             self.kv_event_queue.append(removal)
-        self._removed_keys.clear()
+        keys.clear()
 
     def _queue_all_removals(self) -> None:
         try:

@@ -85,7 +85,10 @@ class Hooks:
     def replace(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute that `owner` already has."""
         require(owner, name)
-        old = type(owner) if name == "__class__" else vars(owner).get(name, _ABSENT)
+        # `vars(owner)` would tell too, but CPython then reads each of its attributes more slowly.
+        old = getattr(owner, name)
+        if inspect.ismethod(old) and old.__func__ is getattr(type(owner), name, None):
+            old = _ABSENT
         setattr(owner, name, value)
         self._replaced.append((owner, name, old))
 

@@ -23,8 +23,7 @@ REUSED = Label("REUSED")
 LOADED = Label("PROMOTED", "LOADED")
 IN_PLACE = Label("PROMOTED", "IN_PLACE")
 
-# A label, and the request's tokens from a start to an end. It is a plain tuple because decoding
-# makes one for every block.
+# A label, and the request's tokens from a start to an end.
 LabelledSpan = tuple[Label, int, int]
 
 _is_null = attrgetter("is_null")
@@ -44,10 +43,6 @@ def label_full_blocks(
         return []
     load = current_load(request)
     is_plain = block_mask is None and load is None
-    if is_plain and last == first + 1:  # nearly every store of decoding is of this kind
-        block = blocks[first]
-        if block.block_hash is None and not block.is_null:
-            return [(NEW, first * block_size, last * block_size)]
     to_cache = blocks[first:last]
     if is_plain and not any(map(_hash_of, to_cache)) and not any(map(_is_null, to_cache)):
         return [(NEW, first * block_size, last * block_size)]

@@ -1,9 +1,9 @@
-"""Names the request on each store of a vLLM that has labels of its own."""
+"""Names the request on each store of a vLLM that has labels of its own, and counts its copies."""
 
 from typing import Any
 
 import msgspec
-from vllm.distributed.kv_events import BlockStored
+from vllm.distributed.kv_events import MEDIUM_GPU, BlockRemoved, BlockStored
 from vllm.v1.request import Request
 
 from . import vllm_internals
@@ -19,9 +19,11 @@ class _NamedStore(BlockStored, tag="BlockStored"):  # type: ignore[call-arg]
 def name_stores(scheduler: Any, hooks: Hooks) -> None:
     """After each call that may queue stores for a request, give those its id."""
     manager = scheduler.kv_cache_manager
+    gpu_pool = manager.block_pool
+    take_as_stock = gpu_pool.take_events
 
     def name_latest(request: Request) -> None:
-        queue = manager.block_pool.kv_event_queue
+        queue = gpu_pool.kv_event_queue
         for index in reversed(range(len(queue))):
             if isinstance(queue[index], _NamedStore):
                 break
@@ -29,6 +31,21 @@ def name_stores(scheduler: Any, hooks: Hooks) -> None:
                 queue[index] = _NamedStore(**msgspec.structs.asdict(queue[index]))
                 queue[index].request_id = wire_id(request)
 
+    def take_events(*args: Any, **kwargs: Any) -> list[Any]:
+        events: list[Any] = take_as_stock(*args, **kwargs)
+        try:
+            for event in events:
+                if not isinstance(event, BlockStored | BlockRemoved):
+                    gpu_pool.num_copies = 0
+                elif event.medium == MEDIUM_GPU and getattr(event, "origin", None) != "REUSED":
+                    sign = 1 if isinstance(event, BlockStored) else -1
+                    gpu_pool.num_copies += sign * len(event.block_hashes)
+        except Exception:
+            hooks.fallback.take()
+        return events
+
+    gpu_pool.num_copies = 0
+    hooks.replace(gpu_pool, "take_events", take_events)
     hooks.before(manager, "record_prefix_cache_stats", name_latest)  # for its reuse reports
     for pool in vllm_internals.pools(scheduler):
         hooks.after(pool, "cache_full_blocks", name_latest)

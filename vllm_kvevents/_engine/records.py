@@ -6,6 +6,7 @@ The keys of each map are the fields of its struct in `schema`, less those at the
 import math
 import time
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 from vllm.distributed.kv_events import (
@@ -57,6 +58,7 @@ def report_requests(scheduler: Any, description: Description, hooks: Hooks) -> N
     hooks.before(manager, "record_prefix_cache_stats", reporter.admitted)
     hooks.before(scheduler, "_update_request_as_session", reporter.got_more_input)
     hooks.after(scheduler, "_free_request", reporter.ended)
+    hooks.after(manager, "reset_prefix_cache", reporter.was_reset)
     hooks.replace(manager, "take_events", reporter.take_events)
 
 
@@ -75,7 +77,6 @@ class _Reporter:
         self._hashes_in_a_block = self._block_size // self._pool.hash_block_size
         self._is_only_tier = vllm_internals.has_one_tier(scheduler)
         self._before_first_token: dict[Request, _Progress] = {}
-        self._copies = 0  # in the GPU's pool, which vLLM does not count
         self._repeat_at = -math.inf
         self._admissions_until_repeat = 0
         self._count_is_due = False
@@ -102,6 +103,8 @@ class _Reporter:
         if not self._manager.prefix_cache_lookup_enabled(request):
             admission["reads_cache"] = False
         self._admissions_until_repeat -= 1
+        if self._admissions_until_repeat <= 0:
+            self._repeat_at = -math.inf
         first_store = self._first_store(wire_id(request))
         if first_store is None:
             self._queue(request, admission=admission)
@@ -133,6 +136,9 @@ class _Reporter:
         self._queue(request, ending=ending)
         self._count_is_due = True
 
+    def was_reset(self) -> None:
+        self._count_is_due = True
+
     def take_events(self, *args: Any, **kwargs: Any) -> list[KVCacheEvent]:
         """vLLM calls this once in each step, when the step's tokens have been sampled."""
         events: list[KVCacheEvent] = self._take_events(*args, **kwargs)
@@ -140,8 +146,8 @@ class _Reporter:
             if self._before_first_token:
                 for request in list(self._before_first_token):
                     self._note_first_token(request)
-            if events and not self._fallback.taken:
-                self._count_copies(events)
+            if events and (self._count_is_due or monotonic() >= self._repeat_at):
+                self._add_count(events)
         except Exception:
             self._fallback.take()
         return events
@@ -194,29 +200,16 @@ class _Reporter:
             record.request_id = wire_id(request)
             self._pool.kv_event_queue.append(record)
 
-    def _count_copies(self, events: list[Any]) -> None:
-        """Count as a mirror would, and add the count to the step's events if that is due."""
-        copies = self._copies
-        for event in events:
-            if isinstance(event, BlockStored):
-                if event.medium == MEDIUM_GPU and event.origin != "REUSED":
-                    copies += len(event.block_hashes)
-            elif not isinstance(event, BlockRemoved):
-                copies = 0
-                self._count_is_due = True
-            elif event.medium == MEDIUM_GPU:
-                copies -= len(event.block_hashes)
-        self._copies = copies
-        now = time.monotonic()
-        repeats = now >= self._repeat_at or self._admissions_until_repeat <= 0
-        if not (repeats or self._count_is_due):
-            return
+    def _add_count(self, events: list[Any]) -> None:
+        now = monotonic()
         record = Record(block_hashes=[], medium=MEDIUM_GPU)
         blocks = len(self._pool.cached_block_hash_to_block)
+        copies = self._pool.num_copies
         record.cached = {"blocks": blocks, "copies": copies, "is_only_tier": self._is_only_tier}
         self._count_is_due = False
-        if repeats:
+        if now >= self._repeat_at:
             record.engine = self._description.engine
             self._repeat_at = now + _REPEAT_SECONDS
             self._admissions_until_repeat = _REPEAT_ADMISSIONS
-        events.append(record)
+        if not self._fallback.taken:
+            events.append(record)

@@ -11,6 +11,7 @@ Scheduler
     `delay_free_blocks` if its load is still under way.
     `kv_event_publisher` has sent nothing yet. It was made from `kv_events_config` and
     `parallel_config.data_parallel_index`, and appends each batch that it has sent to `_buffer`.
+    If it has a socket `_pub`, that gets a quicker `send_multipart`.
     `reset_prefix_cache` and `reset_connector_cache` queue events and publish none.
 Connectors
     `MultiConnector._connectors` are its parts. A reset of `OffloadingConnector` empties its CPU
@@ -179,6 +180,12 @@ def take_events(scheduler: Any) -> list[Any]:
     if scheduler.connector is not None:
         events += scheduler.connector.take_events() or ()
     return events
+
+
+def publishing_socket(scheduler: Any) -> Any:
+    """The publisher's live socket, on a release that is known to send it only lists of bytes."""
+    is_known = releases.untested(vllm.__version__) is None
+    return getattr(scheduler.kv_event_publisher, "_pub", None) if is_known else None
 
 
 def divert_removals(pool: BlockPool, sink: Callable[[list[bytes]], None]) -> None:

@@ -18,6 +18,7 @@ from .hooks import MismatchError
 from .vllm_internals import GROUP_ID_BYTES, block_extra_keys, num_lookahead_tokens
 
 _INT_HASH_BYTES = 8  # an integer hash is the end of the digest, big-endian
+_LAST_BYTES = slice(-_INT_HASH_BYTES, None)
 _from_bytes = int.from_bytes
 _FEW = 16  # below this many hashes, numpy's set-up costs more than it saves
 
@@ -48,7 +49,7 @@ class HashConverter:
 
     def one(self, digest: bytes) -> bytes | int:
         """One digest as a wire hash."""
-        return _from_bytes(digest[-_INT_HASH_BYTES:]) if self._as_int else digest
+        return _from_bytes(digest[_LAST_BYTES]) if self._as_int else digest
 
     def many(self, digests: list[bytes]) -> list[Any]:
         """Digests as wire hashes."""
