@@ -17,11 +17,10 @@ from ._analysis.accounting.summary import Summary
 from ._analysis.diagnosis.diagnoser import Diagnoser
 from ._analysis.explain import explainer
 from ._analysis.explain.results import RecordedRequest, TracedRequest
-from ._analysis.plan.choices import Question, parse_routing, parse_servers
+from ._analysis.plan.choices import Question, parse_bytes, parse_routing, parse_servers, parse_size
 from ._analysis.plan.from_recording import WorkloadBuilder
 from ._analysis.plan.planner import make_plan
 from ._analysis.plan.results import Plan
-from ._analysis.plan.sizes import parse_bytes, parse_size
 from ._analysis.plan.workload import Workload, workload_of_trace
 from ._errors import UserError
 from ._extras import require

@@ -7,8 +7,8 @@ from msgspec import msgpack
 from tests.plain.simulation import STREAM, copies_in
 from vllm_kvevents import CacheMirror, Health
 from vllm_kvevents._publish.feed import Feed, Outputs
-from vllm_kvevents._publish.replay_buffer import ReplayBuffer
 from vllm_kvevents._publish.routers import ANY_ROUTER, ROUTERS
+from vllm_kvevents._publish.served_stream import ReplayBuffer
 from vllm_kvevents.schema import BlockRemoved, BlockStored, decode
 from vllm_kvevents.updates import Batch, Synced
 

@@ -16,7 +16,7 @@ from tests.plain.made_up import (
 )
 from vllm_kvevents._analysis.accounting import accountant
 from vllm_kvevents._analysis.accounting.accounts import Accounts
-from vllm_kvevents._analysis.accounting.prefixes import Prefixes
+from vllm_kvevents._analysis.accounting.entries import Prefixes
 from vllm_kvevents._analysis.accounting.summary import summarize
 from vllm_kvevents.schema import AllBlocksCleared
 from vllm_kvevents.updates import Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble

@@ -9,7 +9,7 @@ from collections import OrderedDict
 import pytest
 
 from tests.plain.made_up import HOSTILE, A, B, batch, new, record, removed, stored
-from vllm_kvevents._analysis.plan import prefix_tree, workload
+from vllm_kvevents._analysis.plan import workload
 from vllm_kvevents._recording.records import Capacity
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.schema import Admission, AllBlocksCleared
@@ -150,7 +150,7 @@ def test_questions_that_have_no_answer(cli, trace, tmp_path, monkeypatch):
     assert "Is the plugin active" in cli.error("plan", unlabelled)
     assert "has over 100,000,000 blocks" in cli.error("plan", trace([[1]], tail=1 << 50))
     path = trace([[1, 2, 3], [4]])
-    monkeypatch.setattr(prefix_tree, "MAX_BLOCKS", 3)
+    monkeypatch.setattr(workload, "MAX_BLOCKS", 3)
     assert "over 3 distinct blocks" in cli.error("plan", path)
     monkeypatch.setattr(workload, "MAX_REQUESTS", 0)
     assert "over 0 requests" in cli.error("plan", path)

@@ -9,8 +9,7 @@ from typing import Any
 from ..schema import BlockHash, BlockRemoved, BlockStored
 from ..updates import StreamId
 from .copies import Copies, Tier
-from .listener import CacheListener
-from .stream_cache import StreamCache
+from .stream_cache import CacheListener, StreamCache
 
 # Up to this many streams, asking each costs less than keeping an index.
 _MAX_UNINDEXED_STREAMS = 4

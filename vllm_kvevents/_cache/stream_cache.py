@@ -1,7 +1,7 @@
 """The one place that knows what an event does to a cache, and when a stream is exact."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from .._decoding.decoder import UNREADABLE
@@ -9,7 +9,6 @@ from ..schema import BlockHash, BlockRemoved, BlockStored, Cached, KVEventBatch
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, Synced
 from .copies import GPU, Copies, Tier, tier_key
 from .health import EARLIER_LOSS, Health, reported_health
-from .listener import CacheListener
 
 DEFAULT_MAX_BLOCKS = 50_000_000
 # Some connectors announce stores and never a removal. Until an offload tier has sent one, it
@@ -20,6 +19,31 @@ _MAX_TIERS = 1024
 _MAX_TIER_NAME = 4096
 
 StreamUpdate = Batch | Snapshot | Gap | Restarted | Stale | Synced
+
+
+class CacheListener:
+    """Each method is called just after its change, and before the next event is applied.
+
+    They do nothing until they are overridden. They must not change the lists that they get.
+    """
+
+    def stored(self, event: BlockStored, tier: Tier, gained: list[BlockHash]) -> None:
+        """A store or a hit was applied. `gained` are the hashes that got their first copy."""
+
+    def removed(self, event: BlockRemoved, tier: Tier, lost: list[BlockHash]) -> None:
+        """A removal was applied. `lost` are the hashes that lost their last copy."""
+
+    def forgot(self, tier: Tier, lost: list[BlockHash]) -> None:
+        """A tier that never sends removals passed its bound, and `lost` were its oldest."""
+
+    def cleared(self, lost: Mapping[Tier, Copies]) -> None:
+        """`AllBlocksCleared` emptied the GPU tiers, which held `lost`."""
+
+    def started_over(self, lost: Mapping[Tier, Copies]) -> None:
+        """Every tier was emptied: by a restart, a gap, a snapshot or a limit."""
+
+    def lost_track(self, reason: str) -> None:
+        """Something showed that the cache is no longer known in full."""
 
 
 class Facts(Protocol):

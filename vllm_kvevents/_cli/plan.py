@@ -9,9 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import analysis
-from .._analysis.plan.choices import parse_routing, parse_servers
+from .._analysis.plan.choices import parse_bytes, parse_routing, parse_servers, parse_size
 from .._analysis.plan.setups import ROUTINGS
-from .._analysis.plan.sizes import parse_bytes, parse_size
 from .._report import plan_text
 from .reading import add_trace_arguments, add_window_arguments, analyse, checked_text, print_json
 

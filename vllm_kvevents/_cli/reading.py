@@ -18,8 +18,7 @@ from .._requests.assembler import DEFAULT_HISTORY
 from .._requests.traces.rows import MAX_BLOCK_SIZE
 from .._text import describe_notice
 from ..updates import Batch, Update
-from .notes import log, note
-from .progress import Progress
+from .notes import Progress, log, note
 
 T = TypeVar("T")
 

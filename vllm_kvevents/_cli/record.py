@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._analysis.plan.sizes import parse_bytes
+from .._analysis.plan.choices import parse_bytes
 from .._errors import UserError
 from .._recording.capacities import CapacityWatch
 from .._recording.folder import FolderWriter, Limits

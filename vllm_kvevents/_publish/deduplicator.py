@@ -10,8 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from .._cache.copies import GPU, Copies, Tier
-from .._cache.listener import CacheListener
-from .._cache.stream_cache import StreamCache, StreamUpdate
+from .._cache.stream_cache import CacheListener, StreamCache, StreamUpdate
 from .._wire.decoders import decode_event_with_raw_tokens
 from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
 from .routers import ANY_ROUTER, RouterNeeds, is_plain

@@ -9,16 +9,14 @@ import zmq
 from msgspec import Raw
 
 from .._cache.health import Health, health_report_for_routers
-from .._cache.listener import CacheListener
-from .._cache.stream_cache import StreamUpdate
+from .._cache.stream_cache import CacheListener, StreamUpdate
 from .._wire import frames
 from .._wire.sockets import Socket
 from ..updates import Batch, Gap, StreamId
 from .deduplicator import Deduplicator
-from .publisher import Publisher
 from .request_server import due_again_at
 from .routers import RouterNeeds
-from .served_stream import StreamOptions, open_router, open_socket
+from .served_stream import Publisher, StreamOptions, open_router, open_socket
 from .stock_events import CLEARED, encode
 from .stores import MAX_BATCH_BYTES, in_batches
 

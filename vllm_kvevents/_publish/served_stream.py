@@ -1,18 +1,21 @@
-"""What a stream's clients can ask for: a replay of its latest batches, or a snapshot."""
+"""A stream that is numbered and sent, and whose clients can ask for a replay or a snapshot."""
 
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import zmq
 from msgspec import Raw, msgpack
 
-from .._wire.sockets import Socket, attach, new_socket
-from .replay_buffer import ReplayBuffer
+from .._wire import frames
+from .._wire.sockets import Socket, attach, new_socket, send
 from .request_server import RequestServer, SnapshotUnavailableError
 
+MAX_BUFFER_BYTES = 256 << 20
 HEARTBEAT_SECONDS = 1.0
 REBIND_SECONDS = 2  # ZMQ closes in the background, so an address's last owner may need this long
 _MAX_REQUEST_BYTES = 1024
@@ -20,6 +23,43 @@ _MAX_REQUEST_BYTES = 1024
 # Captures the cache as of the last batch. It is called under the stream's lock and must be
 # quick: its result, the encoded events of each batch of a snapshot, is read afterwards.
 CaptureSnapshot = Callable[[], Iterable[Raw]]
+
+
+class ReplayBuffer:
+    """Holds up to `max_batches` payloads or 256 MiB, with their sequence numbers."""
+
+    def __init__(self, max_batches: int) -> None:
+        self._max_batches = max_batches
+        self._batches: deque[tuple[int, bytes]] = deque()
+        self._bytes = 0
+
+    def add(self, seq: int, payload: bytes) -> None:
+        """Keep the next batch, and drop the oldest ones that no longer fit."""
+        batches = self._batches
+        batches.append((seq, payload))
+        self._bytes += len(payload)
+        while len(batches) > self._max_batches or self._bytes > MAX_BUFFER_BYTES:
+            _, dropped = batches.popleft()
+            self._bytes -= len(dropped)
+
+    def since(self, start: int) -> list[tuple[int, bytes]]:
+        """The batches numbered `start` or higher, oldest first."""
+        if not self._batches:
+            return []
+        # Nearly every request is for the last batch or two, so count from the end.
+        newest, _ = self._batches[-1]
+        count = min(len(self._batches), max(0, newest + 1 - start))
+        latest = list(islice(reversed(self._batches), count))
+        return [batch for batch in reversed(latest) if batch[0] >= start]
+
+    def starts_after(self, seq: int) -> bool:
+        """Whether the batch with this number has been dropped."""
+        return bool(self._batches) and self._batches[0][0] > seq
+
+    def clear(self) -> None:
+        """Drop every batch."""
+        self._batches.clear()
+        self._bytes = 0
 
 
 class StreamOptions(NamedTuple):
@@ -108,3 +148,44 @@ def open_router(endpoint: str, buffer_steps: int) -> Socket:
     """A bound socket for replay and snapshot requests."""
     # Room for a whole replay and its end marker, with ZMQ's lag in acknowledging reads.
     return open_socket(zmq.ROUTER, endpoint, bind=True, hwm=2 * (buffer_steps + 1))
+
+
+class Publisher(ServedStream):
+    """One outgoing stream. Its `live` socket, a PUB or an XPUB, belongs to one thread at a time."""
+
+    def __init__(
+        self,
+        live: Socket,
+        routers: Sequence[Socket],
+        options: StreamOptions,
+        capture: CaptureSnapshot | None = None,
+    ) -> None:
+        super().__init__(routers, options, capture)
+        self.live = live
+        self._sent_at = time.monotonic()
+
+    def send(self, ts: float, events: Sequence[object]) -> None:
+        """Send the next batch."""
+        payload = self.encode(ts, events)
+        seq = self.next_seq
+        self.keep(seq, payload)
+        send(self.live, self.topic, frames.pack_seq(seq), payload)
+        self._sent_at = time.monotonic()
+
+    def heartbeat(self) -> float:
+        """Send an empty batch if one is due. Returns the seconds until the next may be."""
+        if time.monotonic() - self._sent_at >= HEARTBEAT_SECONDS:
+            self.send(time.time(), [])
+        return max(0, self._sent_at + HEARTBEAT_SECONDS - time.monotonic())
+
+    def renumber(self) -> None:
+        """Go on from batch 0, as a new process would."""
+        with self.lock:
+            self.next_seq = 0
+            self.id = uuid.uuid4().bytes
+            self.buffer.clear()
+
+    def close(self, linger_ms: int = 0) -> None:
+        """Close every socket. Live batches get `linger_ms` to leave."""
+        super().close()
+        self.live.close(linger_ms)

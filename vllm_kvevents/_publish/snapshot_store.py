@@ -14,8 +14,7 @@ from .._cache.copies import Copies, Tier
 from .._cache.health import Health, health_report
 from .._cache.stream_cache import StreamCache
 from ..schema import BlockHash, BlockStored
-from .pruning import Selection, select_runs
-from .runs import Placeholders, Run
+from .runs import Placeholders, Run, Selection, select_runs
 from .stock_events import encode
 from .stores import PER_BLOCK_FIELDS, in_batches, removals, token_list
 

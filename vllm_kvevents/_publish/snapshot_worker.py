@@ -16,8 +16,7 @@ import msgspec
 from msgspec import Raw, msgpack
 
 from .._cache.copies import Tier
-from .._cache.listener import CacheListener
-from .._cache.stream_cache import DEFAULT_MAX_UNREMOVED_TOKENS, StreamCache
+from .._cache.stream_cache import DEFAULT_MAX_UNREMOVED_TOKENS, CacheListener, StreamCache
 from .._wire.decoders import decode_with_raw_tokens
 from ..schema import BlockHash, BlockStored
 from .snapshot_store import SnapshotStore

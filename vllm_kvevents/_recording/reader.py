@@ -1,4 +1,4 @@
-"""Reads a recording as updates."""
+"""Reads a recording's records as updates. Damage becomes a gap in each stream."""
 
 import contextlib
 import math
@@ -13,7 +13,6 @@ from .._files import open_input
 from ..schema import KVEventBatch, decode
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble, Update
 from .frames import DAMAGE, Damage, FrameReader
-from .losses import Losses
 from .ordering import MAX_REPLAY_BYTES, Placed, ReplayMerger, batch_time
 from .records import (
     HEADER,
@@ -33,6 +32,8 @@ _MAX_DAMAGE_LISTED = 10
 _MAX_CAPACITIES = 65_536
 # Recorders before 0.2 took a healthy, idle engine for stale, and gave this reason.
 _MERELY_QUIET = "it is quiet, and with no replay endpoint"
+_MAX_STREAMS = 1 << 16
+_OF_A_STREAM = frozenset(("batch", "snapshot", "gap", "restarted", "stale", "synced"))
 
 
 class Recorded(NamedTuple):
@@ -286,3 +287,41 @@ def _head_of(file: BinaryIO, size: int) -> Record:
 def _states_our_format(file: BinaryIO) -> bool:
     first = next(iter(FrameReader(file, _MAX_START_BYTES)), None)
     return isinstance(first, Record) and first.format == VERSION
+
+
+class Losses:
+    """Follows one file's records. `present` are the streams so far, and it keeps them so."""
+
+    def __init__(self, present: set[StreamId]) -> None:
+        self._present = present
+        self._has_damage = False
+        self._owes_gaps = False
+
+    def note_damage(self) -> None:
+        """Records were lost just before the next one."""
+        self._has_damage = True
+        self._owes_gaps = True
+
+    def around(self, record: Record) -> list[Record]:
+        """The record, after any gaps that have to come before it."""
+        lost: list[StreamId] = []
+        if self._owes_gaps:
+            self._owes_gaps = False
+            lost = sorted(self._present)
+        if record.type in _OF_A_STREAM:
+            stream = StreamId(record.source, record.rank, record.topic)
+            if record.left:
+                self._present.discard(stream)
+            elif stream not in self._present:
+                if len(self._present) < _MAX_STREAMS:
+                    self._present.add(stream)
+                if self._has_damage and not _starts_a_stream(record):
+                    lost.append(stream)
+        if not lost:
+            return [record]
+        reason = "the recording is damaged"
+        return [*(Record("gap", record.time, *stream, reason=reason) for stream in lost), record]
+
+
+def _starts_a_stream(record: Record) -> bool:
+    return record.type == "snapshot" or (record.type == "batch" and record.seq == 0)

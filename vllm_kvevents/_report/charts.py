@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from .._analysis.accounting.timeline import Timeline
+from .._analysis.accounting.entries import Timeline
 from .tables import duration, moment, short
 
 # Told apart with the common kinds of colour blindness. Grey is work that nothing could avoid.

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from .._analysis.explain.divergence import Divergence
-from .._analysis.explain.phases import CallTime
 from .._analysis.explain.results import (
+    CallTime,
+    Divergence,
     EngineRequest,
     Hit,
     RecordedRequest,

@@ -17,8 +17,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from .._analysis.accounting.accountant import Accountant
-from .._analysis.accounting.departed import Departed
+from .._analysis.accounting.accountant import Accountant, Departed
 from .._analysis.accounting.summary import StreamSummary, Summary, summarize
 from .._cache.health import Health
 from .._errors import UserError

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator
 from html import escape
 
-from .._analysis.accounting.entries import CAUSES
+from .._analysis.accounting.entries import CAUSES, Timeline
 from .._analysis.accounting.summary import Summary
-from .._analysis.accounting.timeline import Timeline
 from .._text import printable
 from . import comparison, tables
 from .charts import COLOURS, stacked_bars

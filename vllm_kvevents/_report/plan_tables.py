@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from .._analysis.plan.curve import KNEE_SHARE
+from .._analysis.plan.lru_stack import KNEE_SHARE
 from .._analysis.plan.planner import LEAST_GAIN_POINTS
+from .._analysis.plan.replay import LOAD_BOUND
 from .._analysis.plan.results import Change, Plan, Scenario, SizeCurve
-from .._analysis.plan.routing import LOAD_BOUND
 from .._analysis.plan.setups import CACHE_AWARE
 from .._text import printable
 from .tables import Table, duration, share, short

@@ -9,7 +9,7 @@ from ..updates import Gap
 from .addresses import identity
 from .descriptors import PER_STREAM
 from .link import Link
-from .list_watch import ListWatch
+from .lists import ListWatch
 from .server_watch import ServerWatch
 from .shared import Shared
 from .source import Source, is_list, is_url

@@ -1,5 +1,7 @@
 """The accounting: updates in, entries out, and the sums so far."""
 
+from dataclasses import dataclass, field
+
 from msgspec.structs import replace
 
 from ..._cache.fleet import Fleet
@@ -8,13 +10,39 @@ from ..._requests.bounded import Memory, clip
 from ...schema import BlockHash
 from ...updates import Batch, Gap, Snapshot, StreamId, Synced, Trouble, Update
 from .causes import CauseFinder
-from .departed import Departed
-from .entries import Entry
+from .entries import Entry, Tally
+from .prompts import Prompts, total_of
 from .stream_account import StreamAccount
 
 MAX_STREAMS = 1024
 MAX_RESIDENT_BLOCKS = 50_000_000
 _CHECKS_PER_LIMIT = 50
+
+
+@dataclass
+class Departed:
+    """What they add to the fleet's totals, so that those never go backwards."""
+
+    streams: int = 0
+    flawed_streams: int = 0
+    gaps: int = 0
+    restarts: int = 0
+    tally: Tally = field(default_factory=Tally)
+    prompts: Prompts = field(default_factory=Prompts)
+    reports_reuse: bool = True
+    times: list[float] = field(default_factory=list)  # the earliest and the latest of any batch
+
+    def add(self, account: StreamAccount) -> None:
+        """Take over an account's figures."""
+        self.streams += 1
+        self.flawed_streams += bool(account.flaws)
+        self.gaps += account.gaps
+        self.restarts += account.restarts
+        self.tally.merge(account.tally)
+        self.prompts = total_of([self.prompts, account.prompts])
+        self.reports_reuse &= account.reports_reuse
+        if account.start is not None and account.end is not None:
+            self.times = [min([account.start, *self.times]), max([account.end, *self.times])]
 
 
 class Accountant:

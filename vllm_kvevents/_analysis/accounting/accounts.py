@@ -7,11 +7,9 @@ from ..._requests.assembler import DEFAULT_HISTORY, Assembler, News
 from ...updates import Update
 from ..diagnosis.diagnoser import Diagnoser
 from .accountant import Accountant
-from .entries import Entry
-from .prefixes import Prefixes
+from .entries import Entry, Prefixes, Timeline
 from .prompts import MAX_GROUPS, Groups
 from .summary import BeforeStart, Summary, summarize
-from .timeline import Timeline
 
 
 class Accounts:

@@ -12,8 +12,7 @@ from ..._requests.bounded import clip
 from ...schema import BlockHash
 from ...updates import StreamId
 from .entries import Entry
-from .stream_account import StreamAccount
-from .tier_account import TierAccount
+from .stream_account import StreamAccount, TierAccount
 
 
 class _Finding(NamedTuple):

@@ -1,6 +1,7 @@
-"""An accountant's figures at one moment. `report --json` prints exactly these structs."""
+"""An accountant's figures at one moment, and what qualifies them. `report --json` prints these."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -9,16 +10,15 @@ from ..._cache.layout import EngineDescription
 from ..._requests.bounded import clip
 from ...schema import BlockHash
 from ..diagnosis.breaks import Diagnosis
-from .accountant import MAX_STREAMS, Accountant
-from .departed import Departed
-from .entries import AGE_BOUNDS, CAUSES, ORIGINS, Entry, Tally
-from .hashing_check import hashing_warnings
-from .prefixes import Prefix, Prefixes
+from .accountant import MAX_STREAMS, Accountant, Departed
+from .entries import AGE_BOUNDS, CAUSES, ORIGINS, Entry, Prefix, Prefixes, Tally
 from .prompts import Group, Prompts, total_of, unknown_prompts
 from .stream_account import StreamAccount
 
 TOP_PREFIXES = 10
 UPGRADE = "Upgrade the plugin in its engine."
+HASHING_BLINDS = "`other_server`, `other_tier` and `plan` cannot see across them."
+_ENOUGH_STORES = 3  # a single one may be of blocks from before the recording
 
 
 class Count(msgspec.Struct):
@@ -279,3 +279,29 @@ def _counts(tally: Tally, names: Iterable[str]) -> dict[str, Count]:
 
 def _ages(tally: Tally) -> EvictionAges:
     return EvictionAges([*AGE_BOUNDS, None], list(tally.ages), tally.age_sum)
+
+
+def hashing_warnings(accounts: Sequence[StreamAccount]) -> Iterator[str]:
+    """A sentence for each difference."""
+    by_model: defaultdict[str | None, dict[object, StreamAccount]] = defaultdict(dict)
+    for account in accounts:
+        if layout := account.engine.layout:
+            scheme = (layout.root_hash, layout.hash_unit, layout.lookahead)
+            by_model[account.engine.model].setdefault(scheme, account)
+    for by_scheme in (each for each in by_model.values() if len(each) > 1):
+        one, other, *_ = by_scheme.values()
+        yield (
+            f"{one.stream} and {other.stream} hash differently: they differ in the algorithm, the "
+            f"seed, the block size or speculative decoding. {HASHING_BLINDS}"
+        )
+    for account in accounts:
+        foreign = {
+            tier.medium for tier in account.tiers.values() if tier.foreign_stores >= _ENOUGH_STORES
+        }
+        foreign -= {tier.medium for tier in account.tiers.values() if tier.shares_hashes}
+        if account.tally.blocks["new"]:
+            for medium in sorted(foreign):
+                yield (
+                    f"{account.stream} and its {medium} tier seem to hash differently: the tier "
+                    f"has named none of the engine's blocks. {HASHING_BLINDS}"
+                )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..._requests.assembler import Assembler, News
 from ..._requests.request import Request
 from ..accounting.entries import Entry
-from ..accounting.hashing_check import HASHING_BLINDS
+from ..accounting.summary import HASHING_BLINDS
 from .breaks import Breaks, Diagnosis
 from .history import History
 from .reasons import REASONS, Finding, diagnose

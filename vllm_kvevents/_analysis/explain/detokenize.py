@@ -13,7 +13,7 @@ from ..._subscribe import http_client
 from ..._subscribe.addresses import server_root
 from ..._subscribe.credentials import authorization, cause_of_status
 from ..._subscribe.source import Source
-from .divergence import Detokenize
+from .results import Detokenize
 
 _TIMEOUT_SECONDS = 30
 _MAX_REPLY_BYTES = 1 << 20

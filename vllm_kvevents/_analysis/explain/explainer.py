@@ -17,10 +17,19 @@ from ..accounting.entries import Entry
 from ..accounting.summary import incomplete, unknown_past
 from ..diagnosis.diagnoser import Diagnoser
 from ..diagnosis.reasons import Finding
-from .divergence import Detokenize, divergence_of
-from .phases import call_time
 from .relatives import Relatives, Shared
-from .results import EngineRequest, Hit, Overlap, RecordedRequest, Related, Step, TracedRequest
+from .results import (
+    Detokenize,
+    EngineRequest,
+    Hit,
+    Overlap,
+    RecordedRequest,
+    Related,
+    Step,
+    TracedRequest,
+    call_time,
+    divergence_of,
+)
 
 MAX_MATCHES = 64
 MAX_REQUEST_BLOCKS = 2_000_000

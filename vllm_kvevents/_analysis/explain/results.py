@@ -1,11 +1,183 @@
 """What is known of one request. `explain --json` prints these structs."""
 
+import math
+from collections.abc import Callable, Iterator, Sequence
+
 import msgspec
 
-from ..._requests.request import RequestFacts
+from ..._requests.request import Request, RequestFacts
+from ..._requests.token_text import as_token_ids
 from ...schema import Admission
-from .divergence import Divergence
-from .phases import CallTime
+from ..diagnosis.reasons import Finding
+
+Detokenize = Callable[[list[int]], str]
+
+_CONTEXT_TOKENS = 24
+_MAX_CHANGED_TOKENS = 48
+
+FIXES = {
+    "edited": "Move what changes, such as a timestamp or a user's name, to the prompt's end.",
+    "reordered": "Give tools, documents and JSON keys in a fixed order.",
+    "salt": "Use one cache_salt for all requests that may share a cache, such as a tenant's.",
+    "adapter": "Adapters cannot share blocks. Send each adapter's requests to the same servers.",
+    "media": "Put images and audio after the shared text, and do not encode them anew.",
+    "hashing": "Give all engines the same --prefix-caching-hash-algo, PYTHONHASHSEED, block size "
+    "and adapter paths.",
+    "below_one_block": "Make the shared prefix longer, or lower --block-size or "
+    "--prefix-match-unit.",
+    "speculation": "This is a cost of speculative decoding. A smaller block makes it smaller.",
+    "skipped_cache": "Leave out prompt_logprobs and skip_reading_prefix_cache where they are not "
+    "needed.",
+}
+
+
+class Diff(msgspec.Struct):
+    """The text around the first difference. Each part is cut to a few dozen tokens."""
+
+    before: str
+    earlier: str
+    this: str
+    after: str
+
+
+class Divergence(msgspec.Struct):
+    """How a request differs from the earlier one that it is most like.
+
+    Attributes:
+        request_id: that earlier request, on any server.
+        source: its server.
+        rank: its data-parallel rank.
+        token: the index of the first token that differs, or 0 if none does.
+        reason: one of the keys of `FIXES`.
+        matched_tokens: how many tokens match again after that one.
+        lost_tokens: how many more tokens could have hit.
+        fix: what usually mends it.
+        diff: only with a tokenizer, and only if a token differs.
+    """
+
+    request_id: str
+    source: str
+    rank: int
+    token: int
+    reason: str
+    matched_tokens: int
+    lost_tokens: int
+    fix: str
+    diff: Diff | None = None
+
+
+def divergence_of(prompt: Request, finding: Finding, detokenize: Detokenize | None) -> Divergence:
+    """What `explain` says of a finding. It has no text of a prompt without `detokenize`."""
+    earlier = finding.earlier
+    divergence = Divergence(
+        earlier.request_id,
+        earlier.stream.source,
+        earlier.stream.rank,
+        finding.token,
+        finding.reason,
+        sum(run.length for run in finding.runs),
+        finding.lost_tokens,
+        FIXES[finding.reason],
+    )
+    if detokenize is not None and finding.has_difference:
+        parts = _around_the_difference(prompt, finding)
+        divergence.diff = Diff(*(detokenize(as_token_ids(part)) if part else "" for part in parts))
+    return divergence
+
+
+def _around_the_difference(prompt: Request, finding: Finding) -> tuple[str, str, str, str]:
+    start = finding.token
+    end = start + _MAX_CHANGED_TOKENS
+    earlier_end = end
+    after = ""
+    if finding.reason == "edited":
+        run = finding.runs[0]
+        if max(run.start, run.earlier_start) <= end:
+            after = prompt.text[run.start : min(run.end, run.start + _CONTEXT_TOKENS)]
+        earlier_end = min(end, run.earlier_start)
+        end = min(end, run.start)
+    before = prompt.text[max(prompt.hidden, start - _CONTEXT_TOKENS) : start]
+    return before, finding.earlier.text[start:earlier_end], prompt.text[start:end], after
+
+
+class Phase(msgspec.Struct):
+    """A stretch of one engine request's time, by that engine's clock."""
+
+    what: str  # queue, transfer, prefill or decode
+    request_id: str
+    source: str
+    rank: int
+    time: float
+    seconds: float
+
+
+class CallTime(msgspec.Struct):
+    """From the first arrival at any server until the last end.
+
+    Attributes:
+        start: that arrival.
+        total_seconds: until the last of its requests ended.
+        between_seconds: the part in which no engine had the request, such as a proxy's.
+        phases: in the order of their start.
+        spans_servers: the times come from more than one machine's clock.
+        skew_seconds: by how much at least those clocks disagree, if a transfer seems to end
+            before the blocks were computed.
+    """
+
+    start: float
+    total_seconds: float
+    between_seconds: float
+    phases: list[Phase]
+    spans_servers: bool
+    skew_seconds: float | None
+
+
+def call_time(requests: Sequence[Request]) -> CallTime | None:
+    """None unless every engine has said when its request arrived, and they are of one call."""
+    by_leg = [list(_phases(request)) for request in requests]
+    if not all(by_leg) or len({(each.server, each.request_id) for each in requests}) < len(
+        requests
+    ):
+        return None
+    phases = sorted((phase for each in by_leg for phase in each), key=lambda phase: phase.time)
+    start = phases[0].time
+    covered_until = start
+    between = 0.0
+    for phase in phases:
+        between += max(0.0, phase.time - covered_until)
+        covered_until = max(covered_until, phase.time + phase.seconds)
+    spans_servers = len({phase.source for phase in phases}) > 1
+    return CallTime(start, covered_until - start, between, phases, spans_servers, _skew(phases))
+
+
+def _phases(request: Request) -> Iterator[Phase]:
+    time = request.arrived_at
+    if time is None or request.admitted_at is None:
+        return
+    ends = {"queue": request.admitted_at}
+    if request.load_seconds is not None:
+        ends["transfer"] = request.admitted_at + request.load_seconds
+    ends["prefill"] = request.first_token_at or request.ended_at or request.admitted_at
+    if request.output_tokens != 1 and (request.ended_at or 0) > ends["prefill"]:
+        ends["decode"] = request.ended_at or 0
+    for what, end in ends.items():
+        seconds = max(0.0, end - time)
+        yield Phase(what, request.request_id, *request.stream[:2], time, seconds)
+        time += seconds
+
+
+def _skew(phases: Sequence[Phase]) -> float | None:
+    transfers = [phase for phase in phases if phase.what == "transfer"]
+    if not transfers:
+        return None
+    transfer = transfers[-1]
+    computed_at = [
+        phase.time + phase.seconds
+        for phase in phases
+        if phase.what == "prefill" and phase.source != transfer.source
+    ]
+    early = min(computed_at, default=-math.inf) - (transfer.time + transfer.seconds)
+    return early if early > 0 else None
 
 
 class Step(msgspec.Struct):

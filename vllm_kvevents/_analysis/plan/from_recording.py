@@ -13,9 +13,8 @@ from ..._requests.request import Request
 from ...schema import AllBlocksCleared, BlockRemoved
 from ...updates import Batch, Gap, Restarted, StreamId, Update
 from ..accounting.accountant import Accountant
-from ..accounting.hashing_check import hashing_warnings
 from ..accounting.stream_account import StreamAccount
-from ..accounting.summary import UPGRADE, missing_work
+from ..accounting.summary import UPGRADE, hashing_warnings, missing_work
 from .recorded_sizes import SizeWatch
 from .setups import RECORDED, UNLIMITED, Setup
 from .workload import Action, Demand, Step, Workload, check_count
@@ -228,8 +227,8 @@ def _held_before(
     """Add a demand for each hit on blocks from before the input. Yields its step and number."""
     seen_to: Counter[tuple[int, int]] = Counter()  # by server and branch
     for request, demand in zip(requests, workload.requests.copy(), strict=True):
-        hit = workload.tree.cut(demand.end, (request.hit_tokens or 0) // workload.block_size)
-        if seen_to[demand.server, hit[0]] < hit[1] and not request.loaded_tokens:
+        hit = workload.tree.cut(demand.end, request.reused_tokens // workload.block_size)
+        if seen_to[demand.server, hit[0]] < hit[1]:
             workload.requests.append(Demand(hit, hit, 0, 0, demand.server, False, is_routed=False))
             times = servers[demand.server].taken_up_at
             yield times[bisect_right(times, request.admitted_step) - 1], len(workload.requests) - 1

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from .choices import ONE_UNLIMITED_SERVER, Question, asked_setups, likely_changes, likely_pairs
-from .curve import Curve
+from .lru_stack import Curve
 from .replay import Outcome, Replayer, ceiling_hit_blocks
 from .results import Change, Plan, Point, Scenario, SizeCurve
 from .setups import CACHE_AWARE, UNLIMITED, Setup, mean_size
