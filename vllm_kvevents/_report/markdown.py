@@ -43,9 +43,7 @@ def _recorded(explanation: RecordedRequest) -> Iterator[str]:
     yield from (f"> Incomplete: {_code(reason)}" for reason in explanation.incomplete)
     call = explanation.time
     # All of a call's timelines count from one moment, so that they can be read together.
-    start = (
-        call.start if call else min(each.facts.admitted_at or 0 for each in explanation.requests)
-    )
+    start = call.start if call else min(map(_first_seen, explanation.requests))
     if call is not None:
         yield "## Where its time went"
         yield from _call_time(call)
@@ -58,7 +56,11 @@ def _recorded(explanation: RecordedRequest) -> Iterator[str]:
         yield f"### Timeline, from {moment(start):%Y-%m-%d %H:%M:%S} UTC"
         yield _timeline(request, start)
         yield "### Earlier requests that share its prefix"
-        yield _overlaps(request, request.facts.admitted_at or 0)
+        yield _overlaps(request, _first_seen(request))
+
+
+def _first_seen(request: EngineRequest) -> float:
+    return request.timeline[0].time if request.timeline else request.facts.admitted_at or 0
 
 
 def _call_time(call: CallTime) -> Iterator[str]:

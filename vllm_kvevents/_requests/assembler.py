@@ -197,6 +197,7 @@ class Assembler:
             is_guessed=admission is None or not admission.block_size,
             counts=self._counts,
             engine=engine,
+            seen_at=self._time,
             admitted_step=self.step,
             last_step=self.step,
         )

@@ -137,6 +137,7 @@ class Request(RequestFacts, kw_only=True, eq=False):
             an eviction or to the routing, not to the prompt.
         holder: while it runs, a recent request that had all of those.
         more_input: the start and the end of each piece of input that it streamed later.
+        seen_at: the time of the batch that admitted it.
         admitted_step: the number of the update, through all streams, that admitted it.
         prefilled_step: that of the last one with a part of its prompt, once that is whole.
         last_step: that of the last one that it was in.
@@ -162,6 +163,7 @@ class Request(RequestFacts, kw_only=True, eq=False):
     known: int = 0
     holder: "Request | None" = None
     more_input: tuple[tuple[int, int], ...] = ()
+    seen_at: float = 0.0
     admitted_step: int = 0
     prefilled_step: int | None = None
     last_step: int = 0

@@ -222,10 +222,10 @@ def _notes(account: StreamAccount) -> Iterable[str]:
     blocks = account.tally.blocks
     if blocks["unlabelled"] and not blocks["new"]:
         yield f"{account.stream} sends no origins, so its work has no causes. Is the plugin active?"
-    elif not account.reports_reuse:
-        yield f"{account.stream} does not report every hit, so its reuse is unknown. {UPGRADE}"
     elif account.prompts.tokens is None:
         yield f"{account.stream} gives no prompt lengths, so its hit rate is unknown. {UPGRADE}"
+    elif not account.reports_reuse:
+        yield f"{account.stream} does not report every hit, so its reuse is unknown. {UPGRADE}"
 
 
 def _stream(account: StreamAccount) -> StreamSummary:

@@ -154,7 +154,7 @@ def _overlap(shared: Shared) -> Overlap:
     other = shared.request
     tokens = other.tokens_in(shared.blocks)
     source, rank, _ = other.stream
-    return Overlap(other.request_id, shared.blocks, tokens, source, rank, other.admitted_at or 0.0)
+    return Overlap(other.request_id, shared.blocks, tokens, source, rank, other.seen_at)
 
 
 def _why_undiagnosed(request: Request, *, has_tokens: bool) -> str | None:

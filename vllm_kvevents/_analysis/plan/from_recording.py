@@ -173,7 +173,7 @@ def _workload_of(pool: Mapping[_Server, list[Request]], capacities: Capacities) 
     workload.steps = _steps(workload, requests, list(pool))
     workload.prompt_tokens += sum(server.unstored_tokens for server in pool)
     workload.observed_hit_tokens = sum(request.hit_tokens or 0 for request in counted)
-    times = [request.admitted_at or 0.0 for request in counted]
+    times = [request.seen_at for request in counted]
     workload.seconds = max(times) - min(times)
     _set_today(workload, pool, capacities)
     if not all(request.admission for request in counted):
