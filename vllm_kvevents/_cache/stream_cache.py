@@ -257,9 +257,11 @@ class StreamCache:
 
     def _check_count(self, engine: Cached) -> None:
         """A cache that can only lack blocks is whole once it has as many as the engine."""
-        pool = [copies for tier, copies in self.tiers.items() if tier.medium == GPU]
-        blocks = sum(len(each.hashes) for each in pool)
-        copies = blocks + sum(each.num_extra for each in pool)
+        blocks = copies = 0
+        for tier, held in self.tiers.items():
+            if tier.medium == GPU:
+                blocks += len(held.hashes)
+                copies += len(held.hashes) + held.num_extra
         if (blocks, copies) == (engine.blocks, engine.copies):
             self.complete |= engine.is_only_tier and not self._may_hold_more
         elif blocks > engine.blocks or copies > engine.copies:

@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+
+import msgspec
 
 from .._cache.layout import MAX_SIZE
 from .._cache.naming import call_of
@@ -23,20 +23,12 @@ _MAX_MORE_INPUT = 4096
 _HISTORY_FOR_GUESSES = 100_000
 
 
-class Placed(NamedTuple):
-    """A store's request, and the token of it at which the store starts, if that is known."""
-
-    request: Request
-    start: int | None = None
-
-
-@dataclass(slots=True)
-class News:
+class News(msgspec.Struct, gc=False):
     """What one update says of requests.
 
     Attributes:
         engine: the one that sent it.
-        stores: by the `id` of each store whose request is known.
+        stores: by a store's `id`, its request and the token of that at which it starts, if known.
         admissions: each one, with its request if that is known.
         started: the requests that were first admitted.
         prefilled: those whose prompts' blocks are now all there.
@@ -45,12 +37,12 @@ class News:
     """
 
     engine: Engine | None = None
-    stores: dict[int, Placed] = field(default_factory=dict)
-    admissions: list[tuple[Admission, Request | None]] = field(default_factory=list)
-    started: list[Request] = field(default_factory=list)
-    prefilled: list[Request] = field(default_factory=list)
-    settled: list[Request] = field(default_factory=list)
-    ended: list[Request] = field(default_factory=list)
+    stores: dict[int, tuple[Request, int | None]] = {}
+    admissions: list[tuple[Admission, Request | None]] = []
+    started: list[Request] = []
+    prefilled: list[Request] = []
+    settled: list[Request] = []
+    ended: list[Request] = []
 
 
 class Assembler:
@@ -175,7 +167,7 @@ class Assembler:
         if (
             self._follows_hits
             and admission.hit_hash is not None
-            and (engine.is_sparse or not is_listed)
+            and (not is_listed or engine.is_sparse)
         ):
             reused = (admission.hit_tokens or 0) - admission.loaded_tokens
             self.known.follow_hit(request, admission.hit_hash, reused // request.block_size)
@@ -230,7 +222,7 @@ class Assembler:
         if depth is not None and request.admission is not None:
             self._note_if_prefilled(request)
         start = None if depth is None else depth * request.block_size
-        self._news.stores[id(store)] = Placed(request, start)
+        self._news.stores[id(store)] = (request, start)
 
     def _take_record(self, request: Request, record: BlockRemoved) -> None:
         request.last_step = self.step
@@ -253,11 +245,11 @@ class Assembler:
                 self.known.add_held(event)
 
     def _note_if_prefilled(self, request: Request) -> None:
-        if request.prefilled_step is None and len(request.chain) >= max(1, request.prompt_blocks):
+        if request.prefilled_step is None and len(request.chain) >= (request.prompt_blocks or 1):
             request.prefilled_step = self.step
-            whole = "".join(request.later_text)
-            request.text = whole[: request.prompt_tokens]
-            request.later_text = [whole[request.prompt_tokens :]]
+            if whole := "".join(request.later_text):
+                request.text = whole[: request.prompt_tokens]
+                request.later_text = [whole[request.prompt_tokens :]]
             if request.is_guessed:
                 request.first_token_at = self._time
             self._news.prefilled.append(request)
@@ -288,7 +280,7 @@ class Assembler:
     def _end(self, request: Request) -> None:
         assert request.engine is not None
         del self._running[request.engine][request.request_id]
-        if request.engine.is_sparse and self._follows_hits:
+        if self._follows_hits and request.engine.is_sparse:
             self.known.complete(request)
         self._settle(request)
         self._news.ended.append(request)

@@ -1,7 +1,8 @@
 """Bounds on what is kept from the wire."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Generic, TypeVar
 
 from .._cache.naming import bounded
@@ -36,16 +37,24 @@ class Notes(OrderedDict[K, V]):
 
 
 class Table(Generic[K, V]):
-    """A dictionary in two generations, so that forgetting is free."""
+    """A dictionary in two generations, so that forgetting is free.
+
+    Attributes:
+        get: gives a key's latest value, if one is remembered.
+    """
 
     def __init__(self) -> None:
         self.recent: dict[K, V] = {}
         self.older: dict[K, V] = {}
+        self.get: Callable[[K], V | None] = self.recent.get
 
-    def get(self, key: K) -> V | None:
-        """The key's latest value, if one is remembered."""
-        value = self.recent.get(key)
-        return self.older.get(key) if value is None else value
+    def start_generation(self) -> int:
+        """Forget the older keys. Returns how many those were."""
+        forgotten = len(self.older.keys() - self.recent.keys())
+        older = self.older = self.recent
+        recent = self.recent = {}
+        self.get = lambda key: recent[key] if key in recent else older.get(key)
+        return forgotten
 
     def has_any(self, keys: Iterable[K]) -> bool:
         """Whether any of the keys is remembered."""
@@ -72,13 +81,10 @@ class Memory(Generic[K, V]):
         if self._room <= 0:
             self._start_generation()
         size = len(table.recent)
-        table.recent.update(dict.fromkeys(keys, value))
+        table.recent.update(zip(keys, repeat(value)))
         self._room -= len(table.recent) - size + weight
 
     def _start_generation(self) -> None:
         self.generation += 1
         self._room = self._generation_size
-        for table in self.tables:
-            self.forgotten += len(table.older.keys() - table.recent.keys())
-            table.older = table.recent
-            table.recent = {}
+        self.forgotten += sum(table.start_generation() for table in self.tables)

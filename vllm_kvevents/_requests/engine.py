@@ -76,8 +76,8 @@ class Engine:
 
     def could_serve_for(self, other: "Engine") -> bool:
         """Whether a router could send the other's requests here, as far as is known."""
-        models = {self.model, other.model} - {None}
-        return len(models) < 2 and self.decodes == other.decodes
+        may_be_one_model = self.model == other.model or None in (self.model, other.model)
+        return may_be_one_model and self.decodes == other.decodes
 
     def counts_whole_blocks_of(self, store: BlockStored) -> bool:
         """Whether the store is in the counted place, and is no partial entry."""

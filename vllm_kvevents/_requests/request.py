@@ -38,7 +38,8 @@ class Chain:
     def at(self, depth: int) -> BlockHash | None:
         """The hash of that block, or None if there is none."""
         chain = self.part_with(depth)
-        return chain.own[depth - chain.start - 1] if 0 < depth <= len(self) else None
+        is_there = 0 < depth <= self.start + len(self.own)
+        return chain.own[depth - chain.start - 1] if is_there else None
 
     def depth_of(self, block_hash: BlockHash | None) -> int | None:
         """How many blocks lead up to this hash, if it is there. None is a prompt's start."""
@@ -206,6 +207,8 @@ class Request(RequestFacts, kw_only=True, eq=False):
 
     def generated_within(self, start: int, end: int) -> int:
         """How many of its tokens from `start` to `end` the engine generated."""
+        if end <= self.prompt_tokens:
+            return 0
         given = ((0, self.prompt_tokens), *self.more_input)
         inputs = sum(max(0, min(end, last) - max(start, first)) for first, last in given)
         return max(0, end - start - inputs)

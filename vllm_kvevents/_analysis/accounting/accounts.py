@@ -87,7 +87,7 @@ class Accounts:
     def _add_to_groups(self, news: News, counts: bool) -> None:
         for groups in self._groups.values():
             for admission, request in news.admissions if counts else ():
-                if request is not None and request.counts:
+                if admission.readmitted and request is not None and request.counts:
                     groups.add(admission, request)
             for request in news.settled:
                 if request.counts:

@@ -20,11 +20,7 @@ class _Finding(NamedTuple):
     held_by: str | None = None  # the other tier or server
 
 
-class _Holder(NamedTuple):
-    hashes: set[BlockHash]
-    finding: _Finding
-
-
+_Holder = tuple[set[BlockHash], _Finding]
 _DUPLICATE = _Finding("duplicate")
 
 
@@ -57,7 +53,7 @@ class CauseFinder:
         entries = []
         parent = whole.parent
         start = whole.start
-        for found, same in groupby(hashes, find):
+        for found, same in groupby(hashes, find if holders else eviction_time):
             run = list(same)
             entries.append(_part(whole, run, parent, found))
             entries[-1].start = start
@@ -74,20 +70,22 @@ class CauseFinder:
     ) -> Iterator[_Holder]:
         """Places that hold `hashes` for the same group, with each hash's first cause first."""
         if len(gained) < len(hashes):
-            yield _Holder(set(hashes).difference(gained), _DUPLICATE)
+            yield set(hashes).difference(gained), _DUPLICATE
         for other, copies in account.cache.tiers.items():
             medium = clip(other.medium)
             if medium != tier.medium and _holds(account, other, tier.group, hashes):
-                yield _Holder(copies.hashes, _Finding("other_tier", medium))
+                yield copies.hashes, _Finding("other_tier", medium)
         unexplained = set(gained)
         for stream in self._fleet.candidates_while_wanted(unexplained, but=account.stream):
             peer = self._accounts[stream]
-            if peer.went_stale or not peer.engine.could_serve_for(account.engine):
-                continue
             for other, copies in peer.cache.tiers.items():
-                if _holds(peer, other, tier.group, hashes):
-                    yield _Holder(copies.hashes, _Finding("other_server", str(stream)))
+                if _holds(peer, other, tier.group, hashes) and _could_serve(peer, account):
+                    yield copies.hashes, _Finding("other_server", str(stream))
                     unexplained -= unexplained & copies.hashes
+
+
+def _could_serve(peer: StreamAccount, account: StreamAccount) -> bool:
+    return not peer.went_stale and peer.engine.could_serve_for(account.engine)
 
 
 def _holds(account: StreamAccount, tier: Tier, group: int, hashes: list[BlockHash]) -> bool:

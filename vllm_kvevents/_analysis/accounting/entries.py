@@ -2,9 +2,8 @@
 
 import heapq
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import msgspec
 
@@ -64,12 +63,24 @@ class Entry(msgspec.Struct, gc=False):
         return self.cause is not None and self.cause != "cold"
 
 
+Sums = defaultdict[str, int]  # a `Counter` takes three times as long to add to
+
+
+def _no_sums() -> Sums:
+    return defaultdict(int)
+
+
+def _add_up(sums: Sums, more: Sums) -> None:
+    for name, amount in more.items():
+        sums[name] += amount
+
+
 @dataclass(slots=True)
 class Tally:
     """Blocks and tokens, each under its origin and, if it is NEW, also under its cause."""
 
-    blocks: Counter[str] = field(default_factory=Counter)
-    tokens: Counter[str] = field(default_factory=Counter)
+    blocks: Sums = field(default_factory=_no_sums)
+    tokens: Sums = field(default_factory=_no_sums)
     # Evicted blocks by the first of AGE_BOUNDS that covers their age. The last is for the rest.
     ages: list[int] = field(default_factory=lambda: [0] * (len(AGE_BOUNDS) + 1))
     age_sum: float = 0.0
@@ -88,8 +99,8 @@ class Tally:
 
     def merge(self, other: "Tally") -> None:
         """Add another tally's figures to these."""
-        self.blocks.update(other.blocks)
-        self.tokens.update(other.tokens)
+        _add_up(self.blocks, other.blocks)
+        _add_up(self.tokens, other.tokens)
         self.ages = [ours + theirs for ours, theirs in zip(self.ages, other.ages, strict=True)]
         self.age_sum += other.age_sum
 
@@ -99,7 +110,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self.seconds = 0.125
-        self._tokens: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._tokens: defaultdict[int, Sums] = defaultdict(_no_sums)
 
     def add(self, entry: Entry) -> None:
         """Count an entry in the interval of its time."""
@@ -107,22 +118,23 @@ class Timeline:
             return
         index = int(entry.time // self.seconds)
         is_new = index not in self._tokens
-        self._tokens[index][entry.origin] += entry.tokens
+        sums = self._tokens[index]
+        sums[entry.origin] += entry.tokens
         if entry.cause is not None:
-            self._tokens[index][entry.cause] += entry.tokens
+            sums[entry.cause] += entry.tokens
         while is_new and max(self._tokens) - min(self._tokens) >= _MAX_INTERVALS:
             self.seconds *= 2
-            fine, self._tokens = self._tokens, defaultdict(Counter)
+            fine, self._tokens = self._tokens, defaultdict(_no_sums)
             for index, tokens in fine.items():
-                self._tokens[index // 2].update(tokens)
+                _add_up(self._tokens[index // 2], tokens)
 
-    def intervals(self) -> list[tuple[float, Counter[str]]]:
+    def intervals(self) -> list[tuple[float, Sums]]:
         """(start, tokens by origin and by cause) for every interval, the idle ones too."""
         indices = range(min(self._tokens, default=0), max(self._tokens, default=-1) + 1)
-        return [(index * self.seconds, self._tokens.get(index, Counter())) for index in indices]
+        return [(index * self.seconds, self._tokens.get(index, _no_sums())) for index in indices]
 
 
-class _Run(NamedTuple):
+class _Run(msgspec.Struct, gc=False):
     """A request's recomputed blocks so far. A run goes on over causes and prefill chunks."""
 
     first: BlockHash
@@ -157,7 +169,7 @@ class Prefixes:
 
     def add(self, entry: Entry) -> None:
         """Count an entry, if it is of recomputed blocks."""
-        if entry.cause is None or not (entry.counted and entry.recomputed):
+        if entry.cause is None or entry.cause == "cold" or not entry.counted:
             return
         request = entry.stream, entry.request_id
         run = self._runs.get(request)

@@ -89,7 +89,7 @@ class Groups:
         self._groups: dict[str | None, Group] = {}
 
     def add(self, admission: Admission | None, request: Request) -> None:
-        """Count an admission of the request, or with None its settled hit."""
+        """Count a readmission of the request, or with None its settled hit."""
         key = getattr(request, self._by)
         if key not in self._groups and len(self._groups) < MAX_GROUPS:
             self._groups[key] = Group(key=key)
@@ -97,7 +97,7 @@ class Groups:
             self.left_out += admission is None
         elif admission is None:
             self._groups[key].add(request)
-        elif admission.readmitted:
+        else:
             self._groups[key].add_admission(admission)
 
     def ranked(self) -> list[Group]:

@@ -127,7 +127,7 @@ class StreamAccount(CacheListener):
     @property
     def prompts(self) -> Prompts:
         """The sums of its admissions. They are unknown if it works without sending any."""
-        if self._sends_admissions or not self.tally.blocks.total():
+        if self._sends_admissions or not any(self.tally.blocks.values()):
             return copy(self._prompts)
         return unknown_prompts()
 
@@ -136,7 +136,7 @@ class StreamAccount(CacheListener):
         """Whether its reuse is known. Without admissions, only a reported hit shows that."""
         if self._sends_admissions:
             return self._prompts.hit_tokens is not None
-        return bool(self.tally.blocks["reused"]) or not self.tally.blocks.total()
+        return bool(self.tally.blocks["reused"]) or not any(self.tally.blocks.values())
 
     def apply(self, update: StreamUpdate, news: News, counts: bool = True) -> list[Entry]:
         """Take the stream's next update and its news of requests. Returns its entries.
@@ -178,14 +178,12 @@ class StreamAccount(CacheListener):
 
     def tier_account(self, medium: str, group: int) -> TierAccount | None:
         """The account of a medium and group, which is opened if there is room for it."""
+        if tier := self.tiers.get((medium, group)):
+            return tier
         key = (clip(medium), group)
-        tier = self.tiers.get(key)
-        if tier is None:
-            if len(self.tiers) >= MAX_PLACES or not 0 <= group <= _MAX_GROUP:
-                return None
-            tier = TierAccount(*key, self._history.new_table())
-            self.tiers[key] = tier
-        return tier
+        if key not in self.tiers and len(self.tiers) < MAX_PLACES and 0 <= group <= _MAX_GROUP:
+            self.tiers[key] = TierAccount(*key, self._history.new_table())
+        return self.tiers.get(key)
 
     # What the cache says
 
@@ -228,11 +226,13 @@ class StreamAccount(CacheListener):
         if time is not None:
             self._time = time
         if time is not None and self._counts:
-            self.start = time if self.start is None else min(self.start, time)
-            self.end = time if self.end is None else max(self.end, time)
+            if self.start is None or time < self.start:
+                self.start = time
+            if self.end is None or time > self.end:
+                self.end = time
         entries: list[Entry] = []
         for admission, request in news.admissions:
-            if self._counts:
+            if self._counts and (admission.readmitted or admission.unstored_prompt_tokens):
                 self._prompts.add_admission(admission)
             entries += self._count_hit(admission, request)
         self._entries = entries
@@ -277,7 +277,12 @@ class StreamAccount(CacheListener):
             return []
         first = request.admission.landmarks[:1] if request and request.admission else ()
         entry = Entry(
-            *(self._time, self.stream, tier.medium, tier.group, True, "reused"),
+            time=self._time,
+            stream=self.stream,
+            medium=tier.medium,
+            group=tier.group,
+            counted=True,
+            origin="reused",
             blocks=-(-tokens // size),
             hashes=list(first),
             parent=None,

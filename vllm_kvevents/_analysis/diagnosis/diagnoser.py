@@ -1,6 +1,6 @@
 """Diagnoses each request once its prompt is whole, and adds up what the cold tokens were."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from ..._requests.assembler import Assembler, News
@@ -34,8 +34,9 @@ class Diagnoser:
         self._has_tokens = has_tokens
         self._history = History(history)
         self._breaks = Breaks()
-        self._cold: Counter[str] = Counter()
-        self._unseen_tokens: Counter[Request] = Counter()  # of each prompt that is not yet whole
+        self._cold: defaultdict[str, int] = defaultdict(int)
+        # Of each prompt that is not yet whole.
+        self._unseen_tokens: defaultdict[Request, int] = defaultdict(int)
         self._unrooted = 0
 
     def add(self, entries: Sequence[Entry], news: News, counts: bool = True) -> None:
@@ -48,20 +49,21 @@ class Diagnoser:
             end = entry.start + entry.blocks * entry.block_size
             if entry.cause == "cold" and counts:
                 self._count_cold(request, end - entry.tokens, end)
-            elif entry.recomputed and entry.start <= request.known:
-                request.known = max(request.known, end)  # a cache had them, if no request did
+            elif entry.start <= request.known < end and entry.recomputed:
+                request.known = end  # a cache had them, if no request did
         for request in news.prefilled:
             unseen_tokens = self._unseen_tokens.pop(request, 0)
             if request.is_rooted and not request.decodes:
                 self._diagnose(request, unseen_tokens)
         for request in news.ended:
             self._unseen_tokens.pop(request, 0)
-        self._unrooted += sum(each.counts and not each.is_rooted for each in news.started)
+        for request in news.started:
+            self._unrooted += request.counts and not request.is_rooted
 
     def conclude(self, cold_tokens: int, *, has_prompt_lengths: bool) -> Diagnosis:
         """The diagnosis so far. `cold_tokens` are all that the accountant has counted as cold."""
         counted = self._cold
-        rest = max(0, cold_tokens - counted.total())
+        rest = max(0, cold_tokens - sum(counted.values()))
         is_whole = self._has_tokens and has_prompt_lengths and not self._unrooted
         cold: dict[str, int | None] = {
             "generated": counted["generated"] or (0 if has_prompt_lengths else None),
@@ -89,7 +91,8 @@ class Diagnoser:
 
     def _diagnose(self, request: Request, unseen_tokens: int) -> None:
         if request.counts:
-            finding = diagnose(request, self._history)
+            can_tell = self._has_tokens or not request.reads_cache
+            finding = diagnose(request, self._history) if can_tell else None
             self.findings[request] = finding
             if finding is not None:
                 self._cold[finding.reason] += min(finding.lost_tokens, unseen_tokens)

@@ -5,7 +5,7 @@ to the first. A smaller cache therefore holds the top of a larger one's stack of
 block is a hit in every cache that is at least as large as its distance from the top.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from .workload import Stretch
 Run = tuple[int, int]
 
 _GROUP_BITS = 6
+_GROUP_SIZE = 1 << _GROUP_BITS
 KNEE_SHARE = 0.9
 
 
@@ -41,12 +42,14 @@ class _Layers:
 
     def push(self, blocks: int) -> int:
         layer = len(self._sizes)
-        self._sizes.append(0)
-        if layer >> _GROUP_BITS == len(self._groups):
+        if not layer % _GROUP_SIZE:
             self._groups.append(0)
-            if layer >> 2 * _GROUP_BITS == len(self._supergroups):
+            if not layer % _GROUP_SIZE**2:
                 self._supergroups.append(0)
-        self.resize(layer, blocks)
+        self.total += blocks
+        self._sizes.append(blocks)
+        self._groups[-1] += blocks
+        self._supergroups[-1] += blocks
         return layer
 
     def resize(self, layer: int, change: int) -> None:
@@ -80,7 +83,7 @@ class LruStack:
         self._by_admission = LruStack(is_gpu=False) if may_queue else None
         self._most_cached = 0
         self._held_blocks = 0
-        self._holds: dict[int, list[int]] = {}  # for each branch, where each hold on it ends
+        self._holds: dict[int, list[int]] = {}  # for each branch, where its holds end, in order
         self._layers = _Layers()
         # For each branch, its free blocks as (end, layer). The last is nearest to the root.
         self._free: dict[int, list[tuple[int, int]]] = {}
@@ -95,14 +98,15 @@ class LruStack:
         runs = self._held_runs(path, limit) if self._holds else []
         first_free = self._held_blocks + self._reserved() + 1
         for branch, start, end in path:
-            end = min(end, limit)
+            if end > limit:
+                end = limit
             depth = start
             if branch in self._holds and depth < end:
-                depth = min(end, max(self._holds[branch]))
+                depth = min(end, self._holds[branch][-1])
             for free_end, layer in reversed(self._free.get(branch, ())):
                 if depth >= end:
                     break
-                reached = min(free_end, end)
+                reached = free_end if free_end < end else end
                 runs.append((first_free + self._layers.blocks_above(layer), reached - depth))
                 depth = reached
             if depth < end or end == limit:
@@ -116,19 +120,24 @@ class LruStack:
         copy of them then takes up room until it is evicted.
         """
         for branch, start, end in path:
-            holds = self._holds.setdefault(branch, [])
-            depth = max(holds) if holds else start
-            holds.append(end)
+            if holds := self._holds.get(branch):
+                depth = holds[-1]
+                insort(holds, end)
+            else:
+                depth = start
+                self._holds[branch] = [end]
             if end <= depth:
                 continue
             self._held_blocks += end - depth
             free = self._free.get(branch)
             while free and depth < end:
                 free_end, layer = free[-1]
-                if not as_copies:
-                    self._layers.resize(layer, depth - min(free_end, end))
                 if free_end <= end:
                     free.pop()
+                else:
+                    free_end = end
+                if not as_copies:
+                    self._layers.resize(layer, depth - free_end)
                 depth = free_end
         if self._by_admission is not None:
             self._by_admission.hold(path)
@@ -141,7 +150,7 @@ class LruStack:
             holds = self._holds[branch]
             holds.remove(end)
             if holds:
-                depth = max(holds)
+                depth = holds[-1]
             else:
                 depth = start
                 del self._holds[branch]
@@ -170,7 +179,7 @@ class LruStack:
         for branch, _, end in path:
             if branch not in self._holds:
                 break
-            held = min(end, limit, max(self._holds[branch]))
+            held = min(end, limit, self._holds[branch][-1])
             if held < end:
                 break
         if not held or self._by_admission is None:
