@@ -54,6 +54,7 @@ class Accountant:
         max_blocks: past this many resident blocks in all, the largest stream's are forgotten.
         keep_departed: keep the account of a stream that has left, for as long as there is room.
             Otherwise its figures go into `departed` at once.
+        finds_causes: False leaves the entries without one, which is quicker.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Accountant:
         *,
         max_blocks: int = MAX_RESIDENT_BLOCKS,
         keep_departed: bool = True,
+        finds_causes: bool = True,
     ) -> None:
         self.accounts: dict[StreamId, StreamAccount] = {}
         self.troubles: dict[str, str] = {}  # the latest of each source
@@ -76,7 +78,7 @@ class Accountant:
         self._assembler = assembler or Assembler()
         self._evictions: Memory[BlockHash, float] = Memory(history)
         self._fleet = Fleet()
-        self._causes = CauseFinder(self._fleet, self.accounts)
+        self._split = CauseFinder(self._fleet, self.accounts).split if finds_causes else None
         self._stored = 0  # blocks since the resident ones were last counted
 
     @property
@@ -170,7 +172,7 @@ class Accountant:
             if not self._make_room():
                 self.too_many_streams = True
                 return None
-            account = StreamAccount(stream, self._evictions, self._causes.split)
+            account = StreamAccount(stream, self._evictions, self._split)
             self.accounts[stream] = account
             self._fleet.add(stream, account.cache)
         return self.accounts[stream]

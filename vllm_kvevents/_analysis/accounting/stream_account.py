@@ -92,7 +92,10 @@ class StreamAccount(CacheListener):
     """Turns one stream's stores into entries, and adds them up."""
 
     def __init__(
-        self, stream: StreamId, history: Memory[BlockHash, float], split_by_cause: SplitByCause
+        self,
+        stream: StreamId,
+        history: Memory[BlockHash, float],
+        split_by_cause: SplitByCause | None,
     ) -> None:
         self.stream = stream
         self.cache = StreamCache(self)
@@ -328,7 +331,9 @@ class StreamAccount(CacheListener):
             early = min(whole.request.counted_early, whole.tokens - repeated)
             whole.request.counted_early -= early
             repeated += early
-        entries = self._split_by_cause(self, tier, whole, gained) if origin == "new" else [whole]
+        entries = [whole]
+        if origin == "new" and self._split_by_cause:
+            entries = self._split_by_cause(self, tier, whole, gained)
         for entry in entries:
             if repeated:
                 left_out = min(repeated, entry.tokens)

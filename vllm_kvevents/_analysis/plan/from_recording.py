@@ -41,7 +41,7 @@ class WorkloadBuilder:
 
     def __init__(self) -> None:
         self._assembler = Assembler(2 * MAX_STORED_BLOCKS)
-        self._accountant = Accountant(_EVICTIONS, self._assembler)
+        self._accountant = Accountant(_EVICTIONS, self._assembler, finds_causes=False)
         self._servers: dict[StreamId, _Server] = {}
         self._requests = 0
         self._stored_blocks = 0
@@ -59,7 +59,7 @@ class WorkloadBuilder:
             server = self._servers.setdefault(account.stream, _Server(account, SizeWatch(account)))
         if isinstance(update, Batch):
             self._stored_blocks += sum(
-                each.blocks for each in entries if each.cause and each.counted
+                each.blocks for each in entries if each.origin == "new" and each.counted
             )
             self._add_batch(server, update, news, counts)
         elif isinstance(update, Restarted):
