@@ -95,9 +95,11 @@ lint: $(CHECK_VENV)/.dev
 	$(CHECK_VENV)/bin/mypy
 	$(CHECK_VENV)/bin/lint-imports --no-cache
 
+# Needs valgrind on PATH.
 benchmark: $(VENV)/.dev
 	$(if $(TRACE),,$(error Name a trace in Mooncake's format: make benchmark TRACE=trace.jsonl))
 	$(BIN)/python -m benchmarks.scheduler "$(TRACE)" $(if $(AGENT_TRACE),--agent "$(AGENT_TRACE)")
+	$(BIN)/python -m benchmarks.instructions "$(TRACE)" $(if $(AGENT_TRACE),--agent "$(AGENT_TRACE)")
 	$(BIN)/python -m benchmarks.worst_step
 	$(BIN)/python -m benchmarks.snapshot_memory
 	$(BIN)/python -m benchmarks.engine_memory

@@ -16,11 +16,6 @@ def unpack_seq(frame: bytes) -> int | None:
     return int.from_bytes(frame, signed=True) if len(frame) == 8 else None
 
 
-def publisher_binds(endpoint: str) -> bool:
-    """vLLM's rule: bind a wildcard or a local endpoint, and connect to anything else."""
-    return "*" in endpoint or "::" in endpoint or endpoint.startswith(("ipc://", "inproc://"))
-
-
 def for_rank(endpoint: str, rank: int) -> str:
     """A rank's endpoint. As in vLLM, rank n adds n to a port other than 0."""
     if rank == 0:
