@@ -12,10 +12,9 @@ from tests.accounting.test_real_streams import updates
 from tests.harness.connectors import Load, scripted
 from tests.harness.engine import Engine
 from tests.harness.groups import full, mamba
-from tests.harness.workload import Workload
+from tests.harness.workload import Alone, Workload
 from tests.plain.made_up import A, B, record
 from tests.scheduler.test_laws import MAY_OVERDRAW, SCENARIOS
-from tests.upstream.record import Alone
 from vllm_kvevents import CacheMirror, Health, analysis
 from vllm_kvevents._recording.folder import FolderWriter, Limits
 from vllm_kvevents._recording.keys import HashKey

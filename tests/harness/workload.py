@@ -1,6 +1,7 @@
 """Seeded random traffic: shared prefixes, loads, aborts, resets and resumed requests."""
 
 import random
+from collections import Counter
 
 import torch
 from vllm.lora.request import LoRARequest
@@ -11,6 +12,20 @@ from .connectors import Load
 from .engine import SAMPLED_TOKEN
 
 POET = LoRARequest("poet", 3, "/adapters/poet")
+
+
+class Alone:
+    """One engine in the place of `Twins`, with nothing checked."""
+
+    def __init__(self, engine):
+        self.ours = engine
+        self.engines = (engine,)
+        self.requests = {}
+        self.seen = Counter()
+
+    def step(self):
+        self.ours.advance()
+        self.ours.payloads += self.ours.receive()
 
 
 class Workload:

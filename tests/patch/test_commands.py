@@ -133,8 +133,9 @@ def test_another_versions_patch_is_updated(root, patch, plugin_source):
     patch("apply")
     current = picture(root)
     patch("revert")
+    (plugin_source / "_engine/since_dropped.py").write_text("DROPPED = True\n")
     with (plugin_source / "_engine/attach.py").open("a") as file:
-        file.write("from . import after_import\n")
+        file.write("from . import since_dropped\n")
     replace(plugin_source / "block_pool_ext.py", "    load_seconds: float", "    seconds: float")
     apply_from(plugin_source, root)
     code, out, _ = patch("status")

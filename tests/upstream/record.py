@@ -7,14 +7,13 @@ The file maps each kind to {scenario: {run: [event, ...]}}, with each event as i
 
 import os
 import sys
-from collections import Counter
 from pathlib import Path
 
 import msgspec
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from tests.harness.engine import Engine
-from tests.harness.workload import Workload
+from tests.harness.workload import Alone, Workload
 from tests.scheduler.test_laws import SCENARIOS
 
 # The values on which the series is compared with the plugin.
@@ -29,20 +28,6 @@ PLAIN = [
 ]
 
 _batch = msgspec.msgpack.Decoder(tuple[float, list[msgspec.Raw], int | None])
-
-
-class Alone:
-    """One engine in the place of `Twins`, with nothing checked."""
-
-    def __init__(self, engine):
-        self.ours = engine
-        self.engines = (engine,)
-        self.requests = {}
-        self.seen = Counter()
-
-    def step(self):
-        self.ours.advance()
-        self.ours.payloads += self.ours.receive()
 
 
 def play(name, seed, *, asks=True, **engine_options):
