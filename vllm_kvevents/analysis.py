@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from ._analysis.accounting.accounts import Accounts
+from ._analysis.accounting.entries import Timeline
 from ._analysis.accounting.prompts import GROUPINGS
 from ._analysis.accounting.summary import Summary
 from ._analysis.diagnosis.diagnoser import Diagnoser
@@ -109,14 +110,17 @@ def report(
         recording = Excerpt(paths, window, progress, history)
         diagnoser = Diagnoser(history, has_tokens=recording.has_tokens) if diagnosis else None
         accounts = Accounts(history, by=by, diagnoser=diagnoser)
+        timeline = Timeline()
         for item in recording:
             entries = accounts.apply(*item)
+            for entry in entries if html else ():
+                timeline.add(entry)
             if table is not None:
                 table.add(entries)
         summary = accounts.finish(recording.flaws)
         summary.baseline = before
         if page_file:
-            page_file.write(page.render(summary, accounts.timeline, _title(paths)).encode())
+            page_file.write(page.render(summary, timeline, _title(paths)).encode())
     return summary
 
 

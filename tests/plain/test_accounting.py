@@ -16,7 +16,7 @@ from tests.plain.made_up import (
 )
 from vllm_kvevents._analysis.accounting import accountant
 from vllm_kvevents._analysis.accounting.accounts import Accounts
-from vllm_kvevents._analysis.accounting.entries import Prefixes
+from vllm_kvevents._analysis.accounting.entries import Prefixes, Timeline
 from vllm_kvevents._analysis.accounting.summary import summarize
 from vllm_kvevents.schema import AllBlocksCleared
 from vllm_kvevents.updates import Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble
@@ -170,9 +170,11 @@ def test_the_costliest_prefix_outlives_a_flood_of_others():
 
 def test_the_timeline_stays_short_and_loses_nothing():
     accounts = Accounts()
+    timeline = Timeline()
     times = [*range(1000), math.nan, math.inf, -5, 2e9]
     for number, time in enumerate(times):
-        accounts.apply(batch(new(number), at=time))
-    intervals = accounts.timeline.intervals()
+        for entry in accounts.apply(batch(new(number), at=time)):
+            timeline.add(entry)
+    intervals = timeline.intervals()
     assert 60 <= len(intervals) <= 120
     assert sum(tokens["cold"] for _, tokens in intervals) == 4 * len(times)

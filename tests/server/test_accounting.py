@@ -157,7 +157,7 @@ def test_explain(cli, run):
 def test_plan_knows_the_servers_sizes(cli, run):
     plan = cli.json("plan", run.file)
     assert (plan["today"]["servers"], plan["today"]["blocks"]) == (2, 33)
-    assert "cache size from /metrics" in plan["read_as"]
+    assert "cache size as the servers give it" in plan["read_as"]
     assert plan["observed_hit_tokens"] == (ORIGINS["reused"] + ORIGINS["loaded"]) * BLOCK
 
 

@@ -43,6 +43,7 @@ class Placed(msgspec.Struct, gc=False):
     record: Record
     offset: int
     time: float = 0.0
+    size: int = 0  # of the memory that it takes
 
 
 class ReplayMerger:
@@ -78,7 +79,7 @@ class ReplayMerger:
             while self._held and (
                 self._held_bytes > _MAX_HELD_BYTES or self._now - self._held[0].time > _HOLD_SECONDS
             ):
-                self._held_bytes -= _size(self._held[0].record)
+                self._held_bytes -= self._held[0].size
                 yield self._held.popleft()
         if self._has_replay:
             self._sort()
@@ -100,8 +101,9 @@ class ReplayMerger:
             self._snapshot_at[stream] = self._now
         elif record.type == "start":
             self._started = record.time
+        placed.size = _size(record)
         self._held.append(placed)
-        self._held_bytes += _size(record)
+        self._held_bytes += placed.size
 
     def _place_replayed(self, placed: Placed, stream: _Stream) -> None:
         sent_at = batch_time(placed.record)

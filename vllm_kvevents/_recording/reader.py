@@ -304,6 +304,9 @@ class Losses:
 
     def around(self, record: Record) -> list[Record]:
         """The record, after any gaps that have to come before it."""
+        is_known = (record.source, record.rank, record.topic) in self._present
+        if is_known and not (self._owes_gaps or record.left):
+            return [record]
         lost: list[StreamId] = []
         if self._owes_gaps:
             self._owes_gaps = False
@@ -317,8 +320,6 @@ class Losses:
                     self._present.add(stream)
                 if self._has_damage and not _starts_a_stream(record):
                     lost.append(stream)
-        if not lost:
-            return [record]
         reason = "the recording is damaged"
         return [*(Record("gap", record.time, *stream, reason=reason) for stream in lost), record]
 

@@ -7,7 +7,7 @@ from ..._requests.assembler import DEFAULT_HISTORY, Assembler, News
 from ...updates import Update
 from ..diagnosis.diagnoser import Diagnoser
 from .accountant import Accountant
-from .entries import Entry, Prefixes, Timeline
+from .entries import Entry, Prefixes
 from .prompts import MAX_GROUPS, Groups
 from .summary import BeforeStart, Summary, summarize
 
@@ -30,7 +30,6 @@ class Accounts:
         by: str | None = None,
         diagnoser: Diagnoser | None = None,
     ) -> None:
-        self.timeline = Timeline()
         assembler = diagnoser.assembler if diagnoser else Assembler()
         self._accountant = Accountant(history, assembler, keep_departed=keep_departed)
         self._prefixes = Prefixes()
@@ -57,7 +56,6 @@ class Accounts:
         if not counts:
             return []
         for entry in entries:
-            self.timeline.add(entry)
             self._prefixes.add(entry)
         return entries
 

@@ -249,10 +249,8 @@ def _set_today(
         if capacity and capacity.blocks and capacity.memory_bytes
     }
     workload.bytes_per_token = min(token_bytes, default=None)
-    if all(stated.values()):
-        source = "from /metrics"
-    elif all(stated[server] or server.account.engine.description for server in pool):
-        source = "as the engines give it"
+    if all(stated[server] or server.account.engine.description for server in pool):
+        source = "as the servers give it"
     elif UNLIMITED in blocks:
         source = "unknown"
         workload.warnings.append(
