@@ -32,4 +32,5 @@ def eventually(look, expected, seconds=60):
             if look() == expected:
                 return
         time.sleep(0.05)
-    assert look() == expected
+    found = look()
+    assert found == expected, found

@@ -18,7 +18,7 @@ from vllm_kvevents._analysis.accounting.accountant import Accountant
 from vllm_kvevents._report.metrics import Exporter
 from vllm_kvevents._sandbox.server import free_port
 from vllm_kvevents.schema import Admission
-from vllm_kvevents.updates import Gap, Restarted, StreamId, Synced
+from vllm_kvevents.updates import Gap, Restarted, StreamId, Synced, Trouble
 
 pytestmark = pytest.mark.prometheus
 RULES = Path(__file__).parents[2] / "examples" / "alerts.yml"
@@ -110,7 +110,8 @@ def dashboard_queries():
 
 
 def test_every_query_of_the_dashboard_has_data(tmp_path):
-    exporter = Exporter(Accountant(keep_departed=False), ["silent"])
+    exporter = Exporter(Accountant(keep_departed=False), ["unreachable"])
+    exporter.apply(Trouble("unreachable", "connection refused"))
     url = f"http://127.0.0.1:{exporter.serve('127.0.0.1', 0)}/metrics"
     queries = dashboard_queries()
     assert len(queries) > 15
