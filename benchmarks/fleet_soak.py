@@ -67,7 +67,7 @@ def soak(servers: Servers, targets: Path, commands: list[Command], total: int) -
         wait_until(lambda: all(each.in_step == set(servers.urls) for each in commands))
         wait_until(lambda: read_metrics(exporter)[0] == set(servers.urls), LEAVES_WITHIN_SECONDS)
         seconds = time.monotonic() - started
-        time.sleep(1.5)  # for the recorder's own reading of the list
+        time.sleep(3)  # for the recorder's own reading of the list
         sample = Sample(
             replaced,
             *(round(each.process.memory_info().rss / 1e6) for each in commands),

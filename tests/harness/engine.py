@@ -167,8 +167,9 @@ class Engine:
             prefix_cache_retention_interval=retention,
             hisparse_host_num_blocks=host_blocks,
         )
-        if hasattr(kv_cache_interface, "KVCacheStage"):
-            layout.pipeline_stages = (kv_cache_interface.KVCacheStage(64, frozenset(names)),)
+        if stage := getattr(kv_cache_interface, "KVCacheStage", None):
+            layers = {"layers": frozenset(names)} if "layers" in stage.__annotations__ else {}
+            layout.pipeline_stages = (stage(64, **layers),)
             layout.global_kv_cache_groups = groups
         if hasattr(cache, "mamba_cache_mode") and layout.has_mamba_layers:
             cache.mamba_cache_mode = "align"

@@ -77,7 +77,7 @@ if not vllm_is_before("0.35"):
     }
 # The cases that docs/matching.md lists as not modelled. Even there no number may be wrong.
 MAY_NOT_TELL = {"offload, partial entries", "offload of simple, chunked"}
-if vllm_is_before("0.33"):
+if vllm_is_before("0.34"):
     MAY_NOT_TELL.add("speculative, offload")
 
 

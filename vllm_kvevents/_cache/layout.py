@@ -45,8 +45,8 @@ class CacheGroup(msgspec.Struct, frozen=True, omit_defaults=True):
         window: the tokens in its sliding window or its attention chunk, if it has one and that
             is known.
         medium: where its blocks are.
-        held_back: tokens past a hit that must be cached too, and are computed again. vLLM 0.32
-            does that for speculative decoding.
+        held_back: tokens past a hit that must be cached too, and are computed again. Speculative
+            decoding does that without lookahead hashing.
     """
 
     index: int

@@ -181,7 +181,7 @@ def _doubt_about_loads(layout: Layout, start: int) -> str | None:
     if layout.offload not in (OFFLOADING, SIMPLE_OFFLOAD):
         return "it is not known how its offload tier names, keeps and loads blocks"
     if any(group.held_back for group in groups):
-        return "loads are not modelled for speculative decoding on vLLM 0.32"
+        return "loads are not modelled where speculative decoding holds a block back"
     if layout.offload == OFFLOADING:
         if {group.block_size for group in groups} != {layout.hit_unit}:
             return f"{OFFLOADING} is not modelled for partial entries or mixed block sizes"

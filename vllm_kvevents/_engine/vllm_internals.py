@@ -35,7 +35,7 @@ BlockPool
 Read only to describe the engine. What needs a missing one is left out:
 
     The coordinator's `attention_groups` and `_cache_hit_alignment_tokens`. The cache manager's
-    `kv_cache_event_metadata`. On 0.32, each group's `use_eagle`. The scheduler's
+    `kv_cache_event_metadata`. Each group's `use_eagle`, if it has one. The scheduler's
     `prefix_replay_tokens`, `prefill_chunk_alignment` and `aux_output_connector`.
     `kv_cache_utils.NONE_HASH`. `OffloadingConnector`'s `connector_scheduler`, with its `config`,
     `access_mode` and `manager.secondary_tiers`. Each connector's `_kv_transfer_config`.
@@ -164,7 +164,7 @@ def computed_tail(scheduler: Any) -> int:
 
 
 def holds_back_a_block(scheduler: Any, index: int) -> bool:
-    """Whether a group drops the end of each hit for a draft model, as on vLLM 0.32."""
+    """Whether a group drops the end of each hit for a draft model."""
     return getattr(groups(scheduler)[index], "use_eagle", False)
 
 
