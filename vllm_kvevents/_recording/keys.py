@@ -9,15 +9,16 @@ import os
 import secrets
 from array import array
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from msgspec.structs import replace
 
 from .._cache.health import health_report, reported_health
 from .._errors import UserError
-from ..schema import Admission, AllBlocksCleared, BlockHash, BlockRemoved, BlockStored, KVEventBatch
+from ..schema import AllBlocksCleared, BlockHash, BlockRemoved, BlockStored, KVEventBatch
 
 KEY_VARIABLE = "KVEVENTS_RECORDING_KEY"
 _LEAST_CHARACTERS = 16
@@ -41,34 +42,32 @@ class HashKey:
 
     def hide(self, batch: KVEventBatch) -> None:
         """Replace every hash in the batch."""
-        named = []
+        events = []
         hashes: list[BlockHash] = []
         for event in batch.events:
             if isinstance(event, AllBlocksCleared):
                 continue
-            if event.admission is not None:
-                event.admission = self._hidden(event.admission)
+            if not (event.block_hashes or event.admission or isinstance(event, BlockStored)):
+                continue
             if isinstance(event, BlockRemoved):
-                if _made_hashless(event):
-                    continue
+                _make_reports_hashless(event)
             elif event.parent_block_hash is not None:
                 hashes.append(event.parent_block_hash)
             hashes += event.block_hashes
-            named.append(event)
-        hidden = self._of(hashes)
-        start = 0
-        for event in named:
+            if event.admission is not None:
+                hashes += event.admission.landmarks
+                if event.admission.hit_hash is not None:
+                    hashes.append(event.admission.hit_hash)
+            events.append(event)
+        hidden = iter(self._of(hashes))
+        for event in events:
             if isinstance(event, BlockStored) and event.parent_block_hash is not None:
-                event.parent_block_hash = hidden[start]
-                start += 1
-            end = start + len(event.block_hashes)
-            event.block_hashes = hidden[start:end]
-            start = end
-
-    def _hidden(self, admission: Admission) -> Admission:
-        hit_hash = None if admission.hit_hash is None else self._of_one(admission.hit_hash)
-        landmarks = tuple(self._of(list(admission.landmarks)))
-        return msgspec.structs.replace(admission, landmarks=landmarks, hit_hash=hit_hash)
+                event.parent_block_hash = next(hidden)
+            event.block_hashes = list(islice(hidden, len(event.block_hashes)))
+            if (admission := event.admission) is not None:
+                landmarks = tuple(islice(hidden, len(admission.landmarks)))
+                hit_hash = None if admission.hit_hash is None else next(hidden)
+                event.admission = replace(admission, landmarks=landmarks, hit_hash=hit_hash)
 
     def _of(self, hashes: list[Any]) -> list[Any]:
         try:
@@ -87,13 +86,12 @@ class HashKey:
         )
 
 
-def _made_hashless(removal: BlockRemoved) -> bool:
+def _make_reports_hashless(removal: BlockRemoved) -> None:
     """If this is a health report, give it the form that has no hash to lose."""
     health = reported_health(removal)
     if health is not None:
         removal.block_hashes = []
         removal.medium = health_report(health).medium
-    return health is not None
 
 
 def find_key(file: Path | None, folder: Path | None, log: Callable[[str], None]) -> HashKey:
