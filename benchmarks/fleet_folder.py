@@ -68,6 +68,7 @@ def an_hour_of_a_week(folder: Path) -> None:
             *("--since", since, "--until", since + HOUR),
         ],
         "the last hour of that week": [folder / "week", "--since", "1h"],
+        "the same with a short history": [folder / "week", "--since", "1h", "--history", 10_000],
     }
     rounds = [{name: report_seconds(*words) for name, words in runs.items()} for _ in range(5)]
     best = {name: min(each[name] for each in rounds) for name in runs}
