@@ -196,8 +196,7 @@ class StreamCache:
         if len(event.block_hashes) < 2:
             health = reported_health(event)
             if health is not None or not event.block_hashes:
-                if health is not None and health is not self.reported:
-                    self._take_report(health)
+                self._take_report(health)
                 if event.cached is not None:
                     self._check_count(event.cached)
                 if event.engine is not None and self._facts is not None:
@@ -279,7 +278,9 @@ class StreamCache:
         else:
             self._lose_track("events of an unknown type were left out")
 
-    def _take_report(self, health: Health) -> None:
+    def _take_report(self, health: Health | None) -> None:
+        if health is None or health is self.reported:
+            return
         self.reported = health
         if health is Health.PARTIAL:
             for listener in self.listeners:

@@ -21,7 +21,7 @@ _CHECKS_PER_LIMIT = 50
 
 @dataclass
 class Departed:
-    """What they add to the fleet's totals, so that those never go backwards."""
+    """The sums of the streams that have left, so that the fleet's totals never go backwards."""
 
     streams: int = 0
     flawed_streams: int = 0
