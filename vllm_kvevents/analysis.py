@@ -20,9 +20,10 @@ from ._analysis.explain import explainer
 from ._analysis.explain.results import RecordedRequest, TracedRequest
 from ._analysis.plan.choices import Question, parse_bytes, parse_routing, parse_servers, parse_size
 from ._analysis.plan.from_recording import WorkloadBuilder
+from ._analysis.plan.from_trace import workload_of_trace
 from ._analysis.plan.planner import make_plan
 from ._analysis.plan.results import Plan
-from ._analysis.plan.workload import Workload, workload_of_trace
+from ._analysis.plan.workload import Workload
 from ._errors import UserError
 from ._extras import require
 from ._files import replacing
@@ -165,6 +166,8 @@ def plan(
     blocks: Values = (),
     offload_blocks: Values = (),
     routing: Values = (),
+    try_flags: str | Iterable[str] = (),
+    layout: str | None = None,
     bytes_per_token: str | int | None = None,
     html: File | None = None,
     since: When = None,
@@ -181,6 +184,7 @@ def plan(
         _list(parse_size, blocks),
         _list(parse_size, offload_blocks),
         _list(parse_routing, routing),
+        [try_flags] if isinstance(try_flags, str) else list(try_flags),
     )
     question.check()
     token_bytes = _parsed(parse_bytes, bytes_per_token) if bytes_per_token else None
@@ -191,7 +195,11 @@ def plan(
         plans = []
         for workload in _workloads(source):
             workload.bytes_per_token = token_bytes or workload.bytes_per_token
-            plans.append(make_plan(workload, question, all_curves=bool(html), progress=progress))
+            plans.append(
+                make_plan(
+                    workload, question, layout=layout, all_curves=bool(html), progress=progress
+                )
+            )
         plans[0].other_models = plans[1:]
         if page_file:
             page_file.write(plan_page.render(plans[0], _title(paths)).encode())

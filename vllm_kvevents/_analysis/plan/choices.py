@@ -104,6 +104,7 @@ class Question(NamedTuple):
     blocks: Sequence[Size] = ()
     offload_blocks: Sequence[Size] = ()
     routing: Sequence[str] = ()
+    flags: Sequence[str] = ()
 
     def check(self) -> None:
         """Raise a `UserError` if the lists cross into too many scenarios."""

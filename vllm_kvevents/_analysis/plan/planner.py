@@ -21,6 +21,7 @@ def make_plan(
     workload: Workload,
     question: Question,
     *,
+    layout: str | None = None,
     all_curves: bool = False,
     progress: Callable[[float], None] = lambda done: None,
 ) -> Plan:
