@@ -81,6 +81,8 @@ class RequestFacts(msgspec.Struct, kw_only=True, gc=False):
         output_tokens: that of its reply.
         hit_tokens: the prompt tokens that it reused or loaded.
         loaded_tokens: the part of those that a connector supplied.
+        measured_hit_tokens: in a trace or a log, the hit that its server reported. `hit_tokens`
+            is then that of an unlimited cache.
         decodes: a prefill server computed its prompt, so what it loaded was handed over.
         reads_cache: False if it never hits, as with `prompt_logprobs`.
         readmissions: how often it came back after a preemption.
@@ -105,6 +107,7 @@ class RequestFacts(msgspec.Struct, kw_only=True, gc=False):
     output_tokens: int | None = None
     hit_tokens: int | None = None
     loaded_tokens: int = 0
+    measured_hit_tokens: int | None = None
     decodes: bool = False
     reads_cache: bool = True
     readmissions: int = 0
