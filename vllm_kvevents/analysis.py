@@ -8,19 +8,21 @@ command line, such as "10m". `progress` is called with the fraction of each pass
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from ._analysis.accounting.accounts import Accounts
-from ._analysis.accounting.entries import Timeline
-from ._analysis.accounting.prompts import GROUPINGS
+from ._analysis.accounting.entries import Entry, Timeline
+from ._analysis.accounting.prompts import GROUPINGS, Prompts
 from ._analysis.accounting.summary import Summary
 from ._analysis.diagnosis.diagnoser import Diagnoser
 from ._analysis.explain import explainer
-from ._analysis.explain.results import RecordedRequest, TracedRequest
+from ._analysis.explain.detokenize import open_tokenizer
+from ._analysis.explain.results import Detokenize, RecordedRequest, TracedRequest
 from ._analysis.plan.choices import Question, parse_bytes, parse_routing, parse_servers, parse_size
 from ._analysis.plan.from_recording import WorkloadBuilder
-from ._analysis.plan.from_trace import workload_of_trace
+from ._analysis.plan.from_trace import workloads_of_trace
 from ._analysis.plan.planner import make_plan
 from ._analysis.plan.results import Plan
 from ._analysis.plan.workload import Workload
@@ -32,10 +34,12 @@ from ._recording.moments import ALL, parse_moment
 from ._recording.reader import is_recording
 from ._report import page, plan_page
 from ._requests.assembler import DEFAULT_HISTORY
-from ._requests.inputs import open_inputs, requests_of
+from ._requests.inputs import Updates, open_inputs, requests_of, updates_of
+from ._requests.logs.log import Log
 from ._requests.request import RequestFacts
 from ._requests.traces.forms import TraceOptions
 from ._requests.traces.trace import Trace
+from ._requests.unlimited import UnlimitedEngine
 
 __all__ = [
     "Plan",
@@ -65,16 +69,20 @@ def _quietly(done: float) -> None:
 def requests(
     inputs: Inputs,
     *,
+    tokenizer: File | None = None,
     since: When = None,
     until: When = None,
     block_size: int | None = None,
     turns: str | None = None,
     separate_ids: bool = False,
 ) -> list[RequestFacts]:
-    """Every request of some recordings or traces, in the order of their admission."""
+    """Every request of some recordings, traces or logs, in the order of admission or of rows."""
     options = TraceOptions(block_size, turns, separate_ids)
-    source = open_inputs(_paths(inputs), _window(since, until), options, 0, _quietly)
-    facts = [request.facts() for request in requests_of(source) if request.counts]
+    source = open_inputs(_paths(inputs), _window(since, until), options, 0, _quietly, tokenizer)
+    _refuse_unless_a_log(source, tokenizer)
+    updates = updates_of(source)
+    found = updates.requests() if isinstance(updates, UnlimitedEngine) else requests_of(updates)
+    facts = [request.facts() for request in found if request.counts]
     return sorted(facts, key=lambda request: request.number)
 
 
@@ -86,39 +94,46 @@ def report(
     diagnosis: bool = True,
     html: File | None = None,
     parquet: File | None = None,
+    tokenizer: File | None = None,
     since: When = None,
     until: When = None,
+    block_size: int | None = None,
+    turns: str | None = None,
+    separate_ids: bool = False,
     history: int = DEFAULT_HISTORY,
     progress: Progress = _quietly,
 ) -> Summary:
-    """Where the tokens of some recordings came from, and why they were computed."""
+    """Where the tokens of some recordings came from, and why they were computed.
+
+    A trace or a log is served on an unlimited cache.
+    """
     paths = _paths(inputs)
-    window = _window(since, until).or_from_start()
+    window = _window(since, until)
+    options = TraceOptions(block_size, turns, separate_ids)
     if by not in (None, *GROUPINGS):
         raise UserError(f"{by!r} is not one of {', '.join(GROUPINGS)}")
+    if by == "server" and not any(map(is_recording, paths)):
+        raise UserError("--by server needs a recording: a trace or a log is served on one cache")
     if html and parquet and os.path.realpath(html) == os.path.realpath(parquet):
         raise UserError("--html and --parquet name the same file")
+
+    def opened(files: list[Path]) -> Updates:
+        return updates_of(open_inputs(files, window, options, history, progress, tokenizer))
+
+    read = [*paths, *(_paths(baseline) if baseline else ())]
     with contextlib.ExitStack() as outputs:
-        page_file = _output(outputs, html, paths)
-        table = None
-        if table_file := _output(outputs, parquet, paths, mode=0o600):
+        page_file = _output(outputs, html, read)
+        timeline = Timeline()
+        listeners = [timeline.add] if html else []
+        if table_file := _output(outputs, parquet, read, mode=0o600):
             require("pyarrow", extra="parquet")
             from ._report.parquet import ParquetTable
 
-            table = outputs.enter_context(ParquetTable(table_file))
-        options = {"since": since, "until": until, "history": history, "progress": progress}
-        before = report(baseline, by=by, diagnosis=False, **options) if baseline else None  # type: ignore[arg-type]
-        recording = Excerpt(paths, window, progress, history)
-        diagnoser = Diagnoser(history, has_tokens=recording.has_tokens) if diagnosis else None
-        accounts = Accounts(history, by=by, diagnoser=diagnoser)
-        timeline = Timeline()
-        for item in recording:
-            entries = accounts.apply(*item)
-            for entry in entries if html else ():
-                timeline.add(entry)
-            if table is not None:
-                table.add(entries)
-        summary = accounts.finish(recording.flaws)
+            listeners.append(outputs.enter_context(ParquetTable(table_file)).add)
+        before = _summary(opened(_paths(baseline)), Accounts(history, by=by)) if baseline else None
+        source = opened(paths)
+        diagnoser = _diagnoser(source, history, tokenizer) if diagnosis else None
+        summary = _summary(source, Accounts(history, by=by, diagnoser=diagnoser), listeners)
         summary.baseline = before
         if page_file:
             page_file.write(page.render(summary, timeline, _title(paths)).encode())
@@ -140,22 +155,21 @@ def explain(
     history: int = DEFAULT_HISTORY,
     progress: Progress = _quietly,
 ) -> RecordedRequest | TracedRequest:
-    """Why one request of some recordings or traces hit or missed."""
+    """Why one request of some recordings, traces or logs hit or missed."""
     paths = _paths(inputs)
     part = _window(since, until)
     if since is None and any(map(is_recording, paths)):  # it may be one that an engine replayed
         part = part._replace(since=ALL)
     options = TraceOptions(block_size, turns, separate_ids)
-    source = open_inputs(paths, part, options, history, progress)
-    detokenize = None
-    if tokenizer:
-        if isinstance(source, Trace) or not source.has_tokens:
-            raise UserError("--tokenizer needs a recording that was made with --tokens")
-        from ._analysis.explain.detokenize import open_tokenizer
-
-        detokenize = open_tokenizer(os.fspath(tokenizer))
+    opened = open_inputs(paths, part, options, history, progress, tokenizer)
+    source = opened if isinstance(opened, Trace) else updates_of(opened)
     return explainer.explain(
-        source, str(request_id), top_k=top_k, window=window, history=history, detokenize=detokenize
+        source,  # type: ignore[arg-type]
+        str(request_id),
+        top_k=top_k,
+        window=window,
+        history=history,
+        detokenize=_detokenizer(source, tokenizer),
     )
 
 
@@ -170,6 +184,7 @@ def plan(
     layout: str | None = None,
     bytes_per_token: str | int | None = None,
     html: File | None = None,
+    tokenizer: File | None = None,
     since: When = None,
     until: When = None,
     block_size: int | None = None,
@@ -177,7 +192,7 @@ def plan(
     separate_ids: bool = False,
     progress: Progress = _quietly,
 ) -> Plan:
-    """What other setups would hit on some recordings or traces. With no list, the usual ones."""
+    """What other setups would hit on recordings, traces or logs. With no list, the usual ones."""
     paths = _paths(inputs)
     question = Question(
         _list(parse_servers, servers),
@@ -191,7 +206,9 @@ def plan(
     options = TraceOptions(block_size, turns, separate_ids)
     with contextlib.ExitStack() as outputs:
         page_file = _output(outputs, html, paths)
-        source = open_inputs(paths, _window(since, until), options, DEFAULT_HISTORY, progress)
+        window = _window(since, until)
+        source = open_inputs(paths, window, options, DEFAULT_HISTORY, progress, tokenizer)
+        _refuse_unless_a_log(source, tokenizer)
         plans = []
         for workload in _workloads(source):
             workload.bytes_per_token = token_bytes or workload.bytes_per_token
@@ -206,9 +223,45 @@ def plan(
     return plans[0]
 
 
-def _workloads(source: Excerpt | Trace) -> list[Workload]:
-    if isinstance(source, Trace):
-        return [workload_of_trace(source)]
+def _summary(
+    source: Updates, accounts: Accounts, listeners: Sequence[Callable[[Entry], None]] = ()
+) -> Summary:
+    for item in source:
+        entries = accounts.apply(*item)
+        for listen, entry in product(listeners, entries):
+            listen(entry)
+    summary = accounts.finish(source.flaws)
+    if isinstance(source, UnlimitedEngine):
+        summary.read_as = source.read_as
+        summary.measured = Prompts(**source.measured) if source.measured else None
+        if not source.has_tokens:
+            summary.notes.append("A trace has no tokens, so it cannot show where prompts break.")
+    return summary
+
+
+def _diagnoser(source: Updates, history: int, tokenizer: File | None) -> Diagnoser | None:
+    _detokenizer(source, tokenizer)
+    if isinstance(source, UnlimitedEngine) and not source.has_tokens:
+        return None  # a trace's hash ids do not show why two prompts differ
+    return Diagnoser(history, has_tokens=source.has_tokens)
+
+
+def _detokenizer(source: Updates | Trace, tokenizer: File | None) -> Detokenize | None:
+    if not tokenizer:
+        return None
+    if isinstance(source, Trace) or not source.has_tokens:
+        raise UserError("--tokenizer needs a recording that was made with --tokens, or a log")
+    return open_tokenizer(os.fspath(tokenizer))
+
+
+def _refuse_unless_a_log(source: Excerpt | Trace | Log, tokenizer: File | None) -> None:
+    if tokenizer and not isinstance(source, Log):
+        raise UserError(f"--tokenizer renders a log of requests, and {source.name} is none")
+
+
+def _workloads(source: Excerpt | Trace | Log) -> list[Workload]:
+    if not isinstance(source, Excerpt):
+        return workloads_of_trace(source)
     builder = WorkloadBuilder()
     for update, counts, _ in source:
         builder.add(update, counts)

@@ -76,13 +76,14 @@ def add_window_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the options that say how to read a trace."""
-    group = parser.add_argument_group("what a trace may leave unsaid")
+    """Add the options that say how to read a trace or a log."""
+    group = parser.add_argument_group("what a trace or a log may leave unsaid")
     group.add_argument(
         "--block-size",
         metavar="TOKENS",
         type=whole_number(1, MAX_BLOCK_SIZE),
-        help="the tokens that a hash id stands for, in rows that name no size",
+        help="the engine's, for a log or for pieces of any length (default: that of the server "
+        "in --tokenizer, or 16). In a trace that names none, the tokens that a hash id stands for",
     )
     group.add_argument(
         "--turns",
@@ -93,6 +94,16 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
         "--separate-ids",
         action="store_true",
         help="the same hash id means different blocks in different files",
+    )
+
+
+def add_tokenizer_argument(parser: argparse.ArgumentParser, further_use: str = "") -> None:
+    """Add `--tokenizer`. `further_use` is a sentence on what else the command does with it."""
+    parser.add_argument(
+        "--tokenizer",
+        metavar="NAME",
+        help="a model's name or folder, or a server's URL, to render the prompts of a log. "
+        + further_use,
     )
 
 

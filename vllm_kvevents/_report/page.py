@@ -46,21 +46,29 @@ def render(summary: Summary, timeline: Timeline, name: str) -> str:
     causes = tables.causes(summary)
     origins_chart = stacked_bars(timeline, _ORIGINS_BOTTOM_UP, origins.title)
     causes_chart = stacked_bars(timeline, CAUSES[::-1], causes.title)
-    findings = [tables.headline(summary), *costliest_break(summary), *tables.left_out(summary)]
-    body = (
-        f"<header><p>KV cache report of {title}. {tables.period(summary)}.</p>",
+    findings = [*tables.beside_the_hit_rate(summary), *costliest_break(summary)]
+    findings += tables.left_out(summary)
+    body = [
+        f"<header><p>KV cache report of {title}. {escape(tables.period(summary))}.</p>",
         f"<h1>{tables.hit_rate(summary)}</h1></header>",
         *(f"<p>{escape(line)}</p>" for line in findings),
         *map(remark, tables.remarks(summary)),
         *(_comparison(summary.baseline, summary) if summary.baseline else ()),
         *map(section, tables.groups(summary)),
-        '<div class="pair">',
-        section(origins, origins_chart, is_legend=True),
-        section(causes, causes_chart, is_legend=True),
-        "</div>",
-        *map(section, diagnosis_tables(summary)),
-        *map(section, (tables.streams(summary), *tables.details(summary))),
-    )
+    ]
+    diagnosis = map(section, diagnosis_tables(summary))
+    if summary.read_as:  # the rest is about real caches
+        has_times = summary.start != summary.end
+        body += [*diagnosis, section(origins, origins_chart * has_times, is_legend=True)]
+    else:
+        body += [
+            '<div class="pair">',
+            section(origins, origins_chart, is_legend=True),
+            section(causes, causes_chart, is_legend=True),
+            "</div>",
+            *diagnosis,
+            *map(section, (tables.streams(summary), *tables.details(summary))),
+        ]
     return document(f"KV cache report: {title}", body)
 
 

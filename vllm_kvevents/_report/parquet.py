@@ -53,12 +53,8 @@ class ParquetTable:
         finally:
             self._writer.close()
 
-    def add(self, entries: list[Entry]) -> None:
-        """Add a row for each entry."""
-        for entry in entries:
-            self._add(entry)
-
-    def _add(self, entry: Entry) -> None:
+    def add(self, entry: Entry) -> None:
+        """Add the entry as a row."""
         request = entry.request
         source, rank, topic = entry.stream
         self._rows.append(

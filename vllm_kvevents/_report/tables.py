@@ -68,7 +68,12 @@ def recomputed(causes: dict[str, Count]) -> int:
 
 
 def period(summary: Summary) -> str:
-    """How many streams the summary covers, for how long and from when."""
+    """What the summary covers: how many streams or requests, for how long and from when."""
+    if summary.read_as:
+        seconds = (summary.end or 0) - (summary.start or 0)
+        span = f" over {duration(seconds)}" if seconds else ""
+        requests = f"{summary.prompts.requests:,} request{'s' * (summary.prompts.requests != 1)}"
+        return f"{requests}{span}. Read as {'; '.join(summary.read_as)}"
     count = len(summary.streams)
     if not count:
         return "No events, because no source was reached"
@@ -89,7 +94,21 @@ def hit_rate(summary: Summary) -> str:
     hit_tokens, tokens = terms
     if not tokens:
         return "No prompt looked in the cache, so there is no hit rate."
-    return f"Hit rate: {share(hit_tokens, tokens)}, {hit_tokens:,} of {tokens:,} prompt tokens."
+    what = "Hit rate in an unlimited cache" if summary.read_as else "Hit rate"
+    return f"{what}: {share(hit_tokens, tokens)}, {hit_tokens:,} of {tokens:,} prompt tokens."
+
+
+def beside_the_hit_rate(summary: Summary) -> Iterator[str]:
+    """What a recording's engines recomputed, or what the servers of a trace or a log reported."""
+    if not summary.read_as:
+        yield headline(summary)
+    if (measured := summary.measured) is not None:
+        is_all = measured.requests == summary.prompts.requests
+        some = "" if is_all else f" for {measured.requests:,} of the requests"
+        yield (
+            f"Its own servers reported {_hit_rate(measured)}{some}, {measured.hit_tokens:,} of "
+            f"{measured.tokens:,} prompt tokens."
+        )
 
 
 def left_out(summary: Summary) -> Iterator[str]:

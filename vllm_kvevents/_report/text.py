@@ -9,11 +9,14 @@ def render(summary: Summary) -> str:
     """What `report` prints without `--json`: the headline, and each table that has rows."""
     if summary.baseline is not None:
         return _render_comparison(summary.baseline, summary)
-    head = [f"{tables.period(summary)}.", tables.hit_rate(summary), tables.headline(summary)]
+    head = [f"{tables.period(summary)}.", tables.hit_rate(summary)]
+    head += tables.beside_the_hit_rate(summary)
     head += [*costliest_break(summary), *tables.left_out(summary), *tables.remarks(summary)]
-    shown = [*tables.groups(summary), tables.origins(summary), tables.causes(summary)]
-    shown += diagnosis_tables(summary)
-    shown += [tables.streams(summary), *tables.details(summary)]
+    shown = diagnosis_tables(summary)
+    if not summary.read_as:  # the rest is about real caches
+        shown = [tables.origins(summary), tables.causes(summary), *shown]
+        shown += [tables.streams(summary), *tables.details(summary)]
+    shown = [*tables.groups(summary), *shown]
     sections = ["\n".join(head)]
     sections += [render_table(table) for table in shown if table.rows]
     return "\n\n".join(sections)

@@ -120,6 +120,9 @@ class Summary(msgspec.Struct):
     models: list[Group] = []
     by: str | None = None
     groups: list[Group] | None = None  # by that, with the most computed prompt tokens first
+    # Set only for a trace or a log, whose figures are those of an unlimited cache.
+    read_as: list[str] = []
+    measured: Prompts | None = None  # of the requests whose hits their own servers reported
 
 
 def summarize(

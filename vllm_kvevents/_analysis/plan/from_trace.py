@@ -1,45 +1,45 @@
-"""A trace as a workload."""
+"""A trace or a log as workloads."""
+
+from collections import defaultdict
 
 from ..._errors import UserError
+from ..._requests.logs.log import Log
 from ..._requests.request import Request
 from ..._requests.traces.trace import Trace
 from .workload import MAX_BLOCKS, Workload
 
 
-def workload_of_trace(trace: Trace) -> Workload:
-    """A trace has no durations, so each of its requests ends before the next arrives."""
-    workload = Workload()
-    arrivals = []
+def workloads_of_trace(trace: Trace | Log) -> list[Workload]:
+    """One for each model, the busiest first. Each request ends before the next arrives."""
+    workloads: dict[str | None, Workload] = {}
+    arrivals: defaultdict[str | None, list[float]] = defaultdict(list)
     for request in trace:
-        _check_block_size(workload, request, trace.name)
-        computed = request.prompt_tokens + max(0, (request.output_tokens or 0) - 1)
-        blocks = computed // (workload.block_size or request.block_size)
-        if blocks > MAX_BLOCKS:
-            raise UserError(f"request {request.number} of the trace has over {MAX_BLOCKS:,} blocks")
-        workload.add(request).unnamed_blocks = max(0, blocks - len(request.chain))
-        arrivals.append(request.arrived_at or 0.0)
-    if not workload.prompt_tokens:
+        if request.model not in workloads:
+            workloads[request.model] = Workload(model=request.model, block_size=request.block_size)
+        _add(workloads[request.model], request, trace.name)
+        arrivals[request.model].append(request.arrived_at or 0.0)
+    for model, workload in workloads.items():
+        times = arrivals[model]
+        for number in sorted(range(len(times)), key=times.__getitem__):
+            workload.steps += workload.steps_of(number)
+        workload.seconds = max(times) - min(times)
+        workload.read_as = trace.describe()
+        workload.warnings += trace.flaws
+    with_prompts = [workload for workload in workloads.values() if workload.prompt_tokens]
+    if not with_prompts:
         raise UserError(f"{trace.name} holds no requests")
-    for number in sorted(range(len(arrivals)), key=arrivals.__getitem__):
-        workload.steps += workload.steps_of(number)
-    workload.block_size = workload.block_size or request.block_size
-    workload.seconds = max(arrivals) - min(arrivals)
-    workload.read_as = trace.describe()
-    return workload
+    return sorted(with_prompts, key=lambda workload: -workload.prompt_tokens)
 
 
-def _check_block_size(workload: Workload, request: Request, name: str) -> None:
-    assert request.row is not None
-    counts = request.row.block_token_counts
-    if counts is not None and len(counts) < 2 and request.row.block_size is None:
-        # Its one block may be partial, and says nothing of the size.
-        if request.prompt_tokens < workload.block_size:
-            request.chain.own.clear()
-        return
-    workload.block_size = workload.block_size or request.block_size
-    sizes = {workload.block_size, request.block_size, *(counts or ())[:-1]}
-    if len(sizes) > 1:
+def _add(workload: Workload, request: Request, name: str) -> None:
+    if request.block_size != workload.block_size:
+        small, large = sorted((request.block_size, workload.block_size))
         raise UserError(
-            f"request {request.number} of {name} mixes blocks of {min(sizes)} and {max(sizes)} "
+            f"request {request.number} of {name} mixes blocks of {small} and {large} "
             "tokens into the trace, and a cache has one size. Plan for each size apart"
         )
+    computed = request.prompt_tokens + max(0, (request.output_tokens or 0) - 1)
+    blocks = computed // request.block_size
+    if blocks > MAX_BLOCKS:
+        raise UserError(f"request {request.number} of the trace has over {MAX_BLOCKS:,} blocks")
+    workload.add(request).unnamed_blocks = max(0, blocks - len(request.chain))

@@ -5,9 +5,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..._errors import UserError
-from .rows import Row, WekaRow, read_rows
+from .rows import Row, read_rows
 
-_USUAL_BLOCK_SIZES = {"Mooncake": 512, "AIPerf": 512, "Bailian": 16, "Weka": 64}
+DEFAULT_BLOCK_SIZE = 16  # vLLM's
+_USUAL_BLOCK_SIZES = {
+    "Mooncake": 512,
+    "AIPerf": 512,
+    "Bailian": 16,
+    "Dynamo": 16,
+    "Tair": 256,
+    "Weka": 64,
+}
 _BLOCK_SIZES = tuple(1 << power for power in range(15))
 _SAMPLE_ROWS = 1000
 MAX_SESSIONS = 1_000_000
@@ -16,10 +24,11 @@ LEAST_FIT = 0.9
 
 
 class TraceOptions(NamedTuple):
-    """What the user says of traces that do not say it themselves.
+    """What the user says of traces and logs that do not say it themselves.
 
     Attributes:
-        block_size: the tokens that a hash id stands for, in rows that name no size.
+        block_size: the tokens that a hash id stands for, in rows that name no size. Tokens and
+            pieces of any length are cut into blocks of this size.
         turns: "new" if a session's later turns list only their new tokens, or else "whole".
         separate_ids: the same hash id means different blocks in different files.
     """
@@ -33,13 +42,17 @@ class Form(NamedTuple):
     """How to read one file.
 
     Attributes:
-        name: Mooncake, AIPerf, Bailian or Weka.
+        name: whose form it is, such as Mooncake.
         block_size: for the rows that name none. None if all of the first rows do.
+        cut_size: that of the blocks into which pieces with token counts are cut.
+        names_turns: its rows say which session or chat they are of.
         only_new_tokens: a session's later turns leave out the turns before them.
     """
 
     name: str
     block_size: int | None
+    cut_size: int
+    names_turns: bool
     only_new_tokens: bool
 
     @property
@@ -66,14 +79,16 @@ def find_form(path: Path, options: TraceOptions) -> Form:
     """
     name = "Mooncake"
     shapes: list[tuple[int, int]] = []  # the length and the number of ids of rows with no size
+    pieces: list[list[int]] = []  # the token counts of rows that have them
+    names_turns = False
     turns = _LaterTurns()
     for number, row in enumerate(read_rows(path), 1):
-        if isinstance(row, WekaRow):
-            name = "Weka"
-        elif row.chat_id is not None:
-            name = "Bailian"
-        elif row.session_id is not None:
+        name = row.form or ("Bailian" if row.chat_id is not None else name)
+        names_turns |= row.chat_id is not None or row.session_id is not None
+        if name == "Mooncake" and row.session_id is not None:
             turns.add(row)
+        if row.block_token_counts and len(pieces) < _SAMPLE_ROWS:
+            pieces.append(row.block_token_counts)
         if not states_its_size(row) and len(shapes) < _SAMPLE_ROWS:
             shapes.append((row.input_length or 0, len(row.hash_ids)))
         if number >= _SAMPLE_ROWS and (name != "Mooncake" or turns.has_seen_enough):
@@ -84,7 +99,15 @@ def find_form(path: Path, options: TraceOptions) -> Form:
     block_size = options.block_size
     if block_size is None and shapes:
         block_size = _fitting_block_size(path, shapes, _USUAL_BLOCK_SIZES[name])
-    return Form(name, block_size, only_new_tokens)
+    cut_size = block_size or _size_of_all(pieces) or DEFAULT_BLOCK_SIZE
+    return Form(name, block_size, cut_size, names_turns, only_new_tokens)
+
+
+def _size_of_all(pieces: list[list[int]]) -> int | None:
+    """Their one size, if they are blocks already. A prompt's last may be partial."""
+    sizes = {count for counts in pieces for count in counts[:-1]}
+    longest = max(map(max, pieces), default=None)
+    return longest if sizes == {longest} else None
 
 
 def _fitting_block_size(path: Path, shapes: list[tuple[int, int]], usual: int) -> int:

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from ..._errors import UserError
+from ...schema import BlockHash
 from ..request import Chain, Request
 from .forms import LEAST_FIT, MAX_SESSIONS, Form, TraceOptions, find_form, fits, states_its_size
+from .replies import reply_blocks
 from .rows import Row, WekaRow, read_rows
 
 MAX_SESSION_BLOCKS = 1 << 20
@@ -41,9 +43,7 @@ class Sessions:
 
     def expand(self, row: Row, scope: int, block_size: int) -> tuple[Row, list[int]]:
         """The row with its whole prompt, and the ids of the blocks that its reply fills."""
-        new_tokens = row.input_length
-        if new_tokens is None:
-            new_tokens = sum(row.block_token_counts or ())
+        new_tokens = row.input_length or 0
         session = self._sessions.get((scope, row.session_id))
         is_first_turn = session is None
         if session is None:
@@ -54,12 +54,7 @@ class Sessions:
             raise UserError(f"a session of the trace grows past {MAX_SESSION_BLOCKS:,} blocks")
         prompt_blocks = length // block_size
         if not is_first_turn or len(row.hash_ids) < prompt_blocks:
-            row = msgspec.structs.replace(
-                row,
-                hash_ids=session.ids(0, prompt_blocks),
-                input_length=length,
-                block_token_counts=None,
-            )
+            row = replace(row, hash_ids=session.ids(0, prompt_blocks), input_length=length)
         # The last token of a reply is not computed until the next turn.
         return row, session.ids(prompt_blocks, (session.tokens - 1) // block_size)
 
@@ -79,6 +74,9 @@ class Trace:
         paths: The files, which may be gzipped.
         options: What the files do not say themselves.
         progress: Called now and then with the fraction that has been read.
+
+    Attributes:
+        flaws: As for a log. There are none, since a bad row is an error.
     """
 
     def __init__(
@@ -88,23 +86,34 @@ class Trace:
         progress: Callable[[float], None] = lambda done: None,
     ) -> None:
         self.name = ", ".join(map(str, paths))
+        self.flaws: list[str] = []
         self._paths = paths
         self._options = options
         self._progress = progress
-        self._forms: dict[Path, Form] = {}
+        self._forms = [find_form(path, options) for path in paths]
         self._reading = _Reading(options)
+        self._replies: dict[int, list[BlockHash]] = {}
+        if any(form.names_turns and not form.only_new_tokens for form in self._forms):
+            self._replies = reply_blocks(self._read)
 
     def __iter__(self) -> Iterator[Request]:
+        for request in self._read():
+            request.chain.own += self._replies.get(request.number, ())
+            yield request
+
+    def in_order(self) -> list[Request]:
+        """All requests, in the order of their arrival."""
+        return sorted(self, key=lambda request: request.arrived_at or 0.0)
+
+    def _read(self) -> Iterator[Request]:
         self._reading = _Reading(self._options)
-        for number, path in enumerate(self._paths):
-            if path not in self._forms:
-                self._forms[path] = find_form(path, self._options)
+        for number, (path, form) in enumerate(zip(self._paths, self._forms, strict=True)):
 
             def progress(done: float, files_done: int = number) -> None:
                 self._progress((files_done + done) / len(self._paths))
 
             progress(0.0)
-            yield from self._reading.file(number, path, self._forms[path], progress)
+            yield from self._reading.file(number, path, form, progress)
 
     def describe(self) -> list[str]:
         """How the last whole iteration understood the files, in words."""
@@ -113,6 +122,8 @@ class Trace:
             lines.append(
                 f"{self._reading.misfits:,} rows have too many or too few ids for that size"
             )
+        if self._replies:
+            lines.append(f"{len(self._replies):,} replies are taken to come back unchanged")
         if self._reading.files_that_share_ids > 1:
             lines.append("an id means the same in every file (--separate-ids says otherwise)")
         return lines
@@ -128,7 +139,7 @@ class _Reading:
         self._options = options
         self._position = 0
         self._seconds = 0.0
-        self._scopes: dict[tuple[int | None, str | None], int] = {}
+        self._scopes: dict[tuple[int | None, str | None, str | None], int] = {}
         self._sessions = Sessions()
         self._last_turn_at: dict[int | str, float] = {}
 
@@ -149,7 +160,7 @@ class _Reading:
             local_to = row.local_to if isinstance(row, WekaRow) else None
             is_separate = local_to is not None or self._options.separate_ids
             shares_ids |= not is_separate
-            scope_key = (number if is_separate else None, local_to)
+            scope_key = (number if is_separate else None, local_to, row.model)
             scope = self._scopes.setdefault(scope_key, len(self._scopes))
             yield self._request(row, form, block_size, scope)
             self._position += 1
@@ -166,31 +177,33 @@ class _Reading:
 
     def _request(self, row: Row, form: Form, block_size: int, scope: int) -> Request:
         arrived_at = self._arrival(row, form)
+        in_blocks = row if row.block_token_counts is None else _cut_into_blocks(row, block_size)
         reply_ids: list[int] = []
         if form.only_new_tokens and row.session_id is not None:
-            row, reply_ids = self._sessions.expand(row, scope, block_size)
-        tokens = sum(row.block_token_counts or ()) if row.input_length is None else row.input_length
-        full_blocks = row.hash_ids[: tokens // block_size]  # vLLM caches no others
+            in_blocks, reply_ids = self._sessions.expand(in_blocks, scope, block_size)
+            row = in_blocks
+        tokens = in_blocks.input_length or 0
+        full_blocks = in_blocks.hash_ids[: tokens // block_size]  # vLLM caches no others
         request_id = str(self._position if row.request_id is None else row.request_id)
-        return Request(
+        request = Request(
             request_id=request_id,
             number=self._position,
             call=request_id,
-            session=None if row.session_id is None else str(row.session_id),
             prompt_tokens=tokens,
             output_tokens=row.output_length,
-            arrived_at=arrived_at,
             row=row,
             block_size=block_size,
             chain=Chain([*full_blocks, *reply_ids]),
             prompt_blocks=len(full_blocks),
             scope=scope,
         )
+        row.describe(request, arrived_at)
+        return request
 
     def _arrival(self, row: Row, form: Form) -> float:
         session = row.session_id
         if row.timestamp is not None:
-            self._seconds = row.timestamp * form.seconds_per_tick
+            self._seconds = row.timestamp * (row.seconds_per_tick or form.seconds_per_tick)
         elif session is not None:
             # The delay counts from the end of the last reply, which the trace does not time.
             self._seconds = self._last_turn_at.get(session, self._seconds) + (row.delay or 0) / 1000
@@ -200,7 +213,7 @@ class _Reading:
 
     def _describe(self, form: Form, block_size: int, is_stated: bool) -> str:
         if not block_size:
-            sizes = "with a token count for each block"
+            sizes = f"with a token count for each piece, cut into blocks of {form.cut_size} tokens"
         elif is_stated:
             sizes = f"in blocks of {block_size} tokens, as the file says"
         elif self._options.block_size:
@@ -215,7 +228,26 @@ def _block_size(row: Row, form: Form, path: Path) -> int:
     if row.block_size is not None:
         return row.block_size
     if row.block_token_counts is not None:
-        return max(row.block_token_counts, default=1)
+        return form.cut_size
     if form.block_size is None:
         raise UserError(f"only some rows of {path} name their block size. Give --block-size")
     return form.block_size
+
+
+def _cut_into_blocks(row: Row, block_size: int) -> Row:
+    """The row with an id for each full block, which stands for all pieces up to the block's end."""
+    counts = row.block_token_counts or []
+    if sum(counts) > MAX_SESSION_BLOCKS * block_size:
+        raise UserError(f"a request of the trace has over {MAX_SESSION_BLOCKS:,} blocks")
+    ids: list[int] = []
+    end = 0
+    so_far = 0  # stands for the pieces up to `end`
+    for piece, count in zip(row.hash_ids, counts, strict=True):
+        so_far = hash((so_far, piece, count))
+        end += count
+        if count == block_size and not end % block_size:
+            ids.append(piece)  # as in a row that has no counts
+        else:
+            ids += (abs(hash((so_far, depth))) for depth in range(len(ids), end // block_size))
+    length = end if row.input_length is None else row.input_length
+    return replace(row, hash_ids=ids, input_length=length, block_token_counts=None)

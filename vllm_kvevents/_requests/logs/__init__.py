@@ -1,0 +1,1 @@
+"""Logs of requests, with their prompts as text or as token ids."""

@@ -1,0 +1,240 @@
+"""One row of a log, and the tokens that an engine had for it: its prompts' and its replies'."""
+
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+
+from ..traces.fields import Facts
+from .chat import Json, reasoning_of, without_media
+from .tokenizers import Tokenizer
+
+_Tokens = list[Annotated[int, msgspec.Meta(ge=0, le=sys.maxunicode)]]
+_CHAT_FIELDS = (
+    "tools",
+    "documents",
+    "chat_template",
+    "chat_template_kwargs",
+    "reasoning_effort",
+    "response_format",
+    "add_generation_prompt",
+    "continue_final_message",
+)
+# Two texts that stand in for media. The tokens in which they differ show where that is.
+_STAND_IN = "[media 0]"
+_OTHER_STAND_IN = "[media 1]"
+# Sampled tokens can be shorter than those that a tokenizer chooses, but not by this much.
+_HIDDEN_SHARE = 0.25
+_HIDDEN_TOKENS = 8
+
+
+class _Choice(msgspec.Struct):
+    index: int | None = None
+    message: Json | None = None
+    text: str | None = None
+    token_ids: _Tokens | None = None
+    finish_reason: str | None = None
+
+
+class Call(Facts):
+    """A chat or completion request, or a row of token ids, with what is known of its reply."""
+
+    id: Any = None
+    messages: list[Json] | None = None
+    prompt: str | list[Any] | None = None
+    prompt_token_ids: _Tokens | None = None
+    n: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 1
+    cache_salt: str | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int = -1
+    truncation_side: Literal["left", "right"] = "left"
+    echo: bool = False
+    logprobs: Any = None
+    prompt_logprobs: int | None = None
+    # For the chat template.
+    tools: list[Json] | None = None
+    documents: list[Json] | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
+    response_format: Json | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    # These show that it is of a kind that cannot be rendered.
+    system: Any = None
+    suffix: str | None = None
+    prompt_embeds: Any = None
+    # Its reply.
+    choices: tuple[_Choice, ...] = ()
+    response: Any = None  # its text, if there is no more
+    output_token_ids: _Tokens | None = None
+    status_code: int = 200
+    error: Any = None
+
+    @property
+    def reads_cache(self) -> bool:
+        """vLLM computes all of a prompt whose logprobs it has to give."""
+        echoes_logprobs = self.echo and (self.messages is not None or self.logprobs is not None)
+        return self.prompt_logprobs is None and not echoes_logprobs
+
+
+class Sequence(NamedTuple):
+    """One request of the engine's.
+
+    Attributes:
+        suffix: what tells it from the call's other prompts.
+        sample: its index, among the `n` of its prompt.
+        prompt: its tokens.
+        media: the token at which each image, sound or video stands, by a digest of it.
+        reply: the generated tokens that the engine computed, which are all but the last. None if
+            the log does not have them.
+        output_tokens: how many it generated, if that is known.
+        finish_reason: why it stopped.
+    """
+
+    suffix: str
+    sample: int
+    prompt: list[int]
+    media: dict[str, int]
+    reply: list[int] | None
+    output_tokens: int | None
+    finish_reason: str | None
+
+
+class NeedsTokenizer(Exception):
+    """A prompt is text."""
+
+
+class Renderer:
+    """Gives one call's tokens. It raises ValueError, with the reason, if it cannot."""
+
+    def __init__(self, call: Call, tokenizer: Tokenizer | None) -> None:
+        self._call = call
+        self._tokenizer = tokenizer
+        self._messages, self._digests = without_media(call.messages or [], _STAND_IN)
+
+    def sequences(self) -> Iterator[Sequence]:
+        """One for each sample of each prompt."""
+        call = self._call
+        prompts = self._prompts()
+        choices = {
+            place if choice.index is None else choice.index: choice
+            for place, choice in enumerate(call.choices)
+        }
+        # The usage adds up all of a call's replies.
+        counted = call.output_length if len(prompts) * call.n == 1 else None
+        for index, whole in enumerate(prompts):
+            prompt, media = self._truncated(whole, self._media(whole))
+            if not prompt:
+                raise ValueError("its prompt is empty")
+            for sample in range(call.n):
+                choice = choices.get(index * call.n + sample) or self._bare_reply()
+                reply, length = self._reply(choice, whole, counted)
+                suffix = f"-{index}" if len(prompts) > 1 else ""
+                yield Sequence(suffix, sample, prompt, media, reply, length, choice.finish_reason)
+
+    def _prompts(self) -> list[list[int]]:
+        call = self._call
+        if call.error or call.status_code >= 400:
+            raise ValueError("its reply is an error")
+        if call.prompt_token_ids and not self._digests:
+            return [call.prompt_token_ids]
+        if call.messages is not None:
+            if call.system is not None:
+                raise ValueError("it has a `system` beside its messages, as in Anthropic's API")
+            return [self._chat(self._messages)]
+        if call.suffix or call.prompt_embeds:
+            raise ValueError("it has a `suffix` or `prompt_embeds`")
+        if call.prompt is None:
+            raise ValueError("it has no `messages`, `prompt` or token ids")
+        is_several = isinstance(call.prompt, list) and any(
+            isinstance(each, str | list) for each in call.prompt[:1]
+        )
+        try:
+            prompts = msgspec.convert(
+                call.prompt if is_several else [call.prompt], list[str | _Tokens]
+            )
+        except msgspec.ValidationError:
+            raise ValueError("field prompt: it is neither text nor token ids") from None
+        special = call.add_special_tokens is not False
+        return [self._text(each, special) if isinstance(each, str) else each for each in prompts]
+
+    def _media(self, prompt: list[int]) -> dict[str, int]:
+        if not self._digests:
+            return {}
+        other = self._chat(without_media(self._call.messages or [], _OTHER_STAND_IN)[0])
+        places = [
+            at for at, pair in enumerate(zip(prompt, other, strict=False)) if len({*pair}) > 1
+        ]
+        if len(places) != len(self._digests):  # the template drops or repeats some
+            places = places[:1] * len(self._digests)
+        media: dict[str, int] = {}
+        for digest, place in zip(self._digests, places, strict=False):
+            media[f"{digest} {place}" if digest in media else digest] = place
+        return media
+
+    def _truncated(
+        self, prompt: list[int], media: dict[str, int]
+    ) -> tuple[list[int], dict[str, int]]:
+        kept = self._call.truncate_prompt_tokens
+        if not 0 <= kept < len(prompt):
+            return prompt, media
+        start = len(prompt) - kept if self._call.truncation_side == "left" else 0
+        moved = {digest: at - start for digest, at in media.items() if 0 <= at - start < kept}
+        return prompt[start : start + kept], moved
+
+    def _bare_reply(self) -> _Choice:
+        text = self._call.response
+        return _Choice(
+            text=text if isinstance(text, str) else None, token_ids=self._call.output_token_ids
+        )
+
+    def _reply(
+        self, choice: _Choice, prompt: list[int], counted: int | None
+    ) -> tuple[list[int] | None, int | None]:
+        """Its computed tokens and its length. `counted` is the length that the server gave."""
+        if choice.token_ids:
+            return choice.token_ids[:-1], len(choice.token_ids)
+        if self._tokenizer is None or (choice.message is None and choice.text is None):
+            return None, counted
+        tokens = self._generated(choice, prompt)
+        if counted is None:
+            counted = len(tokens) + (choice.finish_reason != "length")  # the token that ends it
+        hidden = counted - 1 - len(tokens)
+        if hidden > max(_HIDDEN_TOKENS, _HIDDEN_SHARE * len(tokens)):
+            tokens = self._text("?")[:1] * hidden + tokens  # thinking that the reply does not show
+        return tokens[: max(0, counted - 1)], counted
+
+    def _generated(self, choice: _Choice, prompt: list[int]) -> list[int]:
+        """Plain text is as it was generated. The template shows how thinking and calls were."""
+        message = choice.message or {"content": choice.text}
+        content = message.get("content") or ""
+        reasoning = reasoning_of(message) or ""
+        if not isinstance(content, str) or not isinstance(reasoning, str):
+            raise ValueError("its reply is not text")
+        if self._call.echo and isinstance(self._call.prompt, str):
+            content = content.removeprefix(self._call.prompt)
+        plain = self._text(reasoning + content)
+        if not self._messages or not (reasoning or message.get("tool_calls")):
+            return plain
+        chat = [*self._messages, {"role": "assistant", **message}]
+        whole = self._chat(chat, add_generation_prompt=False, continue_final_message=False)
+        rendered = whole[len(prompt) : -1] if whole[: len(prompt)] == prompt else []
+        return max(rendered, plain, key=len)  # some templates drop the thinking
+
+    def _chat(self, messages: list[Json], **changes: bool) -> list[int]:
+        fields = {key: getattr(self._call, key) for key in _CHAT_FIELDS}
+        request = {key: value for key, value in fields.items() if value is not None}
+        request["add_special_tokens"] = bool(self._call.add_special_tokens)
+        return self._tokenize({**request, **changes, "messages": messages})
+
+    def _text(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        if not text:
+            return []
+        return self._tokenize({"prompt": text, "add_special_tokens": add_special_tokens})
+
+    def _tokenize(self, request: Json) -> list[int]:
+        if self._tokenizer is None:
+            raise NeedsTokenizer
+        return self._tokenizer.tokenize(request)

@@ -1,0 +1,259 @@
+"""The requests of one or more logs, each with its tokens."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ..._errors import UserError
+from ...schema import BlockHash
+from ..bounded import clip
+from ..request import Chain, Request
+from ..token_text import as_text
+from ..traces.fields import Fields, read_fields
+from ..traces.forms import DEFAULT_BLOCK_SIZE
+from .calls import Call, NeedsTokenizer, Renderer
+from .tokenizers import open_tokenizer
+
+MAX_TOKENS = 1_000_000_000
+MAX_REQUESTS = 2_000_000
+_MAX_NAMED_ROWS = 10
+_PROMPT_FIELDS = ("messages", "prompt", "prompt_token_ids")
+# Unix time in nanoseconds, microseconds, milliseconds and seconds. Anything less is Mooncake's.
+_SECONDS_PER_TICK = ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3), (1e9, 1.0))
+
+
+class LoggedRequest(Request, kw_only=True, eq=False):
+    """`media_tokens` has the token at which each image, sound or video stands, by its digest."""
+
+    media_tokens: dict[str, int]
+
+
+def is_of_a_log(fields: Fields) -> bool:
+    """Whether the row has a prompt, or is the Batch API's reply to one."""
+    return any(map(fields.values.get, _PROMPT_FIELDS)) or _is_batch_reply(fields)
+
+
+def _is_batch_reply(fields: Fields) -> bool:
+    values = fields.values
+    has_reply = "choices" in values or "error" in values or "status_code" in values
+    has_request = "url" in values or "messages" in values or "prompt" in values
+    return has_reply and not has_request and isinstance(values.get("custom_id"), str | int)
+
+
+class Log:
+    """Renders all of the files' requests at once, and keeps their tokens.
+
+    Args:
+        paths: the files. The Batch API's replies may be in files of their own.
+        tokenizer: a model's name or folder, or a server's URL. Token ids need none.
+        block_size: that of the engine. None is the server's, or else vLLM's default.
+        progress: called now and then with the fraction that has been read.
+
+    Attributes:
+        flaws: the rows that were left out, and other reasons why the figures may be wrong.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        tokenizer: str | None,
+        block_size: int | None,
+        progress: Callable[[float], None] = lambda done: None,
+    ) -> None:
+        self.name = ", ".join(map(str, paths))
+        self.flaws: list[str] = []
+        self._tokenizer = open_tokenizer(tokenizer) if tokenizer else None
+        self._block_size, self._size_origin = self._choose_size(block_size)
+        self._requests: list[LoggedRequest] = []  # with no chains, which are larger than text
+        self._counts: Counter[str] = Counter()
+        self._read(paths, progress)
+        _name_the_one_model(self._requests)
+        _sort_by_arrival(self._requests)
+        self._counts["unknown replies"] = _take_replies_from_next_turns(self._requests)
+
+    def __iter__(self) -> Iterator[Request]:
+        scopes: dict[str | None, int] = {}
+        for request in self._requests:
+            scope = scopes.setdefault(request.model, len(scopes))
+            yield replace(request, chain=Chain(_block_ids(request)), scope=scope)
+
+    def in_order(self) -> Iterator[Request]:
+        """All requests, in the order of their arrival."""
+        return iter(self)
+
+    def describe(self) -> list[str]:
+        """How the files were understood and what they leave out, in words."""
+        counts = self._counts
+        lines = [f"a log in blocks of {self._block_size} tokens, {self._size_origin}"]
+        models = len({request.model for request in self._requests})
+        if models > 1 and self._tokenizer is not None:
+            lines.append(f"its {models:,} models share no block, and all get the one tokenizer")
+        if counts["media"]:
+            lines.append(
+                f"the tokens of images, sound and video are left out of {counts['media']:,} "
+                "requests, but a hit still ends where they differ"
+            )
+        if counts["unknown replies"]:
+            lines.append(
+                f"{counts['unknown replies']:,} requests have a next turn but no reply in the "
+                "log, so hits on those replies are left out"
+            )
+        return lines
+
+    def _choose_size(self, given: int | None) -> tuple[int, str]:
+        if given:
+            return given, "as --block-size says"
+        if served := self._tokenizer and self._tokenizer.block_size():
+            return served, "as the server says"
+        return DEFAULT_BLOCK_SIZE, "vLLM's default (--block-size says otherwise)"
+
+    def _read(self, paths: Sequence[Path], progress: Callable[[float], None]) -> None:
+        replies = {
+            fields.values["custom_id"]: fields.values
+            for path in paths
+            for fields in read_fields(path)
+            if _is_batch_reply(fields)
+        }
+        for number, path in enumerate(paths):
+
+            def note_progress(done: float, files_done: int = number) -> None:
+                progress((files_done + done) / len(paths))
+
+            for fields in read_fields(path, note_progress):
+                if _is_batch_reply(fields):
+                    continue
+                if isinstance(custom_id := fields.values.get("custom_id"), str | int):
+                    given = {key: each for key, each in fields.values.items() if each is not None}
+                    fields.values = replies.get(custom_id, {}) | given
+                self._take_row(path, fields)
+        self._conclude()
+
+    def _take_row(self, path: Path, fields: Fields) -> None:
+        try:
+            self._add(fields.as_struct(Call))
+        except NeedsTokenizer:
+            raise UserError(
+                f"{path} holds prompts as text. Give --tokenizer a model's name or folder, or "
+                "the URL of its server"
+            ) from None
+        except ValueError as error:
+            self._counts["left out"] += 1
+            if self._counts["left out"] <= _MAX_NAMED_ROWS:
+                self.flaws.append(f"{path}, {fields.place} is left out: {error}")
+        self._counts["rows"] += 1
+        if self._counts["tokens"] > MAX_TOKENS or len(self._requests) > MAX_REQUESTS:
+            raise UserError(
+                f"{self.name} has over {MAX_TOKENS:,} tokens or {MAX_REQUESTS:,} requests. "
+                "Give a part of it"
+            )
+
+    def _add(self, call: Call) -> None:
+        sequences = list(Renderer(call, self._tokenizer).sequences())
+        names = (call.request_id, call.id, self._counts["rows"])
+        name = clip(str(next(each for each in names if isinstance(each, str | int) and each != "")))
+        for each in sequences:
+            request = LoggedRequest(
+                request_id=(f"{each.sample}_" if call.n > 1 else "") + name + each.suffix,
+                number=len(self._requests),
+                call=name,
+                prompt_tokens=len(each.prompt),
+                output_tokens=each.output_tokens,
+                finish_reason=each.finish_reason,
+                reads_cache=call.reads_cache,
+                block_size=self._block_size,
+                prompt_blocks=len(each.prompt) // self._block_size,
+                text=self._requests[-1].text if each.sample else as_text(each.prompt),
+                later_text=[] if each.reply is None else [as_text(each.reply)],
+                salt=call.cache_salt or None,
+                media_tokens=each.media,
+            )
+            call.describe(request, _arrival(call))
+            if len(sequences) > 1:  # the usage is of the whole call
+                request.measured_hit_tokens = None
+            self._requests.append(request)
+            self._counts["tokens"] += len(each.prompt) + len(each.reply or ())
+            self._counts["media"] += bool(each.media)
+        if call.input_length is not None and len(sequences) == 1 and not sequences[0].media:
+            self._counts["other lengths"] += call.input_length != len(sequences[0].prompt)
+
+    def _conclude(self) -> None:
+        counts = self._counts
+        if not self._requests:
+            cause = self.flaws[0] if self.flaws else "Give the Batch API's input file too"
+            raise UserError(f"{self.name} holds no request that can be read. {cause}")
+        if counts["left out"] > _MAX_NAMED_ROWS:
+            self.flaws.append(f"{counts['left out']:,} of {counts['rows']:,} rows are left out")
+        if counts["other lengths"]:
+            self.flaws.append(
+                f"{counts['other lengths']:,} prompts have another length than the log says, so "
+                "their server renders them otherwise. Give --tokenizer that server's URL"
+            )
+
+
+def _arrival(call: Call) -> float | None:
+    time = call.timestamp
+    if time is None:
+        return None
+    by_size = next((tick for least, tick in _SECONDS_PER_TICK if time >= least), 1e-3)
+    return time * (call.seconds_per_tick or by_size)
+
+
+def _name_the_one_model(requests: list[LoggedRequest]) -> None:
+    """A request that names no model is for the server's own."""
+    models = {request.model for request in requests} - {None}
+    for request in requests if len(models) == 1 else ():
+        (request.model,) = models
+
+
+def _sort_by_arrival(requests: list[LoggedRequest]) -> None:
+    """A row with no time is taken to have come with the one before it."""
+    time = next((each.arrived_at for each in requests if each.arrived_at is not None), None)
+    for request in requests:
+        time = time if request.arrived_at is None else request.arrived_at
+        request.arrived_at = time
+    requests.sort(key=lambda request: request.arrived_at or 0.0)
+
+
+def _take_replies_from_next_turns(requests: list[LoggedRequest]) -> int:
+    """Where only a reply's length is known, it is what follows its prompt in the next turn.
+
+    Returns:
+        How many requests have a next turn, and a reply of which nothing is known.
+    """
+
+    def conversation(place: int) -> tuple[str, ...]:
+        return requests[place].model or "", requests[place].session or ""
+
+    unknown = set()
+    starts: list[int] = []  # the prompts that the one at hand starts with, the longest last
+    # In this order, a prompt is followed by all those that start with it.
+    for place in sorted(range(len(requests)), key=lambda at: (conversation(at), requests[at].text)):
+        text = requests[place].text
+        while starts and not (
+            conversation(starts[-1]) == conversation(place)
+            and len(text) > requests[starts[-1]].prompt_tokens
+            and text.startswith(requests[starts[-1]].text)
+        ):
+            starts.pop()
+        last = requests[starts[-1]] if starts and starts[-1] < place else None
+        starts.append(place)
+        if last is None or last.later_text:
+            continue
+        if last.output_tokens is None:
+            unknown.add(last.number)
+        elif last.prompt_tokens + last.output_tokens <= len(text):
+            last.later_text = [text[last.prompt_tokens :][: max(0, last.output_tokens - 1)]]
+    return len(unknown)
+
+
+def _block_ids(request: LoggedRequest) -> list[BlockHash]:
+    """An id for each full block, which stands for its tokens, its media and the salt."""
+    text = "".join([request.text, *request.later_text])
+    size = request.block_size
+    ids = [hash(text[end - size : end]) for end in range(size, len(text) + 1, size)]
+    for key, token in ((request.salt, 0), *request.media_tokens.items()):
+        if key is not None and token // size < len(ids):
+            ids[token // size] = hash((ids[token // size], key, token))
+    return list(map(abs, ids))
