@@ -57,7 +57,7 @@ class Fleet:
         self.ordinary = [
             server([full(16)]),
             server([full(16)], report_reuse="all"),
-            server([sliding(16, 64), full(16)], blocks=1200),
+            server([sliding(16, 64), full(16)], blocks=1200, retention=None),
         ]
         engines = [*self.ordinary, *self.special.values()]
         self.streams = {engine: StreamId(f"server-{n}") for n, engine in enumerate(engines)}

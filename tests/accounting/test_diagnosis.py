@@ -23,16 +23,17 @@ def fleet():
 
 
 def test_seeded_changes_get_their_reason_request_and_token(fleet):
-    found = {}
+    found = dict.fromkeys(fleet.expected)
 
-    diagnoser = Diagnoser(DEFAULT_HISTORY, has_tokens=True)
+    def keep(finding):
+        answer = finding.causes[0].reason, finding.earlier.request_id, finding.token or 0
+        found[finding.request.request_id] = answer
+
+    diagnoser = Diagnoser(DEFAULT_HISTORY, has_tokens=True, on_finding=keep)
     accountant = Accountant(assembler=diagnoser.assembler)
     for update in fleet.updates:
         diagnoser.add(*accountant.apply(update))
-        for request, finding in diagnoser.findings.items():
-            answer = finding and (finding.reason, finding.earlier.request_id, finding.token)
-            found[request.request_id] = answer
-    assert found.keys() == fleet.expected.keys()
+    diagnoser.finish()
     wrong = {
         name: (each, found[name]) for name, each in fleet.expected.items() if found[name] != each
     }
@@ -50,7 +51,8 @@ def test_the_report_accounts_for_every_cold_token_and_warns_of_other_hashes(flee
     report = cli.json("report", record(tmp_path / "r", fleet.updates, tokens=True))
     cold = report["diagnosis"]["cold"]
     assert sum(cold.values()) == report["causes"]["cold"]["tokens"]
-    assert {kind for kind, tokens in cold.items() if not tokens} <= {"unexplained", "skipped_cache"}
+    never_cold = {"unexplained", "skipped_cache", "not_retained"}
+    assert {kind for kind, tokens in cold.items() if not tokens} <= never_cold
     changes = Counter(each.reason for each in fleet.expected.values() if each)
     ranked = {place["reason"]: place["requests"] for place in report["diagnosis"]["breaks"]}
     assert ranked["salt"] == changes["salt"]

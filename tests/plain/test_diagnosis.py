@@ -88,11 +88,11 @@ def test_the_report_ranks_breaks_and_names_a_request(cli, recording, tmp_path):
     stamps = [request(f"r{number}", stamped(number)) for number in range(5)]
     path = recording(*stamps, request("salted", stamped(0), salt="plum"))
     text = cli.text("report", path, "--html", tmp_path / "page.html")
-    sentence = "4 requests differ at token 9 and then match for 182 tokens: 728 tokens, 60.7 points"
+    sentence = "Text that changes (token 9) costs 4 requests 768 tokens, 64.0 points"
     for output in (text, (tmp_path / "page.html").read_text()):
         assert sentence in output
         assert "plum" not in output
-    assert re.search(r"edited +4 +9 +182 +728 +60.7 +r4\n +salt +1 +- +- +192 +16.0 +salted", text)
+    assert re.search(r"changing_text +4 +9 +768 +64.0 +r4\n +2 +salt +1 +- +192 +16.0 +salted", text)
     assert cli.json("report", path, "--no-diagnosis")["diagnosis"] is None
 
 
@@ -219,7 +219,7 @@ def test_export_has_no_series_for_what_is_unknown():
 def test_a_small_history_forgets_old_prompts_and_says_so(cli, recording):
     others = [request(f"r{n}", list(range(n << 12, (n + 1) << 12))) for n in range(1, 30)]
     path = recording(request("first", CHAT), *others, request("second", stamped(1)))
-    assert cli.json("report", path)["diagnosis"]["cold"]["edited"] == 182
+    assert cli.json("report", path)["diagnosis"]["cold"]["edited"] == 192
     small = cli.json("report", path, "--history", 2)["diagnosis"]
     assert small["cold"]["edited"] == 0
     assert "Raise --history" in small["notes"][0]

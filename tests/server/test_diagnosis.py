@@ -61,7 +61,7 @@ def test_a_timestamp_a_salt_and_shuffled_tools(run, cli, name, reason, like):
 def test_the_server_turns_the_difference_into_text(run, cli):
     server, path = run
     text = cli.text("explain", path, "later", "--tokenizer", server.url)
-    assert "They differ at token 18," in text
+    assert "At token 18, in `message 1 (system)`, text was replaced" in text
     assert "`system: It is 12:0[0]. Answer briefly" in text
     assert "`system: It is 12:0[7]. Answer briefly" in text
 

@@ -1,7 +1,10 @@
 """A summary's diagnosis as tables of text."""
 
+import textwrap
+
 from .._analysis.accounting.summary import Summary
 from .._analysis.diagnosis.breaks import Break
+from .._analysis.diagnosis.kinds import KINDS
 from .._text import printable
 from .tables import UNKNOWN, Table, share, short
 
@@ -18,66 +21,81 @@ COLD_MEANINGS = {
     "below_one_block": "shared, but short of a block",
     "speculation": "held back for the draft model",
     "skipped_cache": "its request does not read the cache",
+    "not_retained": "a window or Mamba group would not have kept it",
     "unexplained": "the recording does not show why",
 }
 _ALWAYS_SHOWN = ("generated", "new_content")
-_WHAT_HAPPENS = {
-    "salt": "match an earlier prompt but for their cache salt",
-    "adapter": "match an earlier prompt but for their LoRA adapter",
-    "media": "match an earlier prompt but for an image or embedding",
-    "hashing": "match a prompt on an engine that hashes differently",
-    "below_one_block": "share less than a block with an earlier prompt",
-    "speculation": "lose a block to speculative decoding",
-    "skipped_cache": "match an earlier prompt but do not read the cache",
-}
+_FIX_WIDTH = 76
 
 
 def diagnosis_tables(summary: Summary) -> list[Table]:
-    """Where prompts break, and what the cold tokens were. A table with no rows is left out."""
-    return [table for table in (_breaks(summary), _cold(summary)) if table.rows]
+    """Where prompts break, their fixes, and what the cold tokens were. No table is empty."""
+    breaks = (summary.diagnosis and summary.diagnosis.breaks) or []
+    tables = (_breaks(breaks, summary), _fixes(breaks), _cold(summary))
+    return [table for table in tables if table.rows]
 
 
 def costliest_break(summary: Summary) -> list[str]:
-    """The sentence on the costliest break, if there is one."""
+    """The sentences on the costliest break and those that it needs, if there is one."""
     if summary.diagnosis is None or not summary.diagnosis.breaks:
         return []
-    top = summary.diagnosis.breaks[0]
-    cost = f"{short(top.lost_tokens)} tokens"
+    breaks = summary.diagnosis.breaks
+    top = breaks[0]
+    together = [*(each for each in breaks if each.id in top.needs), top]
+    lost = sum(each.lost_tokens for each in together)
+    cost = f"{top.requests:,} request{'s' * (top.requests != 1)} {short(lost)} tokens"
     if summary.prompts.tokens:
-        cost += f", {_points(top, summary)} points of hit rate"
-    if top.requests == 1:
-        return [f"The costliest break, `{top.reason}`, is in one request: {cost}."]
-    return [f"{top.requests:,} requests {_what_happens(top)}: {cost}."]
+        cost += f", {_points(lost, summary)} points of hit rate"
+    if len(together) == 1:
+        return [f"{_name(top)} costs {cost}.", top.fix]
+    names = "; ".join(name[0].lower() + name[1:] for name in map(_name, together))
+    return [f"{len(together)} breaks gain only together, and cost {cost}: {names}."]
 
 
-def _what_happens(place: Break) -> str:
-    if place.token is None:
-        return _WHAT_HAPPENS[place.reason]
-    verb = "differ at" if place.reason == "edited" else "are reordered from"
-    return f"{verb} token {place.token:,} and then match for {place.matched_tokens:,} tokens"
+def _name(place: Break) -> str:
+    what = KINDS[place.kind].what
+    if place.group is not None:
+        return f"{what} (group {place.group})"
+    if place.where is not None:
+        return f"{what} (in {printable(place.where)})"
+    return what if place.token is None else f"{what} (token {place.token:,})"
 
 
-def _points(place: Break, summary: Summary) -> str:
+def _points(lost_tokens: int, summary: Summary) -> str:
     prompts = summary.prompts
     tokens = (prompts.tokens or 0) - (prompts.decode_tokens or 0)
-    return f"{100 * place.lost_tokens / tokens:.1f}" if tokens else UNKNOWN
+    return f"{100 * lost_tokens / tokens:.1f}" if tokens else UNKNOWN
 
 
-def _breaks(summary: Summary) -> Table:
-    headers = ("reason", ">requests", ">at token", ">then match", ">tokens", ">points", "explain")
-    rows = [
-        (
-            place.reason,
-            f"{place.requests:,}",
-            "-" if place.token is None else f"{place.token:,}",
-            "-" if place.token is None else f"{place.matched_tokens:,}",
-            f"{place.lost_tokens:,}",
-            _points(place, summary),
-            printable(place.request_id),
-        )
-        for place in (summary.diagnosis and summary.diagnosis.breaks) or ()
+def _breaks(breaks: list[Break], summary: Summary) -> Table:
+    row_of = {place.id: str(row) for row, place in enumerate(breaks, 1)}
+    columns = {
+        ">#": list(row_of.values()),
+        "kind": [place.kind for place in breaks],
+        ">requests": [f"{place.requests:,}" for place in breaks],
+        ">at token": ["-" if place.token is None else f"{place.token:,}" for place in breaks],
+        "in": [_where(place) for place in breaks],
+        ">tokens": [f"{place.lost_tokens:,}" for place in breaks],
+        ">points": [_points(place.lost_tokens, summary) for place in breaks],
+        "only with": [", ".join(f"#{row_of[each]}" for each in place.needs) for place in breaks],
+        "explain": [printable(place.request_id) for place in breaks],
+    }
+    columns = {header: cells for header, cells in columns.items() if any(cells)}
+    return Table("Where prompts break", tuple(columns), list(zip(*columns.values(), strict=True)))
+
+
+def _where(place: Break) -> str:
+    return printable(place.where or "") if place.group is None else f"group {place.group}"
+
+
+def _fixes(breaks: list[Break]) -> Table:
+    rows = dict.fromkeys((place.kind, place.fix) for place in breaks)
+    lines = [
+        (kind * (number == 0), line)
+        for kind, fix in rows
+        for number, line in enumerate(textwrap.wrap(fix, _FIX_WIDTH, break_on_hyphens=False))
     ]
-    return Table("Where prompts break", headers, rows)
+    return Table("How to mend them", ("kind", "fix"), list(lines))
 
 
 def _cold(summary: Summary) -> Table:

@@ -3,10 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from msgspec.structs import replace
+
+from .._analysis.diagnosis.kinds import KINDS
 from .._analysis.explain.results import (
     CallTime,
     Divergence,
     EngineRequest,
+    Fault,
     Hit,
     RecordedRequest,
     Related,
@@ -19,15 +23,16 @@ from ..updates import StreamId
 from .tables import duration, moment
 
 _DIFFERENCES = {
-    "edited": "They differ at token {token}, and then match for {matched} tokens.",
-    "reordered": "From token {token} on, they have {matched} tokens in another order.",
-    "salt": "They start with the same tokens, but have different cache salts.",
-    "adapter": "They start with the same tokens, but have different LoRA adapters.",
-    "media": "They start with the same tokens, but have different images or embeddings.",
+    "edited": "At {place}, text was {edit}, and then {matched} tokens match again.",
+    "reordered": "From {place} on, they have {matched} tokens in another order.",
+    "salt": "They have the same tokens, but different cache salts.",
+    "adapter": "They have the same tokens, but different LoRA adapters.",
+    "media": "They have different images or embeddings, and then {matched} tokens match again.",
     "hashing": "They start with the same tokens and keys, but their engines hash differently.",
     "below_one_block": "They start alike, but for less than the shortest possible hit.",
     "speculation": "They share more than was hit: speculative decoding holds the last block back.",
     "skipped_cache": "They start alike, but this request does not read the cache.",
+    "not_retained": "Full attention keeps what they share, but group {group} does not.",
 }
 
 
@@ -93,24 +98,39 @@ def _diagnosis(request: EngineRequest) -> Iterator[str]:
     elif divergence is None:
         yield "Nothing in its prompt kept it from a longer hit."
     else:
-        yield f"### Why it missed: {divergence.reason}"
-        yield _difference(divergence)
-        if divergence.diff is not None:
-            diff = divergence.diff
+        yield from _divergence(divergence)
+
+
+def _divergence(divergence: Divergence) -> Iterator[str]:
+    stream = StreamId(divergence.source, divergence.rank)
+    further = divergence.further
+    yield f"### Why it missed: {divergence.reason}"
+    yield (
+        f"It is most like {_code(divergence.request_id)} on {_code(str(stream))}, and computed "
+        f"{divergence.lost_tokens:,} tokens that it could have had from that one."
+    )
+    first = replace(
+        divergence,
+        lost_tokens=divergence.lost_tokens - sum(each.lost_tokens for each in further),
+        matched_tokens=divergence.matched_tokens - sum(each.matched_tokens for each in further),
+    )
+    for fault in (first, *further):
+        gain = "Mending it gains" if fault is first else "Mending that too gains another"
+        yield _difference(fault) + (f" {gain} {fault.lost_tokens:,} tokens." if further else "")
+        if diff := fault.diff:
             yield "\n".join(
                 f"- {label}: {_code(f'{diff.before}[{changed}]{diff.after}')}"
                 for label, changed in (("earlier", diff.earlier), ("this one", diff.this))
             )
-        yield divergence.fix
+        yield fault.fix
 
 
-def _difference(divergence: Divergence) -> str:
-    stream = StreamId(divergence.source, divergence.rank)
-    like = f"It is most like {_code(divergence.request_id)} on {_code(str(stream))}."
-    how = _DIFFERENCES[divergence.reason].format(
-        token=f"{divergence.token:,}", matched=f"{divergence.matched_tokens:,}"
+def _difference(fault: Fault) -> str:
+    place = f"token {fault.token:,}" + (f", in {_code(fault.where)}" if fault.where else "")
+    how = _DIFFERENCES[fault.reason].format(
+        place=place, edit=fault.edit, matched=f"{fault.matched_tokens:,}", group=fault.group
     )
-    return f"{like} {how} That cost it {divergence.lost_tokens:,} tokens."
+    return f"**{KINDS[fault.kind].what}.** {how}"
 
 
 def _timeline(request: EngineRequest, start: float) -> str:

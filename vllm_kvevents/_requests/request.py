@@ -1,15 +1,17 @@
 """The one type of request, which every input becomes and every analysis reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress, count
 from operator import ne
+from typing import NamedTuple
 
 import msgspec
 
 from ..schema import Admission, BlockHash, BlockStored
 from ..updates import StreamId
+from .bounded import clip
 from .engine import Engine
-from .token_text import as_text
+from .token_text import as_text, stand_in_text
 from .traces.rows import Row
 
 _UNKNOWN_TOKEN = "\U0010ffff"
@@ -63,6 +65,14 @@ class Chain:
         for part in reversed(parts):
             hashes += part
         return hashes
+
+
+class Media(NamedTuple):
+    """An image or an embedding in a prompt. It ends somewhere in the block at `last_block`."""
+
+    name: str
+    start: int
+    last_block: int
 
 
 class RequestFacts(msgspec.Struct, kw_only=True, gc=False):
@@ -149,7 +159,10 @@ class Request(RequestFacts, kw_only=True, eq=False):
         later_text: the tokens that follow those. Until it is prefilled, all are here.
         hidden: its tokens up to here include stand-ins, since the input does not show them.
         salt: its cache salt.
-        media: where the first block of each of its images and embeddings starts, by their hash.
+        media: its images and embeddings, in order.
+        conversation: the number of its conversation's first request, once it is diagnosed.
+        app: that of the first request that started much as it does.
+        replies: the start and the end of each earlier turn's reply in its prompt.
     """
 
     counts: bool = True
@@ -175,7 +188,10 @@ class Request(RequestFacts, kw_only=True, eq=False):
     later_text: list[str] = []
     hidden: int = 0
     salt: str | None = None
-    media: dict[str, int] = {}
+    media: list[Media] = []
+    conversation: int = -1
+    app: int = -1
+    replies: tuple[tuple[int, int], ...] = ()
 
     def __repr__(self) -> str:
         return repr(self.facts())
@@ -216,6 +232,40 @@ class Request(RequestFacts, kw_only=True, eq=False):
         inputs = sum(max(0, min(end, last) - max(start, first)) for first, last in given)
         return max(0, end - start - inputs)
 
+    def all_replies(self) -> tuple[tuple[int, int], ...]:
+        """`replies`, and then its own as far as it is known."""
+        start = self.prompt_tokens
+        end = max(start + (self.output_tokens or 0), len(self.chain) * self.block_size)
+        return (*self.replies, (start, end))
+
+    def content(self) -> str:
+        """The tokens of its prompt and reply. Each image has its own in place of placeholders."""
+        text = self.text + "".join(self.later_text)
+        if not self.media:
+            return text
+        parts: list[str] = []
+        done = 0
+        for name, start, end in self._media_spans(text):
+            if done <= start < end:
+                parts += text[done:start], stand_in_text(name, end - start)
+                done = end
+        return "".join([*parts, text[done:]])
+
+    def media_tokens(self, start: int, end: int) -> int:
+        """How many of its tokens from `start` to `end` are of images and embeddings."""
+        spans = self._media_spans(self.text)
+        return sum(max(0, min(end, last) - max(start, first)) for _, first, last in spans)
+
+    def _media_spans(self, text: str) -> Iterator[tuple[str, int, int]]:
+        """Events do not say where an image ends. That is taken to be with its placeholders."""
+        starts = [each.start for each in self.media[1:]]
+        for (name, start, last_block), limit in zip(self.media, [*starts, len(text)], strict=False):
+            sure = max(start, last_block) + 1
+            placeholders = text[max(start, sure - self.block_size) : sure]
+            rest = text[sure : last_block + self.block_size]
+            end = sure + len(rest) - len(rest.lstrip(placeholders))
+            yield name, start, min(end, limit, len(text))
+
     def add_tokens(self, store: BlockStored, first: int) -> None:
         """Take the tokens and keys of a store, from its block `first` on."""
         self.later_text.append(as_text(store.token_ids[first * self.block_size :]))
@@ -227,9 +277,18 @@ class Request(RequestFacts, kw_only=True, eq=False):
             for key in (keys or ())[store.lora_name is not None :]:
                 if isinstance(key, str) and depth == 0:
                     self.salt = key
-                else:  # an image's hash comes with its offset in the block
-                    name = key[0] if isinstance(key, list | tuple) and key else key
-                    self.media.setdefault(str(name), depth * self.block_size)
+                else:
+                    self._add_media(key, depth * self.block_size)
+
+    def _add_media(self, key: object, block_start: int) -> None:
+        """An image's hash comes with its offset from the block's start."""
+        name, offset = key if isinstance(key, list | tuple) and len(key) == 2 else (key, 0)
+        start = max(0, block_start + offset) if isinstance(offset, int) else block_start
+        media = Media(clip(str(name)), start, block_start)
+        if self.media and self.media[-1][:2] == media[:2]:
+            self.media[-1] = media
+        else:
+            self.media.append(media)
 
     def add_tokens_of(self, other: "Request | None", start: int, end: int) -> None:
         """Take these tokens from a request with the same hashes, if one is known and has them."""
@@ -240,7 +299,11 @@ class Request(RequestFacts, kw_only=True, eq=False):
             self.later_text.append(text[start:end])
             self.hidden = max(self.hidden, min(other.hidden, end))
             self.salt = other.salt
-            self.media |= {key: at for key, at in other.media.items() if at < end}
+            self.media = [
+                each._replace(last_block=min(each.last_block, end - self.block_size))
+                for each in other.media
+                if each.start < end
+            ]
         else:
             self.later_text.append(_UNKNOWN_TOKEN * (end - start))
             self.hidden = end

@@ -1,11 +1,13 @@
 """Token ids as a string with one character for each, which Python searches and hashes quickly."""
 
+import hashlib
 import sys
 from array import array
 
 _UTF_32 = "utf-32-le" if sys.byteorder == "little" else "utf-32-be"
 _CHARACTERS = sys.maxunicode + 1
 _FIRST_STEP = 16
+_PAST_VOCABULARIES = 0x100000
 
 
 def as_text(token_ids: list[int]) -> str:
@@ -19,6 +21,13 @@ def as_text(token_ids: list[int]) -> str:
 def as_token_ids(text: str) -> list[int]:
     """Undo `as_text`."""
     return list(map(ord, text))
+
+
+def stand_in_text(name: str, length: int) -> str:
+    """Tokens that no vocabulary has, and that differ from one name to the next."""
+    digest = hashlib.sha256(name.encode(errors="replace")).digest()
+    pattern = "".join(chr(_PAST_VOCABULARIES + number) for number in array("H", digest))
+    return (pattern * (length // len(pattern) + 1))[:length]
 
 
 def common_run(one: str, one_start: int, other: str, other_start: int) -> int:

@@ -1,111 +1,216 @@
-"""What two prompts still have in common after their first difference."""
+"""The edits that turn one sequence of tokens into another, as a diff would list them."""
 
+from bisect import bisect
 from collections import Counter
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..._requests.token_text import common_run, common_run_back
 
-_SEED_TOKENS = 8  # a run starts from this many equal tokens
-_MAX_SEARCHES = 128  # each is linear, so no input makes the whole worse than that
+SEED = 8  # a run starts from this many equal tokens
+SOLID = 24  # a shorter run may be boilerplate, so it does not part two edits
+_MAX_SCANS = 64  # the searches together read the earlier sequence at most this often
+_SEARCH_COST = 256  # in tokens read
+_MAX_REORDERINGS = 4
+_SAMPLES = 8
 
 
 class Run(NamedTuple):
-    """Tokens that are the same in a prompt and in an earlier one."""
+    """Tokens that are the same in both sequences."""
 
     start: int
+    end: int
     earlier_start: int
-    length: int
+    earlier_end: int
+
+
+@dataclass(slots=True)
+class Edit:
+    """A stretch in which the two differ, and the run that follows it.
+
+    Attributes:
+        start: where it starts in the later sequence.
+        end: where the run after it starts.
+        earlier_start: as `start`, in the earlier sequence.
+        earlier_end: as `end`, in the earlier sequence.
+        matched: the length of that run.
+        same: the tokens within the stretch that both have, as short runs or in another order.
+        is_reordering: it has the same pieces in another order.
+    """
+
+    start: int
+    end: int
+    earlier_start: int
+    earlier_end: int
+    matched: int
+    same: int = 0
+    is_reordering: bool = False
 
     @property
-    def end(self) -> int:
-        """Where it ends in the later prompt."""
-        return self.start + self.length
+    def added(self) -> int:
+        """How many of its tokens only the later sequence has."""
+        return self.end - self.start - self.same
 
     @property
-    def earlier_end(self) -> int:
-        """Where it ends in the earlier prompt."""
-        return self.earlier_start + self.length
+    def dropped(self) -> int:
+        """How many only the earlier one has."""
+        return self.earlier_end - self.earlier_start - self.same
 
 
-def runs_after(text: str, earlier: str, divergence: int) -> list[Run]:
-    """The common runs after `divergence`, in the order of `text`.
+def edits_after(text: str, earlier: str, shared: int, reply_start: int) -> list[Edit]:
+    """The edits that follow a common prefix of `shared` tokens. What is appended is no edit.
+
+    `earlier` has a reply from `reply_start` on. A match with that is preferred to a longer one.
+    """
+    runs = _find_runs(text, earlier, shared)
+    in_order = _longest_in_order(runs, reply_start, len(earlier)) if len(runs) > 1 else runs
+    edits = []
+    start = earlier_start = shared
+    for run in in_order:
+        edits.append(Edit(start, run.start, earlier_start, run.earlier_start, run.end - run.start))
+        start, earlier_start = run.end, run.earlier_end
+    if len(runs) < 2:
+        return edits
+    # A piece may have moved to, or from, beyond the last run that is in order.
+    solid = [run for run in runs if run.end - run.start >= SEED + SEED // 2]
+    end = max([start, *(run.end for run in solid)])
+    earlier_end = max([earlier_start, *(run.earlier_end for run in solid)])
+    rest = Edit(start, end, earlier_start, earlier_end, 0)
+    has_reply = earlier_start >= reply_start + SEED
+    edits = _join_reorderings(edits if has_reply else [*edits, rest], text, earlier)
+    return _join_near([edit for edit in edits if edit is not rest])
+
+
+def _find_runs(text: str, earlier: str, shared: int) -> list[Run]:
+    """Common runs, in the order of `text`.
 
     While nothing matches, the search takes longer and longer strides. A run that it lands in is
     then followed back to its start.
     """
     runs: list[Run] = []
-    covered = divergence  # in `text`
-    expected = divergence  # in `earlier`, if nothing has moved
-    position = divergence
-    stride = _SEED_TOKENS
-    last_position = len(text) - _SEED_TOKENS
-    for _ in range(_MAX_SEARCHES):
-        if position > last_position:
-            break
-        seed = text[position : position + _SEED_TOKENS]
-        found = _find(seed, earlier, expected + position - covered, expected, divergence)
+    position = covered = shared  # in `text`
+    solid_end = expected = shared  # where the last solid run ends, in `text` and in `earlier`
+    last_position = len(text) - SEED
+    budget = _MAX_SCANS * (len(earlier) + _SEARCH_COST)
+    while position <= last_position and budget > 0:
+        seed = text[position : position + SEED]
+        found = _find(seed, earlier, expected + position - solid_end, expected, shared)
+        budget -= _SEARCH_COST + (found - expected if found >= expected else len(earlier) - shared)
         if found < 0:
             if position == last_position:
                 break
-            position = min(position + stride, last_position)
-            stride *= 2
+            position = min(position + max(SEED, (position - solid_end) // 2), last_position)
             continue
-        room = min(position - covered, found - divergence)
+        # It may reach back over runs that were found in the wrong copy of some boilerplate.
+        room = min(position - solid_end, found - shared)
         before = common_run_back(text, position, earlier, found, room)
-        length = before + common_run(text, position, earlier, found)
-        run = Run(position - before, found - before, length)
-        runs.append(run)
-        covered = run.end
-        expected = run.earlier_end
-        position = covered
-        stride = _SEED_TOKENS
+        while runs and runs[-1].start >= position - before:
+            runs.pop()
+        covered = runs[-1].end if runs else shared
+        before = min(before, position - covered)
+        after = common_run(text, position, earlier, found)
+        runs.append(Run(position - before, position + after, found - before, found + after))
+        position += after
+        if before + after >= SOLID:
+            solid_end, expected = position, found + after
     return runs
 
 
-def _find(seed: str, earlier: str, likeliest: int, expected: int, divergence: int) -> int:
+def _find(seed: str, earlier: str, likeliest: int, expected: int, shared: int) -> int:
     """Look first where a replacement would leave it. Prefer a place ahead to a move back."""
     if earlier.startswith(seed, likeliest):
         return likeliest
-    first = earlier.find(seed, divergence)
-    return max(first, earlier.find(seed, expected)) if 0 <= first < expected else first
+    ahead = earlier.find(seed, expected)
+    return ahead if ahead >= 0 else earlier.find(seed, shared, expected + SEED - 1)
 
 
-def is_reordering(text: str, earlier: str, runs: Sequence[Run], unseen_tail: int) -> bool:
-    """Whether some runs have changed places, and nothing else has changed among them.
+def _longest_in_order(runs: list[Run], reply_start: int, earlier_length: int) -> list[Run]:
+    """Runs that both sequences have in one order. The longest are chosen first."""
 
-    Args:
-        text: the later prompt.
-        earlier: the earlier one.
-        runs: their common runs after the first difference.
-        unseen_tail: how many tokens at the end of either may be missing from the recording.
-    """
-    furthest = 0
-    moved: Sequence[Run] = ()
-    for count, run in enumerate(runs, 1):
-        if run.earlier_start + run.length // 2 < furthest:
-            moved = runs[:count]
-        furthest = max(furthest, run.earlier_end)
-    if not moved:
+    def rank(run: Run) -> tuple[bool, int]:
+        of_reply = run.earlier_end - max(run.earlier_start, reply_start)
+        is_reply = run.earlier_end == earlier_length and of_reply >= 2 * SEED
+        return is_reply, run.end - run.start
+
+    chosen: list[Run] = []
+    for run in sorted(runs, key=rank, reverse=True):
+        index = bisect(chosen, run)
+        first = chosen[index - 1].earlier_end if index else 0
+        last = chosen[index].earlier_start if index < len(chosen) else earlier_length
+        first, last = max(first, run.earlier_start), min(last, run.earlier_end)
+        if last - first >= SEED:
+            shift = run.start - run.earlier_start
+            chosen.insert(index, Run(first + shift, last + shift, first, last))
+    return chosen
+
+
+def _join_reorderings(edits: list[Edit], text: str, earlier: str) -> list[Edit]:
+    """Make one edit of several that together only move tokens."""
+    added = [text[edit.start : edit.end] for edit in edits]
+    dropped = [earlier[edit.earlier_start : edit.earlier_end] for edit in edits]
+    all_added, all_dropped = "".join(added), "".join(dropped)
+    joined = []
+    first = tries = 0
+    while first < len(edits):
+        last = None
+        is_addition = len(added[first]) > len(dropped[first])
+        piece, others = (added[first], all_dropped) if is_addition else (dropped[first], all_added)
+        if tries < _MAX_REORDERINGS and _is_within(piece, others):
+            tries += 1
+            last = _end_of_reordering(added, dropped, first)
+        if last is None:
+            joined.append(edits[first])
+            first += 1
+            continue
+        edit = _joined(edits[first], edits[last])
+        edit.same = min(edit.end - edit.start, edit.earlier_end - edit.earlier_start)
+        edit.is_reordering = True
+        joined.append(edit)
+        first = last + 1
+    return joined
+
+
+def _is_within(piece: str, others: str) -> bool:
+    """Whether most of some samples of the piece are found among the others."""
+    if len(piece) < SEED // 2:
         return False
-    start = min(moved[0].start, *(run.earlier_start for run in moved))
-    end = moved[-1].end
-    earlier_end = max(run.earlier_end for run in moved)
-    ours = Counter(text[start:end])
-    theirs = Counter(earlier[start:earlier_end])
-    changed = (ours - theirs).total() + (theirs - ours).total()
-    if end == len(text) or earlier_end == len(earlier):
-        changed -= 2 * unseen_tail
-    lengths = [run.length for run in moved]
-    repeated = sum(lengths) - _covered_in_earlier(moved)  # a copy is an insertion, not a move
-    displaced = sum(lengths) - max(lengths)
-    return 4 * changed <= displaced and 2 * repeated <= displaced
+    size = 3 if len(piece) < SOLID else 5
+    starts = range(0, len(piece) - size + 1, max(1, len(piece) // _SAMPLES))
+    return 2 * sum(piece[start : start + size] in others for start in starts) >= len(starts)
 
 
-def _covered_in_earlier(runs: Sequence[Run]) -> int:
-    covered = 0
-    reached = 0
-    for run in sorted(runs, key=lambda run: run.earlier_start):
-        covered += max(0, run.earlier_end - max(reached, run.earlier_start))
-        reached = max(reached, run.earlier_end)
-    return covered
+def _end_of_reordering(added: list[str], dropped: list[str], first: int) -> int | None:
+    """The edit up to which the tokens that are added are most nearly those that are dropped."""
+    ours: Counter[str] = Counter()
+    theirs: Counter[str] = Counter()
+    best = None
+    total = surplus = 0
+    for index in range(first, len(added)):
+        ours.update(added[index])
+        theirs.update(dropped[index])
+        total += len(added[index]) + len(dropped[index])
+        surplus += len(added[index]) - len(dropped[index])
+        if 4 * abs(surplus) <= total and (best is None or abs(surplus) <= best[0]):
+            unmatched = total - 2 * (ours & theirs).total()
+            if 4 * unmatched <= total and (best is None or unmatched < best[0]):
+                best = unmatched, index
+    return best and best[1]
+
+
+def _join_near(edits: list[Edit]) -> list[Edit]:
+    """Make one edit of those that only short runs part. The last runs are left as they are."""
+    joined: list[Edit] = []
+    waiting: list[Edit] = []
+    for edit in edits:
+        waiting.append(edit)
+        if edit.matched >= SOLID or edit.is_reordering:
+            whole = _joined(waiting[0], edit)
+            whole.same = sum(each.same + each.matched for each in waiting) - edit.matched
+            whole.is_reordering = edit.is_reordering
+            joined.append(whole)
+            waiting = []
+    return joined + waiting
+
+
+def _joined(first: Edit, last: Edit) -> Edit:
+    return Edit(first.start, last.end, first.earlier_start, last.earlier_end, last.matched)

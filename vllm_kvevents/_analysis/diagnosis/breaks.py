@@ -1,28 +1,44 @@
-"""Where a recording's prompts break, added up. `report --json` prints these structs."""
+"""The causes of all requests, grouped into breaks. `report --json` prints these structs."""
 
 import heapq
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import count
 
 import msgspec
 
+from ..._requests.bounded import Notes
 from ..._requests.request import Request
-from .reasons import Finding
+from .findings import Cause, Finding
+from .places import Detokenize, place_of
 
 TOP_BREAKS = 10
-_KEPT = 10_000
-_HAVE_A_PLACE = ("edited", "reordered")
+_KEPT = 500
+# Changing text is known again by this many tokens on one side of it. They lie as far from it,
+# since more of a clock or a name may change next time.
+_ANCHOR = 12
+_NEEDED_SHARE = 0.1
 
 
 class Break(msgspec.Struct):
-    """Requests that missed for one reason, and for a changed prompt, at one token.
+    """Requests that missed for one cause, which one change would mend.
 
     Attributes:
         reason: as in `explain`.
-        token: the first that differs, for `edited` and `reordered`.
+        token: the earliest at which any of them has it, for `edited` and `reordered`.
         requests: how many.
-        matched_tokens: how many tokens match again after the difference, on average.
-        lost_tokens: how many more tokens could have hit, in all.
+        matched_tokens: how many tokens match again after it, on average.
+        lost_tokens: how many fewer tokens would be computed, once it and `needs` are mended.
         request_id: the latest of them, to give to `explain`.
+        id: its name within this diagnosis.
+        kind: which fault it is.
+        fix: what usually mends it.
+        alone_tokens: the part of `lost_tokens` that mending it alone would gain.
+        needs: the ids of the breaks that come before it in its prompts. They gain only together.
+        edit: for `edited`, most often `replaced`, `inserted` or `removed`.
+        group: for `not_retained`, the index of the KV cache group.
+        where: with a tokenizer, the message or the tool that `token` is in.
     """
 
     reason: str
@@ -31,6 +47,14 @@ class Break(msgspec.Struct):
     matched_tokens: int
     lost_tokens: int
     request_id: str
+    id: int
+    kind: str
+    fix: str
+    alone_tokens: int
+    needs: list[int]
+    edit: str | None
+    group: int | None
+    where: str | None
 
 
 class Diagnosis(msgspec.Struct):
@@ -39,7 +63,7 @@ class Diagnosis(msgspec.Struct):
     Attributes:
         cold: the cold tokens by kind, which add up to all of them. None stands for "unknown",
             and those tokens are then under `unexplained`.
-        breaks: the places that cost most, or None without tokens to compare.
+        breaks: those that cost most, and any that they need. None without tokens to compare.
         notes: what the diagnosis could not see.
     """
 
@@ -50,44 +74,128 @@ class Diagnosis(msgspec.Struct):
 
 @dataclass(slots=True)
 class _Sum:
+    first: Cause  # the one at the earliest token
+    request: Request  # which had that
     requests: int = 0
     matched_tokens: int = 0
     lost_tokens: int = 0
+    alone_tokens: int = 0
     request_id: str = ""
+    changes: Counter[str | None] = field(default_factory=Counter)
+    behind: Counter[int] = field(default_factory=Counter)  # its lost tokens behind each other break
 
 
 class Breaks:
-    """Keeps at least the costliest `_KEPT` places."""
+    """Keeps at least the costliest `_KEPT` breaks."""
 
     def __init__(self) -> None:
         self.reasons: set[str] = set()
-        self._sums: dict[tuple[str, int | None], _Sum] = {}
+        self._ids = count(1)
+        self._id_of: Notes[Hashable, int] = Notes()
+        self._sums: dict[int, _Sum] = {}
 
-    def add(self, request: Request, finding: Finding) -> None:
-        """Count a diagnosis."""
-        self.reasons.add(finding.reason)
+    def name(self, finding: Finding) -> None:
+        """Give each cause the id of its break."""
+        for cause in finding.causes:
+            own, like = _keys(cause, finding.request)
+            known = next(filter(None, map(self._id_of.get, own)), None)
+            known = known or next(filter(None, map(self._id_of.get, _shifted(like))), None)
+            cause.break_id = known or next(self._ids)
+            for key in own:
+                self._id_of.put(key, cause.break_id)
+
+    def add(self, finding: Finding) -> None:
+        """Count a finding whose causes are named."""
         if len(self._sums) >= 2 * _KEPT:
-            self._sums = dict(self._costliest(_KEPT))
-        token = finding.token if finding.reason in _HAVE_A_PLACE else None
-        total = self._sums.setdefault((finding.reason, token), _Sum())
-        total.requests += 1
-        total.matched_tokens += sum(run.length for run in finding.runs)
-        total.lost_tokens += finding.lost_tokens
-        total.request_id = request.request_id
+            self._sums = {each: self._sums[each] for each in self._costliest(_KEPT)}
+        request = finding.request
+        ahead: set[int] = set()
+        for cause in finding.causes:
+            self.reasons.add(cause.reason)
+            total = self._sums.get(cause.break_id)
+            if total is None:
+                total = self._sums[cause.break_id] = _Sum(cause, request)
+            elif cause.edit and total.first.edit and cause.edit.start < total.first.edit.start:
+                total.first, total.request = cause, request
+            total.requests += cause.break_id not in ahead
+            ahead.add(cause.break_id)
+            total.matched_tokens += cause.matched_tokens
+            total.lost_tokens += cause.lost_tokens
+            total.request_id = request.request_id
+            total.changes[cause.change] += 1
+            if len(ahead) == 1:
+                total.alone_tokens += cause.lost_tokens
+            for other in ahead - {cause.break_id} if len(ahead) <= TOP_BREAKS else ():
+                total.behind[other] += cause.lost_tokens
 
-    def top(self) -> list[Break]:
+    def top(self, detokenize: Detokenize | None) -> list[Break]:
         """The costliest first."""
-        return [
-            Break(
-                reason,
-                token,
-                total.requests,
-                total.matched_tokens // total.requests,
-                total.lost_tokens,
-                total.request_id,
-            )
-            for (reason, token), total in self._costliest(TOP_BREAKS)
-        ]
+        ids = self._costliest(TOP_BREAKS)
+        needed = {other for each in ids for other in self._needs(each)}.difference(ids)
+        ids += sorted(needed, key=lambda each: -self._sums[each].lost_tokens)
+        return [self._break(each, ids, detokenize) for each in ids]
 
-    def _costliest(self, count: int) -> list[tuple[tuple[str, int | None], _Sum]]:
-        return heapq.nlargest(count, self._sums.items(), key=lambda item: item[1].lost_tokens)
+    def _costliest(self, most: int) -> list[int]:
+        return heapq.nlargest(most, self._sums, key=lambda each: self._sums[each].lost_tokens)
+
+    def _needs(self, break_id: int) -> list[int]:
+        total = self._sums[break_id]
+        least = max(1, _NEEDED_SHARE * total.lost_tokens)
+        return [each for each, lost in total.behind.items() if lost >= least and each in self._sums]
+
+    def _break(self, break_id: int, listed: list[int], detokenize: Detokenize | None) -> Break:
+        total = self._sums[break_id]
+        cause = total.first
+        edit = cause.edit
+        return Break(
+            reason=cause.reason,
+            token=edit.start if edit and cause.kind != "media" else None,
+            requests=total.requests,
+            matched_tokens=total.matched_tokens // total.requests,
+            lost_tokens=total.lost_tokens,
+            request_id=total.request_id,
+            id=break_id,
+            kind=cause.kind,
+            fix=cause.fix,
+            alone_tokens=total.alone_tokens,
+            needs=[each for each in self._needs(break_id) if each in listed],
+            edit=total.changes.most_common(1)[0][0],
+            group=cause.unretained.group if cause.unretained else None,
+            where=place_of(total.request, edit.start, detokenize) if edit and detokenize else None,
+        )
+
+
+_Side = tuple[Hashable, str]  # what the keys of one side start with, and the text on that side
+
+
+def _keys(cause: Cause, request: Request) -> tuple[list[Hashable], list[_Side]]:
+    """The keys of a cause's break, and the text in which to look for them if they are unknown."""
+    edit = cause.edit
+    if cause.unretained is not None:
+        return [(request.model, cause.unretained.group, cause.fix)], []
+    if edit is None:
+        return [cause.kind], []
+    if cause.kind != "changing_text":
+        return [(request.app, cause.kind)], []
+    app = None if cause.is_system_prompt and cause.is_doubtful else request.app
+    span = 3 * _ANCHOR
+    sides: list[_Side] = [
+        ((app, "after"), request.text[edit.end : edit.end + min(span, edit.matched)])
+    ]
+    keys: list[Hashable] = []
+    # A long difference is one break only with others that the same text follows.
+    if not cause.is_doubtful or 4 * edit.added <= edit.matched:
+        sides.append(((app, "before"), request.text[max(0, edit.start - span) : edit.start][::-1]))
+        keys.append((app, edit.start))
+    for side, text in sides:
+        if len(text) >= _ANCHOR:
+            keys.append((side, text[: 2 * _ANCHOR][-_ANCHOR:]))
+    return keys, sides
+
+
+def _shifted(sides: list[_Side]) -> list[Hashable]:
+    return [
+        (side, text[start : start + _ANCHOR])
+        for side, text in sides
+        for start in range(len(text) - _ANCHOR + 1)
+    ]

@@ -1,18 +1,24 @@
 """Diagnoses each request once its prompt is whole, and adds up what the cold tokens were."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..._requests.assembler import Assembler, News
 from ..._requests.request import Request
 from ..accounting.entries import Entry
 from ..accounting.summary import HASHING_BLINDS
 from .breaks import Breaks, Diagnosis
+from .comparison import Comparison, nearest
+from .doubts import Doubts
+from .findings import Finding, diagnose
 from .history import History
-from .reasons import REASONS, Finding, diagnose
+from .kinds import REASONS
+from .places import Detokenize
+from .retention import Residency
 
 USE_TOKENS = "Record with --tokens to learn where prompts diverge, and from which request."
 _LEAST_HISTORY = 8192
+_APP_TOKENS = 64  # prompts that share so many are taken to come from one app
 
 
 class Diagnoser:
@@ -21,30 +27,45 @@ class Diagnoser:
     Args:
         history: how many blocks to remember.
         has_tokens: whether the stores have their tokens.
+        detokenize: to say in which message or tool each break lies.
+        on_finding: is given each finding, once it is final. That may be as late as `finish`.
 
     Attributes:
         assembler: gives the requests what a diagnosis needs. The news must come from it.
-        findings: those of the last update. None where nothing is wrong with the prompt.
     """
 
-    def __init__(self, history: int, *, has_tokens: bool) -> None:
+    def __init__(
+        self,
+        history: int,
+        *,
+        has_tokens: bool,
+        detokenize: Detokenize | None = None,
+        on_finding: Callable[[Finding], None] | None = None,
+    ) -> None:
         history = max(history, _LEAST_HISTORY)
         self.assembler = Assembler(history, has_tokens=has_tokens)
-        self.findings: dict[Request, Finding | None] = {}
         self._has_tokens = has_tokens
+        self._detokenize = detokenize
+        self._on_finding = on_finding
         self._history = History(history)
+        self._doubts = Doubts()
         self._breaks = Breaks()
         self._cold: defaultdict[str, int] = defaultdict(int)
         # Of each prompt that is not yet whole.
         self._unseen_tokens: defaultdict[Request, int] = defaultdict(int)
+        self._residency: dict[Request, Residency] = {}
         self._unrooted = 0
 
     def add(self, entries: Sequence[Entry], news: News, counts: bool = True) -> None:
         """Take what one update gave. Unless it `counts`, it is only remembered."""
-        self.findings = {}
+        is_hybrid = bool(entries) and news.engine is not None and news.engine.is_hybrid
         for entry in entries:
             request = entry.request
-            if request is None or entry.start is None or not request.is_rooted:
+            if request is None or not request.is_rooted:
+                continue
+            if is_hybrid and request.prefilled_step in (None, self.assembler.step):
+                self._residency.setdefault(request, Residency(request)).add(entry)
+            if entry.start is None:
                 continue
             end = entry.start + entry.blocks * entry.block_size
             if entry.cause == "cold" and counts:
@@ -52,16 +73,23 @@ class Diagnoser:
             elif entry.start <= request.known < end and entry.recomputed:
                 request.known = end  # a cache had them, if no request did
         for request in news.prefilled:
-            unseen_tokens = self._unseen_tokens.pop(request, 0)
             if request.is_rooted and not request.decodes:
-                self._diagnose(request, unseen_tokens)
+                self._diagnose(request)
         for request in news.ended:
             self._unseen_tokens.pop(request, 0)
+            self._residency.pop(request, None)
+            if request.conversation >= 0:
+                self._history.add_reply(request)
         for request in news.started:
             self._unrooted += request.counts and not request.is_rooted
 
+    def finish(self) -> None:
+        """The input is over. Decide the findings that were waiting for later requests."""
+        self._settle_doubts(self._history.memory.generation + 1)
+
     def conclude(self, cold_tokens: int, *, has_prompt_lengths: bool) -> Diagnosis:
-        """The diagnosis so far. `cold_tokens` are all that the accountant has counted as cold."""
+        """The diagnosis at the end. `cold_tokens` are all that the accountant counted as cold."""
+        self.finish()
         counted = self._cold
         rest = max(0, cold_tokens - sum(counted.values()))
         is_whole = self._has_tokens and has_prompt_lengths and not self._unrooted
@@ -87,18 +115,46 @@ class Diagnoser:
         if "hashing" in self._breaks.reasons:
             notes.append(f"Some engines give the same tokens different hashes. {HASHING_BLINDS}")
         has_breaks = self._has_tokens or bool(self._breaks.reasons)
-        return Diagnosis(cold, self._breaks.top() if has_breaks else None, notes)
+        breaks = self._breaks.top(self._detokenize) if has_breaks else None
+        return Diagnosis(cold, breaks, notes)
 
-    def _diagnose(self, request: Request, unseen_tokens: int) -> None:
-        if request.counts:
-            can_tell = self._has_tokens or not request.reads_cache
-            finding = diagnose(request, self._history) if can_tell else None
-            self.findings[request] = finding
-            if finding is not None:
-                self._cold[finding.reason] += min(finding.lost_tokens, unseen_tokens)
-                self._breaks.add(request, finding)
-        if request.text:
-            self._history.add(request)
+    def _diagnose(self, request: Request) -> None:
+        unseen_tokens = self._unseen_tokens.pop(request, 0)
+        residency = self._residency.pop(request, None)
+        unretained = residency.unretained() if residency else None
+        if not (self._has_tokens or unretained or not request.reads_cache):
+            return
+        text = request.content()[: len(request.text)]
+        found = nearest(request, text, self._history)
+        finding = diagnose(request, found, unretained) if found else None
+        _inherit(request, found, finding)
+        if text:
+            self._history.add_prompt(request, text)
+        if not request.counts:
+            return
+        generation = self._history.memory.generation
+        if finding is not None:
+            finding.cold_tokens = unseen_tokens
+            self._breaks.name(finding)
+        if not self._doubts.add(request, finding, generation) and finding is not None:
+            self._count(finding)
+        self._settle_doubts(generation - 1)
+
+    def _settle_doubts(self, generation: int) -> None:
+        for finding in self._doubts.settle(generation):
+            if finding.causes:
+                self._count(finding)
+
+    def _count(self, finding: Finding) -> None:
+        self._breaks.add(finding)
+        seen, cold = finding.seen_tokens, finding.cold_tokens
+        for cause in finding.causes:
+            tokens = min(max(0, cause.lost_tokens - seen), cold)
+            self._cold[cause.reason] += tokens
+            seen = max(0, seen - cause.lost_tokens)
+            cold -= tokens
+        if self._on_finding is not None:
+            self._on_finding(finding)
 
     def _count_cold(self, request: Request, start: int, end: int) -> None:
         generated = request.generated_within(start, end) if request.admission else 0
@@ -107,3 +163,17 @@ class Diagnoser:
         self._cold["evicted_elsewhere"] += seen
         if start < request.prompt_tokens:
             self._unseen_tokens[request] += end - start - generated - seen
+
+
+def _inherit(request: Request, found: Comparison | None, finding: Finding | None) -> None:
+    """Put the request into the conversation and the app of the one that it follows."""
+    request.conversation = request.app = request.number
+    if found is None or found.earlier.conversation < 0:
+        return
+    first = finding.causes[0] if finding else None
+    is_another_app = first is not None and first.is_doubtful and first.is_system_prompt
+    if found.continues:
+        request.conversation = found.earlier.conversation
+        request.replies = found.replies()
+    if found.continues or (not is_another_app and (finding or found.shared >= _APP_TOKENS)):
+        request.app = found.earlier.app

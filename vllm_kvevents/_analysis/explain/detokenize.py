@@ -13,10 +13,10 @@ from ..._subscribe import http_client
 from ..._subscribe.addresses import server_root
 from ..._subscribe.credentials import authorization, cause_of_status
 from ..._subscribe.source import Source
-from .results import Detokenize
+from ..diagnosis.places import Detokenize
 
 _TIMEOUT_SECONDS = 30
-_MAX_REPLY_BYTES = 1 << 20
+_MAX_REPLY_BYTES = 1 << 26  # it may be a whole prompt
 
 
 class _Detokenized(msgspec.Struct):

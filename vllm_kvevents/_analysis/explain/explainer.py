@@ -16,10 +16,10 @@ from ..accounting.accountant import Accountant
 from ..accounting.entries import Entry
 from ..accounting.summary import incomplete, unknown_past
 from ..diagnosis.diagnoser import Diagnoser
-from ..diagnosis.reasons import Finding
+from ..diagnosis.findings import Finding
+from ..diagnosis.places import Detokenize
 from .relatives import Relatives, Shared
 from .results import (
-    Detokenize,
     EngineRequest,
     Hit,
     Overlap,
@@ -40,7 +40,7 @@ class _Found:
     """The requests that an id names, with the entries and the diagnosis of each."""
 
     entries: dict[Request, list[Entry]] = field(default_factory=dict)
-    findings: dict[Request, Finding | None] = field(default_factory=dict)
+    findings: dict[Request, Finding] = field(default_factory=dict)
     flaws: list[str] = field(default_factory=list)
 
 
@@ -88,15 +88,19 @@ def _find_row(trace: Trace, request_id: str) -> Request:
 def _find_recorded(recording: Excerpt, wanted: str, history: int) -> _Found:
     """Those of the requests whose ids are closest to `wanted`."""
     matcher = IdMatcher(wanted)
-    diagnoser = Diagnoser(history, has_tokens=recording.has_tokens)
-    accountant = Accountant(history, diagnoser.assembler)
     found = _Found()
+
+    def keep(finding: Finding) -> None:
+        if finding.request in found.entries:
+            found.findings[finding.request] = finding
+
+    diagnoser = Diagnoser(history, has_tokens=recording.has_tokens, on_finding=keep)
+    accountant = Accountant(history, diagnoser.assembler)
     closest = CUT_SHORT
     matches = 0
     room = MAX_REQUEST_BLOCKS
     for update, counts, _ in recording:
         entries, news = accountant.apply(update, counts)
-        diagnoser.add(entries, news, counts)
         for request in news.started if counts else ():
             distance = matcher.distance(request.request_id)
             if distance is not None and distance < closest:
@@ -108,9 +112,9 @@ def _find_recorded(recording: Excerpt, wanted: str, history: int) -> _Found:
             if entry.counted and entry.request in found.entries:
                 room -= len(entry.hashes)
                 found.entries[entry.request] += [entry] * (room >= 0)
-        for request in diagnoser.findings.keys() & found.entries.keys():
-            found.findings[request] = diagnoser.findings[request]
+        diagnoser.add(entries, news, counts)
     accountant.finish()
+    diagnoser.finish()
     found.flaws = [*recording.flaws, *incomplete(accountant), *unknown_past(accountant)]
     if not found.entries:
         raise UserError(
@@ -143,7 +147,7 @@ def _recorded(
         _hit(request, entries),
         _timeline(request, entries),
         list(map(_overlap, relatives.overlaps)),
-        divergence_of(request, finding, detokenize) if finding else None,
+        divergence_of(finding, detokenize) if finding else None,
         None if finding else _why_undiagnosed(request, has_tokens=has_tokens),
         request.admission and replace(request.admission, landmarks=(), hit_hash=None),
         request.facts(),

@@ -1,34 +1,19 @@
 """What is known of one request. `explain --json` prints these structs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from ..._requests.request import Request, RequestFacts
 from ..._requests.token_text import as_token_ids
 from ...schema import Admission
-from ..diagnosis.reasons import Finding
-
-Detokenize = Callable[[list[int]], str]
+from ..diagnosis.alignment import Edit
+from ..diagnosis.findings import Cause, Finding
+from ..diagnosis.places import Detokenize, place_of
 
 _CONTEXT_TOKENS = 24
 _MAX_CHANGED_TOKENS = 48
-
-FIXES = {
-    "edited": "Move what changes, such as a timestamp or a user's name, to the prompt's end.",
-    "reordered": "Give tools, documents and JSON keys in a fixed order.",
-    "salt": "Use one cache_salt for all requests that may share a cache, such as a tenant's.",
-    "adapter": "Adapters cannot share blocks. Send each adapter's requests to the same servers.",
-    "media": "Put images and audio after the shared text, and do not encode them anew.",
-    "hashing": "Give all engines the same --prefix-caching-hash-algo, PYTHONHASHSEED, block size "
-    "and adapter paths.",
-    "below_one_block": "Make the shared prefix longer, or lower --block-size or "
-    "--prefix-match-unit.",
-    "speculation": "This is a cost of speculative decoding. A smaller block makes it smaller.",
-    "skipped_cache": "Leave out prompt_logprobs and skip_reading_prefix_cache where they are not "
-    "needed.",
-}
 
 
 class Diff(msgspec.Struct):
@@ -40,64 +25,99 @@ class Diff(msgspec.Struct):
     after: str
 
 
-class Divergence(msgspec.Struct):
-    """How a request differs from the earlier one that it is most like.
+class Fault(msgspec.Struct, kw_only=True):
+    """One thing that kept a request from a longer hit.
 
     Attributes:
-        request_id: that earlier request, on any server.
-        source: its server.
-        rank: its data-parallel rank.
         token: the index of the first token that differs, or 0 if none does.
-        reason: one of the keys of `FIXES`.
-        matched_tokens: how many tokens match again after that one.
-        lost_tokens: how many more tokens could have hit.
+        reason: such as `edited` or `salt`.
+        kind: which fault it is.
+        matched_tokens: how many tokens match again after it.
+        lost_tokens: how many fewer tokens would have been computed without it.
         fix: what usually mends it.
+        edit: for `edited`, what the request did to the earlier one: `replaced`, `inserted` or
+            `removed`.
+        group: for `not_retained`, the index of the KV cache group.
+        where: with a tokenizer, the message or the tool that it is in.
         diff: only with a tokenizer, and only if a token differs.
+    """
+
+    token: int
+    reason: str
+    kind: str
+    matched_tokens: int
+    lost_tokens: int
+    fix: str
+    edit: str | None = None
+    group: int | None = None
+    where: str | None = None
+    diff: Diff | None = None
+
+
+class Divergence(Fault, kw_only=True):
+    """A request's first fault. Its `matched_tokens` and `lost_tokens` include the further ones'.
+
+    Attributes:
+        request_id: the earlier request that it follows or is most like, on any server.
+        source: that one's server.
+        rank: its data-parallel rank.
+        further: the faults behind the first. Each gains only once those before it are mended.
     """
 
     request_id: str
     source: str
     rank: int
-    token: int
-    reason: str
-    matched_tokens: int
-    lost_tokens: int
-    fix: str
-    diff: Diff | None = None
+    further: list[Fault]
 
 
-def divergence_of(prompt: Request, finding: Finding, detokenize: Detokenize | None) -> Divergence:
+def divergence_of(finding: Finding, detokenize: Detokenize | None) -> Divergence:
     """What `explain` says of a finding. It has no text of a prompt without `detokenize`."""
     earlier = finding.earlier
-    divergence = Divergence(
-        earlier.request_id,
-        earlier.stream.source,
-        earlier.stream.rank,
-        finding.token,
-        finding.reason,
-        sum(run.length for run in finding.runs),
-        finding.lost_tokens,
-        FIXES[finding.reason],
+    first, *further = (_fault(finding, cause, detokenize) for cause in finding.causes)
+    first.token = finding.token or 0
+    first.matched_tokens += sum(each.matched_tokens for each in further)
+    first.lost_tokens = finding.lost_tokens
+    source, rank, _ = earlier.stream
+    fields = msgspec.structs.asdict(first)
+    return Divergence(
+        **fields, request_id=earlier.request_id, source=source, rank=rank, further=further
     )
-    if detokenize is not None and finding.has_difference:
-        parts = _around_the_difference(prompt, finding)
-        divergence.diff = Diff(*(detokenize(as_token_ids(part)) if part else "" for part in parts))
-    return divergence
 
 
-def _around_the_difference(prompt: Request, finding: Finding) -> tuple[str, str, str, str]:
-    start = finding.token
-    end = start + _MAX_CHANGED_TOKENS
-    earlier_end = end
-    after = ""
-    if finding.reason == "edited":
-        run = finding.runs[0]
-        if max(run.start, run.earlier_start) <= end:
-            after = prompt.text[run.start : min(run.end, run.start + _CONTEXT_TOKENS)]
-        earlier_end = min(end, run.earlier_start)
-        end = min(end, run.start)
-    before = prompt.text[max(prompt.hidden, start - _CONTEXT_TOKENS) : start]
-    return before, finding.earlier.text[start:earlier_end], prompt.text[start:end], after
+def _fault(finding: Finding, cause: Cause, detokenize: Detokenize | None) -> Fault:
+    edit = cause.edit
+    fault = Fault(
+        token=edit.start if edit else 0,
+        reason=cause.reason,
+        kind=cause.kind,
+        matched_tokens=cause.matched_tokens,
+        lost_tokens=cause.lost_tokens,
+        fix=cause.fix,
+        edit=cause.change,
+        group=cause.unretained.group if cause.unretained else None,
+    )
+    if detokenize is None:
+        return fault
+    if edit is not None:
+        fault.where = place_of(finding.request, edit.start, detokenize)
+    if cause.kind == "media" or edit is None:
+        token = finding.token if cause is finding.causes[0] else None
+        end = (token or 0) + _MAX_CHANGED_TOKENS
+        edit = None if token is None else Edit(token, end, token, end, 0)
+    if edit is not None:
+        parts = _around(edit, finding)
+        fault.diff = Diff(*(detokenize(as_token_ids(part)) if part else "" for part in parts))
+    return fault
+
+
+def _around(edit: Edit, finding: Finding) -> tuple[str, str, str, str]:
+    prompt, earlier = finding.request, finding.earlier
+    this = prompt.text[edit.start : edit.end]
+    that = "".join([earlier.text, *earlier.later_text])[edit.earlier_start : edit.earlier_end]
+    before = prompt.text[max(prompt.hidden, edit.start - _CONTEXT_TOKENS) : edit.start]
+    is_whole = max(len(this), len(that)) <= _MAX_CHANGED_TOKENS
+    after = prompt.text[edit.end : edit.end + min(edit.matched, _CONTEXT_TOKENS)] * is_whole
+    return before, that[:_MAX_CHANGED_TOKENS], this[:_MAX_CHANGED_TOKENS], after
 
 
 class Phase(msgspec.Struct):

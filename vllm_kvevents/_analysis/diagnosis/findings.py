@@ -1,0 +1,280 @@
+"""What kept one prompt from a longer hit, and what mending each cause would gain."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from ..._cache.hit_rules import hit_on_prefix
+from ..._cache.layout import Layout, plain_layout
+from ..._requests.request import Request
+from ..._requests.token_text import common_run
+from .alignment import SOLID, Edit
+from .comparison import TEMPLATE, Comparison
+from .kinds import KINDS
+from .retention import Unretained, forgets_replies
+
+_FIELD = 24  # a change of up to so many tokens, such as a time or a name, makes no other app
+_LONG_FIELD = 64
+_LEAD = 32  # a difference that starts this early leaves no system prompt in common
+_PIECE = 16  # an edit adds or removes text if it changes the length by this much, and by half
+_LARGE_STEP = 3  # replies that a trim has to drop at once
+_MIN_SHARED = 16
+
+
+@dataclass(slots=True)
+class Cause:
+    """One thing that stands between a prompt and a longer hit.
+
+    Attributes:
+        kind: a key of `KINDS`.
+        lost_tokens: how many fewer tokens would be computed, once the causes before it in the
+            prompt are mended too.
+        shared_tokens: how many of the prompt's first tokens the earlier request then stands for.
+        earlier_tokens: how many of the earlier request's first tokens, reply included, those are.
+        edit: the first place where the tokens differ for this cause, if they do.
+        change: `replaced`, `inserted` or `removed`, if its reason is `edited`.
+        matched_tokens: how many tokens match again, up to the next cause.
+        unretained: for `not_retained`, the group and the advice.
+        is_doubtful: it may only be what sets two apps or two tasks apart.
+        break_id: the break that it belongs to.
+    """
+
+    kind: str
+    lost_tokens: int
+    shared_tokens: int
+    earlier_tokens: int
+    edit: Edit | None = None
+    change: str | None = None
+    matched_tokens: int = 0
+    unretained: Unretained | None = None
+    is_doubtful: bool = False
+    break_id: int = -1
+
+    @property
+    def reason(self) -> str:
+        """As `explain` and `report` give it."""
+        return KINDS[self.kind].reason
+
+    @property
+    def fix(self) -> str:
+        """What usually mends it."""
+        return self.unretained.fix if self.unretained else KINDS[self.kind].fix
+
+    @property
+    def is_system_prompt(self) -> bool:
+        """Whether it is a long difference at the prompt's very start."""
+        edit = self.edit
+        return edit is not None and edit.start < _LEAD and _size(edit) > _LONG_FIELD
+
+
+@dataclass(slots=True)
+class Finding:
+    """Why one request missed.
+
+    Attributes:
+        request: that request.
+        earlier: the one whose blocks it could have hit.
+        causes: in the order of the prompt. Mending one gains nothing while an earlier one stands.
+        token: the index of the first token that differs, or None if none does.
+        seen_tokens: how many of the first lost tokens are not cold, since a cache had them.
+        cold_tokens: how many of the prompt's tokens no cache has had.
+    """
+
+    request: Request
+    earlier: Request
+    causes: list[Cause]
+    token: int | None
+    seen_tokens: int = 0
+    cold_tokens: int = 0
+
+    @property
+    def lost_tokens(self) -> int:
+        """What mending all of its causes would gain."""
+        return sum(cause.lost_tokens for cause in self.causes)
+
+
+def diagnose(prompt: Request, found: Comparison, unretained: Unretained | None) -> Finding | None:
+    """None if its miss was new content, or is explained by an eviction or the routing."""
+    layout = (prompt.engine and prompt.engine.layout) or plain_layout(prompt.block_size)
+    known = prompt.known
+    if not prompt.reads_cache and known:
+        return _finding(prompt, found, [Cause("skipped_cache", known, known, known)])
+
+    hit = prompt.hit_tokens or 0
+    # A group that lacks its state at an edit has it at the earlier prompt's end.
+    is_to_the_end = found.is_copy or (found.continues and found.edits)
+    start = hit if unretained and is_to_the_end else known
+    causes = _other_keys(prompt, found, layout)
+    reached = start + sum(cause.lost_tokens for cause in causes)
+    causes += _edit_causes(prompt, found, layout, reached)
+    findings = [_finding(prompt, found, causes, known - start)]
+    if unretained is not None:
+        end = unretained.tokens
+        cause = Cause("not_retained", end - hit, end, end, unretained=unretained)
+        findings.append(_finding(prompt, found, [cause], end - hit))
+    if cause_of_rule := _short_of_a_block(prompt, found.shared, layout):
+        findings.append(_finding(prompt, found, [cause_of_rule]))
+    return max(filter(None, findings), key=_sure_loss, default=None)
+
+
+def _sure_loss(finding: Finding) -> int:
+    sure = takewhile(lambda cause: not cause.is_doubtful, finding.causes)
+    return sum(cause.lost_tokens for cause in sure)
+
+
+def _finding(
+    prompt: Request, found: Comparison, causes: list[Cause], seen_tokens: int = 0
+) -> Finding | None:
+    while causes and causes[-1].lost_tokens <= 0:
+        causes.pop()
+    if not causes:
+        return None
+    token = found.shared if found.differs else None
+    if causes[0].kind == "media":  # two images may have the same placeholders
+        token = found.shared + common_run(
+            prompt.text, found.shared, found.earlier.text, found.shared
+        )
+        token = token if token < min(len(prompt.text), len(found.earlier.text)) else None
+    return Finding(prompt, found.earlier, causes, token, seen_tokens)
+
+
+def _other_keys(prompt: Request, found: Comparison, layout: Layout) -> list[Cause]:
+    """The two have the same tokens, and yet not the same hashes."""
+    earlier = found.earlier
+    size = max(prompt.block_size, earlier.block_size)
+    usable = found.shared - layout.lookahead
+    lost = max(0, usable - usable % size - prompt.known)
+    first_lost = prompt.known // prompt.block_size + 1
+    if prompt.adapter != earlier.adapter:
+        kind = "adapter"
+    elif prompt.salt != earlier.salt and not (prompt.hidden or earlier.hidden):
+        kind = "salt"
+    elif lost >= size and prompt.chain.at(first_lost) != earlier.chain.at(first_lost):
+        kind = "hashing"
+    else:
+        return []
+    return [Cause(kind, lost, found.shared, found.shared)]
+
+
+def _edit_causes(prompt: Request, found: Comparison, layout: Layout, reached: int) -> list[Cause]:
+    """A cause for each edit, or for several in a row of one kind. The hit had `reached` so far."""
+    causes: list[Cause] = []
+    earlier = found.earlier
+    unmendable = 0  # new tokens, which would be computed wherever they stood
+    for edit in found.edits:
+        kind = _kind_of(edit, prompt, found)
+        if kind is None:
+            break
+        if kind != "changed_reply" and (kind != "changing_text" or _size(edit) > _LONG_FIELD):
+            unmendable += max(0, min(edit.added, edit.end - prompt.known))
+        end, earlier_end = edit.end + edit.matched, edit.earlier_end + edit.matched
+        length = earlier_end + prompt.prompt_tokens - end  # of the prompt once it is mended
+        hit = end - earlier_end + hit_on_prefix(layout, length, earlier_end) - unmendable
+        lost = max(0, hit - reached)
+        reached += lost
+        cause = Cause(kind, lost, end, earlier_end, edit, None, edit.same + edit.matched)
+        cause.change = _change(edit) if cause.reason == "edited" else None
+        cause.is_doubtful = _is_doubtful(cause, edit, found)
+        if cause.is_doubtful and edit.end <= prompt.known:
+            break  # other requests start as this one does
+        if causes and causes[-1].kind == kind != "changing_text" and not cause.is_doubtful:
+            _extend(causes[-1], cause)
+        else:
+            causes.append(cause)
+    if causes and (unretained := forgets_replies(prompt.engine)):
+        last = causes[-1]
+        of_reply = last.earlier_tokens - hit_on_prefix(layout, 1 << 62, earlier.prompt_tokens)
+        if last.earlier_tokens > earlier.prompt_tokens:
+            lost = min(of_reply - of_reply % layout.hit_unit, last.lost_tokens)
+            last.lost_tokens -= lost
+            ends = last.shared_tokens, last.earlier_tokens
+            causes.append(Cause("not_retained", lost, *ends, unretained=unretained))
+    return causes
+
+
+def _extend(cause: Cause, further: Cause) -> None:
+    cause.lost_tokens += further.lost_tokens
+    cause.matched_tokens += further.matched_tokens
+    cause.shared_tokens = further.shared_tokens
+    cause.earlier_tokens = further.earlier_tokens
+
+
+def _kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
+    """None for a trim in one large step, which is as good as trimming gets."""
+    earlier = found.earlier
+    start, end = edit.earlier_start, edit.earlier_end
+    replies = earlier.all_replies()
+    slack = 2 * TEMPLATE  # boilerplate at its ends lets an edit slide
+    if found.continues:
+        for first, last in replies:
+            if (
+                first - TEMPLATE <= start < last
+                and end <= last + slack
+                and last - first >= TEMPLATE
+            ):
+                return "changed_reply"
+    if edit.is_reordering:
+        return "reordered"
+    if _is_of_media(edit, prompt, earlier):
+        return "media"
+    if found.continues and start < earlier.prompt_tokens <= end + slack and _is_removal(edit):
+        is_last_message = len(replies) < 2 or start >= replies[-2][1]
+        if is_last_message:
+            return "dropped_tail"
+    is_history = len(replies) > 1 and start >= replies[0][0] - TEMPLATE
+    if _is_removal(edit) or (is_history and edit.dropped >= edit.added + TEMPLATE // 2):
+        turns = sum(start <= first < end for first, _ in replies)
+        is_large_step = turns >= _LARGE_STEP and edit.dropped >= found.matched - found.shared
+        return None if is_large_step else "trimmed_history"
+    if _change(edit) == "inserted" and edit.added >= TEMPLATE // 2:
+        return "added_text"
+    return "rewritten_history" if is_history else "changing_text"
+
+
+def _is_removal(edit: Edit) -> bool:
+    return edit.dropped >= max(2 * edit.added, edit.added + _PIECE)
+
+
+def _change(edit: Edit) -> str:
+    if not edit.added or _is_removal(edit):
+        return "removed"
+    if not edit.dropped or edit.added >= max(2 * edit.dropped, edit.dropped + _PIECE):
+        return "inserted"
+    return "replaced"
+
+
+def _size(edit: Edit) -> int:
+    return max(edit.added, edit.dropped)
+
+
+def _is_of_media(edit: Edit, prompt: Request, earlier: Request) -> bool:
+    """Whether one image stands in another's place, and little else has changed."""
+    if not (prompt.media and earlier.media):
+        return False
+    ours = prompt.media_tokens(edit.start, edit.end)
+    theirs = earlier.media_tokens(edit.earlier_start, edit.earlier_end)
+    return ours > 0 and theirs > 0 and edit.added - ours <= _LONG_FIELD + SOLID
+
+
+def _is_doubtful(cause: Cause, edit: Edit, found: Comparison) -> bool:
+    if _size(edit) <= _FIELD or cause.kind in ("reordered", "media"):
+        return False
+    if found.continues:
+        return cause.is_system_prompt and cause.change == "replaced" and not found.is_sure
+    if found.is_copy and not cause.is_system_prompt:
+        return cause.change == "replaced" and _size(edit) > _LONG_FIELD
+    return True
+
+
+def _short_of_a_block(prompt: Request, shared: int, layout: Layout) -> Cause | None:
+    """The two share more than was hit, and the engine's own rule forbids the rest."""
+    if not prompt.known and _MIN_SHARED <= shared < layout.hit_unit:
+        return Cause("below_one_block", shared, shared, shared)
+    if not layout.lookahead and not any(group.held_back for group in layout.groups):
+        return None
+    possible = hit_on_prefix(layout, prompt.prompt_tokens, shared)
+    without_speculation = replace(plain_layout(layout.hit_unit), computed_tail=layout.computed_tail)
+    held_back = hit_on_prefix(without_speculation, prompt.prompt_tokens, shared) - possible
+    is_the_cause = held_back > 0 and prompt.hit_tokens == possible
+    return Cause("speculation", held_back, shared, shared) if is_the_cause else None
