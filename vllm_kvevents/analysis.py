@@ -164,7 +164,7 @@ def explain(
     opened = open_inputs(paths, part, options, history, progress, tokenizer)
     source = opened if isinstance(opened, Trace) else updates_of(opened)
     return explainer.explain(
-        source,  # type: ignore[arg-type]
+        source,
         str(request_id),
         top_k=top_k,
         window=window,
@@ -240,10 +240,10 @@ def _summary(
 
 
 def _diagnoser(source: Updates, history: int, tokenizer: File | None) -> Diagnoser | None:
-    _detokenizer(source, tokenizer)
+    detokenize = _detokenizer(source, tokenizer)
     if isinstance(source, UnlimitedEngine) and not source.has_tokens:
         return None  # a trace's hash ids do not show why two prompts differ
-    return Diagnoser(history, has_tokens=source.has_tokens)
+    return Diagnoser(history, has_tokens=source.has_tokens, detokenize=detokenize)
 
 
 def _detokenizer(source: Updates | Trace, tokenizer: File | None) -> Detokenize | None:

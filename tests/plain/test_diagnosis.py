@@ -92,7 +92,9 @@ def test_the_report_ranks_breaks_and_names_a_request(cli, recording, tmp_path):
     for output in (text, (tmp_path / "page.html").read_text()):
         assert sentence in output
         assert "plum" not in output
-    assert re.search(r"changing_text +4 +9 +768 +64.0 +r4\n +2 +salt +1 +- +192 +16.0 +salted", text)
+    assert re.search(
+        r"changing_text +4 +9 +768 +64.0 +r4\n +2 +salt +1 +- +192 +16.0 +salted", text
+    )
     assert cli.json("report", path, "--no-diagnosis")["diagnosis"] is None
 
 

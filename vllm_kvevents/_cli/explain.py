@@ -1,4 +1,4 @@
-"""Explain one request's hit or miss, from a recording or a request trace."""
+"""Explain one request's hit or miss, from a recording, a request trace or a log."""
 
 import argparse
 from pathlib import Path
@@ -7,6 +7,7 @@ from .. import analysis
 from .._report import markdown
 from .reading import (
     add_history_argument,
+    add_tokenizer_argument,
     add_trace_arguments,
     add_window_arguments,
     analyse,
@@ -18,12 +19,12 @@ from .reading import (
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `explain`."""
     parser.add_argument(
-        "inputs", metavar="FILE", nargs="+", type=Path, help="recordings, or request traces"
+        "inputs", metavar="FILE", nargs="+", type=Path, help="recordings, request traces or logs"
     )
     parser.add_argument(
         "request_id",
         metavar="REQUEST_ID",
-        help="the id that the client saw. In a trace with no request_id, a position from 0",
+        help="the id that the client saw. For a row with no id, its position from 0",
     )
     parser.add_argument(
         "--top-k",
@@ -40,11 +41,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="neighbours to list on each side, in a trace (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of Markdown")
-    parser.add_argument(
-        "--tokenizer",
-        metavar="NAME",
-        help="show the text around a difference: a model's name or folder, or a server's URL. "
-        "This prints a part of two prompts",
+    add_tokenizer_argument(
+        parser, "It also shows the text around a difference, which is a part of two prompts"
     )
     add_window_arguments(parser)
     add_trace_arguments(parser)

@@ -37,10 +37,11 @@ _DIFFERENCES = {
 
 
 def render(explanation: RecordedRequest | TracedRequest) -> str:
-    """What `explain` prints without `--json`, for a request of a recording or of a trace."""
-    parts = (
-        _recorded(explanation) if isinstance(explanation, RecordedRequest) else _traced(explanation)
-    )
+    """What `explain` prints without `--json`, for a request of any input."""
+    if isinstance(explanation, TracedRequest):
+        parts = _traced(explanation)
+    else:
+        parts = _logged(explanation) if explanation.read_as else _recorded(explanation)
     return "\n\n".join((f"# Request {_code(explanation.request_id)}", *parts))
 
 
@@ -57,11 +58,25 @@ def _recorded(explanation: RecordedRequest) -> Iterator[str]:
         yield f"## {_code(request.request_id)} on {_code(str(stream))}"
         yield _facts(request.facts)
         yield _hit(request.hit)
-        yield from _diagnosis(request)
+        yield from _diagnosis(request, has_servers=True)
         yield f"### Timeline, from {moment(start):%Y-%m-%d %H:%M:%S} UTC"
         yield _timeline(request, start)
         yield "### Earlier requests that share its prefix"
         yield _overlaps(request, _first_seen(request))
+
+
+def _logged(explanation: RecordedRequest) -> Iterator[str]:
+    """A log has no servers and no timeline."""
+    yield from (f"> Incomplete: {_code(reason)}" for reason in explanation.incomplete)
+    yield f"Read as: {_code('; '.join(explanation.read_as))}"
+    for request in explanation.requests:
+        yield f"## {_code(request.request_id)}"
+        yield _facts(request.facts)
+        yield f"In an unlimited cache, it would hit {request.hit.tokens or 0:,} tokens."
+        yield from _diagnosis(request, has_servers=False)
+        yield "### Earlier requests that share its prefix"
+        rows = ((_code(each.request_id), f"{each.tokens:,}") for each in request.overlaps)
+        yield _table(("request", ">tokens"), rows)
 
 
 def _first_seen(request: EngineRequest) -> float:
@@ -91,24 +106,25 @@ def _call_time(call: CallTime) -> Iterator[str]:
     yield note
 
 
-def _diagnosis(request: EngineRequest) -> Iterator[str]:
+def _diagnosis(request: EngineRequest, *, has_servers: bool) -> Iterator[str]:
     divergence = request.divergence
     if request.undiagnosed is not None:
         yield f"Whether its prompt was at fault is unknown: {request.undiagnosed}."
     elif divergence is None:
         yield "Nothing in its prompt kept it from a longer hit."
     else:
-        yield from _divergence(divergence)
+        stream = StreamId(divergence.source, divergence.rank)
+        earlier = _code(divergence.request_id) + f" on {_code(str(stream))}" * has_servers
+        yield f"### Why it missed: {divergence.reason}"
+        yield (
+            f"It is most like {earlier}, and computed {divergence.lost_tokens:,} tokens that it "
+            "could have had from that one."
+        )
+        yield from _faults(divergence)
 
 
-def _divergence(divergence: Divergence) -> Iterator[str]:
-    stream = StreamId(divergence.source, divergence.rank)
+def _faults(divergence: Divergence) -> Iterator[str]:
     further = divergence.further
-    yield f"### Why it missed: {divergence.reason}"
-    yield (
-        f"It is most like {_code(divergence.request_id)} on {_code(str(stream))}, and computed "
-        f"{divergence.lost_tokens:,} tokens that it could have had from that one."
-    )
     first = replace(
         divergence,
         lost_tokens=divergence.lost_tokens - sum(each.lost_tokens for each in further),

@@ -251,7 +251,7 @@ class Request(RequestFacts, kw_only=True, eq=False):
                 done = end
         return "".join([*parts, text[done:]])
 
-    def media_tokens(self, start: int, end: int) -> int:
+    def count_media(self, start: int, end: int) -> int:
         """How many of its tokens from `start` to `end` are of images and embeddings."""
         spans = self._media_spans(self.text)
         return sum(max(0, min(end, last) - max(start, first)) for _, first, last in spans)

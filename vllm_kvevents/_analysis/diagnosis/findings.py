@@ -252,8 +252,8 @@ def _is_of_media(edit: Edit, prompt: Request, earlier: Request) -> bool:
     """Whether one image stands in another's place, and little else has changed."""
     if not (prompt.media and earlier.media):
         return False
-    ours = prompt.media_tokens(edit.start, edit.end)
-    theirs = earlier.media_tokens(edit.earlier_start, edit.earlier_end)
+    ours = prompt.count_media(edit.start, edit.end)
+    theirs = earlier.count_media(edit.earlier_start, edit.earlier_end)
     return ours > 0 and theirs > 0 and edit.added - ours <= _LONG_FIELD + SOLID
 
 

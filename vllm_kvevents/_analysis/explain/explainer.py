@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ..._errors import UserError
-from ..._recording.excerpt import Excerpt
 from ..._requests.bounded import plausible_time
-from ..._requests.inputs import requests_of
+from ..._requests.inputs import Updates, requests_of
 from ..._requests.request import Request
 from ..._requests.request_ids import CUT_SHORT, IdMatcher
 from ..._requests.traces.trace import Trace
+from ..._requests.unlimited import UnlimitedEngine
 from ..accounting.accountant import Accountant
 from ..accounting.entries import Entry
 from ..accounting.summary import incomplete, unknown_past
@@ -45,7 +45,7 @@ class _Found:
 
 
 def explain(
-    source: Excerpt | Trace,
+    source: Updates | Trace,
     request_id: str,
     *,
     top_k: int,
@@ -69,6 +69,8 @@ def explain(
     if isinstance(source, Trace):
         return _traced(all_relatives[0], source)
     requests = [_recorded(each, found, source.has_tokens, detokenize) for each in all_relatives]
+    if isinstance(source, UnlimitedEngine):  # whose clock is no engine's
+        return RecordedRequest(request_id, requests, found.flaws, read_as=source.read_as)
     return RecordedRequest(request_id, requests, found.flaws, call_time(list(found.entries)))
 
 
@@ -85,7 +87,7 @@ def _find_row(trace: Trace, request_id: str) -> Request:
     raise UserError(f"{trace.name} has no request {request_id!r}. {hint}")
 
 
-def _find_recorded(recording: Excerpt, wanted: str, history: int) -> _Found:
+def _find_recorded(recording: Updates, wanted: str, history: int) -> _Found:
     """Those of the requests whose ids are closest to `wanted`."""
     matcher = IdMatcher(wanted)
     found = _Found()
@@ -116,6 +118,11 @@ def _find_recorded(recording: Excerpt, wanted: str, history: int) -> _Found:
     accountant.finish()
     diagnoser.finish()
     found.flaws = [*recording.flaws, *incomplete(accountant), *unknown_past(accountant)]
+    if not found.entries and isinstance(recording, UnlimitedEngine):
+        raise UserError(
+            f"{recording.name} has no request {wanted!r}. A row with no id is named by its "
+            "position, from 0"
+        )
     if not found.entries:
         raise UserError(
             f"no admission in {recording.name} names the request {wanted!r}. Was it served while "

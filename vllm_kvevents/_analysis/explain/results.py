@@ -256,12 +256,13 @@ class EngineRequest(msgspec.Struct):
 
 
 class RecordedRequest(msgspec.Struct, tag_field="kind", tag="recording"):
-    """All that a recording says of the id that the user gave."""
+    """All that a recording or a log says of the id that the user gave."""
 
     request_id: str
     requests: list[EngineRequest]
     incomplete: list[str]
     time: CallTime | None = None
+    read_as: list[str] = []  # for a log, whose hits are those of an unlimited cache
 
 
 class Related(msgspec.Struct):
