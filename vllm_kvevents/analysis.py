@@ -17,9 +17,10 @@ from ._analysis.accounting.entries import Entry, Timeline
 from ._analysis.accounting.prompts import GROUPINGS, Prompts
 from ._analysis.accounting.summary import Summary
 from ._analysis.diagnosis.diagnoser import Diagnoser
+from ._analysis.diagnosis.places import Detokenize
 from ._analysis.explain import explainer
 from ._analysis.explain.detokenize import open_tokenizer
-from ._analysis.explain.results import Detokenize, RecordedRequest, TracedRequest
+from ._analysis.explain.results import RecordedRequest, TracedRequest
 from ._analysis.plan.choices import Question, parse_bytes, parse_routing, parse_servers, parse_size
 from ._analysis.plan.from_recording import WorkloadBuilder
 from ._analysis.plan.from_trace import workloads_of_trace
