@@ -2,20 +2,12 @@
 
 import gzip
 import json
+import random
 
 import pytest
 
 from tests.plain.test_explain_trace import MOONCAKE, lines, sizes
-
-
-@pytest.fixture
-def save(tmp_path):
-    def write(content, name="t"):
-        content = lines(content) if isinstance(content, list) else content
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
+from vllm_kvevents import analysis
 
 
 def weka(scope="local", *more):
@@ -153,3 +145,144 @@ def test_a_broken_document_is_named(cli, save):
     assert "is not valid" in cli.error("plan", save(json.dumps(MOONCAKE, indent=1)[:-9]))
     broken = weka("local", {"t": 1, "hash_ids": [1]})
     assert "field requests[2].in: it is missing" in cli.error("plan", save([broken]))
+
+
+def hits(path, **options):
+    """Each request's hit in an unlimited cache, on which `report` and `plan` must agree."""
+    found = [request.hit_tokens for request in analysis.requests(path, **options)]
+    assert analysis.report(path, **options).prompts.hit_tokens == sum(found)
+    plan = analysis.plan(path, **options)
+    assert sum(each.ceiling_hit_tokens for each in (plan, *plan.other_models)) == sum(found)
+    return found
+
+
+def turns(reply_kept=400):
+    """Three turns of 40 new tokens and a reply of 400, in blocks of 16."""
+    lengths = [40, 80 + reply_kept, 120 + 2 * reply_kept]
+    return [
+        dict(timestamp=at, input_length=size, output_length=400, hash_ids=[*range(size // 16)])
+        for at, size in enumerate(lengths)
+    ]
+
+
+def dynamo(row, **measured):
+    replay = dict(
+        trace_block_size=16, input_length=row["input_length"], input_sequence_hashes=row["hash_ids"]
+    )
+    request = dict(request_received_ms=1000 * row["timestamp"], replay=replay, **measured)
+    request["output_tokens"] = row["output_length"]
+    event = dict(schema="dynamo.request.trace.v1", event_type="request_end", request=request)
+    return {"timestamp": 77, "event": {**event, "agent_context": {"session_id": "root"}}}
+
+
+def as_weka(rows):
+    names = dict(timestamp="t", input_length="in", output_length="out", hash_ids="hash_ids")
+    requests = [{names[key]: value for key, value in row.items()} for row in rows]
+    return [{"block_size": 16, "requests": requests}]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda rows: [dict(row, chat_id=n, parent_chat_id=n - 1) for n, row in enumerate(rows)],
+        lambda rows: [dict(row, session_id="a") for row in rows],
+        lambda rows: list(map(dynamo, rows)),
+        as_weka,
+    ],
+    ids=["parent chat", "session", "dynamo", "weka"],
+)
+def test_a_next_turn_holds_the_last_reply_if_it_has_room_for_it(save, form):
+    assert hits(save(form(turns()))) == [0, 432, 864]
+    assert sum(hits(save(form(turns())[::-1]))) == 432 + 864
+    assert hits(save(form(turns(reply_kept=80)))) == [0, 32, 160]
+
+
+def test_only_a_turn_that_goes_on_from_a_prompt_holds_its_reply(save):
+    first, second, _ = turns()
+    assert hits(save([first, second])) == [0, 32]
+    assert hits(save([dict(first, session_id=1), dict(second, session_id=2)])) == [0, 32]
+    edited = dict(second, hash_ids=[0, 99, *second["hash_ids"][2:]])
+    subagent = dict(first, hash_ids=[0, 50], output_length=99)
+    rows = [dict(row, session_id=1) for row in (first, subagent, edited, second)]
+    assert hits(save(rows)) == [0, 16, 16, 432]
+
+
+def test_dynamos_trace_keeps_what_it_measured(cli, save):
+    first, second, _ = turns()
+    times = dict(prefill_wait_time_ms=250, ttft_ms=500, total_time_ms=4000)
+    tool = {"event": {"schema": "dynamo.request.trace.v1", "event_type": "tool_start"}}
+    last = dynamo(second, cached_tokens=400, model="m", worker={"prefill_worker_id": 7}, **times)
+    path = save([tool, dynamo(first, cached_tokens=0, model="m"), tool, last])
+    _, found = analysis.requests(path)
+    assert (found.hit_tokens, found.measured_hit_tokens) == (432, 400)
+    assert (found.session, found.model, found.server) == ("root", "m", "7")
+    when = (found.arrived_at, found.admitted_at, found.first_token_at, found.ended_at)
+    assert when == (1, 1.25, 1.5, 5)
+    text = cli.text("report", path, "--by", "session")
+    assert "Read as Dynamo's form" in text
+    assert "Hit rate in an unlimited cache: 83.1%, 432 of 520" in text
+    assert "Its own servers reported 76.9%, 400 of 520" in text
+    assert "--by server needs a recording" in cli.error("report", path, "--by", "server")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        dict(timestamp="created_time", input_length="input_tokens", output_length="output_tokens"),
+        dict(hash_ids="block_ids"),
+    ],
+)
+def test_other_names_for_the_same_fields(cli, save, names):
+    renamed = [{names.get(key, key): value for key, value in row.items()} for row in MOONCAKE]
+    assert analysis.requests(save(renamed)) == analysis.requests(save(MOONCAKE))
+    *_, name = names.values()
+    assert f"line 7: field {name}: " in cli.error(
+        "plan", save([*renamed, {**renamed[0], name: {}}])
+    )
+
+
+def test_a_first_row_with_no_time_comes_with_the_next(save):
+    rows = [dict(MOONCAKE[0], timestamp=time) for time in (None, 1.8e12, 1.8e12 + 2000)]
+    assert analysis.plan(save(rows)).seconds == 2
+
+
+def test_models_share_no_block(save):
+    rows = [dict(MOONCAKE[0], model=model) for model in "abab"]
+    assert hits(save(rows)) == [0, 0, 1024, 1024]
+
+
+@pytest.mark.parametrize("block_size", [None, 1, 7, 64])
+def test_pieces_of_any_length_hit_as_their_tokens_would(save, block_size):
+    pick = random.Random(1)
+    lengths = [pick.choice((3, 16, 64, 41, 150)) for _ in range(6)]
+    prompts = [pick.choices(range(6), k=pick.randint(1, 5)) for _ in range(120)]
+    pieces = [dict(hash_ids=ids, block_token_counts=[lengths[n] for n in ids]) for ids in prompts]
+    tokens = [dict(input_ids=[n for n in ids for _ in range(lengths[n])]) for ids in prompts]
+    assert hits(save(pieces), block_size=block_size) == hits(save(tokens), block_size=block_size)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16,374,44\n", "a CSV of lengths"),
+        ('\ufeff"Time";"Prompt tokens"\r\n5;472\r\n', "a CSV of lengths"),
+        ("timestamp\tinput_length\thash_ids\n0\t512\t[1]\n", "Save it as JSON Lines"),
+        ([{"input_tokens": 5, "output_tokens": 1}], "lengths alone"),
+        ([{"input_toks": 5, "input_tok_ids": []}], "lengths alone"),
+        ([{"colour": "red"}], "is no recording, trace or log"),
+    ],
+)
+def test_a_file_that_cannot_show_hits_is_told_what_it_is(cli, save, content, words):
+    for command in ("plan", "report"):
+        assert words in cli.error(command, save(content))
+
+
+@pytest.mark.parametrize("indent", [None, 1], ids=["lines", "array"])
+def test_bytes_that_are_not_text_name_their_line(cli, save, indent):
+    rows = [*MOONCAKE * 200, dict(MOONCAKE[0], note="caf?")]
+    text = "\n\n" + (json.dumps(rows, indent=1) if indent else lines(rows))
+    line = text.count("\n", 0, text.index("?")) + 1
+    error = cli.error("plan", save(text.replace("?", "é").encode("cp1252")))
+    assert f"line {line}: it has bytes that are not text" in error
+    half_a_pair = text.replace("?", "\ud83d").encode("utf-16", "surrogatepass")
+    assert f"line {line}: it has bytes" in cli.error("plan", save(half_a_pair))

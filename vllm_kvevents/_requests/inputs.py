@@ -33,6 +33,8 @@ def open_inputs(
 ) -> Excerpt | Trace | Log:
     """The files as what their contents show them to be. `tokenizer` renders a log's text."""
     kinds = {kind: path for path in paths if (kind := _kind_of(path))}
+    if not kinds:
+        raise UserError(f"{paths[0]} is empty, and holds no requests")
     if len(kinds) > 1:
         (kind, path), (other_kind, other), *_ = kinds.items()
         raise UserError(f"{path} is a {kind} and {other} is a {other_kind}. Give one kind")

@@ -68,7 +68,6 @@ class UnlimitedEngine:
         """Each request and its hashes. A hash is the block's number, so it tells nothing of it."""
         numbers: dict[int, int] = {}  # by a digest of the block's parent and its id
         self.measured.clear()
-        request = None
         for request in self._source.in_order():
             if request.prompt_tokens > MAX_SIZE:
                 raise UserError(f"request {request.number} has over {MAX_SIZE:,} tokens")
@@ -88,8 +87,6 @@ class UnlimitedEngine:
             if (hit := request.measured_hit_tokens) is not None:
                 self.measured.update(requests=1, tokens=request.prompt_tokens, hit_tokens=hit)
             yield request, hashes
-        if request is None:
-            raise UserError(f"{self.name} holds no requests")
 
 
 def _steps(request: Request, hashes: list[BlockHash]) -> tuple[list[Event], list[Event]]:

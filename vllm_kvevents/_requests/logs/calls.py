@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
+from ..request import common_length
 from ..traces.fields import Facts
-from .chat import Json, reasoning_of, without_media
+from .chat import Json, with_reasoning, without_media
 from .tokenizers import Tokenizer
 
 _Tokens = list[Annotated[int, msgspec.Meta(ge=0, le=sys.maxunicode)]]
@@ -24,6 +25,7 @@ _CHAT_FIELDS = (
 # Two texts that stand in for media. The tokens in which they differ show where that is.
 _STAND_IN = "[media 0]"
 _OTHER_STAND_IN = "[media 1]"
+_SHORTEST_CHAT = [{"role": role, "content": "§"} for role in ("user", "assistant")]
 # Sampled tokens can be shorter than those that a tokenizer chooses, but not by this much.
 _HIDDEN_SHARE = 0.25
 _HIDDEN_TOKENS = 8
@@ -186,9 +188,8 @@ class Renderer:
 
     def _bare_reply(self) -> _Choice:
         text = self._call.response
-        return _Choice(
-            text=text if isinstance(text, str) else None, token_ids=self._call.output_token_ids
-        )
+        is_text = isinstance(text, str) and '"choices"' not in text  # and no raw HTTP body
+        return _Choice(text=text if is_text else None, token_ids=self._call.output_token_ids)
 
     def _reply(
         self, choice: _Choice, prompt: list[int], counted: int | None
@@ -208,9 +209,9 @@ class Renderer:
 
     def _generated(self, choice: _Choice, prompt: list[int]) -> list[int]:
         """Plain text is as it was generated. The template shows how thinking and calls were."""
-        message = choice.message or {"content": choice.text}
+        message = with_reasoning(choice.message or {"content": choice.text})
         content = message.get("content") or ""
-        reasoning = reasoning_of(message) or ""
+        reasoning = message.get("reasoning") or ""
         if not isinstance(content, str) or not isinstance(reasoning, str):
             raise ValueError("its reply is not text")
         if self._call.echo and isinstance(self._call.prompt, str):
@@ -218,16 +219,27 @@ class Renderer:
         plain = self._text(reasoning + content)
         if not self._messages or not (reasoning or message.get("tool_calls")):
             return plain
-        chat = [*self._messages, {"role": "assistant", **message}]
-        whole = self._chat(chat, add_generation_prompt=False, continue_final_message=False)
-        rendered = whole[len(prompt) : -1] if whole[: len(prompt)] == prompt else []
+        try:
+            rendered = self._as_rendered({"role": "assistant", **message}, prompt)
+        except ValueError:  # the server gave this reply, so its request still counts
+            rendered = []
         return max(rendered, plain, key=len)  # some templates drop the thinking
+
+    def _as_rendered(self, reply: Json, prompt: list[int]) -> list[int]:
+        """What the template adds to the prompt for this reply, without what closes any message."""
+        closed = {"add_generation_prompt": False, "continue_final_message": False}
+        whole = self._chat([*self._messages, reply], **closed)
+        if whole[: len(prompt)] != prompt:
+            return []
+        closing = common_length(whole[::-1], self._chat(_SHORTEST_CHAT, **closed)[::-1])
+        return whole[len(prompt) : -max(1, closing)]
 
     def _chat(self, messages: list[Json], **changes: bool) -> list[int]:
         fields = {key: getattr(self._call, key) for key in _CHAT_FIELDS}
         request = {key: value for key, value in fields.items() if value is not None}
         request["add_special_tokens"] = bool(self._call.add_special_tokens)
-        return self._tokenize({**request, **changes, "messages": messages})
+        request["messages"] = list(map(with_reasoning, messages))
+        return self._tokenize(request | changes)
 
     def _text(self, text: str, add_special_tokens: bool = False) -> list[int]:
         if not text:

@@ -18,10 +18,11 @@ _TEXT_KEYS = {
     "refusal": "refusal",
     "tool_reference": "name",
 }
-_MEDIA_KEYS = frozenset(
-    "image_url input_image image_embeds audio_url input_audio audio_embeds video_url video_embeds "  # noqa: SIM905
-    "prompt_embeds".split()
-)
+_MEDIA_KEYS = {
+    *("image_url", "input_image", "image_embeds"),
+    *("audio_url", "input_audio", "audio_embeds"),
+    *("video_url", "video_embeds", "prompt_embeds"),
+}
 _BILLING_HEADER = "x-anthropic-billing-header"  # Claude Code changes it in every request
 
 
@@ -43,6 +44,13 @@ def without_media(messages: list[Json], stand_in: str) -> tuple[list[Json], list
         for message in messages
     ]
     return replaced, digests
+
+
+def with_reasoning(message: Json) -> Json:
+    """The message with its thinking under today's name. /tokenize does not know the older one."""
+    if message.get("reasoning") is None and message.get("reasoning_content") is not None:
+        return {**message, "reasoning": message["reasoning_content"]}
+    return message
 
 
 def template_arguments(request: Json) -> Json:
@@ -105,27 +113,25 @@ def _message(message: Json, takes_parts: bool) -> Json:
     if role == "assistant" and message.get("refusal"):
         content = content or message["refusal"]
     parts = _parts(content, is_system=role == "system")
+    if not takes_parts:
+        parts = [part for part in parts if part.get("text") != ""]
     is_plain_result = role == "tool" and all(part["type"] == "text" for part in parts)
     parsed = {
         "role": role,
         "content": parts if takes_parts and not is_plain_result else _joined(parts),
     }
     if role == "assistant":
-        if calls := message.get("tool_calls"):
-            parsed["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list) else [0]))
-        reasoning = reasoning_of(message)
-        if reasoning is not None:
-            parsed["reasoning"] = parsed["reasoning_content"] = reasoning
+        calls = message.get("tool_calls") or []
+        if not isinstance(calls, list):
+            raise ValueError("its `tool_calls` are no list")
+        if calls:
+            parsed["tool_calls"] = list(map(_tool_call, calls))
+        if message.get("reasoning") is not None:
+            parsed["reasoning"] = parsed["reasoning_content"] = message["reasoning"]
     elif role == "tool" and "tool_call_id" in message:
         parsed["tool_call_id"] = message["tool_call_id"]
     parsed |= {key: message[key] for key in ("name", "task") if isinstance(message.get(key), str)}
     return parsed
-
-
-def reasoning_of(message: Json) -> Any:
-    """An assistant's thinking, under either of its names."""
-    reasoning = message.get("reasoning")
-    return message.get("reasoning_content") if reasoning is None else reasoning
 
 
 def _parts(content: Any, *, is_system: bool) -> list[Json]:
@@ -155,7 +161,7 @@ def _joined(content: str | list[Json]) -> str:
 
 
 def _tool_call(call: Any) -> Json:
-    """Its arguments become an object, which the template writes out in its own way."""
+    """Its keys get vLLM's order. Its arguments become an object, for the template to write out."""
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict):
         raise ValueError("one of its tool calls has no `function`")
@@ -166,4 +172,6 @@ def _tool_call(call: Any) -> Json:
         except (ValueError, RecursionError):
             arguments = None
     arguments = arguments if isinstance(arguments, dict) else {}
-    return {**call, "function": {**function, "arguments": arguments}}
+    first_keys = dict.fromkeys(key for key in ("id", "function", "type") if key in call)
+    function = {"arguments": None, **function} | {"arguments": arguments}
+    return {**first_keys, **call, "function": function}

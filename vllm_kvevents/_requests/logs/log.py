@@ -1,6 +1,6 @@
 """The requests of one or more logs, each with its tokens."""
 
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -13,11 +13,12 @@ from ..request import Chain, Request
 from ..token_text import as_text
 from ..traces.fields import Fields, read_fields
 from ..traces.forms import DEFAULT_BLOCK_SIZE
+from ..traces.trace import MAX_REQUESTS
 from .calls import Call, NeedsTokenizer, Renderer
+from .chat import Json
 from .tokenizers import open_tokenizer
 
 MAX_TOKENS = 1_000_000_000
-MAX_REQUESTS = 2_000_000
 _MAX_NAMED_ROWS = 10
 _PROMPT_FIELDS = ("messages", "prompt", "prompt_token_ids")
 # Unix time in nanoseconds, microseconds, milliseconds and seconds. Anything less is Mooncake's.
@@ -38,7 +39,8 @@ def is_of_a_log(fields: Fields) -> bool:
 def _is_batch_reply(fields: Fields) -> bool:
     values = fields.values
     has_reply = "choices" in values or "error" in values or "status_code" in values
-    has_request = "url" in values or "messages" in values or "prompt" in values
+    has_request = not values.keys().isdisjoint(("url", "messages", "prompt"))
+    has_request |= not fields.names.get("prompt_token_ids", "response").startswith("response")
     return has_reply and not has_request and isinstance(values.get("custom_id"), str | int)
 
 
@@ -92,13 +94,13 @@ class Log:
             lines.append(f"its {models:,} models share no block, and all get the one tokenizer")
         if counts["media"]:
             lines.append(
-                f"the tokens of images, sound and video are left out of {counts['media']:,} "
-                "requests, but a hit still ends where they differ"
+                f"the tokens of images, sound and video are left out of {_of_all(counts, 'media')}"
+                ", but a hit ends where they differ"
             )
         if counts["unknown replies"]:
             lines.append(
-                f"{counts['unknown replies']:,} requests have a next turn but no reply in the "
-                "log, so hits on those replies are left out"
+                f"hits on a reply are left out for {_of_all(counts, 'unknown replies')}, with a "
+                "next turn but no reply in the log"
             )
         return lines
 
@@ -110,12 +112,11 @@ class Log:
         return DEFAULT_BLOCK_SIZE, "vLLM's default (--block-size says otherwise)"
 
     def _read(self, paths: Sequence[Path], progress: Callable[[float], None]) -> None:
-        replies = {
-            fields.values["custom_id"]: fields.values
-            for path in paths
-            for fields in read_fields(path)
-            if _is_batch_reply(fields)
-        }
+        # Two batches may use the same ids.
+        replies: defaultdict[str, deque[Json]] = defaultdict(deque)
+        for path in paths:
+            for fields in filter(_is_batch_reply, read_fields(path)):
+                replies[str(fields.values["custom_id"])].append(fields.values)
         for number, path in enumerate(paths):
 
             def note_progress(done: float, files_done: int = number) -> None:
@@ -124,9 +125,9 @@ class Log:
             for fields in read_fields(path, note_progress):
                 if _is_batch_reply(fields):
                     continue
-                if isinstance(custom_id := fields.values.get("custom_id"), str | int):
+                if waiting := replies.get(str(fields.values.get("custom_id"))):
                     given = {key: each for key, each in fields.values.items() if each is not None}
-                    fields.values = replies.get(custom_id, {}) | given
+                    fields.values = waiting.popleft() | given
                 self._take_row(path, fields)
         self._conclude()
 
@@ -174,6 +175,7 @@ class Log:
                 request.measured_hit_tokens = None
             self._requests.append(request)
             self._counts["tokens"] += len(each.prompt) + len(each.reply or ())
+            self._counts["requests"] += 1
             self._counts["media"] += bool(each.media)
         if call.input_length is not None and len(sequences) == 1 and not sequences[0].media:
             self._counts["other lengths"] += call.input_length != len(sequences[0].prompt)
@@ -187,9 +189,13 @@ class Log:
             self.flaws.append(f"{counts['left out']:,} of {counts['rows']:,} rows are left out")
         if counts["other lengths"]:
             self.flaws.append(
-                f"{counts['other lengths']:,} prompts have another length than the log says, so "
-                "their server renders them otherwise. Give --tokenizer that server's URL"
+                f"the log gives other prompt lengths for {_of_all(counts, 'other lengths')}, so "
+                "its server renders them otherwise. Give --tokenizer that server's URL"
             )
+
+
+def _of_all(counts: Counter[str], kind: str) -> str:
+    return f"{counts[kind]:,} of {counts['requests']:,} requests"
 
 
 def _arrival(call: Call) -> float | None:

@@ -42,6 +42,7 @@ NAMES = {
     "prompt_token_ids": "prompt_token_ids input_tok_ids input_ids token_ids "
     "response.prompt_token_ids",
     "output_token_ids": "output_token_ids output_tok_ids output_ids",
+    "response": "response reply completion",
     "choices": "choices response.choices",
     "status_code": "status_code response.status_code",
     "error": "error response.error",

@@ -31,7 +31,7 @@ _NOT_TEXT = "it has bytes that are not text. Save the file as UTF-8"
 _decode_values = msgspec.json.Decoder(msgspec.Raw).decode_lines
 _decode_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _find_stray_byte = re.compile("[\0\ud800-\udfff]").search
-_is_table_row = re.compile(r"""[^{\[,;\t][^{,;\t]*[,;\t]""").match
+_is_table_row = re.compile(r"(?![#/])[^{,;\t]*[,;\t][^}]*").fullmatch
 
 
 def json_values(
@@ -54,7 +54,8 @@ def json_values(
                     is_document = is_first and _starts_a_document(text)
                     if is_document:
                         text += "\n" + _read_rest(lines)
-                    if stray := _find_stray_byte(text):
+                    is_plain = text.isascii() and "\0" not in text  # far quicker than a search
+                    if not is_plain and (stray := _find_stray_byte(text)):
                         line_number += text.count("\n", 0, stray.start())
                         raise ValueError(_NOT_TEXT)
                     if is_document:

@@ -46,6 +46,7 @@ class Form(NamedTuple):
         block_size: for the rows that name none. None if all of the first rows do.
         cut_size: that of the blocks into which pieces with token counts are cut.
         names_turns: its rows say which session or chat they are of.
+        first_row_with_time: rows before it are taken to have come with it.
         only_new_tokens: a session's later turns leave out the turns before them.
     """
 
@@ -53,12 +54,13 @@ class Form(NamedTuple):
     block_size: int | None
     cut_size: int
     names_turns: bool
+    first_row_with_time: Row | None
     only_new_tokens: bool
 
-    @property
-    def seconds_per_tick(self) -> float:
-        """The unit of its timestamps."""
-        return 1.0 if self.name in ("Bailian", "Weka") else 0.001
+    def seconds_of(self, row: Row) -> float:
+        """The row's timestamp in seconds."""
+        usual = 1.0 if self.name in ("Bailian", "Weka") else 0.001
+        return (row.timestamp or 0) * (row.seconds_per_tick or usual)
 
 
 def fits(length: int, num_ids: int, block_size: int) -> bool:
@@ -81,10 +83,13 @@ def find_form(path: Path, options: TraceOptions) -> Form:
     shapes: list[tuple[int, int]] = []  # the length and the number of ids of rows with no size
     pieces: list[list[int]] = []  # the token counts of rows that have them
     names_turns = False
+    timed = None
     turns = _LaterTurns()
     for number, row in enumerate(read_rows(path), 1):
         name = row.form or ("Bailian" if row.chat_id is not None else name)
         names_turns |= row.chat_id is not None or row.session_id is not None
+        if timed is None and row.timestamp is not None:
+            timed = row
         if name == "Mooncake" and row.session_id is not None:
             turns.add(row)
         if row.block_token_counts and len(pieces) < _SAMPLE_ROWS:
@@ -100,7 +105,7 @@ def find_form(path: Path, options: TraceOptions) -> Form:
     if block_size is None and shapes:
         block_size = _fitting_block_size(path, shapes, _USUAL_BLOCK_SIZES[name])
     cut_size = block_size or _size_of_all(pieces) or DEFAULT_BLOCK_SIZE
-    return Form(name, block_size, cut_size, names_turns, only_new_tokens)
+    return Form(name, block_size, cut_size, names_turns, timed, only_new_tokens)
 
 
 def _size_of_all(pieces: list[list[int]]) -> int | None:

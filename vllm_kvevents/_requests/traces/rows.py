@@ -70,9 +70,8 @@ def read_rows(path: Path, progress: Callable[[float], None] = lambda done: None)
 
 def _parse(fields: Fields) -> list[Row]:
     if "hash_ids" in fields.values or "requests" not in fields.values:
-        row = fields.as_struct(Row)
-        row.form = _FORM_BY_NAME.get(fields.names["hash_ids"])
-        return [_checked(row)]
+        fields.values["form"] = _FORM_BY_NAME.get(fields.names.get("hash_ids", ""))
+        return [_checked(fields.as_struct(Row))]
     session = fields.as_struct(_WekaSession)
     rows = list(_weka_rows(session.requests, 0.0))
     for each in rows:

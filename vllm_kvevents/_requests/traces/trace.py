@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from .forms import LEAST_FIT, MAX_SESSIONS, Form, TraceOptions, find_form, fits,
 from .replies import reply_blocks
 from .rows import Row, WekaRow, read_rows
 
+MAX_REQUESTS = 2_000_000  # that are held at once
 MAX_SESSION_BLOCKS = 1 << 20
 _FIRST_MADE_UP_ID = 1 << 63
 _MAX_DESCRIPTIONS = 8
@@ -103,7 +105,12 @@ class Trace:
 
     def in_order(self) -> list[Request]:
         """All requests, in the order of their arrival."""
-        return sorted(self, key=lambda request: request.arrived_at or 0.0)
+        requests = list(islice(self, MAX_REQUESTS + 1))
+        if not requests:
+            raise UserError(f"{self.name} holds no requests")
+        if len(requests) > MAX_REQUESTS:
+            raise UserError(f"{self.name} has over {MAX_REQUESTS:,} requests. Give a part of it")
+        return sorted(requests, key=lambda request: request.arrived_at or 0.0)
 
     def _read(self) -> Iterator[Request]:
         self._reading = _Reading(self._options)
@@ -123,7 +130,7 @@ class Trace:
                 f"{self._reading.misfits:,} rows have too many or too few ids for that size"
             )
         if self._replies:
-            lines.append(f"{len(self._replies):,} replies are taken to come back unchanged")
+            lines.append(f"replies that are taken to come back unchanged: {len(self._replies):,}")
         if self._reading.files_that_share_ids > 1:
             lines.append("an id means the same in every file (--separate-ids says otherwise)")
         return lines
@@ -150,6 +157,8 @@ class _Reading:
         kinds: Counter[tuple[int, bool]] = Counter()  # rows by size, and whether they state it
         misfits = 0
         shares_ids = False
+        if form.first_row_with_time is not None:
+            self._seconds = form.seconds_of(form.first_row_with_time)
         for row in read_rows(path, progress):
             block_size = _block_size(row, form, path)
             if row.block_token_counts is None:
@@ -203,7 +212,7 @@ class _Reading:
     def _arrival(self, row: Row, form: Form) -> float:
         session = row.session_id
         if row.timestamp is not None:
-            self._seconds = row.timestamp * (row.seconds_per_tick or form.seconds_per_tick)
+            self._seconds = form.seconds_of(row)
         elif session is not None:
             # The delay counts from the end of the last reply, which the trace does not time.
             self._seconds = self._last_turn_at.get(session, self._seconds) + (row.delay or 0) / 1000
