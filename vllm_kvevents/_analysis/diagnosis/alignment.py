@@ -13,6 +13,7 @@ _MAX_SCANS = 64  # the searches together read the earlier sequence at most this 
 _SEARCH_COST = 256  # in tokens read
 _MAX_REORDERINGS = 4
 _SAMPLES = 8
+_MIN_DISTINCT = 16  # two times or numbers may well have the same digits
 
 
 class Run(NamedTuple):
@@ -56,6 +57,11 @@ class Edit:
         """How many only the earlier one has."""
         return self.earlier_end - self.earlier_start - self.same
 
+    @property
+    def size(self) -> int:
+        """The greater of those two."""
+        return max(self.end - self.start, self.earlier_end - self.earlier_start) - self.same
+
 
 def edits_after(text: str, earlier: str, shared: int, reply_start: int) -> list[Edit]:
     """The edits that follow a common prefix of `shared` tokens. What is appended is no edit.
@@ -64,12 +70,15 @@ def edits_after(text: str, earlier: str, shared: int, reply_start: int) -> list[
     """
     runs = _find_runs(text, earlier, shared)
     in_order = _longest_in_order(runs, reply_start, len(earlier)) if len(runs) > 1 else runs
-    edits = []
+    edits: list[Edit] = []
     start = earlier_start = shared
     for run in in_order:
-        edits.append(Edit(start, run.start, earlier_start, run.earlier_start, run.end - run.start))
+        edit = Edit(start, run.start, earlier_start, run.earlier_start, run.end - run.start)
+        if len(in_order) < len(runs):
+            _narrow(edit, edits[-1] if edits else None, text, earlier)
+        edits.append(edit)
         start, earlier_start = run.end, run.earlier_end
-    if len(runs) < 2:
+    if not runs or (len(runs) == 1 and min(edits[0].added, edits[0].dropped) < _MIN_DISTINCT):
         return edits
     # A piece may have moved to, or from, beyond the last run that is in order.
     solid = [run for run in runs if run.end - run.start >= SEED + SEED // 2]
@@ -144,6 +153,20 @@ def _longest_in_order(runs: list[Run], reply_start: int, earlier_length: int) ->
     return chosen
 
 
+def _narrow(edit: Edit, previous: Edit | None, text: str, earlier: str) -> None:
+    """Give the runs on both sides of it what a run that was out of order had taken from them."""
+    room = min(edit.added, edit.dropped)
+    behind = common_run_back(text, edit.end, earlier, edit.earlier_end, room)
+    edit.end -= behind
+    edit.earlier_end -= behind
+    edit.matched += behind
+    if previous is not None and room > behind:
+        ahead = min(common_run(text, edit.start, earlier, edit.earlier_start), room - behind)
+        edit.start += ahead
+        edit.earlier_start += ahead
+        previous.matched += ahead
+
+
 def _join_reorderings(edits: list[Edit], text: str, earlier: str) -> list[Edit]:
     """Make one edit of several that together only move tokens."""
     added = [text[edit.start : edit.end] for edit in edits]
@@ -174,7 +197,7 @@ def _is_within(piece: str, others: str) -> bool:
     """Whether most of some samples of the piece are found among the others."""
     if len(piece) < SEED // 2:
         return False
-    size = 3 if len(piece) < SOLID else 5
+    size = 2 if len(piece) < _SAMPLES * 16 else 4  # JSON keys move in short pieces
     starts = range(0, len(piece) - size + 1, max(1, len(piece) // _SAMPLES))
     return 2 * sum(piece[start : start + size] in others for start in starts) >= len(starts)
 
@@ -190,9 +213,12 @@ def _end_of_reordering(added: list[str], dropped: list[str], first: int) -> int 
         theirs.update(dropped[index])
         total += len(added[index]) + len(dropped[index])
         surplus += len(added[index]) - len(dropped[index])
+        if index == first and len(ours) < _MIN_DISTINCT:
+            continue
         if 4 * abs(surplus) <= total and (best is None or abs(surplus) <= best[0]):
             unmatched = total - 2 * (ours & theirs).total()
-            if 4 * unmatched <= total and (best is None or unmatched < best[0]):
+            is_alike = unmatched <= min(total // 4, SOLID)
+            if is_alike and (best is None or unmatched < best[0]):
                 best = unmatched, index
     return best and best[1]
 
@@ -203,13 +229,29 @@ def _join_near(edits: list[Edit]) -> list[Edit]:
     waiting: list[Edit] = []
     for edit in edits:
         waiting.append(edit)
-        if edit.matched >= SOLID or edit.is_reordering:
-            whole = _joined(waiting[0], edit)
-            whole.same = sum(each.same + each.matched for each in waiting) - edit.matched
-            whole.is_reordering = edit.is_reordering
-            joined.append(whole)
-            waiting = []
+        if edit.matched < SOLID and not edit.is_reordering:
+            continue
+        whole = _merged(waiting)
+        waiting = []
+        if joined and _is_chance(joined[-1], whole):
+            whole = _merged([joined.pop(), whole])
+        joined.append(whole)
     return joined + waiting
+
+
+def _is_chance(before: Edit, after: Edit) -> bool:
+    """Whether the run between the two is no more than a sentence that two texts have in common."""
+    replaced = min(before.added + after.added, before.dropped + after.dropped)
+    return before.matched <= min(replaced, 2 * SOLID)
+
+
+def _merged(edits: list[Edit]) -> Edit:
+    if len(edits) == 1:
+        return edits[0]
+    whole = _joined(edits[0], edits[-1])
+    whole.same = sum(each.same + each.matched for each in edits) - whole.matched
+    whole.is_reordering = any(each.is_reordering for each in edits) and whole.size <= SOLID
+    return whole
 
 
 def _joined(first: Edit, last: Edit) -> Edit:

@@ -10,7 +10,7 @@ import msgspec
 
 from ..._requests.bounded import Notes
 from ..._requests.request import Request
-from .findings import Cause, Finding
+from .findings import LEAD, Cause, Finding
 from .places import Detokenize, place_of
 
 TOP_BREAKS = 10
@@ -177,16 +177,19 @@ def _keys(cause: Cause, request: Request) -> tuple[list[Hashable], list[_Side]]:
         return [cause.kind], []
     if cause.kind != "changing_text":
         return [(request.app, cause.kind)], []
-    app = None if cause.is_system_prompt and cause.is_doubtful else request.app
+    app = request.app if edit.start >= LEAD else None  # which what follows it tells
     span = 3 * _ANCHOR
     sides: list[_Side] = [
         ((app, "after"), request.text[edit.end : edit.end + min(span, edit.matched)])
     ]
     keys: list[Hashable] = []
     # A long difference is one break only with others that the same text follows.
-    if not cause.is_doubtful or 4 * edit.added <= edit.matched:
+    if app is not None and (not cause.is_doubtful or 4 * edit.added <= edit.matched):
         sides.append(((app, "before"), request.text[max(0, edit.start - span) : edit.start][::-1]))
         keys.append((app, edit.start))
+    if cause.is_doubtful:  # such texts often end alike, which moves the start of the match
+        end = edit.end + edit.matched
+        sides.append(((app, "end"), request.text[max(edit.end, end - span) : end][::-1]))
     for side, text in sides:
         if len(text) >= _ANCHOR:
             keys.append((side, text[: 2 * _ANCHOR][-_ANCHOR:]))

@@ -9,13 +9,13 @@ from ..._requests.token_text import common_run
 from .alignment import SEED, SOLID, Edit, edits_after
 from .history import History
 
-# Between conversations, an edit counts only if this much matches after it. Less than that may be
-# a chat template's boilerplate.
-_MIN_MATCH = 32
-# It must also be a quarter of what was not known, or be this long.
+# Between conversations, an edit counts only if enough matches after it. Less may be boilerplate.
+_SHORT_MATCH = 32  # if that is a quarter of the prompt
+_MEDIUM_MATCH = 64  # if that is a quarter of what was not known
 _LONG_MATCH = 128
 # About as many tokens as a chat template puts between two messages.
 TEMPLATE = 8
+FIELD = 24  # a change of up to so many tokens, such as a time or a name, makes no other app
 _EDIT_PENALTY = 8  # of two requests that match as much, the one with fewer edits is nearer
 _SESSION_BONUS = 64
 _MAX_CANDIDATES = 8
@@ -54,6 +54,16 @@ class Comparison:
         last = self.edits[-1]
         return last.end + last.matched, last.earlier_end + last.matched
 
+    @property
+    def added(self) -> int:
+        """How many tokens before its last match only the prompt has."""
+        return sum(edit.added for edit in self.edits)
+
+    @property
+    def has_long_edit(self) -> bool:
+        """Whether more than a field has changed anywhere."""
+        return any(edit.size > FIELD for edit in self.edits)
+
     def replies(self) -> tuple[tuple[int, int], ...]:
         """Where the prompt has the replies of the conversation's earlier turns."""
         replies = self.earlier.all_replies()[-_MAX_REPLIES:]
@@ -84,17 +94,27 @@ def nearest(prompt: Request, text: str, history: History) -> Comparison | None:
     of_session = history.last_of_session(prompt)
     for likely in filter(None, [of_session, holder and history.last_turn(holder)]):
         found = held_against(likely)
-        if found and found.is_sure and (likely is of_session or not found.edits):
+        if found and found.is_sure and not found.edits:
             return found
 
+    best = None
     most = 0  # that a turn of its conversation has matched
-    like = dict.fromkeys(filter(None, [holder, *history.like(prompt, text)]))
-    for request in list(like)[:_MAX_CANDIDATES]:
-        for earlier in (history.last_turn(request), request):
-            if len(earlier.chain) * earlier.block_size >= most or earlier in compared:
-                found = held_against(earlier)
-                most = max(most, found.matched) if found and found.continues else most
-    return _best(prompt, list(filter(None, compared.values())))
+    others = list(filter(None, [holder, history.last_with_keys(prompt)]))
+    for like in history.like(prompt, text):
+        for request in (*like[:_MAX_CANDIDATES], *others):
+            for earlier in (history.last_turn(request), request):
+                if len(earlier.chain) * earlier.block_size >= most:
+                    found = held_against(earlier)
+                    most = max(most, found.matched) if found and found.continues else most
+        best = _best(prompt, list(filter(None, compared.values())))
+        if best and best.is_sure and best.added <= FIELD:
+            break
+    if best and best.has_long_edit and not (best.continues or best.is_copy):
+        # Among many requests, one has the same documents by chance. The latest shows what is fixed.
+        latest = held_against(history.last_first_turn(best.earlier))
+        if latest and latest.has_long_edit and not latest.continues:
+            return latest
+    return best
 
 
 def _best(prompt: Request, comparisons: list[Comparison]) -> Comparison | None:
@@ -113,16 +133,20 @@ def _best(prompt: Request, comparisons: list[Comparison]) -> Comparison | None:
         length_gap = 0 if each.continues else abs(earlier.prompt_tokens - prompt.prompt_tokens)
         return score, -length_gap, each.shared, earlier.number
 
-    turn = max((each for each in comparisons if each.continues), key=nearness, default=None)
-    if turn is not None:
-        # Another conversation may have had the same tool result. But it differs before that.
-        end = turn.ends[0]
-        comparisons = [
-            each
-            for each in comparisons
-            if each is turn or sum(edit.start < end for edit in each.edits) <= len(turn.edits)
-        ]
+    turns = [each for each in comparisons if each.continues]
+    if turns:
+        turn = max(turns, key=lambda each: (-len(each.edits), nearness(each)))
+        comparisons = [each for each in comparisons if not _is_elsewhere(each, turn)]
     return max(comparisons, key=nearness)
+
+
+def _is_elsewhere(other: Comparison, turn: Comparison) -> bool:
+    """Another conversation may have had the same tool result. But it differs before that."""
+    if other.earlier.conversation == turn.earlier.conversation:
+        return False
+    edits = [edit for edit in other.edits if edit.start < turn.ends[0]]
+    more = sum(edit.added for edit in edits) - turn.added
+    return more > FIELD or (not other.continues and len(edits) > len(turn.edits))
 
 
 def _compare(prompt: Request, text: str, earlier: Request) -> Comparison | None:
@@ -139,15 +163,18 @@ def _compare(prompt: Request, text: str, earlier: Request) -> Comparison | None:
         edits = edits_after(text, theirs, shared, earlier.prompt_tokens)
         found.edits = _with_reply(edits, shared, text, theirs, earlier.prompt_tokens)
     found.matched = shared + _matched(found.edits)
-    _judge_continuation(found, prompt, len(theirs))
-    if not found.continues and found.edits:
-        unknown = len(text) - max(prompt.known, shared)
-        while found.edits and not _is_worth_it(found.edits[-1], prompt.known, unknown):
+    found.continues = _goes_on(found, prompt, len(theirs))
+    if found.continues:
+        is_same_session = prompt.session is not None and prompt.session == earlier.session
+        found.is_sure = is_same_session or len(theirs) >= earlier.prompt_tokens
+    elif found.edits:
+        while found.edits and not _is_worth_it(found.edits[-1], prompt, found):
             found.edits.pop()
         found.matched = shared + _matched(found.edits)
         end, earlier_end = found.ends
-        reaches_an_end = end == len(text) or earlier_end >= len(earlier.text)
-        found.is_copy = len(found.edits) == 1 and reaches_an_end
+        reaches_an_end = end == len(text) or earlier_end >= min(earlier.prompt_tokens, len(theirs))
+        is_as_long = prompt.prompt_tokens - end == earlier.prompt_tokens - earlier_end
+        found.is_copy = len(found.edits) == 1 and reaches_an_end and is_as_long
     return found
 
 
@@ -155,9 +182,17 @@ def _matched(edits: Iterable[Edit]) -> int:
     return sum(edit.same + edit.matched for edit in edits)
 
 
-def _is_worth_it(edit: Edit, known: int, unknown: int) -> bool:
-    gain = min(edit.same + edit.matched, edit.end + edit.matched - known)
-    return gain >= _MIN_MATCH and (gain >= _LONG_MATCH or 4 * gain >= unknown)
+def _is_worth_it(edit: Edit, prompt: Request, found: Comparison) -> bool:
+    if edit.earlier_end >= found.earlier.prompt_tokens:
+        return False  # it quotes the other's reply, as a subagent's task does
+    gain = min(edit.same + edit.matched, edit.end + edit.matched - prompt.known)
+    length = len(prompt.text)
+    unknown = length - max(prompt.known, found.shared)
+    return (
+        gain >= _LONG_MATCH
+        or (gain >= _MEDIUM_MATCH and 4 * gain >= unknown)
+        or (gain >= _SHORT_MATCH and 4 * gain >= length)
+    )
 
 
 def _with_reply(
@@ -173,13 +208,19 @@ def _with_reply(
     start = edits[-1].end + edits[-1].matched if edits else shared
     earlier_start = edits[-1].earlier_end + edits[-1].matched if edits else shared
     rest = len(theirs) - earlier_start
-    if rest < SEED or len(theirs) < reply_start + SEED:
+    if not rest or len(theirs) < reply_start + SEED:
         return edits
     if earlier_start >= reply_start - TEMPLATE and start + rest <= len(text):
-        window = Counter(text[start : start + rest + rest // 4])
-        same = (window & Counter(theirs[earlier_start:])).total()
-        if 3 * same >= 2 * rest:
-            return [*edits, Edit(start, start + rest, earlier_start, len(theirs), 0, same)]
+        same, end = _same_tokens(text, start, theirs[earlier_start:])
+        if earlier_start >= reply_start + SEED:  # it has begun as that reply did
+            is_alike = rest < SEED or 2 * same >= rest
+        else:
+            is_alike = rest >= SEED and 3 * same >= 2 * rest
+        if is_alike:
+            return [
+                *edits,
+                Edit(start, max(end, start + rest), earlier_start, len(theirs), 0, same),
+            ]
     of_reply = [edit for edit in weak if edit.earlier_end >= reply_start - TEMPLATE]
     if of_reply:
         last = of_reply[0]
@@ -191,23 +232,35 @@ def _with_reply(
     return edits
 
 
-def _judge_continuation(found: Comparison, prompt: Request, seen_tokens: int) -> None:
-    """`seen_tokens` of the earlier request are in full blocks."""
+def _same_tokens(text: str, start: int, rest: str) -> tuple[int, int]:
+    """How many tokens of `rest` come about as soon after `start`, and where the last one ends."""
+    window = text[start : start + len(rest) + len(rest) // 3]
+    same = (Counter(window) & Counter(rest)).total()
+    last = window.rfind(rest[-2:])
+    return same, start + (last + 2 if last >= 0 else len(rest))
+
+
+def _goes_on(found: Comparison, prompt: Request, seen_tokens: int) -> bool:
+    """Whether the prompt has the earlier one's end, and more. `seen_tokens` of that fill blocks."""
     earlier = found.earlier
     end, earlier_end = found.ends
     is_other_session = prompt.session != earlier.session and prompt.session and earlier.session
-    if is_other_session or 2 * found.matched < end or not found.matched:
-        return
-    goes_on = prompt.prompt_tokens - end
-    has_prompt_end = earlier_end >= earlier.prompt_tokens - TEMPLATE // 2
-    if has_prompt_end and earlier_end > earlier.prompt_tokens + TEMPLATE:
-        unmatched = earlier.all_replies()[-1][1] - earlier_end
-        last = found.edits[-1] if found.edits else None
-        # A subagent's task is a part of its parent's reply, and nothing follows it.
-        is_whole_prompt = last is None or last.earlier_end <= earlier.prompt_tokens
-        found.continues = is_whole_prompt or goes_on >= min(unmatched, SOLID) + TEMPLATE // 2
-    elif has_prompt_end or earlier_end >= seen_tokens:
-        found.continues = goes_on >= earlier.prompt_tokens - earlier_end + TEMPLATE
-    is_same_session = prompt.session is not None and prompt.session == earlier.session
-    is_seen = has_prompt_end and seen_tokens >= earlier.prompt_tokens
-    found.is_sure = found.continues and (is_seen or is_same_session)
+    if is_other_session or not found.matched or 2 * found.matched < end:
+        return False
+    if earlier_end < min(earlier.prompt_tokens - TEMPLATE // 2, seen_tokens):
+        return False
+    more = prompt.prompt_tokens - end
+    if earlier_end <= earlier.prompt_tokens + TEMPLATE:
+        return more >= earlier.prompt_tokens - earlier_end + TEMPLATE
+    into_reply = [
+        edit for edit in found.edits if edit.earlier_end > earlier.prompt_tokens - TEMPLATE
+    ]
+    if not into_reply:
+        return True
+    # It has some of the reply, and no more than the last message has changed before that.
+    last_message = earlier.replies[-1][1] if earlier.replies else 0
+    if into_reply[0].earlier_start < last_message - 2 * TEMPLATE:
+        return False
+    # A subagent's task is a part of its parent's reply, and nothing follows it.
+    unmatched = earlier.all_replies()[-1][1] - earlier_end
+    return more >= min(unmatched, SOLID) + TEMPLATE // 2

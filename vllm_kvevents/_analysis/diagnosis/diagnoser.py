@@ -8,9 +8,9 @@ from ..._requests.request import Request
 from ..accounting.entries import Entry
 from ..accounting.summary import HASHING_BLINDS
 from .breaks import Breaks, Diagnosis
-from .comparison import Comparison, nearest
+from .comparison import FIELD, Comparison, nearest
 from .doubts import Doubts
-from .findings import Finding, diagnose
+from .findings import LEAD, Finding, diagnose
 from .history import History
 from .kinds import REASONS
 from .places import Detokenize
@@ -18,7 +18,6 @@ from .retention import Residency
 
 USE_TOKENS = "Record with --tokens to learn where prompts diverge, and from which request."
 _LEAST_HISTORY = 8192
-_APP_TOKENS = 64  # prompts that share so many are taken to come from one app
 
 
 class Diagnoser:
@@ -85,7 +84,8 @@ class Diagnoser:
 
     def finish(self) -> None:
         """The input is over. Decide the findings that were waiting for later requests."""
-        self._settle_doubts(self._history.memory.generation + 1)
+        for finding in self._doubts.settle(self._history.memory.generation + 1):
+            self._count(finding)
 
     def conclude(self, cold_tokens: int, *, has_prompt_lengths: bool) -> Diagnosis:
         """The diagnosis at the end. `cold_tokens` are all that the accountant counted as cold."""
@@ -127,23 +127,21 @@ class Diagnoser:
         text = request.content()[: len(request.text)]
         found = nearest(request, text, self._history)
         finding = diagnose(request, found, unretained) if found else None
-        _inherit(request, found, finding)
+        _inherit(request, found)
         if text:
-            self._history.add_prompt(request, text)
-        if not request.counts:
-            return
+            start = found.ends[0] if found and found.continues else request.known
+            self._history.add_prompt(request, text, start)
+        self._doubts.observe(request, found)
         generation = self._history.memory.generation
-        if finding is not None:
+        if finding is not None and request.counts:
             finding.cold_tokens = unseen_tokens
             self._breaks.name(finding)
-        if not self._doubts.add(request, finding, generation) and finding is not None:
-            self._count(finding)
-        self._settle_doubts(generation - 1)
-
-    def _settle_doubts(self, generation: int) -> None:
-        for finding in self._doubts.settle(generation):
-            if finding.causes:
+            if finding.doubtful:
+                self._doubts.add(finding, generation)
+            else:
                 self._count(finding)
+        for finding in self._doubts.settle(generation - 1):
+            self._count(finding)
 
     def _count(self, finding: Finding) -> None:
         self._breaks.add(finding)
@@ -165,15 +163,14 @@ class Diagnoser:
             self._unseen_tokens[request] += end - start - generated - seen
 
 
-def _inherit(request: Request, found: Comparison | None, finding: Finding | None) -> None:
+def _inherit(request: Request, found: Comparison | None) -> None:
     """Put the request into the conversation and the app of the one that it follows."""
     request.conversation = request.app = request.number
     if found is None or found.earlier.conversation < 0:
         return
-    first = finding.causes[0] if finding else None
-    is_another_app = first is not None and first.is_doubtful and first.is_system_prompt
     if found.continues:
         request.conversation = found.earlier.conversation
         request.replies = found.replies()
-    if found.continues or (not is_another_app and (finding or found.shared >= _APP_TOKENS)):
+    has_a_field_first = bool(found.edits) and found.edits[0].size <= FIELD
+    if found.continues or found.shared >= LEAD or has_a_field_first:
         request.app = found.earlier.app

@@ -1,98 +1,87 @@
 """Tells a long difference that is a fault from one that only sets two apps or two tasks apart.
 
-One pair of prompts cannot show which it is, so such a finding waits for later requests.
+One pair of prompts cannot show which it is, so such a finding waits for later requests. It counts
+if most of its app's conversations have it, each with text of its own.
 """
 
-from collections import Counter, deque
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..._requests.bounded import Notes
 from ..._requests.request import Request
+from .comparison import FIELD, Comparison
 from .findings import Cause, Finding
 
 _MIN_REQUESTS = 3
+_NEW_APPS = -1  # stands for the app of the prompts that start like no other
 
 
-@dataclass(slots=True)
-class _Fork:
-    """A prefix after which conversations go their own ways."""
-
-    requests: int
-    support: Counter[int]  # for each break, those of them that have it
-
-
-@dataclass(slots=True)
-class _Doubt:
+class _Doubt(NamedTuple):
     finding: Finding
-    fork: _Fork
     generation: int
 
 
 class Doubts:
-    """A doubtful cause counts if most requests that fork there have it, each in its own way."""
+    """The findings that have a doubtful cause."""
 
     def __init__(self) -> None:
-        self._forks: Notes[Hashable, _Fork] = Notes()
+        self._first_turns: Notes[int, int] = Notes()  # of each app
+        self._support: Notes[int, int] = Notes()  # for each break
         self._waiting: deque[_Doubt] = deque()
-        self._by_conversation: dict[int, _Doubt] = {}
+        self._by_conversation: dict[int, Finding] = {}
 
-    def add(self, request: Request, finding: Finding | None, generation: int) -> bool:
-        """Take each diagnosed request. True if its finding now waits here."""
-        self._withdraw_if_shared(request)
-        doubtful = _doubtful(finding) if finding else []
-        is_first_turn = request.conversation == request.number
-        if not (doubtful or is_first_turn):
-            return False
-        place = request.model, request.chain.at(request.known // (request.block_size or 1))
-        fork = self._forks.get(place) or _Fork(0, Counter())
-        self._forks.put(place, fork)
-        fork.requests += is_first_turn
-        if finding is None or not doubtful:
-            return False
-        fork.support.update({cause.break_id for cause in doubtful})
-        self._waiting.append(_Doubt(finding, fork, generation))
-        self._by_conversation[request.conversation] = self._waiting[-1]
-        return True
+    def observe(self, request: Request, found: Comparison | None) -> None:
+        """Take each request, with or without a finding."""
+        if request.conversation == request.number:
+            _count(self._first_turns, _app_of(request), 1)
+        if found is not None and found.earlier.conversation in self._by_conversation:
+            self._withdraw_if_shared(self._by_conversation[found.earlier.conversation], found)
+
+    def add(self, finding: Finding, generation: int) -> None:
+        """Let a finding wait, for as long as the history has that generation."""
+        for break_id in {cause.break_id for cause in finding.doubtful}:
+            _count(self._support, break_id, 1)
+        self._waiting.append(_Doubt(finding, generation))
+        self._by_conversation[finding.request.conversation] = finding
 
     def settle(self, generation: int) -> Iterator[Finding]:
-        """Decide those from before that generation. Yields each with the causes that stand."""
+        """Decide those from before that generation. Yields each that has a cause left."""
         while self._waiting and self._waiting[0].generation < generation:
-            doubt = self._waiting.popleft()
-            finding = doubt.finding
+            finding = self._waiting.popleft().finding
             self._by_conversation.pop(finding.request.conversation, None)
-            for cause in _doubtful(finding):
-                support = doubt.fork.support[cause.break_id]
-                if support < _MIN_REQUESTS or 2 * support < doubt.fork.requests:
-                    _cut(finding, cause)
-                    break
-            yield finding
+            causes = finding.causes
+            while rejected := [each for each in finding.doubtful if self._is_rare(each, finding)]:
+                index = causes.index(rejected[-1])
+                # Text that two requests share by chance may lie before the text that all share.
+                if any(each.is_doubtful for each in causes[index + 1 :]):
+                    del causes[index]
+                else:
+                    finding.cut(index)
+            if causes:
+                yield finding
 
-    def _withdraw_if_shared(self, request: Request) -> None:
+    def _is_rare(self, cause: Cause, finding: Finding) -> bool:
+        support = self._support.get(cause.break_id, 0)
+        first_turns = self._first_turns.get(_app_of(finding.request), 0)
+        return support < _MIN_REQUESTS or 2 * support < first_turns
+
+    def _withdraw_if_shared(self, finding: Finding, found: Comparison) -> None:
         """Text that others go on to share is an app's own, and no field that changes."""
-        holder = request.holder
-        doubt = self._by_conversation.get(holder.conversation) if holder else None
-        if holder is None or doubt is None:
-            return
-        is_another_task = (
-            request.conversation != holder.conversation
-            and request.known + request.block_size <= len(doubt.finding.request.text)
-        )
-        for cause in _doubtful(doubt.finding):
-            is_shared = cause.edit is not None and cause.edit.end <= request.known
+        long_edits = (each for each in found.edits if each.size + each.same > FIELD)
+        alike = next((edit.earlier_start for edit in long_edits), found.ends[1])
+        is_another_task = not found.continues and alike < len(finding.request.text)
+        for cause in finding.doubtful:
+            is_shared = cause.edit is not None and cause.edit.end <= alike
             if is_shared and (is_another_task or cause.is_system_prompt):
-                doubt.fork.support[cause.break_id] -= 1
-                _cut(doubt.finding, cause)
+                _count(self._support, cause.break_id, -1)
+                finding.cut(finding.causes.index(cause))
                 return
 
 
-def _doubtful(finding: Finding) -> list[Cause]:
-    return [cause for cause in finding.causes if cause.is_doubtful]
+def _app_of(request: Request) -> int:
+    return _NEW_APPS if request.app == request.number else request.app
 
 
-def _cut(finding: Finding, first: Cause) -> None:
-    """Drop that cause, those behind it, and those before it that gain nothing without it."""
-    causes = finding.causes
-    del causes[causes.index(first) :]
-    while causes and not causes[-1].lost_tokens:
-        causes.pop()
+def _count(counts: Notes[int, int], key: int, more: int) -> None:
+    counts.put(key, counts.get(key, 0) + more)

@@ -10,13 +10,12 @@ from ..._cache.layout import Layout, plain_layout
 from ..._requests.request import Request
 from ..._requests.token_text import common_run
 from .alignment import SOLID, Edit
-from .comparison import TEMPLATE, Comparison
+from .comparison import FIELD, TEMPLATE, Comparison
 from .kinds import KINDS
 from .retention import Unretained, forgets_replies
 
-_FIELD = 24  # a change of up to so many tokens, such as a time or a name, makes no other app
 _LONG_FIELD = 64
-_LEAD = 32  # a difference that starts this early leaves no system prompt in common
+LEAD = 32  # prompts that share less have no system prompt in common, and are of two apps
 _PIECE = 16  # an edit adds or removes text if it changes the length by this much, and by half
 _LARGE_STEP = 3  # replies that a trim has to drop at once
 _MIN_SHARED = 16
@@ -63,9 +62,11 @@ class Cause:
 
     @property
     def is_system_prompt(self) -> bool:
-        """Whether it is a long difference at the prompt's very start."""
+        """Whether it is at the prompt's very start, and too long or too uneven to be an id."""
         edit = self.edit
-        return edit is not None and edit.start < _LEAD and _size(edit) > _LONG_FIELD
+        if edit is None or edit.start >= LEAD or edit.size <= FIELD:
+            return False
+        return edit.size > _LONG_FIELD or abs(edit.added - edit.dropped) > TEMPLATE // 2
 
 
 @dataclass(slots=True)
@@ -92,6 +93,17 @@ class Finding:
     def lost_tokens(self) -> int:
         """What mending all of its causes would gain."""
         return sum(cause.lost_tokens for cause in self.causes)
+
+    @property
+    def doubtful(self) -> list[Cause]:
+        """Its causes that only later requests can confirm."""
+        return [cause for cause in self.causes if cause.is_doubtful]
+
+    def cut(self, index: int) -> None:
+        """Drop the causes from that one on, and those before it that gain nothing without them."""
+        del self.causes[index:]
+        while self.causes and self.causes[-1].lost_tokens <= 0:
+            self.causes.pop()
 
 
 def diagnose(prompt: Request, found: Comparison, unretained: Unretained | None) -> Finding | None:
@@ -126,9 +138,7 @@ def _sure_loss(finding: Finding) -> int:
 def _finding(
     prompt: Request, found: Comparison, causes: list[Cause], seen_tokens: int = 0
 ) -> Finding | None:
-    while causes and causes[-1].lost_tokens <= 0:
-        causes.pop()
-    if not causes:
+    if not any(cause.lost_tokens > 0 for cause in causes):
         return None
     token = found.shared if found.differs else None
     if causes[0].kind == "media":  # two images may have the same placeholders
@@ -136,7 +146,9 @@ def _finding(
             prompt.text, found.shared, found.earlier.text, found.shared
         )
         token = token if token < min(len(prompt.text), len(found.earlier.text)) else None
-    return Finding(prompt, found.earlier, causes, token, seen_tokens)
+    finding = Finding(prompt, found.earlier, causes, token, seen_tokens)
+    finding.cut(len(causes))
+    return finding
 
 
 def _other_keys(prompt: Request, found: Comparison, layout: Layout) -> list[Cause]:
@@ -166,8 +178,11 @@ def _edit_causes(prompt: Request, found: Comparison, layout: Layout, reached: in
         kind = _kind_of(edit, prompt, found)
         if kind is None:
             break
-        if kind != "changed_reply" and (kind != "changing_text" or _size(edit) > _LONG_FIELD):
-            unmendable += max(0, min(edit.added, edit.end - prompt.known))
+        new = edit.added
+        if kind == "changing_text":  # a field can be held constant, and longer text only moved
+            new = edit.end - edit.start if edit.size > FIELD else 0
+        if kind != "changed_reply":
+            unmendable += max(0, min(new, edit.end - prompt.known))
         end, earlier_end = edit.end + edit.matched, edit.earlier_end + edit.matched
         length = earlier_end + prompt.prompt_tokens - end  # of the prompt once it is mended
         hit = end - earlier_end + hit_on_prefix(layout, length, earlier_end) - unmendable
@@ -176,8 +191,8 @@ def _edit_causes(prompt: Request, found: Comparison, layout: Layout, reached: in
         cause = Cause(kind, lost, end, earlier_end, edit, None, edit.same + edit.matched)
         cause.change = _change(edit) if cause.reason == "edited" else None
         cause.is_doubtful = _is_doubtful(cause, edit, found)
-        if cause.is_doubtful and edit.end <= prompt.known:
-            break  # other requests start as this one does
+        if cause.is_doubtful and edit.start < LEAD and edit.end <= prompt.known:
+            break  # it is of another app, whose requests all start as this one does
         if causes and causes[-1].kind == kind != "changing_text" and not cause.is_doubtful:
             _extend(causes[-1], cause)
         else:
@@ -206,14 +221,10 @@ def _kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
     start, end = edit.earlier_start, edit.earlier_end
     replies = earlier.all_replies()
     slack = 2 * TEMPLATE  # boilerplate at its ends lets an edit slide
-    if found.continues:
-        for first, last in replies:
-            if (
-                first - TEMPLATE <= start < last
-                and end <= last + slack
-                and last - first >= TEMPLATE
-            ):
-                return "changed_reply"
+    for first, last in replies if found.continues else ():
+        is_within = first - TEMPLATE <= start < last and end <= last + slack
+        if is_within and last - first >= max(TEMPLATE, edit.dropped - TEMPLATE // 2):
+            return "changed_reply"
     if edit.is_reordering:
         return "reordered"
     if _is_of_media(edit, prompt, earlier):
@@ -222,6 +233,8 @@ def _kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
         is_last_message = len(replies) < 2 or start >= replies[-2][1]
         if is_last_message:
             return "dropped_tail"
+    if not (found.continues or found.is_copy):
+        return "changing_text"
     is_history = len(replies) > 1 and start >= replies[0][0] - TEMPLATE
     if _is_removal(edit) or (is_history and edit.dropped >= edit.added + TEMPLATE // 2):
         turns = sum(start <= first < end for first, _ in replies)
@@ -244,10 +257,6 @@ def _change(edit: Edit) -> str:
     return "replaced"
 
 
-def _size(edit: Edit) -> int:
-    return max(edit.added, edit.dropped)
-
-
 def _is_of_media(edit: Edit, prompt: Request, earlier: Request) -> bool:
     """Whether one image stands in another's place, and little else has changed."""
     if not (prompt.media and earlier.media):
@@ -258,12 +267,12 @@ def _is_of_media(edit: Edit, prompt: Request, earlier: Request) -> bool:
 
 
 def _is_doubtful(cause: Cause, edit: Edit, found: Comparison) -> bool:
-    if _size(edit) <= _FIELD or cause.kind in ("reordered", "media"):
+    if edit.size <= FIELD or cause.kind in ("reordered", "media"):
         return False
     if found.continues:
         return cause.is_system_prompt and cause.change == "replaced" and not found.is_sure
-    if found.is_copy and not cause.is_system_prompt:
-        return cause.change == "replaced" and _size(edit) > _LONG_FIELD
+    if found.is_copy:
+        return edit.size > _LONG_FIELD and (cause.change == "replaced" or edit.start < LEAD)
     return True
 
 

@@ -1,10 +1,10 @@
 """The latest requests, found by their session, their conversation or a piece of their content.
 
 An insertion shifts every later block, so hashes cannot find what follows it. The index therefore
-holds each request's content in pieces, and a search tries every shift of a piece.
+holds each request's content in pieces, and a search tries every shift of a piece. Long pieces tell
+apart the conversations that have the same tool results, and short ones find short matches.
 """
 
-import re
 from collections.abc import Hashable, Iterable, Iterator
 from operator import attrgetter, itemgetter
 
@@ -12,13 +12,13 @@ from ..._requests.bounded import Memory
 from ..._requests.known_blocks import REQUEST_WEIGHT, TOKENS_PER_WEIGHT
 from ..._requests.request import Request
 
-_PIECE = 16  # tokens
-_STRETCH = 2 * _PIECE - 1  # so many tokens hold a whole piece, however they are shifted
-_EVEN_PROBES = 5
-_FIRST_NEAR_PROBE = 64
+_STRIDE = 16  # a piece starts at every so many tokens
+_SHORT, _LONG = _STRIDE, 4 * _STRIDE
 
-_whole_pieces = re.compile(f".{{{_PIECE}}}", re.DOTALL).findall
-_every_shift = itemgetter(*(slice(shift, shift + _PIECE) for shift in range(_PIECE)))
+_EVERY_SHIFT = {
+    size: itemgetter(*(slice(shift, shift + size) for shift in range(_STRIDE)))
+    for size in (_LONG, _SHORT)
+}
 _number = attrgetter("number")
 
 
@@ -28,15 +28,17 @@ class History:
     def __init__(self, blocks: int) -> None:
         self.memory: Memory[Hashable, Request] = Memory(blocks)
         self._last_with_piece = self.memory.new_table()
-        self._last_of = self.memory.new_table()  # a conversation, a session, or a salt and adapter
+        self._last_of = self.memory.new_table()  # a conversation, a session, an app or a salt
 
-    def add_prompt(self, request: Request, text: str) -> None:
-        """Index the prompt's `text` from about where earlier ones do not have it."""
+    def add_prompt(self, request: Request, text: str, start: int) -> None:
+        """Index the prompt's `text`. Up to `start`, earlier requests stand for it."""
         groups: list[Hashable] = [request.conversation, _keys_of(request)]
         if request.session is not None:
             groups.append((request.model, request.session))
+        if request.conversation == request.number:
+            groups.append((request.app,))
         self.memory.add(self._last_of, groups, request)
-        self._index(request, text, request.known, REQUEST_WEIGHT + len(text) // TOKENS_PER_WEIGHT)
+        self._index(request, text, start, REQUEST_WEIGHT + len(text) // TOKENS_PER_WEIGHT)
 
     def add_reply(self, request: Request) -> None:
         """Index the rest of a request that has ended."""
@@ -48,29 +50,44 @@ class History:
         """The latest request of that one's conversation."""
         return self._last_of.get(request.conversation) or request
 
+    def last_first_turn(self, request: Request) -> Request:
+        """The latest request of that one's app that began a conversation."""
+        return self._last_of.get((request.app,)) or request
+
     def last_of_session(self, request: Request) -> Request | None:
         """The latest earlier request with the same session id."""
         return self._last_of.get((request.model, request.session))
 
-    def like(self, request: Request, text: str) -> Iterator[Request]:
-        """The latest requests that had some pieces of the prompt's `text` that it did not hit."""
-        is_first = True
+    def last_with_keys(self, request: Request) -> Request | None:
+        """The latest one with the same salt and adapter, if the request has either."""
+        has_keys = request.salt is not None or request.adapter is not None
+        return self._last_of.get(_keys_of(request)) if has_keys else None
+
+    def like(self, request: Request, text: str) -> Iterator[list[Request]]:
+        """The latest requests with pieces that the prompt did not hit: long ones, then short."""
         table = self._last_with_piece
         find = table.get if table.older else table.recent.get
-        for start in _probes(request.known, len(text)):
-            keys = _keys(request, _every_shift(text[start : start + _STRETCH]))
-            owners = list(filter(None, map(find, keys)))
-            # A short question at the end may be all that tells one request from the others.
-            if owners and is_first:
-                is_first = False
-                yield owners[-1]
-            if owners:
-                yield max(owners, key=_number)
-        if request.salt is not None or request.adapter is not None:
-            yield from filter(None, [self._last_of.get(_keys_of(request))])
+        probes = _probes(request.known, len(text))
+        for size, every_shift in _EVERY_SHIFT.items():
+            found: list[Request] = []
+            missed = []
+            for end in probes:
+                stretch = text[max(0, end - size - _STRIDE + 1) : end]
+                owners = list(filter(None, map(find, _keys(request, every_shift(stretch)))))
+                if not owners:
+                    missed.append(end)
+                    continue
+                if not found:  # a short question at the end may be all that tells one from others
+                    found.append(owners[-1])
+                found.append(max(owners, key=_number))
+            yield list(dict.fromkeys(found))
+            probes = missed
 
     def _index(self, request: Request, text: str, start: int, weight: int) -> None:
-        pieces = _whole_pieces(text, max(start - start % _PIECE, request.hidden))
+        start = max(start - start % _STRIDE, request.hidden)
+        ends = range(start + _STRIDE, len(text) + 1, _STRIDE)
+        pieces = [text[end - _SHORT : end] for end in ends]
+        pieces += [text[end - _LONG : end] for end in ends if end - _LONG >= request.hidden]
         self.memory.add(self._last_with_piece, _keys(request, pieces), request, weight)
 
 
@@ -83,17 +100,16 @@ def _keys(request: Request, pieces: Iterable[str]) -> Iterable[int]:
 
 
 def _probes(start: int, end: int) -> list[int]:
-    """Where to look for moved content: all along, and more densely near the start.
+    """Where the stretches to look up end: more densely near both ends.
 
     The last comes first, since the end of a prompt tells best which request it follows.
     """
-    last = end - _STRETCH
-    if last <= start:
-        return [max(last, 0)] if end else []
-    spacing = max(2 * _STRETCH, (last - start) // _EVEN_PROBES)
-    probes = list(range(last, start, -spacing))
-    offset = _FIRST_NEAR_PROBE
-    while offset < spacing:
+    probes = [end]
+    while (probe := probes[-1] - max(_LONG, (end - probes[-1]) // 2)) > start + _LONG:
+        probes.append(probe)
+    offset = 2 * _STRIDE - 1
+    reached = probes[-1]
+    while start + offset < reached - _STRIDE:
         probes.append(start + offset)
-        offset *= 4
-    return [*probes, start]
+        offset *= 3
+    return probes
