@@ -11,12 +11,15 @@ _END = (
     "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
 TEMPLATES = {
-    # It trims a content, and keeps the thinking only since the user's last message.
+    # It trims a content, and keeps the thinking only since the user's last message. A last reply
+    # always gets some, as in Qwen3.
     "text": _TOOLS + "{% set last = namespace(user=-1) %}{% for message in messages %}"
     "{% if message.role == 'user' %}{% set last.user = loop.index %}{% endif %}{% endfor %}"
     "{% for message in messages %}<{{ message.role }}>\n"
     "{% if message.reasoning_content and loop.index > last.user %}"
-    "<think>{{ message.reasoning_content }}</think>{% endif %}{{ message.content | trim }}"
+    "<think>{{ message.reasoning_content }}</think>"
+    "{% elif loop.last and message.role == 'assistant' %}<think></think>{% endif %}"
+    "{{ message.content | trim }}"
     "{% for call in message.tool_calls or [] %}"
     "<call>{{ call.function.name }} {{ call.function.arguments | tojson }}</call>{% endfor %}"
     "<|end|>\n{% endfor %}" + _END,

@@ -107,6 +107,11 @@ def test_a_reply_is_hit_as_far_as_it_comes_back_as_it_was_generated(exact_hits):
     assert hit_on(thought, thought, result, ASK[1]) == 1  # the template drops the thinking
     anew = {**thought, "tool_calls": [call('{"b":2,"a":1}')]}
     assert hit_on(thought, anew, result) == generated.index('a": 1')
+    thoughtless = {**thought, "reasoning": None}
+    only_the_call = len(generated.partition("</think>")[2])
+    assert hit_on(thoughtless, thoughtless, result) == only_the_call
+    with_an_empty_thought = only_the_call + len("<think></think>$")
+    assert hit_on(thoughtless, thoughtless, result, completion_tokens=with_an_empty_thought) == 1
     plain = say("assistant", ANSWER)
     assert hit_on(plain, plain, ASK[1], completion_tokens=900) == 0  # its thinking is not shown
 

@@ -25,7 +25,9 @@ _CHAT_FIELDS = (
 # Two texts that stand in for media. The tokens in which they differ show where that is.
 _STAND_IN = "[media 0]"
 _OTHER_STAND_IN = "[media 1]"
-_SHORTEST_CHAT = [{"role": role, "content": "§"} for role in ("user", "assistant")]
+# What the two chats of these have in common is the template's own.
+_ASK = {"role": "user", "content": "?"}
+_ANSWERS = [{"role": "assistant", "content": text} for text in ("Yes", "No")]
 # Sampled tokens can be shorter than those that a tokenizer chooses, but not by this much.
 _HIDDEN_SHARE = 0.25
 _HIDDEN_TOKENS = 8
@@ -199,7 +201,7 @@ class Renderer:
             return choice.token_ids[:-1], len(choice.token_ids)
         if self._tokenizer is None or (choice.message is None and choice.text is None):
             return None, counted
-        tokens = self._generated(choice, prompt)
+        tokens = self._generated(choice, prompt, counted)
         if counted is None:
             counted = len(tokens) + (choice.finish_reason != "length")  # the token that ends it
         hidden = counted - 1 - len(tokens)
@@ -207,7 +209,7 @@ class Renderer:
             tokens = self._text("?")[:1] * hidden + tokens  # thinking that the reply does not show
         return tokens[: max(0, counted - 1)], counted
 
-    def _generated(self, choice: _Choice, prompt: list[int]) -> list[int]:
+    def _generated(self, choice: _Choice, prompt: list[int], counted: int | None) -> list[int]:
         """Plain text is as it was generated. The template shows how thinking and calls were."""
         message = with_reasoning(choice.message or {"content": choice.text})
         content = message.get("content") or ""
@@ -220,19 +222,31 @@ class Renderer:
         if not self._messages or not (reasoning or message.get("tool_calls")):
             return plain
         try:
-            rendered = self._as_rendered({"role": "assistant", **message}, prompt)
+            opening, rest = self._as_rendered({**message, "role": "assistant"}, prompt)
         except ValueError:  # the server gave this reply, so its request still counts
-            rendered = []
-        return max(rendered, plain, key=len)  # some templates drop the thinking
+            return plain
+        # Some templates give a last reply an empty thought, which the model may not have written.
+        has_opening = bool(reasoning) or plain[: len(opening)] == opening
+        if counted is not None:
+            has_opening |= counted - 1 - len(rest) > len(opening) / 2
+        return max(opening * has_opening + rest, plain, key=len)  # some drop the thinking
 
-    def _as_rendered(self, reply: Json, prompt: list[int]) -> list[int]:
-        """What the template adds to the prompt for this reply, without what closes any message."""
+    def _as_rendered(self, reply: Json, prompt: list[int]) -> tuple[list[int], list[int]]:
+        """What the template adds to the prompt for this reply, up to what closes any reply.
+
+        Returns:
+            The tokens with which it opens any reply, if it does so here, and those that follow.
+        """
         closed = {"add_generation_prompt": False, "continue_final_message": False}
         whole = self._chat([*self._messages, reply], **closed)
         if whole[: len(prompt)] != prompt:
-            return []
-        closing = common_length(whole[::-1], self._chat(_SHORTEST_CHAT, **closed)[::-1])
-        return whole[len(prompt) : -max(1, closing)]
+            return [], []
+        one, other = (self._chat([_ASK, answer], **closed) for answer in _ANSWERS)
+        asked = self._chat([_ASK], add_generation_prompt=True, continue_final_message=False)
+        opening = one[len(asked) : common_length(one, other)]
+        closing = common_length(whole[::-1], one[::-1])
+        added = whole[len(prompt) : -max(1, closing)]
+        return (opening, added[len(opening) :]) if added[: len(opening)] == opening else ([], added)
 
     def _chat(self, messages: list[Json], **changes: bool) -> list[int]:
         fields = {key: getattr(self._call, key) for key in _CHAT_FIELDS}
