@@ -56,6 +56,10 @@ def use_each_extra(programs, folder):
     command = programs / "vllm-kvevents"
     path = two_prompts_that_differ_early(folder / "run.kvev")
     assert "It is" in run(command, "explain", path, "second", "--tokenizer", MODEL_DIR)
+    (folder / "log").write_text(
+        2 * f'{{"messages": [{{"role": "user", "content": "{"a" * 40}"}}]}}\n'
+    )
+    assert "48 of 116" in run(command, "report", folder / "log", "--tokenizer", MODEL_DIR)
     run(command, "report", path, "--parquet", folder / "table")
     assert (folder / "table").read_bytes().startswith(b"PAR1")
     assert "640" in run(command, "top", path)

@@ -189,6 +189,8 @@ def test_sessions_and_tags_are_taken_from_where_vllm_takes_them(save):
         ({"url": "/v1/embeddings", "body": {"input": "my secret"}}, "no `messages`"),
         ({"prompt": [1, -1]}, "field prompt"),
         ({"prompt": ""}, "is empty"),
+        ({"prompt": "a", "n": 10**9}, "over 16,384 replies"),
+        ({"prompt": "a", "response": "b", "output_tokens": 10**12}, "over 16,777,216 tokens"),
     ],
 )
 def test_a_row_that_cannot_be_rendered_is_named_and_left_out(cli, save, model, row, words):

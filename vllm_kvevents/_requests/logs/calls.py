@@ -2,16 +2,19 @@
 
 import sys
 from collections.abc import Iterator
+from operator import ne
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
+from ..._cache.layout import MAX_SIZE
 from ..request import common_length
 from ..traces.fields import Facts
 from .chat import Json, with_reasoning, without_media
 from .tokenizers import Tokenizer
 
 _Tokens = list[Annotated[int, msgspec.Meta(ge=0, le=sys.maxunicode)]]
+_MAX_SEQUENCES = 16_384
 _CHAT_FIELDS = (
     "tools",
     "documents",
@@ -48,7 +51,7 @@ class Call(Facts):
     messages: list[Json] | None = None
     prompt: str | list[Any] | None = None
     prompt_token_ids: _Tokens | None = None
-    n: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 1
+    n: Annotated[int, msgspec.Meta(ge=1)] = 1
     cache_salt: str | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int = -1
@@ -126,14 +129,19 @@ class Renderer:
             place if choice.index is None else choice.index: choice
             for place, choice in enumerate(call.choices)
         }
-        # The usage adds up all of a call's replies.
-        counted = call.output_length if len(prompts) * call.n == 1 else None
+        is_alone = len(prompts) * call.n == 1
+        counted = call.output_length if is_alone else None  # the usage adds up all replies
+        if len(prompts) * call.n > _MAX_SEQUENCES or (counted or 0) > MAX_SIZE:
+            raise ValueError(
+                f"it has over {_MAX_SEQUENCES:,} replies, or one over {MAX_SIZE:,} tokens"
+            )
+        bare_reply = self._bare_reply() if is_alone else _Choice()
         for index, whole in enumerate(prompts):
             prompt, media = self._truncated(whole, self._media(whole))
             if not prompt:
                 raise ValueError("its prompt is empty")
             for sample in range(call.n):
-                choice = choices.get(index * call.n + sample) or self._bare_reply()
+                choice = choices.get(index * call.n + sample, bare_reply)
                 reply, length = self._reply(choice, whole, counted)
                 suffix = f"-{index}" if len(prompts) > 1 else ""
                 yield Sequence(suffix, sample, prompt, media, reply, length, choice.finish_reason)
@@ -168,9 +176,7 @@ class Renderer:
         if not self._digests:
             return {}
         other = self._chat(without_media(self._call.messages or [], _OTHER_STAND_IN)[0])
-        places = [
-            at for at, pair in enumerate(zip(prompt, other, strict=False)) if len({*pair}) > 1
-        ]
+        places = [at for at, differs in enumerate(map(ne, prompt, other)) if differs]
         if len(places) != len(self._digests):  # the template drops or repeats some
             places = places[:1] * len(self._digests)
         media: dict[str, int] = {}
