@@ -26,6 +26,13 @@ WRITE_ONLY = "write-only"
 SHARED_TIER = "shared"  # the tier outlives the engine or serves others, and may drop blocks unsaid
 SOME_CPU_TIER = "unknown"  # it uses the engine's hashes, and no more is known
 
+# What a scheduler asks its `VllmConfig` about speculative decoding.
+DRAFT_SETTINGS = (
+    "num_lookahead_tokens",
+    "num_prefill_lookahead_tokens",
+    "num_scheduled_spec_tokens",
+)
+
 T = TypeVar("T")
 
 MAX_SIZE = 1 << 24
@@ -89,6 +96,24 @@ def plain_layout(block_size: int) -> Layout:
     return Layout((CacheGroup(0, FULL_KINDS[0], block_size),), block_size, block_size)
 
 
+class GroupManager(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How vLLM manages one KV cache group, also one that no hit asks.
+
+    Attributes:
+        name: that of the class.
+        block_size: the tokens in each of its blocks, on one rank.
+        params: the class's own settings, such as `sliding_window`.
+        is_sharded: decode context parallelism spreads its blocks over the ranks.
+        is_local: no connector transfers its blocks.
+    """
+
+    name: str
+    block_size: _Size
+    params: dict[str, Any] = {}
+    is_sharded: bool = False
+    is_local: bool = False
+
+
 class EngineDescription(msgspec.Struct, frozen=True, omit_defaults=True):
     """See "The engine's description" in docs/events.md."""
 
@@ -97,6 +122,8 @@ class EngineDescription(msgspec.Struct, frozen=True, omit_defaults=True):
     blocks: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
     layout: Layout | None = None
     settings: dict[str, Any] = {}
+    managers: tuple[GroupManager, ...] = ()
+    block_bytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)] = 0
 
 
 def read_layout(text: str) -> Layout | None:

@@ -1,12 +1,22 @@
 """Describes an engine to subscribers, so that they can predict its hits and replay its work."""
 
+import dataclasses
 from functools import cached_property
 from typing import Any
 
 import msgspec
 import vllm
 
-from .._cache.layout import CHUNKED, FULL_KINDS, MAMBA, CacheGroup, EngineDescription, Layout
+from .._cache.layout import (
+    CHUNKED,
+    DRAFT_SETTINGS,
+    FULL_KINDS,
+    MAMBA,
+    CacheGroup,
+    EngineDescription,
+    GroupManager,
+    Layout,
+)
 from .._cache.naming import bounded
 from . import vllm_internals
 from .settings import logger
@@ -32,12 +42,16 @@ class Description:
         self._layout: Layout | None = None
         self._settings: dict[str, Any] = {}
         self._blocks = 0
+        self._managers: tuple[GroupManager, ...] = ()
+        self._block_bytes = 0
         try:
             self.model = bounded(scheduler.vllm_config.model_config.served_model_name)
             self._blocks = scheduler.kv_cache_manager.block_pool.num_gpu_blocks
             self._layout = _layout_of(scheduler)
             self.on_every_store = not any(g.kind in FULL_KINDS for g in self._layout.groups)
             self._settings = _settings_of(scheduler)
+            self._managers = _managers_of(scheduler)
+            self._block_bytes = vllm_internals.block_bytes(scheduler)
         except Exception as error:  # a fork may differ here, and its labels are still right
             logger.warning("kvevents cannot describe this engine in full: %r.", error)
 
@@ -50,7 +64,13 @@ class Description:
     def engine(self) -> str:
         """The `engine` field of its records."""
         engine = EngineDescription(
-            self.model or "", vllm.__version__, self._blocks, self._rooted_layout(), self._settings
+            self.model or "",
+            vllm.__version__,
+            self._blocks,
+            self._rooted_layout(),
+            self._settings,
+            self._managers,
+            self._block_bytes,
         )
         return msgspec.json.encode(engine).decode()
 
@@ -64,11 +84,12 @@ def _settings_of(scheduler: Any) -> dict[str, Any]:
     config = scheduler.vllm_config
     settings = _plain(vars(config.scheduler_config) | vars(config.cache_config))
     settings["max_model_len"] = config.model_config.max_model_len
-    for name in ("decode_context_parallel_size", "pipeline_parallel_size"):
+    for name in ("decode_context_parallel_size", "pipeline_parallel_size", "world_size"):
         settings[name] = getattr(config.parallel_config, name)
     if draft := config.speculative_config:
         settings["speculative_method"] = draft.method
         settings["num_speculative_tokens"] = draft.num_speculative_tokens
+        settings |= {name: getattr(config, name, 0) for name in DRAFT_SETTINGS}
     settings["connectors"] = []
     for connector in vllm_internals.connectors(scheduler):
         transfer = vllm_internals.transfer_config(connector)
@@ -78,8 +99,27 @@ def _settings_of(scheduler: Any) -> dict[str, Any]:
             if not isinstance(value, str) or key in _CONNECTOR_CHOICES
         }
         own = {"name": type(connector).__name__, "role": transfer.kv_role, "options": options}
-        settings["connectors"].append(own | {"on_failure": transfer.kv_load_failure_policy})
+        own["on_failure"] = transfer.kv_load_failure_policy
+        settings["connectors"].append(own | {"blocks": vllm_internals.tier_blocks(connector)})
     return settings
+
+
+def _managers_of(scheduler: Any) -> tuple[GroupManager, ...]:
+    managers = []
+    groups = scheduler.kv_cache_config.kv_cache_groups
+    for group, manager in zip(groups, vllm_internals.groups(scheduler), strict=True):
+        params, block_size = vllm_internals.params_and_block_size(group)
+        values = {each.name: getattr(params, each.name) for each in dataclasses.fields(params)}
+        managers.append(
+            GroupManager(
+                type(manager).__name__,
+                block_size,
+                _plain(values),
+                is_sharded=manager.block_size > block_size,
+                is_local=not getattr(group, "enable_kv_transfer", True),
+            )
+        )
+    return tuple(managers)
 
 
 def _plain(values: dict[str, Any]) -> dict[str, Any]:

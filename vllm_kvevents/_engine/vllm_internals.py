@@ -39,6 +39,7 @@ Read only to describe the engine. What needs a missing one is left out:
     `prefix_replay_tokens`, `prefill_chunk_alignment` and `aux_output_connector`.
     `kv_cache_utils.NONE_HASH`. `OffloadingConnector`'s `connector_scheduler`, with its `config`,
     `access_mode` and `manager.secondary_tiers`. Each connector's `_kv_transfer_config`.
+    The CPU tiers' `manager._num_chunks` and `scheduler_manager.num_cpu_blocks`.
 
 The places where the patch adds lines are in `_patch/edits.py`.
 """
@@ -104,6 +105,28 @@ def _offloading_connector(half: Any) -> tuple[str, int]:
     if any(map(is_read, getattr(half.manager, "secondary_tiers", ()))):
         return SHARED_TIER, 1
     return OFFLOADING, half.config.blocks_per_chunk
+
+
+def tier_blocks(connector: Any) -> int:
+    """The size of one of vLLM's CPU tiers, in the GPU's blocks. 0 if it is not known."""
+    if is_a(connector, OFFLOADING):
+        half = connector.connector_scheduler
+        return getattr(half.manager, "_num_chunks", 0) * half.config.blocks_per_chunk
+    half = connector.scheduler_manager if is_a(connector, SIMPLE_OFFLOAD) else None
+    return getattr(half, "num_cpu_blocks", 0)
+
+
+def params_and_block_size(group: Any) -> tuple[Any, int]:
+    """A group's settings, as a dataclass, and its block size. Before 0.35, its spec has both."""
+    if hasattr(group, "manager_config"):
+        return group.manager_config.params, group.block_size
+    return group.kv_cache_spec, group.kv_cache_spec.block_size
+
+
+def block_bytes(scheduler: Any) -> int:
+    """The memory that a block of the pool takes on one GPU. 0 if it is not known."""
+    stages = getattr(scheduler.kv_cache_config, "pipeline_stages", ())
+    return max((stage.bytes_per_block for stage in stages), default=0)
 
 
 def is_a(connector: Any, class_name: str) -> bool:
