@@ -41,6 +41,7 @@ from ._requests.request import RequestFacts
 from ._requests.traces.forms import TraceOptions
 from ._requests.traces.trace import Trace
 from ._requests.unlimited import UnlimitedEngine
+from ._sandbox.replay.process import SchedulerProcess
 
 __all__ = [
     "Plan",
@@ -210,12 +211,18 @@ def plan(
         window = _window(since, until)
         source = open_inputs(paths, window, options, DEFAULT_HISTORY, progress, tokenizer)
         _refuse_unless_a_log(source, tokenizer)
+        schedulers = outputs.enter_context(SchedulerProcess())
         plans = []
         for workload in _workloads(source):
             workload.bytes_per_token = token_bytes or workload.bytes_per_token
             plans.append(
                 make_plan(
-                    workload, question, layout=layout, all_curves=bool(html), progress=progress
+                    workload,
+                    question,
+                    schedulers=schedulers,
+                    layout=layout,
+                    all_curves=bool(html),
+                    progress=progress,
                 )
             )
         plans[0].other_models = plans[1:]

@@ -2,18 +2,21 @@
 
 import contextlib
 import copy
+import json
 import math
 import mmap
 import random
+import shlex
+import time
+from bisect import bisect_right
 from collections import Counter, deque
 from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
-from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 
 from tests.harness.connectors import connector
 from tests.harness.engine import SAMPLED_TOKEN, Engine
-from tests.harness.groups import full
+from tests.harness.groups import chunked, full, mamba, sliding
 from vllm_kvevents._recording.records import Capacity
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents._text import is_about_blocks
@@ -22,6 +25,17 @@ from vllm_kvevents.updates import Batch, StreamId, Synced
 
 BLOCK = 16
 STEP_SECONDS = 0.02
+# Each model's groups, and its further options. vLLM schedules asynchronously by default.
+ASYNC = dict(async_scheduling=True)
+MODELS = {
+    "full": lambda: ([full(BLOCK)], {}),
+    "gpt-oss": lambda: ([sliding(BLOCK, 128), full(BLOCK)], ASYNC),
+    "gemma": lambda: ([*(sliding(BLOCK, 256) for _ in range(5)), full(BLOCK)], ASYNC),
+    "mamba": lambda: ([*(mamba(64) for _ in range(3)), full(64)], ASYNC),
+    "mamba, match unit": lambda: ([mamba(256), full(256)], dict(hash_size=BLOCK, **ASYNC)),
+    "chunked": lambda: ([chunked(BLOCK, 256), full(BLOCK)], {}),
+    "speculative": lambda: ([sliding(BLOCK, 128), full(BLOCK)], dict(draft_tokens=2, **ASYNC)),
+}
 
 
 class Call(NamedTuple):
@@ -35,6 +49,35 @@ class Settings(NamedTuple):
     blocks: int
     offload_blocks: int = 0
     routing: str = "round-robin"
+    model: str = "full"
+    retention: int | None = 0
+    admission_window: int = 0
+    tier_options: tuple = ()
+    seqs: int = 32
+
+    def question(self, today):
+        """The options of `analysis.plan` that ask for these settings."""
+        flags = []
+        if self.retention != today.retention:
+            flags += ["--prefix-cache-retention-interval", str(self.retention)]
+        if self.admission_window != today.admission_window:
+            flags += ["--cache-aware-admission-window", str(self.admission_window)]
+        if self.seqs != today.seqs:
+            flags += ["--max-num-seqs", str(self.seqs)]
+        if self.tier_options != today.tier_options:
+            flags += ["--kv-transfer-config", json.dumps(self.connector())]
+        is_as_today = (self.servers, self.routing) == (today.servers, today.routing)
+        return dict(
+            servers=self.servers,
+            blocks=self.blocks,
+            offload_blocks=self.offload_blocks,
+            routing="recorded" if is_as_today else self.routing,
+            try_flags=[shlex.join(flags)] if flags else [],
+        )
+
+    def connector(self):
+        size = {"cpu_bytes_to_use": self.offload_blocks * mmap.PAGESIZE}
+        return connector("OffloadingConnector", **size, **dict(self.tier_options))
 
 
 class Run(NamedTuple):
@@ -56,6 +99,16 @@ class Run(NamedTuple):
                 if getattr(event, "admission", None):
                     older = Admission(*astuple(event.admission)[:6])
                     event.admission = older if admissions else None
+        return self._replace(batches=batches)
+
+    def as_of_release(self, version, *, without):
+        """As engines of a vLLM release that lacks this setting would have described themselves."""
+        batches = copy.deepcopy(self.batches)
+        for event in (event for each in batches for event in each.batch.events):
+            if getattr(event, "engine", None):
+                engine = json.loads(event.engine) | {"vllm": version}
+                del engine["settings"][without]
+                event.engine = json.dumps(engine)
         return self._replace(batches=batches)
 
     def record(self, path, *, with_capacity=True):
@@ -91,30 +144,47 @@ def chats(seed, count, *, steps_between=12, pause=400):
     return sorted(calls, key=lambda call: call.step)
 
 
-def serve(calls, settings, *, report_reuse="requested", groups=None):
+def questions(seed, count, *, documents=12, steps_between=12.0):
+    """Single questions, each on one of a few documents. They part anywhere in it."""
+    pick = random.Random(seed)
+    texts = [pick.choices(range(10, 50_000), k=pick.randint(900, 1500)) for _ in range(documents)]
+    calls = []
+    start = 0
+    for _ in range(count):
+        start += pick.expovariate(1 / steps_between)
+        shared = pick.choice(texts)[: pick.choice((None, pick.randint(400, 900)))]
+        own = pick.choices(range(10, 50_000), k=pick.randint(20, 120))
+        calls.append(Call(round(start), shared + own, pick.randint(5, 70)))
+    return calls
+
+
+def serve(calls, settings, *, report_reuse="requested"):
     """Step all servers together, and give each call to one of them at its step."""
+    groups, options = MODELS[settings.model]()
+    window = settings.admission_window
     options = dict(
+        options,
+        retention=settings.retention,
+        scheduler_flags={"cache_aware_admission_window": window} if window else {},
         blocks=settings.blocks,
         budget=512,
         max_len=2304,
-        seqs=32,
+        seqs=settings.seqs,
         settings={"report_reuse": report_reuse},
     )
     if settings.offload_blocks:
-        tier_bytes = settings.offload_blocks * mmap.PAGESIZE
-        options["connector"] = connector("OffloadingConnector", cpu_bytes_to_use=tier_bytes)
+        options["connector"] = settings.connector()
     with contextlib.ExitStack() as stack:
-        engines = [
-            stack.enter_context(Engine(groups or [full(BLOCK)], **options))
-            for _ in range(settings.servers)
-        ]
+        engines = [stack.enter_context(Engine(groups, **options)) for _ in range(settings.servers)]
         return _serve(deque(calls), settings, engines)
 
 
 def _serve(waiting, settings, engines):
     batches, seqs, hits, requests, chosen = [], Counter(), {}, [], []
     most_running = step = 0
+    clock = []  # when each step began
     while waiting or any(engine.busy for engine in engines):
+        clock.append(time.time())
         while waiting and waiting[0].step <= step:
             call = waiting.popleft()
             request = engines[0].request(call.prompt, outputs=call.outputs)
@@ -134,7 +204,7 @@ def _serve(waiting, settings, engines):
             for batch in map(decode, engine.receive()):
                 batch.ts = step * STEP_SECONDS
                 for event in batch.events:
-                    _set_clock(event, batch.ts)
+                    _set_clock(event, clock)
                 batches.append(Batch(StreamId(f"server-{number}"), seqs[number], batch))
                 seqs[number] += 1
         step += 1
@@ -148,16 +218,24 @@ def _serve(waiting, settings, engines):
     )
 
 
-def _set_clock(event, now):
+def _set_clock(event, clock):
     """By the wall clock, no two runs would agree."""
+
+    def by_steps(moment, within_step=0.0):
+        return (bisect_right(clock, moment) - 1 + within_step) * STEP_SECONDS
+
     if isinstance(event, AllBlocksCleared):
         return
-    if event.admission is not None:
-        event.admission = replace(event.admission, arrived_at=now, queue_seconds=0.0)
+    if event.admission is not None and event.admission.arrived_at:
+        arrived_at = by_steps(event.admission.arrived_at)
+        admitted_at = by_steps(event.admission.arrived_at + event.admission.queue_seconds)
+        waited = admitted_at - arrived_at
+        event.admission = replace(event.admission, arrived_at=arrived_at, queue_seconds=waited)
     if isinstance(event, BlockStored):
         event.load_seconds = None
     elif event.ending is not None:
-        event.ending = replace(event.ending, first_token_at=now, ended_at=now)
+        times = {name: getattr(event.ending, name) for name in ("first_token_at", "ended_at")}
+        event.ending = replace(event.ending, **{k: by_steps(at, 0.5) for k, at in times.items()})
 
 
 def _longest_prefix_with_room(request, engines, chosen):
@@ -165,10 +243,9 @@ def _longest_prefix_with_room(request, engines, chosen):
     latest = chosen[1 - 32 * len(engines) :]
     most = math.ceil(1.25 * (len(latest) + 1) / len(engines))
 
-    def cached_blocks(number):
-        find = engines[number].pools[0].cached_block_hash_to_block.get_one_block
-        keys = [make_block_hash_with_group_id(each, 0) for each in request.block_hashes]
-        return next((index for index, key in enumerate(keys) if find(key) is None), len(keys))
+    def cached_tokens(number):
+        coordinator = engines[number].scheduler.kv_cache_manager.coordinator
+        return coordinator.find_longest_cache_hit(request.block_hashes, request.num_tokens - 1)[1]
 
     with_room = [number for number in range(len(engines)) if latest.count(number) < most]
-    return min(with_room, key=lambda number: (-cached_blocks(number), latest.count(number)))
+    return min(with_room, key=lambda number: (-cached_tokens(number), latest.count(number)))

@@ -2,13 +2,12 @@
 
 import functools
 import random
-import statistics
 
 import duckdb
 import pytest
 
-from tests.accounting.fleet import BLOCK, Call, Settings, chats, serve
-from tests.harness.groups import full, sliding
+from tests.accounting.fleet import Call, Settings, chats, serve
+from vllm_kvevents import analysis
 from vllm_kvevents._analysis.accounting.accountant import Accountant
 from vllm_kvevents._recording.reader import Recording
 from vllm_kvevents._report.metrics import Exporter
@@ -23,13 +22,9 @@ def run(settings, report_reuse="requested"):
     return serve(CALLS, settings, report_reuse=report_reuse)
 
 
-def error_in_points(cli, recording, real):
-    settings = real.settings
-    if settings.servers == TODAY.servers and settings.routing == TODAY.routing:
-        settings = settings._replace(routing="recorded")
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings._asdict().items()]
-    (scenario,) = cli.json("plan", recording, *flags)["scenarios"]
-    return 100 * abs(scenario["hit_tokens"] - real.hit_tokens) / real.prompt_tokens
+def error_in_points(recording, real):
+    (scenario,) = analysis.plan(recording, **real.settings.question(TODAY)).scenarios
+    return 100 * abs(scenario.hit_tokens - real.hit_tokens) / real.prompt_tokens
 
 
 @pytest.mark.parametrize(
@@ -43,11 +38,11 @@ def error_in_points(cli, recording, real):
     ],
     ids=str,
 )
-def test_predictions(cli, tmp_path, change, bound):
+def test_predictions(tmp_path, change, bound):
     today, real = run(TODAY), run(TODAY._replace(**change))
     assert real.most_running >= 8
     assert abs(real.hit_tokens - today.hit_tokens) > 2 * bound / 100 * real.prompt_tokens
-    assert error_in_points(cli, today.record(tmp_path / "r"), real) <= bound
+    assert error_in_points(today.record(tmp_path / "r"), real) <= bound
 
 
 @pytest.mark.parametrize("settings", [TODAY, TIERED], ids=["gpu", "tier"])
@@ -62,7 +57,7 @@ def test_the_recorded_setup_is_found_with_no_metrics(cli, tmp_path, settings, is
     assert plan["today"]["offload_blocks"] == pytest.approx(settings.offload_blocks, rel=0.02)
     assert abs(plan["today"]["hit_tokens"] - real.hit_tokens) < 0.01 * real.prompt_tokens
     assert plan["doubts"] == []
-    assert error_in_points(cli, path, run(TODAY)) <= 1
+    assert error_in_points(path, run(TODAY)) <= 1
 
 
 def test_a_recording_with_preemptions_counts_first_admissions(cli, tmp_path):
@@ -70,24 +65,26 @@ def test_a_recording_with_preemptions_counts_first_admissions(cli, tmp_path):
     plan = cli.json("plan", real.record(tmp_path / "r"))
     assert real.preemptions > 0
     assert (plan["requests"], plan["observed_hit_tokens"]) == (len(CALLS), real.hit_tokens)
-    assert error_in_points(cli, tmp_path / "r", real) <= 1
+    assert error_in_points(tmp_path / "r", real) <= 1
 
 
 def test_requests_wait_in_a_cache_that_cannot_hold_them_all(cli, tmp_path):
     pick = random.Random(0)
     documents = [pick.choices(range(10, 5000), k=pick.randint(64, 400)) for _ in range(30)]
     burst = [Call(0, [*pick.choice(documents), n], pick.randint(1, 60)) for n in range(200)]
-    roomy, *crowded = (serve(burst, Settings(1, blocks)) for blocks in (600, 350, 250, 150))
+    roomy = serve(burst, Settings(1, 600), report_reuse="hashes")
+    crowded = [serve(burst, Settings(1, blocks)) for blocks in (350, 250, 150)]
     assert crowded[1].preemptions > roomy.preemptions == 0
     path = roomy.record(tmp_path / "r")
-    assert statistics.mean(error_in_points(cli, path, each) for each in crowded) <= 3
-    assert "less certain" in cli.text("plan", tmp_path / "r", "--blocks", 250)
+    assert max(error_in_points(path, each) for each in crowded) <= 1
+    older = roomy.without_records(admissions=True).record(tmp_path / "older")
+    assert "less certain" in cli.text("plan", older, "--blocks", 250)
 
 
 def test_an_older_recording_with_no_reuse_reports_says_so(cli, tmp_path):
     path = run(TODAY).without_records(admissions=False).record(tmp_path / "r")
     assert "lacks reuse reports" in cli.text("plan", path)
-    assert error_in_points(cli, path, run(TODAY._replace(blocks=1000))) <= 1
+    assert error_in_points(path, run(TODAY._replace(blocks=1000))) <= 1
 
 
 def test_a_recording_with_no_prompt_lengths_counts_full_blocks(cli, tmp_path):
@@ -95,15 +92,7 @@ def test_a_recording_with_no_prompt_lengths_counts_full_blocks(cli, tmp_path):
     plan = cli.json("plan", older.record(tmp_path / "r"))
     assert 0.98 < plan["prompt_tokens"] / older.prompt_tokens < 1
     assert "prompt lengths unknown" in plan["read_as"][-1]
-    assert error_in_points(cli, tmp_path / "r", run(TODAY._replace(blocks=1000))) <= 1
-
-
-def test_a_hybrid_model_gets_no_ranking(cli, tmp_path):
-    hybrid = serve(CALLS[:60], TODAY, groups=[sliding(BLOCK, 64), full(BLOCK)])
-    plan = cli.json("plan", hybrid.record(tmp_path / "r"))
-    assert plan["observed_hit_tokens"] == hybrid.hit_tokens
-    assert "hybrid" in plan["doubts"][0]
-    assert plan["changes"] == []
+    assert error_in_points(tmp_path / "r", run(TODAY._replace(blocks=1000))) <= 1
 
 
 def test_reuse_reports_change_no_answer(cli, tmp_path):

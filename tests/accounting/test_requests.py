@@ -79,6 +79,7 @@ def test_report_explain_plan_and_vllm_agree(tmp_path, name):
     assert (report.prompts.requests, report.prompts.tokens, report.prompts.hit_tokens) == totals
     assert (plan.requests, plan.prompt_tokens, plan.observed_hit_tokens) == totals
     assert totals[2] > 0
+    assert (plan.today is None) == name.startswith("hisparse"), plan.doubts
     assert report.incomplete == []
     for each in requests[::10]:
         (explained,) = analysis.explain(path, each.request_id).requests

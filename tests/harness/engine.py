@@ -86,6 +86,7 @@ def make_config(
     events=True,
     publisher=None,
     stock=False,
+    scheduler_flags=(),
 ):
     """With the series in vLLM, `report_origin` is on unless `stock`, and takes `report_reuse`."""
     events_options = {"endpoint": next(_endpoints), **(publisher or {})}
@@ -116,6 +117,7 @@ def make_config(
             enable_chunked_prefill=True,
             is_encoder_decoder=False,
             async_scheduling=async_scheduling,
+            **dict(scheduler_flags),
         ),
         speculative_config=speculative,
         kv_events_config=configs.KVEventsConfig(enable_kv_cache_events=events, **events_options),

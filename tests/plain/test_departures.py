@@ -80,12 +80,6 @@ def test_what_a_returning_server_replays_is_counted_once(cli, tmp_path):
     assert [each for each in Recording(tmp_path / "r") if isinstance(each, Gap)] == [left(A)] * 2
 
 
-def test_a_plan_says_that_servers_left(cli, tmp_path):
-    updates = [Synced(A), Synced(B), batch(new(1), at=4e9), batch(new(2), on=B, at=4e9)]
-    assert "servers left" not in cli.text("plan", record(tmp_path / "steady", updates))
-    assert "servers left" in cli.text("plan", record(tmp_path / "r", [*updates, left(A)]))
-
-
 def samples(exporter):
     return {
         (sample.name, *sample.labels.values()): sample.value

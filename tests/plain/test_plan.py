@@ -1,15 +1,17 @@
 """`plan` on traces and on made-up recordings. tests/accounting holds it against vLLM."""
 
+import itertools
 import json
 import random
 import re
 import time
 from collections import OrderedDict
+from importlib import metadata
 
 import pytest
 
 from tests.plain.made_up import HOSTILE, A, B, batch, new, record, removed, stored
-from vllm_kvevents._analysis.plan import workload
+from vllm_kvevents._analysis.plan import prefix_tree, workload
 from vllm_kvevents._recording.records import Capacity
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.schema import Admission, AllBlocksCleared
@@ -78,6 +80,56 @@ def test_distances_stay_right_over_many_requests(cli, trace):
     prompts = [[pick.randrange(4000)] for _ in range(9000)]
     plan = cli.json("plan", trace(prompts), "--blocks", "100,3000")
     assert hits(plan) == [hits_block_by_block(prompts, 1, size, 0) for size in (100, 3000)]
+
+
+def rewriting_session(turns, first=0):
+    """Each turn replaces the last blocks of the one before. The same ids recur at other depths."""
+    return [[first, *range(2 * turn), -1 - turn % 5, 7] for turn in range(turns)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_paths_stay_short_when_turns_rewrite_their_last_blocks(cli, trace, seed):
+    pick = random.Random(seed)
+    prompts = [*rewriting_session(70), *rewriting_session(50, first=1)]
+    prompts += [
+        each[: pick.randint(1, len(each))] + [3] * seed for each in pick.sample(prompts, 60)
+    ]
+    if seed % 2:
+        pick.shuffle(prompts)
+    tree = prefix_tree.PrefixTree()
+    ends = [tree.add(prompt) for prompt in prompts]
+    prefixes = {tuple(each[:end]) for each in prompts for end in range(1, len(each) + 1)}
+    assert len(tree) == len(prefixes)
+    straight, moved = tree.straightened()
+    assert max(len(straight.path(moved(end))) for end in ends) <= 6
+    assert seed % 2 or (tree.is_crooked and len(tree.path(ends[69])) == 70)
+    assert [straight.add(prompt) for prompt in prompts] == list(map(moved, ends))
+    plan = cli.json("plan", trace(prompts), "--servers", "1,2", "--blocks", "150,220")
+    sizes = itertools.product((1, 2), (150, 220))
+    assert hits(plan) == [hits_block_by_block(prompts, *each, 0) for each in sizes]
+
+
+@pytest.mark.parametrize("blocks", [23, 60, 100, 400])
+@pytest.mark.parametrize("prompts", [random_prompts(5, 120), [[1, 2, 3], [4], [1, 2, 3]] * 5])
+def test_no_two_labels_of_a_chart_overlap(cli, trace, tmp_path, prompts, blocks):
+    cli.text("plan", trace(prompts), "--blocks", blocks, "--html", tmp_path / "page")
+    label = r'x="([\d.]+)" y="([\d.]+)" text-anchor="start">((?:ceiling|knee|never|no |\d+ b)[^<]*)'
+    charts = [re.findall(label, each) for each in (tmp_path / "page").read_text().split("<svg")]
+    assert any("knee" in words for chart in charts for _, _, words in chart)
+    for chart in charts:
+        boxes = sorted((float(x), float(y), 6 * len(words)) for x, y, words in chart)
+        for (x, y, width), (next_x, next_y, _) in itertools.combinations(boxes, 2):
+            assert x + width < next_x or abs(y - next_y) >= 12
+
+
+def test_what_needs_vllm_says_how_to_get_it(cli, trace, monkeypatch):
+    def missing(name):
+        raise metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(metadata, "version", missing)
+    for option in ("--layout=mamba", "--try=--max-num-seqs 4"):
+        assert "pip install vllm" in cli.error("plan", trace([[1]]), option)
+    assert cli.json("plan", trace([[1]] * 2), "--layout=full")["ceiling_hit_tokens"] == SIZE
 
 
 def test_the_curves_and_their_knees_match_a_plain_lru(cli, trace, tmp_path):
@@ -150,7 +202,7 @@ def test_questions_that_have_no_answer(cli, trace, tmp_path, monkeypatch):
     assert "Is the plugin active" in cli.error("plan", unlabelled)
     assert "has over 100,000,000 blocks" in cli.error("plan", trace([[1]], tail=1 << 50))
     path = trace([[1, 2, 3], [4]])
-    monkeypatch.setattr(workload, "MAX_BLOCKS", 3)
+    monkeypatch.setattr(prefix_tree, "MAX_BLOCKS", 3)
     assert "over 3 distinct blocks" in cli.error("plan", path)
     monkeypatch.setattr(workload, "MAX_REQUESTS", 0)
     assert "over 0 requests" in cli.error("plan", path)
@@ -270,6 +322,60 @@ def test_resets_empty_the_simulated_cache_too(cli, tmp_path, reset):
     updates = [Synced(A), served("1", [], [1, 2]), reset, served("2", [], [1, 2, 3])]
     plan = cli.json("plan", record(tmp_path / "r", updates))
     assert (plan["today"]["hit_tokens"], plan["ceiling_hit_tokens"]) == (0, 2 * SIZE)
+
+
+def test_a_reset_of_every_engine_reaches_added_servers_and_tiers(cli, tmp_path):
+    def turns(name):
+        return [served(f"{name}{n}", [], [n, 10 + n], on=(A, B)[n % 2]) for n in range(4)]
+
+    def hits_on_four(*streams):
+        resets = [batch(AllBlocksCleared(), on=each) for each in streams]
+        updates = [Synced(A), Synced(B), *turns("a"), *resets, *turns("b")]
+        path = with_capacity(tmp_path / str(len(streams)), updates)
+        return hits(cli.json("plan", path, "--servers", 4, "--offload-blocks", 50))
+
+    assert [hits_on_four(), hits_on_four(A), hits_on_four(A, B)] == [[32], [24], [0]]
+
+
+def test_the_requests_of_one_call_stay_on_one_server(cli, tmp_path):
+    def hits_on_four(*names):
+        first, *rest = names
+        updates = [served(first, [], [1, 2, 3])]
+        updates += [served(name, [1, 2, 3], [10 + n]) for n, name in enumerate(rest)]
+        path = with_capacity(tmp_path / first, [Synced(A), *updates])
+        return hits(cli.json("plan", path, "--servers", 4, "--routing", "round-robin,cache-aware"))
+
+    assert hits_on_four("0_cmpl-a-0", "1_cmpl-a-0", "0_cmpl-a-1") == [24, 24]
+    assert hits_on_four("chat-0000000a", "chat-0000000b", "chat-0000000c")[0] == 0  # an id reused
+
+
+def test_requests_are_routed_among_the_servers_that_were_there(cli, tmp_path):
+    old, new_pods = (A, B), (StreamId("c"), StreamId("d"))
+    updates = list(map(Synced, (*old, *new_pods)))
+    for pods in (old, new_pods):
+        for number in range(4):
+            name = f"{pods[0].source}{number}"
+            hit, computed = ([1, 2], [number + 3]) if number >= 2 else ([], [1, 2, number + 3])
+            updates.append(served(name, hit, computed, on=pods[number % 2]))
+        updates += [Gap(pod, None, "it left", left=True) for pod in pods if pods is old]
+    path = record(tmp_path / "r", updates)
+    plan = cli.json("plan", path, "--routing", "round-robin")
+    assert (plan["today"]["servers"], plan["observed_hit_tokens"]) == (2, 8 * SIZE)
+    assert hits(plan) == [8 * SIZE]
+    assert hits(cli.json("plan", path, "--servers", "1,4")) == [12 * SIZE, 0]
+    assert "4 servers in all" in cli.text("plan", path)
+
+
+def test_a_tier_with_unknown_rules_is_not_tried_in_other_sizes(cli, tmp_path):
+    with RecordingWriter(tmp_path / "r") as writer:
+        writer.write_capacity(A.source, 0, Capacity(100, SIZE, 0, 50))
+        for update in (Synced(A), served("1", [], [1, 2]), served("2", [1, 2], [3])):
+            writer.write(update)
+    plan = cli.json("plan", tmp_path / "r")
+    assert {each["offload_blocks"] for each in plan["scenarios"]} == {0, 50}
+    assert [curve["varies"] for curve in plan["curves"]] == ["blocks"]
+    (doubt,) = cli.json("plan", tmp_path / "r", "--offload-blocks", 500)["doubts"]
+    assert "rules are not known" in doubt
 
 
 def test_what_predates_the_start_only_warms_the_cache(cli, tmp_path):

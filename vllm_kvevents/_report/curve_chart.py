@@ -18,7 +18,7 @@ _TOP = 18
 _BOTTOM = 236
 _LINE_HEIGHT = 14
 _MOST_SIZE_LABELS = 7
-_LABEL_WIDTH = 90
+_LETTER_WIDTH = 6.5  # at most, on average
 
 
 class _Axes:
@@ -53,6 +53,30 @@ class _Axes:
         return sizes[:: math.ceil(len(sizes) / _MOST_SIZE_LABELS)]
 
 
+class _Labels:
+    """Places texts within the figure, and clear of each other."""
+
+    def __init__(self) -> None:
+        self._taken: list[tuple[float, float, float]] = []  # left, right and baseline
+
+    def place(self, words: str, x: float, y: float, kind: str) -> str:
+        """A text that starts at this point, or on the nearest line that is free."""
+        width = _LETTER_WIDTH * len(words)
+        left = min(x, _WIDTH - width)
+        lowest = _BOTTOM - 4
+
+        def is_free(baseline: float) -> bool:
+            return _LINE_HEIGHT - 4 <= baseline <= lowest and not any(
+                left < end and start < left + width and abs(baseline - other) < _LINE_HEIGHT
+                for start, end, other in self._taken
+            )
+
+        lines = (min(y, lowest) + step * _LINE_HEIGHT for step in (0, 1, -1, 2, -2, 3, -3))
+        baseline = next(filter(is_free, lines), y)
+        self._taken.append((left, left + width, baseline))
+        return _text(left, baseline, words, "start", kind)
+
+
 def curve_chart(plan: Plan, curves: Sequence[SizeCurve], title: str) -> str:
     """A figure of curves that vary the same size. The first is that of today's setup, if any.
 
@@ -60,7 +84,8 @@ def curve_chart(plan: Plan, curves: Sequence[SizeCurve], title: str) -> str:
     """
     first = curves[0]
     axes = _Axes(plan, first)
-    parts = [*_unfilled(axes, first), *_grid(plan, axes), *_ceiling(plan, axes)]
+    labels = _Labels()
+    parts = [*_unfilled(axes, first, labels), *_grid(plan, axes), *_ceiling(plan, axes, labels)]
     legend = []
     for curve in curves:
         colour = COLOURS["reused" if curve.base.routing == CACHE_AWARE else "other_server"]
@@ -68,9 +93,12 @@ def curve_chart(plan: Plan, curves: Sequence[SizeCurve], title: str) -> str:
         parts.append(
             f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>'
         )
+        if curve.base.replayed_on == "vllm":  # only these sizes were replayed
+            places = ((axes.x(each.blocks), axes.y(each.hit_tokens)) for each in curve.points)
+            parts += [f'<circle cx="{x}" cy="{y}" r="2.5" fill="{colour}"/>' for x, y in places]
         name = f"{curve.base.routing} routing" if curve.base.servers > 1 else "one server"
         legend.append(f'<span class="key" style="background:{colour}"></span>{name}')
-    parts += _marks(plan, axes, first)
+    parts += _marks(plan, axes, first, labels)
     return (
         f"<figure><figcaption>{' &nbsp; '.join(legend)}</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">'
@@ -84,11 +112,10 @@ def _grid(plan: Plan, axes: _Axes) -> Iterator[str]:
         yield f'<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>'
         yield _text(_LEFT - 6, y + 4, f"{percent}%", "end")
     sizes = axes.round_sizes()
-    rows = {
-        "blocks": [short(size) for size in sizes],
-        "tokens": [short(size * plan.block_size) for size in sizes],
-    }
-    if plan.bytes_per_token:
+    rows = {"blocks": [short(size) for size in sizes]}
+    if plan_tables.shows_tokens(plan):
+        rows["tokens"] = [short(size * plan.block_size) for size in sizes]
+    if plan_tables.shows_memory(plan):
         rows["GiB"] = [plan_tables.gibibytes(plan, size) for size in sizes]
     for size in sizes:
         yield f'<path class="grid" d="M{axes.x(size)} {_TOP}V{_BOTTOM + 4}"/>'
@@ -99,7 +126,7 @@ def _grid(plan: Plan, axes: _Axes) -> Iterator[str]:
             yield _text(axes.x(size), y, label, "middle")
 
 
-def _unfilled(axes: _Axes, curve: SizeCurve) -> Iterator[str]:
+def _unfilled(axes: _Axes, curve: SizeCurve, labels: _Labels) -> Iterator[str]:
     if curve.filled_blocks >= axes.largest:
         return
     x = axes.x(max(axes.smallest, curve.filled_blocks))
@@ -107,35 +134,35 @@ def _unfilled(axes: _Axes, curve: SizeCurve) -> Iterator[str]:
         f'<rect x="{x}" y="{_TOP}" width="{_RIGHT - x:.1f}" height="{_BOTTOM - _TOP}" '
         f'fill="{COLOURS["cold"]}" opacity="0.25"/>'
     )
-    yield _text(_RIGHT - 4, _BOTTOM - 6, "never full", "end")
+    words = "never full"
+    yield labels.place(words, _RIGHT - _LETTER_WIDTH * len(words), _BOTTOM - 6, "axis")
 
 
-def _ceiling(plan: Plan, axes: _Axes) -> Iterator[str]:
+def _ceiling(plan: Plan, axes: _Axes, labels: _Labels) -> Iterator[str]:
     y = axes.y(plan.ceiling_hit_tokens)
     yield f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="currentColor" stroke-dasharray="4 4"/>'
-    yield _text(_LEFT + 4, y - 5, f"ceiling {plan_tables.rate(plan, plan.ceiling_hit_tokens)}")
+    words = f"ceiling {plan_tables.rate(plan, plan.ceiling_hit_tokens)}"
+    yield labels.place(words, _LEFT + 4, y - 5, "axis")
 
 
-def _marks(plan: Plan, axes: _Axes, curve: SizeCurve) -> Iterator[str]:
-    """A curve only rises, so there is room above a point to its left, and below to its right."""
+def _marks(plan: Plan, axes: _Axes, curve: SizeCurve, labels: _Labels) -> Iterator[str]:
+    """A curve only rises, so there is room below a point to its right."""
     base = curve.base
+    own_size = base.blocks if curve.varies == "blocks" else base.offload_blocks
     if curve.knee is not None:
         x = axes.x(curve.knee.blocks)
         y = axes.y(curve.knee.hit_tokens)
-        label = f"knee: {curve.knee.blocks:,}"
         yield f'<circle cx="{x}" cy="{y}" r="4" fill="Canvas" stroke="currentColor"/>'
-        yield _text(max(x - 6, _LEFT + _LABEL_WIDTH), y - 6, label, "end", "mark")
-    own_size = base.blocks if curve.varies == "blocks" else base.offload_blocks
+        yield labels.place(f"knee: {curve.knee.blocks:,}", x + 7, y + 15, "mark")
     if own_size is not None:
         x = axes.x(max(own_size, axes.smallest))
         y = axes.y(base.hit_tokens)
         name = "today" if plan.today else f"{own_size:,} blocks"
         if not own_size:
             name = "today, no tier" if plan.today else "no tier"
-        label = f"{name}: {plan_tables.rate(plan, base.hit_tokens)}"
         yield f'<circle cx="{x}" cy="{y}" r="5" fill="{COLOURS["evicted"]}"/>'
-        left = min(x + 7, _WIDTH - _LABEL_WIDTH)
-        yield _text(left, min(y + 15, _BOTTOM - 4), label, "start", "mark")
+        words = f"{name}: {plan_tables.rate(plan, base.hit_tokens)}"
+        yield labels.place(words, x + 7, y + 15, "mark")
 
 
 def _text(x: float, y: float, words: str, anchor: str = "start", kind: str = "axis") -> str:

@@ -25,7 +25,10 @@ def render(plan: Plan, name: str) -> str:
 
 
 def _body(plan: Plan, title: str) -> tuple[str, ...]:
-    ranking = "".join(f"<li>{escape(line)}</li>" for line in plan_tables.ranking(plan))
+    ranking = "".join(
+        f"<li>{escape(gain)}.<br><small>{escape(cost)}</small></li>"
+        for gain, cost in plan_tables.ranking(plan)
+    )
     notes = [*plan_tables.knees(plan), *plan_tables.routing_note(plan)]
     return (
         f"<header><p>Plan for {title}. {escape(plan_tables.scope(plan))}</p>",
@@ -37,7 +40,7 @@ def _body(plan: Plan, title: str) -> tuple[str, ...]:
         *_charts(plan),
         "</div>",
         *(f"<p>{escape(line)}</p>" for line in notes),
-        page.section(plan_tables.scenarios(plan)),
+        page.section(plan_tables.scenarios(plan)) if plan.scenarios else "",
         *map(page.remark, plan_tables.warnings(plan)),
     )
 

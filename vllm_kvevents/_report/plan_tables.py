@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 
+from .._analysis.plan.flags import as_text
 from .._analysis.plan.lru_stack import KNEE_SHARE
 from .._analysis.plan.planner import LEAST_GAIN_POINTS
-from .._analysis.plan.replay import LOAD_BOUND
 from .._analysis.plan.results import Change, Plan, Scenario, SizeCurve
+from .._analysis.plan.routing import LOAD_BOUND
 from .._analysis.plan.setups import CACHE_AWARE
 from .._text import printable
 from .tables import Table, duration, share, short
+
+_LEAST_BYTES_OF_A_REAL_TOKEN = 64
 
 
 def heading(plan: Plan) -> str:
@@ -34,12 +37,15 @@ def standing(plan: Plan) -> Iterator[str]:
             f"Hit rate: {rate(plan, plan.observed_hit_tokens)} observed, "
             f"{rate(plan, today.hit_tokens)} predicted by replaying this setup."
         )
+    elif plan.observed_hit_tokens is not None:
+        yield f"Hit rate: {rate(plan, plan.observed_hit_tokens)} observed."
     yield f"Ceiling: {rate(plan, plan.ceiling_hit_tokens)}, with one unlimited cache."
 
 
 def doubts(plan: Plan) -> list[str]:
     """Why nothing is ranked, if that is so."""
-    return [printable(f"Not to be relied on, so nothing is ranked: {why}.") for why in plan.doubts]
+    verdict = "Not to be relied on, so nothing is ranked" if plan.scenarios else "Nothing is ranked"
+    return [printable(f"{verdict}: {why}.") for why in plan.doubts]
 
 
 def warnings(plan: Plan) -> list[str]:
@@ -47,9 +53,9 @@ def warnings(plan: Plan) -> list[str]:
     return [printable(f"Warning: {warning.removesuffix('.')}.") for warning in plan.warnings]
 
 
-def ranking(plan: Plan) -> list[str]:
-    """One sentence for each change that gains, best first."""
-    return [_gain(plan, change) for change in plan.changes]
+def ranking(plan: Plan) -> list[tuple[str, str]]:
+    """What each change gains and what it costs, best first."""
+    return [(_gain(plan, change), f"Cost: {change.cost}.") for change in plan.changes]
 
 
 def no_gain(plan: Plan) -> str:
@@ -114,8 +120,19 @@ def fleet(plan: Plan, scenario: Scenario, *, no_limit: str = "unlimited size") -
 
 def size(plan: Plan, blocks: int) -> str:
     """A cache's size in blocks, tokens and, if a token's bytes are known, GiB."""
-    memory = f", {gibibytes(plan, blocks)} GiB" if plan.bytes_per_token else ""
-    return f"{blocks:,} blocks ({short(blocks * plan.block_size)} tokens{memory})"
+    others = [f"{short(blocks * plan.block_size)} tokens"] if shows_tokens(plan) else []
+    others += [f"{gibibytes(plan, blocks)} GiB"] if shows_memory(plan) else []
+    return f"{blocks:,} blocks" + (f" ({', '.join(others)})" if others else "")
+
+
+def shows_memory(plan: Plan) -> bool:
+    """A sandbox's blocks take next to none."""
+    return (plan.bytes_per_token or 0) >= _LEAST_BYTES_OF_A_REAL_TOKEN
+
+
+def shows_tokens(plan: Plan) -> bool:
+    """The tokens that a hybrid's cache holds depend on what its groups keep."""
+    return plan.cache_groups == 1
 
 
 def gibibytes(plan: Plan, blocks: int) -> str:
@@ -134,7 +151,8 @@ def _gain(plan: Plan, change: Change) -> str:
     saving = f"{short(change.saved_tokens)} fewer tokens computed"
     if change.saved_tokens_per_hour is not None:
         saving = f"{short(change.saved_tokens_per_hour)} fewer tokens computed an hour"
-    return f"{change.name}: {before} to {rate(plan, change.scenario.hit_tokens)}, {saving}"
+    after = rate(plan, change.scenario.hit_tokens)
+    return printable(f"{change.name}: {before} to {after}, {saving}")
 
 
 def _cells(plan: Plan, scenario: Scenario) -> Iterator[tuple[str, str]]:
@@ -142,12 +160,13 @@ def _cells(plan: Plan, scenario: Scenario) -> Iterator[tuple[str, str]]:
     tier = scenario.offload_blocks
     yield ">servers", str(scenario.servers)
     yield ">blocks", "no limit" if blocks is None else f"{blocks:,}"
-    yield ">tokens", "-" if blocks is None else short(blocks * plan.block_size)
-    if plan.bytes_per_token:
+    if shows_tokens(plan):
+        yield ">tokens", "-" if blocks is None else short(blocks * plan.block_size)
+    if shows_memory(plan):
         yield ">GiB", "-" if blocks is None else gibibytes(plan, blocks)
     if any(each.offload_blocks != 0 for each in plan.scenarios):
         yield ">tier blocks", "no limit" if tier is None else f"{tier:,}"
-        if plan.bytes_per_token:
+        if shows_memory(plan):
             yield ">tier GiB", "-" if tier is None else gibibytes(plan, tier)
     has_fleets = any(each.servers > 1 for each in plan.scenarios)
     if has_fleets:
@@ -157,5 +176,7 @@ def _cells(plan: Plan, scenario: Scenario) -> Iterator[tuple[str, str]]:
         yield ">points", f"{100 * (scenario.hit_rate - plan.today.hit_rate):+.1f}"
     if has_fleets:
         yield ">imbalance", f"{scenario.imbalance:.2f}"
+    flags = printable(as_text(tuple(scenario.engine_flags.items())))
     remarks = {"today": scenario == plan.today, "never full": not scenario.filled}
+    remarks[flags] = bool(flags)
     yield "", ", ".join(remark for remark, applies in remarks.items() if applies)

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
+from .._analysis.plan.engines import SANDBOX_LAYOUTS
 from .._engine.releases import OLDEST_FOR_SANDBOX, is_older
 from .._errors import UserError
 
-LAYOUTS = ("full", "sliding", "mamba", "sliding-first")
+LAYOUTS = tuple(SANDBOX_LAYOUTS)
 LAYOUT_VARIABLE = "KVEVENTS_SANDBOX_LAYOUT"
 MODEL_NAME = "sandbox"
 MODEL_DIR = Path(__file__).parent / "model"

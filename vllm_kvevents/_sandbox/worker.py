@@ -19,11 +19,11 @@ from vllm.v1.worker.cpu.kv_connector import get_kv_connector
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from .._analysis.plan.engines import FULL, MAMBA, SANDBOX_LAYOUTS, SANDBOX_WINDOW_BLOCKS, WINDOW
 from .launch import LAYOUT_VARIABLE
 
 # Tokens are bytes, so a reply that comes back in the next turn is tokenized as it was sampled.
 _REPLY = b"no model here. "
-_WINDOW_BLOCKS = 4
 _CACHE_BYTES = 64 << 20
 
 
@@ -57,26 +57,24 @@ class SandboxWorker(WorkerBase):
         attention = AttentionSpec(
             block_size=block_size, num_kv_heads=1, head_size=8, dtype=torch.float16
         )
-        full = FullAttentionManager.layer_config(attention)
-        window = SlidingWindowManager.layer_config(
-            attention, sliding_window=_WINDOW_BLOCKS * block_size
+        state = MambaSpec(
+            block_size=block_size,
+            shapes=((attention.page_size_bytes // 2,),),
+            dtypes=(torch.float16,),
         )
-        layers = {"model.layers.0.attn": full}
-        layout = os.environ[LAYOUT_VARIABLE]
-        if layout == "sliding-first":  # as in gpt-oss and Gemma 3
-            layers = {"model.layers.0.attn": window, "model.layers.1.attn": full}
-        elif layout == "sliding":
-            layers["model.layers.1.attn"] = window
-        elif layout == "mamba":
-            state = MambaSpec(
-                block_size=block_size,
-                shapes=((attention.page_size_bytes // 2,),),
-                dtypes=(torch.float16,),
-            )
-            layers["model.layers.1.mixer"] = MambaManager.layer_config(
+        layers = {
+            FULL: FullAttentionManager.layer_config(attention),
+            WINDOW: SlidingWindowManager.layer_config(
+                attention, sliding_window=SANDBOX_WINDOW_BLOCKS * block_size
+            ),
+            MAMBA: MambaManager.layer_config(
                 state, enable_prefix_caching=self.cache_config.enable_prefix_caching
-            )
-        return layers
+            ),
+        }
+        return {
+            f"model.layers.{index}.{'mixer' if kind == MAMBA else 'attn'}": layers[kind]
+            for index, kind in enumerate(SANDBOX_LAYOUTS[os.environ[LAYOUT_VARIABLE]])
+        }
 
     def determine_available_memory(self) -> int:
         """Enough for one request of the longest length, in every layout."""

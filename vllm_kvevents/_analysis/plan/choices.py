@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from ..._errors import UserError
 from ..accounting.accountant import MAX_STREAMS
+from .on_scheduler import Tried
 from .setups import CACHE_AWARE, RECORDED, ROUND_ROBIN, ROUTINGS, UNLIMITED, Setup, scaled
 from .workload import Workload
 
@@ -25,9 +26,13 @@ T = TypeVar("T")
 MAX_SCENARIOS = 256
 _LEAST_BLOCKS = 2  # vLLM keeps one back
 _NEW_TIER_FACTOR = 4
+_ROUTER = "a router that follows the caches, and a less even load"
+_MEMORY = "GPU memory: larger GPUs, or a cache in 8 bits"
+_TIER = "CPU memory, and the time that a load takes"
+_SERVERS = "twice the GPUs"
 
 # A trace names no setup, so its scenarios start from this one.
-ONE_UNLIMITED_SERVER = Setup((UNLIMITED,), (0,), ROUND_ROBIN)
+ONE_UNLIMITED_SERVER = Setup(1, (UNLIMITED,), (0,), ROUND_ROBIN)
 
 
 class Size(NamedTuple):
@@ -132,18 +137,21 @@ def parse_routing(text: str) -> str:
     return name
 
 
-def asked_setups(question: Question, workload: Workload) -> list[Setup]:
-    """Every combination of the question's values, in its order."""
+def asked_setups(question: Question, workload: Workload, tried: Sequence[Tried]) -> list[Setup]:
+    """Every combination of the question's values, in its order. `tried` stands for its flags."""
     base = workload.today or ONE_UNLIMITED_SERVER
     combinations = itertools.product(
         _or_todays(question.servers),
         _or_todays(_in_blocks(question.blocks, workload, may_be_zero=False)),
         _or_todays(_in_blocks(question.offload_blocks, workload, may_be_zero=True)),
         _or_todays(question.routing),
+        tried or [Tried()],
     )
     setups = [
-        base.changed(servers=servers, blocks=blocks, offload_blocks=tier, routing=routing)
-        for servers, blocks, tier, routing in combinations
+        flags.applied_to(
+            base.changed(servers=servers, blocks=blocks, offload_blocks=tier, routing=routing)
+        )
+        for servers, blocks, tier, routing, flags in combinations
     ]
     if any(setup.routing == RECORDED and setup.servers != base.servers for setup in setups):
         known = f"this recording has {base.servers}" if workload.today else "a trace names none"
@@ -171,29 +179,38 @@ def _in_blocks(sizes: Sequence[Size], workload: Workload, *, may_be_zero: bool) 
     return found
 
 
-def likely_changes(today: Setup) -> Iterator[tuple[str, Setup]]:
-    """Single things that could be done about today's setup, each with its name."""
+class Option(NamedTuple):
+    """Something that could be done about today's setup."""
+
+    name: str
+    cost: str
+    setup: Setup
+
+
+def likely_changes(today: Setup, *, knows_tier: bool) -> Iterator[Option]:
+    """Single changes of routing or hardware. A tier with unknown rules keeps its size."""
     is_sized = UNLIMITED not in today.blocks
     if today.servers > 1:
-        yield "cache-aware routing", today.changed(routing=CACHE_AWARE)
+        yield Option("cache-aware routing", _ROUTER, today.changed(routing=CACHE_AWARE))
     if is_sized:
-        yield "twice the memory", today._replace(blocks=scaled(today.blocks, 2))
+        yield Option("twice the memory", _MEMORY, today._replace(blocks=scaled(today.blocks, 2)))
     if is_sized and not any(today.offload_blocks):
         tier = today._replace(offload_blocks=scaled(today.blocks, _NEW_TIER_FACTOR))
-        yield f"a CPU tier of {_NEW_TIER_FACTOR} times the GPU cache", tier
+        yield Option(f"a CPU tier of {_NEW_TIER_FACTOR} times the GPU cache", _TIER, tier)
     elif is_sized:
-        if UNLIMITED not in today.offload_blocks:
-            larger = scaled(today.offload_blocks, 2)
-            yield "twice the offload tier", today._replace(offload_blocks=larger)
-        yield "no offload tier", today.changed(offload_blocks=0)
+        if UNLIMITED not in today.offload_blocks and knows_tier:
+            larger = today._replace(offload_blocks=scaled(today.offload_blocks, 2))
+            yield Option("twice the offload tier", _TIER, larger)
+        yield Option("no offload tier", "none", today.changed(offload_blocks=0))
     more_servers = today.changed(servers=2 * today.servers, routing=ROUND_ROBIN)
-    yield "twice the servers, round-robin", more_servers
+    yield Option("twice the servers, round-robin", _SERVERS, more_servers)
 
 
-def likely_pairs(today: Setup) -> Iterator[tuple[str, Setup]]:
+def likely_pairs(today: Setup) -> Iterator[Option]:
     """Cache-aware routing together with more hardware."""
     routed = today.changed(routing=CACHE_AWARE)
     if today.servers > 1 and UNLIMITED not in today.blocks:
         larger = routed._replace(blocks=scaled(today.blocks, 2))
-        yield "cache-aware routing and twice the memory", larger
-    yield "cache-aware routing and twice the servers", routed.changed(servers=2 * today.servers)
+        yield Option("cache-aware routing and twice the memory", f"a router, and {_MEMORY}", larger)
+    more = routed.changed(servers=2 * today.servers)
+    yield Option("cache-aware routing and twice the servers", f"a router, and {_SERVERS}", more)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..._cache.copies import GPU
+from ..._cache.layout import EngineDescription
 from ..._errors import UserError
 from ..._recording.records import Capacity
 from ..._requests.assembler import Assembler, News
@@ -17,7 +18,8 @@ from ..accounting.stream_account import StreamAccount
 from ..accounting.summary import UPGRADE, hashing_warnings, missing_work
 from .recorded_sizes import SizeWatch
 from .setups import RECORDED, UNLIMITED, Setup
-from .workload import Action, Demand, Step, Workload, check_count
+from .shared_tails import find_shared_tails
+from .workload import Action, Demand, Step, Times, Workload, check_count
 
 MAX_STORED_BLOCKS = 20_000_000
 _EVICTIONS = 10_000  # a plan does not ask when a block was evicted
@@ -30,8 +32,10 @@ Capacities = Mapping[tuple[str, int], Capacity]
 class _Server:
     account: StreamAccount
     sizes: SizeWatch
+    first_seen: int
     requests: list[Request] = field(default_factory=list)
-    resets: list[tuple[int, Action]] = field(default_factory=list)  # each with its step
+    changes: list[tuple[int, Action]] = field(default_factory=list)  # each with its step
+    is_serving: bool = False
     taken_up_at: list[int] = field(default_factory=lambda: [0])  # the steps after any loss
     unstored_tokens: int = 0  # of prompts that an older plugin gave only as a sum
 
@@ -45,25 +49,27 @@ class WorkloadBuilder:
         self._servers: dict[StreamId, _Server] = {}
         self._requests = 0
         self._stored_blocks = 0
-        self._has_departures = False
 
     def add(self, update: Update, counts: bool = True) -> None:
         """Take the next update. One that does not count only warms the caches."""
         entries, news = self._accountant.apply(update, counts)
-        self._has_departures |= isinstance(update, Gap) and update.left
+        if isinstance(update, Gap) and update.left and update.stream in self._servers:
+            self._servers[update.stream].changes.append((self._assembler.step, Action.LEAVE))
+            self._servers[update.stream].is_serving = False
         if news.engine is None:
             return
         server = self._servers.get(news.engine.stream)
         if server is None:
             account = self._accountant.accounts[news.engine.stream]
-            server = self._servers.setdefault(account.stream, _Server(account, SizeWatch(account)))
+            server = _Server(account, SizeWatch(account), self._assembler.step)
+            self._servers[account.stream] = server
         if isinstance(update, Batch):
             self._stored_blocks += sum(
                 each.blocks for each in entries if each.origin == "new" and each.counted
             )
             self._add_batch(server, update, news, counts)
         elif isinstance(update, Restarted):
-            server.resets.append((self._assembler.step, Action.RESTART))
+            server.changes.append((self._assembler.step, Action.RESTART))
         else:
             server.taken_up_at.append(self._assembler.step)
 
@@ -105,6 +111,9 @@ class WorkloadBuilder:
 
     def _add_batch(self, server: _Server, update: Batch, news: News, counts: bool) -> None:
         server.requests += news.started
+        if news.started and not server.is_serving:  # a new pod is listed before it is ready
+            server.is_serving = True
+            server.changes.append((self._assembler.step, Action.JOIN))
         self._requests += len(news.started)
         check_count(self._requests - 1)
         if self._stored_blocks > MAX_STORED_BLOCKS:
@@ -114,7 +123,8 @@ class WorkloadBuilder:
         media = set()
         for event in update.batch.events:
             if isinstance(event, AllBlocksCleared):
-                server.resets.append((self._assembler.step, Action.CLEAR))
+                reset = Action.RESTART if server.sizes.has_an_empty_tier() else Action.CLEAR
+                server.changes.append((self._assembler.step, reset))
             elif isinstance(event, BlockRemoved) and event.block_hashes:
                 media.add(event.medium or GPU)
         for medium in media:
@@ -130,11 +140,6 @@ class WorkloadBuilder:
                     f"{account.stream} lacks reuse reports, or had no hit. Its hits were inferred "
                     f"from its stores, which misses any request that stored no block. {UPGRADE}"
                 )
-        if self._has_departures:
-            yield (
-                "servers left the fleet during the recording, and each is replayed as if it had "
-                "been there throughout. Choose a steady part with --since and --until"
-            )
         yield from hashing_warnings(accounts)
 
     def _why_nothing_counts(self, servers: list[_Server], warnings: list[str]) -> str:
@@ -169,7 +174,10 @@ def _workload_of(pool: Mapping[_Server, list[Request]], capacities: Capacities) 
     if not counted:
         return workload
     for request in requests:
-        workload.add(request).server = numbers[request.stream]
+        demand = workload.add(request)
+        demand.server = numbers[request.stream]
+        demand.times = _times(request)
+    workload.straighten()  # before any path is walked
     workload.steps = _steps(workload, requests, list(pool))
     workload.prompt_tokens += sum(server.unstored_tokens for server in pool)
     workload.observed_hit_tokens = sum(request.hit_tokens or 0 for request in counted)
@@ -178,12 +186,11 @@ def _workload_of(pool: Mapping[_Server, list[Request]], capacities: Capacities) 
     _set_today(workload, pool, capacities)
     if not all(request.admission for request in counted):
         workload.read_as.append("prompt lengths unknown, so only their full blocks count")
-    for engine in dict.fromkeys(request.engine for request in counted):
-        if engine is not None and engine.is_hybrid and not workload.obstacles:
-            workload.obstacles.append(
-                f"{engine.stream} serves a hybrid or sliding-window model, and the replay "
-                "models only one group of full attention"
-            )
+    engines = {request.engine for request in counted if request.engine is not None}
+    workload.is_hybrid = any(engine.is_hybrid for engine in engines)
+    hit_unit = min((engine.layout.hit_unit for engine in engines if engine.layout), default=0)
+    if 0 < hit_unit < workload.block_size:
+        find_shared_tails(workload, hit_unit)
     if unplaced := sum(request.counts and not request.is_rooted for request in every):
         is_minor = unplaced <= _MAX_UNPLACED_SHARE * len(counted)
         (workload.warnings if is_minor else workload.obstacles).append(
@@ -193,12 +200,22 @@ def _workload_of(pool: Mapping[_Server, list[Request]], capacities: Capacities) 
     return workload
 
 
+def _times(request: Request) -> Times | None:
+    """One whose end the recording lacks holds no later request up."""
+    if request.arrived_at is None or request.admitted_at is None or request.is_guessed:
+        return None
+    first_token_at = request.first_token_at or request.ended_at or request.admitted_at
+    ended_at = request.ended_at or first_token_at
+    return Times(request.arrived_at, request.admitted_at, first_token_at, ended_at)
+
+
 def _steps(workload: Workload, requests: list[Request], servers: list[_Server]) -> list[Step]:
     """All that happened, in order. `requests` are those of the workload."""
     timed = [
         (step, Step(action, number))
         for number, server in enumerate(servers)
-        for step, action in server.resets
+        for step, action in _changes(server)
+        if step <= requests[-1].admitted_step
     ]
     for number, request in enumerate(requests):
         # A reply grows steadily, so on average it takes its room half-way through.
@@ -221,6 +238,16 @@ def _steps(workload: Workload, requests: list[Request], servers: list[_Server]) 
     return steps
 
 
+def _changes(server: _Server) -> list[tuple[int, Action]]:
+    """A server is there from its first request, or if it never has one, from the start."""
+    idle = [] if server.requests else [(server.first_seen, Action.JOIN)]
+    if server.sizes.offload_blocks(None, server.requests):
+        return [*idle, *server.changes]
+    # What made its cache stale, such as new weights, would have made a tier's so too.
+    as_restart = {Action.CLEAR: Action.RESTART}
+    return idle + [(step, as_restart.get(action, action)) for step, action in server.changes]
+
+
 def _held_before(
     workload: Workload, requests: list[Request], servers: list[_Server]
 ) -> Iterator[tuple[int, int]]:
@@ -229,7 +256,9 @@ def _held_before(
     for request, demand in zip(requests, workload.requests.copy(), strict=True):
         hit = workload.tree.cut(demand.end, request.reused_tokens // workload.block_size)
         if seen_to[demand.server, hit[0]] < hit[1]:
-            workload.requests.append(Demand(hit, hit, 0, 0, demand.server, False, is_routed=False))
+            tokens = hit[1] * workload.block_size + 1
+            held = Demand(hit, hit, tokens, server=demand.server, counts=False, is_routed=False)
+            workload.requests.append(held)
             times = servers[demand.server].taken_up_at
             yield times[bisect_right(times, request.admitted_step) - 1], len(workload.requests) - 1
         for branch, _, end in workload.tree.path(demand.end):
@@ -242,13 +271,17 @@ def _set_today(
     stated = {server: capacities.get(server.account.stream[:2]) for server in pool}
     blocks = tuple(server.sizes.blocks(stated[server], pool[server]) for server in pool)
     tiers = tuple(server.sizes.offload_blocks(stated[server], pool[server]) for server in pool)
-    workload.today = Setup(blocks, tiers, RECORDED)
+    moves = (step for step in workload.steps if step.action in (Action.JOIN, Action.LEAVE))
+    last_moves = {server: action for action, server in moves}
+    workload.today = Setup(list(last_moves.values()).count(Action.JOIN), blocks, tiers, RECORDED)
+    workload.engines = _descriptions(pool)
     token_bytes = {
         capacity.memory_bytes / (capacity.blocks * workload.block_size)
         for capacity in stated.values()
         if capacity and capacity.blocks and capacity.memory_bytes
     }
-    workload.bytes_per_token = min(token_bytes, default=None)
+    described = {each.block_bytes / workload.block_size for each in workload.engines} - {0}
+    workload.bytes_per_token = min(token_bytes or described, default=None)
     if all(stated[server] or server.account.engine.description for server in pool):
         source = "as the servers give it"
     elif UNLIMITED in blocks:
@@ -261,8 +294,23 @@ def _set_today(
         source = "inferred from evictions"
     workload.read_as = [f"a recording in blocks of {workload.block_size} tokens"]
     workload.read_as.append(f"cache size {source}")
+    if len(pool) > workload.today.servers:
+        workload.read_as.append(f"{len(pool)} servers in all, each only while it was there")
     if len(set(blocks)) > 1 or len(set(tiers)) > 1:
         workload.read_as.append("the servers' sizes differ, and their mean is shown")
+
+
+def _descriptions(pool: Mapping[_Server, list[Request]]) -> list[EngineDescription]:
+    """Each server's, as of its last request. An idle one is taken to be like the others."""
+    said = {
+        server: requests[-1].engine and requests[-1].engine.description
+        for server, requests in pool.items()
+        if requests
+    }
+    whole = {server: each for server, each in said.items() if each and each.managers}
+    if len(whole) < len(said):
+        return []
+    return [whole.get(server) or next(iter(whole.values())) for server in pool]
 
 
 def _common_block_size(requests: list[Request]) -> int:

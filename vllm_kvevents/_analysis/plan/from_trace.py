@@ -6,7 +6,8 @@ from ..._errors import UserError
 from ..._requests.logs.log import Log
 from ..._requests.request import Request
 from ..._requests.traces.trace import Trace
-from .workload import MAX_BLOCKS, Workload
+from .prefix_tree import MAX_BLOCKS
+from .workload import Workload
 
 
 def workloads_of_trace(trace: Trace | Log) -> list[Workload]:

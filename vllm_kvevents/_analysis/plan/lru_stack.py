@@ -9,8 +9,8 @@ from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from functools import cached_property
 
+from .prefix_tree import Stretch
 from .setups import UNLIMITED
-from .workload import Stretch
 
 # Consecutive blocks of a prompt: the least cache size that holds the first, and their number.
 # Each further block needs a cache that is one block larger.

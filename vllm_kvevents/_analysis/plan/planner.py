@@ -1,26 +1,36 @@
 """Replays the recorded setup as a check, and then the others."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 
-from .choices import ONE_UNLIMITED_SERVER, Question, asked_setups, likely_changes, likely_pairs
-from .lru_stack import Curve
-from .replay import Outcome, Replayer, ceiling_hit_blocks
-from .results import Change, Plan, Point, Scenario, SizeCurve
-from .setups import CACHE_AWARE, UNLIMITED, Setup, mean_size
+from ..._errors import UserError
+from .choices import (
+    ONE_UNLIMITED_SERVER,
+    Option,
+    Question,
+    asked_setups,
+    likely_changes,
+    likely_pairs,
+)
+from .curves import curves_through, ladder
+from .engines import SANDBOX_LAYOUTS, sandbox_engine
+from .flags import as_text, likely_flags
+from .on_scheduler import Schedulers
+from .replay import ceiling_hit_tokens
+from .results import Change, Plan, Point, Scenario
+from .scenarios import Scenarios, doubt_about
+from .setups import Setup
 from .workload import Workload
 
-MAX_MISMATCH_POINTS = 3
 LEAST_GAIN_POINTS = 0.5
 _LEAST_PAIR_GAIN_POINTS = 3
-_CURVE_POINTS = 64
-_ROUTED_CURVE_POINTS = 9  # cache-aware routing depends on the size, so each takes a replay
-_LADDER_RUNGS = 10
 
 
 def make_plan(
     workload: Workload,
     question: Question,
     *,
+    schedulers: Schedulers | None = None,
     layout: str | None = None,
     all_curves: bool = False,
     progress: Callable[[float], None] = lambda done: None,
@@ -30,214 +40,176 @@ def make_plan(
     Args:
         workload: the requests.
         question: the setups to replay.
+        schedulers: for all that the quick model does not know.
+        layout: for a trace, one of `SANDBOX_LAYOUTS`.
         all_curves: give every curve that a page shows, though that takes further replays.
         progress: is given the fraction of each replay that is done.
 
     Raises:
         UserError: the question does not fit the workload.
     """
-    asked = asked_setups(question, workload) if any(question) else []
-    planner = _Planner(workload, progress)
-    wants_curves = all_curves or not asked
-    plan = planner.check(follow_tier=wants_curves)
-    base = workload.today or (asked[0] if asked else ONE_UNLIMITED_SERVER)
-    if wants_curves and not plan.doubts:
-        plan.curves = list(planner.curves(base, with_routing=all_curves))
+    workload.straighten()
+    _choose_engine(workload, layout)
+    wants_curves = all_curves or not any(question)
+    scenarios = Scenarios(workload, schedulers, progress, wants_curves=wants_curves)
+    if scenarios.obstacle and layout:
+        raise UserError(scenarios.obstacle)
+    tried = [scenarios.read_flags(text) for text in question.flags]
+    asked = asked_setups(question, workload, tried) if any(question) else []
+    plan = _without_replays(scenarios.workload)
+    if scenarios.obstacle:
+        plan.doubts.append(scenarios.obstacle)
+        return plan
+    today = workload.today
     if asked:
-        plan.scenarios = [planner.scenario(setup) for setup in asked]
-    elif plan.today is None:
-        plan.scenarios = [planner.scenario(setup) for setup in _ladder(plan.curves[0])]
-    elif plan.doubts:
-        plan.scenarios = [plan.today]
-    else:
-        singles = [planner.change(name, setup, plan.today) for name, setup in likely_changes(base)]
-        pairs = [planner.change(name, setup, plan.today) for name, setup in likely_pairs(base)]
-        plan.scenarios = [plan.today, *(change.scenario for change in (*singles, *pairs))]
-        plan.changes = _rank(singles, pairs, tokens_per_point=plan.prompt_tokens / 100)
-    plan.warnings += planner.warnings()
-    shown: list[Scenario | Point] = [
-        *plan.scenarios,
-        *(point for curve in plan.curves for point in curve.points),
-    ]
-    if any(each and each.hit_tokens > plan.ceiling_hit_tokens for each in (plan.today, *shown)):
-        plan.ceiling_hit_tokens = ceiling_hit_blocks(workload, with_tier=True) * plan.block_size
+        _answer(plan, scenarios, asked)
+    elif today:
+        _rank_likely_changes(plan, scenarios, today)
+    base = today or (asked[0] if asked else ONE_UNLIMITED_SERVER)
+    # On vLLM, each point of a curve takes a replay.
+    if (all_curves or (wants_curves and scenarios.model)) and not plan.doubts:
+        plan.curves = curves_through(base, scenarios, with_routing=all_curves)
+    if not (asked or today):
+        _answer(plan, scenarios, ladder(scenarios, plan.curves[0] if scenarios.model else None))
+    plan.read_as += scenarios.how_replayed()
+    plan.warnings += scenarios.warnings()
+    _raise_ceiling(plan, scenarios.workload)
     return plan
 
 
-def _rank(singles: list[Change], pairs: list[Change], tokens_per_point: float) -> list[Change]:
-    """The changes that gain, best first. A pair has to do clearly better than any single one."""
-    best_single = max(0, *(change.saved_tokens for change in singles))
-    worth_a_pair = best_single + _LEAST_PAIR_GAIN_POINTS * tokens_per_point
-    ranked = [each for each in singles if each.saved_tokens >= LEAST_GAIN_POINTS * tokens_per_point]
+def _choose_engine(workload: Workload, layout: str | None) -> None:
+    if layout is not None and layout not in SANDBOX_LAYOUTS:
+        raise UserError(f"{layout!r} is not one of {', '.join(SANDBOX_LAYOUTS)}")
+    if layout and workload.today:
+        raise UserError("--layout is for a trace. A recording's engines have described their own")
+    if workload.today is None:
+        block_bytes = round((workload.bytes_per_token or 0) * workload.block_size)
+        workload.engines = [sandbox_engine(layout or "full", workload.block_size, block_bytes)]
+        workload.read_as += [f"served one at a time by the {layout} layout"] if layout else []
+
+
+def _without_replays(workload: Workload) -> Plan:
+    routed = [request for request in workload.requests if request.is_routed]
+    counted = sum(request.counts for request in routed)
+    return Plan(
+        read_as=list(workload.read_as),
+        requests=counted,
+        warm_up_requests=len(routed) - counted,
+        seconds=workload.seconds,
+        block_size=workload.block_size,
+        bytes_per_token=workload.bytes_per_token,
+        prompt_tokens=workload.prompt_tokens,
+        ceiling_hit_tokens=ceiling_hit_tokens(workload),
+        observed_hit_tokens=workload.observed_hit_tokens,
+        today=None,
+        doubts=list(workload.obstacles),
+        changes=[],
+        scenarios=[],
+        curves=[],
+        warnings=list(workload.warnings),
+        model=workload.model,
+        cache_groups=len(workload.engines[-1].managers) if workload.engines else 1,
+    )
+
+
+def _check(plan: Plan, workload: Workload, today: Scenario | str) -> None:
+    plan.today = today if isinstance(today, Scenario) else None
+    doubt = today if isinstance(today, str) else doubt_about(today.hit_tokens, workload)
+    plan.doubts += [doubt] if doubt else []
+
+
+def _answer(plan: Plan, scenarios: Scenarios, asked: list[Setup]) -> None:
+    today = scenarios.workload.today
+    replayed = scenarios.replay([today, *asked] if today else asked)
+    if today:
+        _check(plan, scenarios.workload, replayed[today])
+        sizes = {0, *today.offload_blocks}
+        if not scenarios.knows_tier and any(set(each.offload_blocks) - sizes for each in asked):
+            plan.doubts.append("the offload tier's rules are not known, so neither is another size")
+    if today and plan.today is None:
+        return
+    for setup in asked:
+        scenario = replayed[setup]
+        if isinstance(scenario, str):
+            raise UserError(scenario)
+        plan.scenarios.append(scenario)
+    if scenarios.model and (doubt := scenarios.doubt_about_vllm()):
+        plan.doubts.append(f"on vLLM's scheduler, {doubt}")
+
+
+def _rank_likely_changes(plan: Plan, scenarios: Scenarios, today: Setup) -> None:
+    point = plan.prompt_tokens / 100
+    if scenarios.model:  # the check costs nothing, and may save the rest
+        _check(plan, scenarios.workload, scenarios.replay([today])[today])
+    has_room = (
+        plan.ceiling_hit_tokens - (plan.observed_hit_tokens or 0) >= LEAST_GAIN_POINTS * point
+    )
+    singles = [[each] for each in likely_changes(today, knows_tier=scenarios.knows_tier)]
+    if has_room and not plan.doubts and (plan.today is None or plan.today.filled):
+        singles += _flag_options(plan, scenarios, today)
+    pairs = list(likely_pairs(today))
+    options = [] if plan.doubts else [*(each for ways in singles for each in ways), *pairs]
+    replayed = scenarios.replay([today, *(option.setup for option in options)])
+    if not scenarios.model:
+        _check(plan, scenarios.workload, replayed[today])
+    plan.scenarios = [plan.today] if plan.today else []
+    if plan.today is None or plan.doubts:
+        return
+    doubt = scenarios.doubt_about_vllm()
+    changes = {}
+    for name, cost, setup in options:
+        scenario = replayed[setup]
+        if isinstance(scenario, str) or (doubt and scenario.replayed_on == "vllm"):
+            plan.warnings.append(f"{name} is left out: {doubt or scenario}")
+            continue
+        saved = scenario.hit_tokens - plan.today.hit_tokens
+        hourly = round(saved * 3600 / plan.seconds) if plan.seconds >= 1 else None
+        changes[name] = Change(name, scenario, saved, hourly, cost)
+    plan.scenarios += [change.scenario for change in changes.values()]
+
+    def changes_of(some: list[Option]) -> list[Change]:
+        return [changes[each.name] for each in some if each.name in changes]
+
+    plan.changes = _rank(list(map(changes_of, singles)), changes_of(pairs), point)
+
+
+def _flag_options(plan: Plan, scenarios: Scenarios, today: Setup) -> Iterator[list[Option]]:
+    """The likely flags that the installed vLLM takes too."""
+    for cost, texts in likely_flags(scenarios.workload) if scenarios.workload.engines else ():
+        if scenarios.no_vllm:
+            plan.warnings.append(
+                f"{texts[0]} could gain, but that takes vLLM's scheduler, and {scenarios.no_vllm}"
+            )
+            continue
+        options = []
+        for text in texts:
+            with contextlib.suppress(UserError):
+                tried = scenarios.read_flags(text)
+                options.append(Option(as_text(tried.flags), cost, tried.applied_to(today)))
+        yield options
+
+
+def _rank(singles: list[list[Change]], pairs: list[Change], point: float) -> list[Change]:
+    """The changes that gain, best first. A pair has to do clearly better than any single one.
+
+    Of several ways to make one change, the first is listed that no other beats by much.
+    """
+    least_gain = LEAST_GAIN_POINTS * point
+    ranked = []
+    for ways in singles:
+        most = max((each.saved_tokens for each in ways), default=0)
+        good = [each for each in ways if each.saved_tokens >= max(least_gain, most - least_gain)]
+        ranked += good[:1]
+    best_single = max((change.saved_tokens for change in ranked), default=0)
+    worth_a_pair = best_single + _LEAST_PAIR_GAIN_POINTS * point
     ranked += [each for each in pairs if each.saved_tokens >= worth_a_pair]
     return sorted(ranked, key=lambda change: -change.saved_tokens)
 
 
-def _ladder(curve: SizeCurve) -> list[Setup]:
-    """Round sizes, each twice the last, up to one that is as good as no limit."""
-    sizes = [*(1 << power for power in range(1, 7)), *(125 << power for power in range(40))]
-    sizes = [size for size in sizes if curve.points[0].blocks <= size < 2 * curve.points[-1].blocks]
-    sizes = sizes[-_LADDER_RUNGS:]
-    return [ONE_UNLIMITED_SERVER.changed(blocks=each) for each in sizes]
-
-
-class _Planner:
-    def __init__(self, workload: Workload, progress: Callable[[float], None]) -> None:
-        self._workload = workload
-        self._progress = progress
-        self._replayer = Replayer(workload, progress)
-        self._has_unfilled = False
-        self._crowded: list[int] = []  # sizes below what the running requests held
-
-    def check(self, *, follow_tier: bool) -> Plan:
-        """A plan that has only the ceiling, and the recorded setup as observed and replayed."""
-        workload = self._workload
-        doubts = list(workload.obstacles)
-        today = None
-        if workload.today is not None:
-            self._replayer.with_curves(workload.today, tier=follow_tier)
-            if any(workload.today.offload_blocks):
-                self._choose_tier_model(workload.today)
-            today = self.scenario(workload.today)
-            mismatch = self._mismatch_points(self._replayer, workload.today)
-            if mismatch > MAX_MISMATCH_POINTS:
-                doubts.append(
-                    f"the replay of the recorded setup is {mismatch:.1f} points from what was "
-                    f"observed, which is more than {MAX_MISMATCH_POINTS}"
-                )
-        routed = [request for request in workload.requests if request.is_routed]
-        counted = sum(request.counts for request in routed)
-        return Plan(
-            read_as=workload.read_as,
-            requests=counted,
-            warm_up_requests=len(routed) - counted,
-            seconds=workload.seconds,
-            block_size=workload.block_size,
-            bytes_per_token=workload.bytes_per_token,
-            prompt_tokens=workload.prompt_tokens,
-            ceiling_hit_tokens=self._tokens(ceiling_hit_blocks(workload)),
-            observed_hit_tokens=workload.observed_hit_tokens,
-            today=today,
-            doubts=doubts,
-            changes=[],
-            scenarios=[],
-            curves=[],
-            warnings=list(workload.warnings),
-            model=workload.model,
-        )
-
-    def scenario(self, setup: Setup) -> Scenario:
-        """The setup's figures. What qualifies them goes into `warnings`."""
-        outcome = self._replayer.outcome(setup)
-        self._has_unfilled |= not _is_filled(setup, outcome)
-        if min(setup.blocks) < outcome.most_held and setup != self._workload.today:
-            self._crowded.append(min(setup.blocks))
-        return self._figures(setup, outcome)
-
-    def change(self, name: str, setup: Setup, today: Scenario) -> Change:
-        """What going from today's setup to `setup` saves."""
-        scenario = self.scenario(setup)
-        saved = scenario.hit_tokens - today.hit_tokens
-        seconds = self._workload.seconds
-        return Change(
-            name, scenario, saved, round(saved * 3600 / seconds) if seconds >= 1 else None
-        )
-
-    def curves(self, base: Setup, *, with_routing: bool) -> Iterator[SizeCurve]:
-        """The curves through `base`. With `with_routing`, also that of cache-aware routing."""
-        is_sized = UNLIMITED not in base.blocks
-        if base.routing == CACHE_AWARE and base.servers > 1:
-            base = base._replace(routing=ONE_UNLIMITED_SERVER.routing)
-        outcome = self._replayer.with_curves(base, tier=is_sized)
-        figures = self._figures(base, outcome)
-        longest = max(
-            request.end[1] + request.unnamed_blocks for request in self._workload.requests
-        )
-        smallest = min(longest + 2, *base.blocks)  # vLLM does not start with less
-        size_curve = self._curve("blocks", figures, outcome.size_curve, smallest, outcome.fills)
-        yield size_curve
-        if outcome.tier_curve is not None:
-            # A tier has the GPU's blocks too, so it gains nothing until it is larger.
-            least = (min(base.blocks) + 1) // 2 if is_sized else smallest
-            least = min([least, *filter(None, base.offload_blocks)])
-            curve = outcome.tier_curve
-            yield self._curve("offload_blocks", figures, curve, least, outcome.fills_tier)
-        if with_routing and base.servers > 1:
-            yield self._routed_curve(base._replace(routing=CACHE_AWARE), size_curve)
-
-    def warnings(self) -> Iterator[str]:
-        """What qualifies the scenarios so far."""
-        if self._has_unfilled:
-            yield (
-                "the input is too short to fill the caches that are marked as never full, so a "
-                "longer one may give them another hit rate"
-            )
-        if self._crowded:
-            yield (
-                f"a cache of {max(self._crowded):,} blocks cannot always hold the requests that "
-                "run on it. vLLM would queue, preempt or refuse some, so its figure is less certain"
-            )
-
-    def _choose_tier_model(self, today: Setup) -> None:
-        """No event says whether a tier keeps replies, so take the model that fits better."""
-        other = Replayer(self._workload, self._progress, tier_keeps_replies=True)
-        if self._mismatch_points(other, today) < self._mismatch_points(self._replayer, today):
-            self._replayer = other
-
-    def _mismatch_points(self, replayer: Replayer, today: Setup) -> float:
-        predicted = self._tokens(replayer.outcome(today).hit_blocks)
-        observed = self._workload.observed_hit_tokens or 0
-        return 100 * abs(predicted - observed) / self._workload.prompt_tokens
-
-    def _figures(self, setup: Setup, outcome: Outcome) -> Scenario:
-        hit_tokens = self._tokens(outcome.hit_blocks)
-        return Scenario(
-            setup.servers,
-            _limit(setup.blocks),
-            _limit(setup.offload_blocks),
-            setup.routing,
-            hit_tokens,
-            hit_tokens / self._workload.prompt_tokens,
-            outcome.imbalance,
-            filled=_is_filled(setup, outcome),
-        )
-
-    def _curve(
-        self, varies: str, base: Scenario, curve: Curve, smallest: int, fills: int
-    ) -> SizeCurve:
-        def point(size: int) -> Point:
-            return Point(size, self._tokens(curve.hit_blocks(size)))
-
-        own_size = base.blocks if varies == "blocks" else base.offload_blocks
-        enough = curve.least_size_for(curve.hit_blocks(UNLIMITED))
-        largest = max(round(1.25 * enough), 4 * smallest, 4 * (own_size or 0))
-        points = list(map(point, _spread(smallest, largest, _CURVE_POINTS)))
-        knee = curve.knee(smallest)
-        return SizeCurve(varies, base, points, None if knee is None else point(knee), fills)
-
-    def _routed_curve(self, base: Setup, like: SizeCurve) -> SizeCurve:
-        sizes = _spread(like.points[0].blocks, like.points[-1].blocks, _ROUTED_CURVE_POINTS)
-        points = []
-        for size in sorted({*sizes, mean_size(base.blocks)} - {UNLIMITED}):
-            outcome = self._replayer.outcome(base.changed(blocks=size))
-            points.append(Point(size, self._tokens(outcome.hit_blocks)))
-        figures = self._figures(base, self._replayer.outcome(base))
-        return SizeCurve("blocks", figures, points, None, outcome.fills)
-
-    def _tokens(self, blocks: int) -> int:
-        return blocks * self._workload.block_size
-
-
-def _is_filled(setup: Setup, outcome: Outcome) -> bool:
-    pairs = ((min(setup.blocks), outcome.fills), (min(setup.offload_blocks), outcome.fills_tier))
-    return not any(fills < size < UNLIMITED for size, fills in pairs)
-
-
-def _limit(sizes: tuple[int, ...]) -> int | None:
-    return None if UNLIMITED in sizes else mean_size(sizes)
-
-
-def _spread(smallest: int, largest: int, count: int) -> list[int]:
-    """Sizes that are evenly spaced on a logarithmic axis."""
-    ratio = largest / smallest
-    return sorted({round(smallest * ratio ** (index / (count - 1))) for index in range(count)})
+def _raise_ceiling(plan: Plan, workload: Workload) -> None:
+    """A CPU tier also supplies the last block of a prompt that has no partial one."""
+    points = (point for curve in plan.curves for point in curve.points)
+    shown: list[Scenario | Point | None] = [plan.today, *plan.scenarios, *points]
+    best = max((each.hit_tokens for each in shown if each), default=0)
+    if best > plan.ceiling_hit_tokens:
+        plan.ceiling_hit_tokens = max(best, ceiling_hit_tokens(workload, with_tier=True))

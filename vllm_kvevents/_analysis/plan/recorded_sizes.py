@@ -8,6 +8,7 @@ from ..._cache.copies import GPU
 from ..._recording.records import Capacity
 from ..._requests.request import Request
 from ..accounting.stream_account import StreamAccount
+from .engines import cpu_tier
 from .setups import UNLIMITED
 
 _KEPT_SAMPLES = 1000
@@ -50,6 +51,9 @@ class SizeWatch:
 
     def offload_blocks(self, stated: Capacity | None, requests: list[Request]) -> int:
         """The size of the engine's offload tier. UNLIMITED if it has one that never evicted."""
+        description = self._account.engine.description
+        if description and (tier := cpu_tier(description)) and tier.blocks:
+            return tier.blocks
         if stated and stated.offload_blocks:
             return stated.offload_blocks
         sizes = [held for medium, held in self._most_held.items() if medium != GPU]
@@ -57,6 +61,11 @@ class SizeWatch:
             return max(sizes)
         has_tier = any(tier.medium != GPU for tier in self._account.tiers.values())
         return UNLIMITED if has_tier or any(each.loaded_tokens for each in requests) else 0
+
+    def has_an_empty_tier(self) -> bool:
+        """Whether the engine has had blocks outside its GPU, and now has none."""
+        media = {tier.medium for tier in self._account.tiers.values()} - {GPU}
+        return bool(media) and not any(map(self._held, media))
 
     def _held(self, medium: str) -> int:
         counted = self._account.engine.counted

@@ -1,71 +1,17 @@
-"""Routes a workload to the caches of a setup, and runs it through them."""
+"""The quick model: runs a workload through the caches of a setup, as stacks of blocks."""
 
-import math
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from .lru_stack import Curve, LruStack, hit_blocks
-from .setups import CACHE_AWARE, RECORDED, Setup
-from .workload import Action, Demand, Stretch, Workload
+from .prefix_tree import Stretch
+from .routing import Dispatcher
+from .setups import CACHE_AWARE, Setup
+from .workload import Action, Demand, Workload
 
-LOAD_BOUND = 1.25
-WINDOW_REQUESTS_PER_SERVER = 32
 _STEPS_BETWEEN_PROGRESS = 4096
 _MAX_KEPT_OUTCOMES = 4  # each has curves, which grow with the workload
-
-
-class CacheAwareRouter:
-    """Sends each request to the server with the longest hit, among those that have room.
-
-    A server has room while its load, with this request, stays within 1.25 times the mean, rounded
-    up. Load is its number of the latest requests, 32 for each server of the fleet. Ties go to the
-    server with the least load, and then to the one with the lowest number.
-    """
-
-    def __init__(self, servers: int) -> None:
-        self._loads = [0] * servers
-        self._latest: deque[int] = deque()
-        self._visitors: dict[int, set[int]] = {}  # the servers that have had each branch
-
-    def route(self, path: list[Stretch], hit_blocks_on: Callable[[int], int]) -> int:
-        """Choose a server for a prompt, given a way to ask for its hit on each."""
-        loads = self._loads
-        if len(self._latest) == WINDOW_REQUESTS_PER_SERVER * len(loads):
-            loads[self._latest.popleft()] -= 1
-        most_load = math.ceil(LOAD_BOUND * (len(self._latest) + 1) / len(loads))
-        server = self._longest_hit(path, hit_blocks_on, most_load)
-        if server is None:
-            server = loads.index(min(loads))
-        loads[server] += 1
-        self._latest.append(server)
-        return server
-
-    def note(self, path: list[Stretch], server: int) -> None:
-        """Learn that a server has had these blocks."""
-        for branch, _, _ in path:
-            self._visitors.setdefault(branch, set()).add(server)
-
-    def _longest_hit(
-        self, path: list[Stretch], hit_blocks_on: Callable[[int], int], most_load: int
-    ) -> int | None:
-        """Works from the prompt's end, where few servers have to be asked."""
-        loads = self._loads
-        hits: dict[int, int] = {}
-        for branch, start, end in reversed(path):
-            best = None
-            best_hit = start
-            for server in sorted(sorted(self._visitors.get(branch, ())), key=loads.__getitem__):
-                if loads[server] >= most_load or best_hit == end:
-                    break
-                if server not in hits:
-                    hits[server] = hit_blocks_on(server)
-                if hits[server] > best_hit:
-                    best = server
-                    best_hit = hits[server]
-            if best is not None:
-                return best
-        return None
 
 
 @dataclass(frozen=True)
@@ -147,7 +93,9 @@ def _read_off(wanted: Setup, known: Setup, outcome: Outcome) -> int | None:
         return outcome.hit_blocks
     if wanted.servers != known.servers:
         return None
-    if wanted.servers > 1 and (wanted.routing != known.routing or wanted.routing == CACHE_AWARE):
+    if len(wanted.blocks) > 1 and (
+        wanted.routing != known.routing or wanted.routing == CACHE_AWARE
+    ):
         return None  # the requests would go to other servers
     if wanted.offload_blocks == known.offload_blocks and len(set(wanted.blocks)) == 1:
         return outcome.size_curve.hit_blocks(wanted.blocks[0])
@@ -157,7 +105,7 @@ def _read_off(wanted: Setup, known: Setup, outcome: Outcome) -> int | None:
     return None
 
 
-def ceiling_hit_blocks(workload: Workload, *, with_tier: bool = False) -> int:
+def ceiling_hit_tokens(workload: Workload, *, with_tier: bool = False) -> int:
     """The hits with one cache that never loses a block. A tier also supplies a prompt's last."""
     known_to: dict[int, int] = {}  # for each branch, the depth up to which it has been computed
     total = 0
@@ -172,7 +120,8 @@ def ceiling_hit_blocks(workload: Workload, *, with_tier: bool = False) -> int:
             hit += min(known, end) - start
             known_to[branch] = max(known, end)
         if action is Action.ADMIT and request.counts:
-            total += min(hit, request.loadable if with_tier else request.hittable)
+            blocks = min(hit, request.loadable if with_tier else request.hittable)
+            total += max(blocks * workload.block_size, request.shared_tail)
     return total
 
 
@@ -187,8 +136,7 @@ class _Fleet:
         self, workload: Workload, setup: Setup, follow_tier: bool, tier_keeps_replies: bool
     ) -> None:
         self.actions: dict[Action, Callable[[int], None]] = {
-            Action.RESTART: self._restart,
-            Action.CLEAR: self._clear,
+            **{action: partial(self._change, action) for action in Action},
             Action.ADMIT: self._admit,
             Action.REPLY: self._reply,
             Action.FINISH: self._finish,
@@ -196,16 +144,12 @@ class _Fleet:
         self._requests = workload.requests
         self._tree = workload.tree
         self._setup = setup
-        self._servers = setup.servers
         may_queue = workload.today is not None  # a trace's requests do not overlap
         self._gpus = [LruStack(is_gpu=True, may_queue=may_queue) for _ in setup.blocks]
         self._tiers = [LruStack(is_gpu=False) for _ in setup.blocks] if follow_tier else []
         self._tier_keeps_replies = tier_keeps_replies
-        is_aware = setup.routing == CACHE_AWARE and setup.servers > 1
-        self._router = CacheAwareRouter(setup.servers) if is_aware else None
-        self._routed = 0
+        self._dispatcher = Dispatcher(workload, setup)
         self._running: dict[int, tuple[int, list[Stretch]]] = {}  # server and prompt, by request
-        self._served = [0] * setup.servers
         self._hit_blocks = 0
         self._size_curve = Curve()
         self._tier_curve = Curve()
@@ -213,7 +157,7 @@ class _Fleet:
     def outcome(self) -> Outcome:
         return Outcome(
             self._hit_blocks,
-            max(self._served) * self._servers / sum(self._served),
+            self._dispatcher.imbalance(),
             self._size_curve,
             self._tier_curve if self._tiers else None,
             max(gpu.fills for gpu in self._gpus),
@@ -224,7 +168,7 @@ class _Fleet:
     def _admit(self, number: int) -> None:
         request = self._requests[number]
         path = self._tree.path(request.prompt)
-        server = self._route(request, path)
+        server = self._dispatcher.route(request, path, partial(self._hit, path, request.hittable))
         if request.counts:
             self._count(server, path, request)
         self._running[number] = (server, path)
@@ -232,20 +176,8 @@ class _Fleet:
         self._gpus[server].hold(path)
         if self._tiers:
             self._tiers[server].hold(path)
-        if self._router:
-            self._router.note(path, server)
 
-    def _route(self, request: Demand, path: list[Stretch]) -> int:
-        if self._setup.routing == RECORDED or not request.is_routed:
-            return request.server % self._servers
-        if self._router:
-            return self._router.route(
-                path, lambda server: self._hit(server, path, request.hittable)
-            )
-        self._routed += 1
-        return (self._routed - 1) % self._servers
-
-    def _hit(self, server: int, path: list[Stretch], limit: int) -> int:
+    def _hit(self, path: list[Stretch], limit: int, server: int) -> int:
         hit = hit_blocks(self._gpus[server].look_up(path, limit), self._setup.blocks[server])
         tier_size = self._setup.offload_blocks[server]
         if tier_size:
@@ -263,7 +195,6 @@ class _Fleet:
             self._tier_curve.add(tier_runs, gpu_hit)
         self._size_curve.add(gpu_runs, tier_hit)
         self._hit_blocks += max(gpu_hit, tier_hit)
-        self._served[server] += 1
 
     def _reply(self, number: int) -> None:
         server, _ = self._running[number]
@@ -271,8 +202,7 @@ class _Fleet:
         self._gpus[server].hold(path, as_copies=True)
         if self._tiers and self._tier_keeps_replies:
             self._tiers[server].hold(path)
-        if self._router:
-            self._router.note(path, server)
+        self._dispatcher.note(path, server)
 
     def _finish(self, number: int) -> None:
         request = self._requests[number]
@@ -290,11 +220,8 @@ class _Fleet:
             if self._tiers and self._tier_keeps_replies:
                 self._tiers[server].release(whole)
 
-    def _clear(self, server: int) -> None:
-        if server < self._servers:
+    def _change(self, action: Action, recorded: int) -> None:
+        for server in self._dispatcher.emptied_by(action, recorded):
             self._gpus[server].clear()
-
-    def _restart(self, server: int) -> None:
-        self._clear(server)
-        if server < len(self._tiers):
-            self._tiers[server].clear()
+            if self._tiers and action is not Action.CLEAR:
+                self._tiers[server].clear()

@@ -14,6 +14,8 @@ class Scenario(msgspec.Struct):
     hit_rate: float
     imbalance: float  # the busiest server's requests, over the mean
     filled: bool  # whether the input is long enough to fill each cache that has a limit
+    engine_flags: dict[str, str] = {}  # those that differ from today's, without their dashes
+    replayed_on: str = "model"  # or "vllm"
 
 
 class Change(msgspec.Struct):
@@ -23,6 +25,7 @@ class Change(msgspec.Struct):
     scenario: Scenario
     saved_tokens: int
     saved_tokens_per_hour: int | None  # None if the input has no duration
+    cost: str = ""
 
 
 class Point(msgspec.Struct):
@@ -54,11 +57,12 @@ class Plan(msgspec.Struct):
     Attributes:
         requests: those that count. `warm_up_requests` only fill the caches.
         observed_hit_tokens: what the servers hit. None for a trace.
-        today: the recorded setup, replayed. None for a trace.
+        today: the recorded setup, replayed. None for a trace, or if it cannot be replayed.
         doubts: why the replay cannot be believed. If there is any, nothing is ranked.
         changes: those that gain, best first.
         warnings: what else qualifies the figures.
         model: whose servers it is about.
+        cache_groups: a request takes blocks in each. A hybrid model has several.
         other_models: no cache serves two models, so each further one has a plan of its own.
     """
 
@@ -78,4 +82,5 @@ class Plan(msgspec.Struct):
     curves: list[SizeCurve]
     warnings: list[str]
     model: str | None = None
+    cache_groups: int = 1
     other_models: "list[Plan]" = []

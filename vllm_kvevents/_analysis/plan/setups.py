@@ -10,23 +10,26 @@ ROUTINGS = (RECORDED, ROUND_ROBIN, CACHE_AWARE)
 UNLIMITED = 1 << 60  # blocks
 
 
+# Flags of `vllm serve`, each as its name without the dashes and its value as text.
+Flags = tuple[tuple[str, str], ...]
+
+
 class Setup(NamedTuple):
-    """A fleet. Each tuple has one size for each server.
+    """A fleet. Each size is there once for each server, also for one that was replaced.
 
     Attributes:
+        servers: how many it has at a time.
         blocks: vLLM's `num_gpu_blocks`.
         offload_blocks: the size of the CPU tier, or 0 for none.
         routing: one of `ROUTINGS`.
+        flags: those that differ from today's.
     """
 
+    servers: int
     blocks: tuple[int, ...]
     offload_blocks: tuple[int, ...]
     routing: str
-
-    @property
-    def servers(self) -> int:
-        """How many servers it has."""
-        return len(self.blocks)
+    flags: Flags = ()
 
     def changed(
         self,
@@ -40,16 +43,15 @@ class Setup(NamedTuple):
         count = servers or self.servers
 
         def sizes(given: int | None, present: tuple[int, ...]) -> tuple[int, ...]:
-            if given is None and count == self.servers:
-                return present
+            if count == self.servers:
+                return present if given is None else (given,) * len(present)
             return (mean_size(present) if given is None else given,) * count
 
         if routing is None:
             is_lost = self.routing == RECORDED and count != self.servers
             routing = ROUND_ROBIN if is_lost else self.routing
-        return Setup(
-            sizes(blocks, self.blocks), sizes(offload_blocks, self.offload_blocks), routing
-        )
+        tiers = sizes(offload_blocks, self.offload_blocks)
+        return Setup(count, sizes(blocks, self.blocks), tiers, routing, self.flags)
 
 
 def mean_size(sizes: tuple[int, ...]) -> int:

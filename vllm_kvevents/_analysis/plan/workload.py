@@ -1,11 +1,6 @@
-"""What is replayed: requests, their blocks in one tree, and the order of their starts and ends.
+"""What is replayed: requests, their blocks, and the order of their starts and ends."""
 
-Blocks that follow each other without a fork share a branch. A replay handles whole stretches of
-a branch at once, so its cost follows the number of requests and not that of blocks.
-"""
-
-from array import array
-from collections.abc import Sequence
+import re
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -13,146 +8,80 @@ from typing import NamedTuple
 import msgspec
 
 from ..._cache.hit_rules import hit_on_prefix
-from ..._cache.layout import plain_layout
+from ..._cache.layout import EngineDescription, plain_layout
 from ..._errors import UserError
-from ..._requests.request import Request, common_length
-from ...schema import BlockHash
+from ..._requests.bounded import Notes
+from ..._requests.request import Request
+from .prefix_tree import Position, PrefixTree
 from .setups import Setup
 
-MAX_BLOCKS = 100_000_000
-_HASH_VALUES = 1 << 64
-
-# A branch, and a number of blocks from the prompt's start. Negative branches are roots.
-Position = tuple[int, int]
-# A branch, and the depths at which a path enters and leaves it.
-Stretch = tuple[int, int, int]
 MAX_REQUESTS = 2_000_000
+_RANDOM_ENDING = re.compile(r"-[0-9a-f]{8}$")
 
 
-def root(scope: int = 0) -> Position:
-    """The start of every prompt. Prompts of different scopes share no block."""
-    return -1 - scope, 0
+class Times(msgspec.Struct, array_like=True, gc=False):
+    """When a request arrived, was admitted, got its first token and ended."""
+
+    arrived: float
+    admitted: float
+    first_token: float
+    ended: float
 
 
-class PrefixTree:
-    """It takes 8 bytes for each block."""
-
-    def __init__(self) -> None:
-        self._hashes: list[array[int]] = []  # by branch
-        self._forks: list[Position] = []  # where each branch leaves its parent
-        self._children: dict[tuple[int, int, int], int] = {}  # by fork and first hash
-        self._num_blocks = 0
-
-    def extend(self, position: Position, block_hashes: Sequence[BlockHash]) -> Position:
-        """Follow the blocks on from `position`, add those that are new, and return the end."""
-        hashes = _as_array(block_hashes)
-        branch, depth = position
-        done = 0
-        while done < len(hashes):
-            is_at_tip = False
-            if branch >= 0:
-                known = self._hashes[branch]
-                offset = depth - self._forks[branch][1]
-                size = min(len(known) - offset, len(hashes) - done)
-                ours = known[offset : offset + size]
-                theirs = hashes[done : done + size]
-                common = size if ours == theirs else common_length(ours, theirs)
-                done += common
-                depth += common
-                if done == len(hashes):
-                    break
-                is_at_tip = common == size
-            child = self._children.get((branch, depth, hashes[done]))
-            if child is None:
-                if not is_at_tip:
-                    branch = self._fork(branch, depth, hashes[done])
-                self._append(branch, hashes[done:])
-                return branch, depth + len(hashes) - done
-            branch = child
-        return branch, depth
-
-    def path(self, position: Position) -> list[Stretch]:
-        """The stretches that lead from the root to `position`."""
-        branch, end = position
-        stretches = []
-        while branch >= 0:
-            parent, start = self._forks[branch]
-            stretches.append((branch, start, end))
-            branch = parent
-            end = start
-        stretches.reverse()
-        return stretches
-
-    def cut(self, position: Position, blocks: int) -> Position:
-        """The end of the first `blocks` on the path to `position`."""
-        branch, depth = position
-        while branch >= 0 and self._forks[branch][1] >= blocks:
-            branch, depth = self._forks[branch]
-        return branch, min(depth, blocks)
-
-    def _fork(self, parent: int, depth: int, first_hash: int) -> int:
-        branch = len(self._hashes)
-        self._hashes.append(array("Q"))
-        self._forks.append((parent, depth))
-        self._children[parent, depth, first_hash] = branch
-        return branch
-
-    def _append(self, branch: int, hashes: "array[int]") -> None:
-        self._num_blocks += len(hashes)
-        if self._num_blocks > MAX_BLOCKS:
-            raise UserError(
-                f"the input has over {MAX_BLOCKS:,} distinct blocks. Plan on a part of it"
-            )
-        self._hashes[branch] += hashes
-
-
-def _as_array(hashes: Sequence[BlockHash]) -> "array[int]":
-    """A hash in bytes becomes its last eight, as vLLM makes its integer hashes."""
-    try:
-        return array("Q", hashes)  # type: ignore[arg-type]
-    except (TypeError, OverflowError):
-        numbers = (
-            int.from_bytes(each[-8:]) if isinstance(each, bytes) else each for each in hashes
-        )
-        return array("Q", [number % _HASH_VALUES for number in numbers])
-
-
-class Demand(msgspec.Struct, gc=False):
+class Demand(msgspec.Struct, array_like=True, gc=False):
     """What a request asks of a cache. A replay goes over millions, so it holds no more.
 
     Attributes:
         prompt: the end of its prompt's full blocks.
         end: the end of the blocks that its reply filled, or else `prompt`.
+        prompt_tokens: its prompt's length.
+        output_tokens: that of its reply, as far as is known.
+        hit_tokens: what it hit where it was recorded.
         hittable: the most blocks that it can hit. vLLM always computes a prompt's last token.
         loadable: the most that vLLM's CPU tier can supply. It loads all but that one token.
+        reads_cache: False if it never hits.
         server: the number of the server that it was recorded on.
+        call: the same number for all requests of one call, if it has several.
         counts: False if it only warms the caches.
         is_routed: False if it stands for blocks that `server` held to begin with.
         unnamed_blocks: further blocks that it left in the cache, which no request hits.
+        times: if its engine gave them.
+        shared_tail: if hits can end inside a block, the token up to which it is like `tail_of`.
+        tail_of: the number of an earlier request, whose prompt ends there.
     """
 
     prompt: Position
     end: Position
+    prompt_tokens: int
+    output_tokens: int = 1
+    hit_tokens: int = 0
     hittable: int = 0
     loadable: int = 0
+    reads_cache: bool = True
     server: int = 0
+    call: int | None = None
     counts: bool = True
     is_routed: bool = True
     unnamed_blocks: int = 0
+    times: Times | None = None
+    shared_tail: int = 0
+    tail_of: int = 0
 
 
 class Action(IntEnum):
-    """What happens to a request or a server. Within one engine step they come in this order."""
+    """What happens to a server or a request. Within one engine step they come in this order."""
 
-    RESTART = 0
-    CLEAR = 1
-    ADMIT = 2
-    REPLY = 3
-    FINISH = 4
+    LEAVE = 0
+    RESTART = 1
+    CLEAR = 2
+    JOIN = 3
+    ADMIT = 4
+    REPLY = 5
+    FINISH = 6
 
 
 class Step(NamedTuple):
-    """An action, and the number of its request or, for a restart or a clear, of its server."""
+    """An action, and the number of its request or, before `ADMIT`, of its server."""
 
     action: Action
     subject: int
@@ -166,10 +95,12 @@ class Workload:
         prompt_tokens: of the requests that count.
         seconds: the time over which those arrived.
         today: the setup that served them, if they were recorded.
+        engines: how each of its servers was set up, if all of them said.
         observed_hit_tokens: what they hit there.
         read_as: how the input was understood, in words.
         warnings: reasons to doubt any plan.
-        obstacles: reasons why the model does not apply.
+        obstacles: reasons to believe none.
+        is_hybrid: some server has more than one group of full attention.
     """
 
     tree: PrefixTree = field(default_factory=PrefixTree)
@@ -181,24 +112,37 @@ class Workload:
     prompt_tokens: int = 0
     seconds: float = 0.0
     today: Setup | None = None
+    engines: list[EngineDescription] = field(default_factory=list)
     observed_hit_tokens: int | None = None
     read_as: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)
+    is_hybrid: bool = False
+    _first_of_calls: Notes[object, tuple[int, str]] = field(default_factory=Notes, init=False)
 
     def add(self, request: Request) -> Demand:
         """Take a further request, whose chain is whole."""
         check_count(len(self.requests))
         size = self.block_size or request.block_size
-        end = self.tree.extend(root(request.scope), request.chain.hashes())
-        demand = Demand(self.tree.cut(end, request.prompt_blocks), end, counts=request.counts)
+        end = self.tree.add(request.chain.hashes(), request.scope)
         tokens = request.prompt_tokens
+        demand = Demand(
+            self.tree.cut(end, request.prompt_blocks),
+            end,
+            tokens,
+            max(1, request.output_tokens or 0, end[1] * size + 1 - tokens),
+            request.hit_tokens or 0,
+            reads_cache=request.reads_cache,
+            counts=request.counts,
+        )
         if request.reads_cache:
             layout = (request.engine and request.engine.layout) or plain_layout(size)
             length = tokens + (not request.may_end_on_a_block)
             demand.hittable = hit_on_prefix(layout, length, tokens) // size
             demand.loadable = tokens // size
             self.prompt_tokens += tokens * request.counts
+        if request.call != request.request_id:
+            self._join_call(request, demand)
         self.requests.append(demand)
         return demand
 
@@ -207,6 +151,24 @@ class Workload:
         demand = self.requests[number]
         reply = [Step(Action.REPLY, number)] if demand.end != demand.prompt else []
         return [Step(Action.ADMIT, number), *reply, Step(Action.FINISH, number)]
+
+    def straighten(self) -> None:
+        """Make every path short, once all requests are there."""
+        if self.tree.is_crooked:
+            self.tree, moved = self.tree.straightened()
+            for demand in self.requests:
+                demand.prompt = moved(demand.prompt)
+                demand.end = moved(demand.end)
+
+    def _join_call(self, request: Request, demand: Demand) -> None:
+        """A client may use an id again, and then the first request of its call comes again."""
+        key = (request.call, request.server)
+        name = _RANDOM_ENDING.sub("", request.request_id)
+        first, first_name = self._first_of_calls.get(key, (0, name))
+        if name == first_name:
+            self._first_of_calls.put(key, (len(self.requests), name))
+        else:
+            self.requests[first].call = demand.call = first
 
 
 def check_count(requests: int) -> None:

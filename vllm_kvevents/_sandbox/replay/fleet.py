@@ -1,0 +1,190 @@
+"""Serves a workload on the schedulers of one setup. They all step together."""
+
+from bisect import insort
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from ..._analysis.plan.prefix_tree import Stretch
+from ..._analysis.plan.routing import Dispatcher
+from ..._analysis.plan.setups import Setup
+from ..._analysis.plan.workload import Action, Step, Workload
+from .arrivals import Arrival, arrivals
+from .prompts import make_request
+from .stepping import NEVER, SteppedScheduler
+
+_LAST_BLOCKS_SHARE = 0.01
+
+
+class Fleet:
+    """Call `serve` once, and then read the attributes.
+
+    Args:
+        workload: the requests.
+        setup: the servers.
+        start: makes the scheduler of the server with this number.
+
+    Attributes:
+        hit_tokens: of the requests that count.
+        served: how many of those each server got.
+        refused: the requests that were too long for their cache.
+        filled: whether some GPU cache came to evict.
+    """
+
+    def __init__(
+        self, workload: Workload, setup: Setup, start: Callable[[int], SteppedScheduler]
+    ) -> None:
+        self._workload = workload
+        self._setup = setup
+        self._start = start
+        self._dispatcher = Dispatcher(workload, setup)
+        self._servers: dict[int, SteppedScheduler] = {}
+        self._now = 0
+        self._started = 0
+        self._ended = 0
+        self._under_way: list[tuple[float, int]] = []  # by their ends in the input
+        self._ends: dict[int, float] = {}
+        self._next_turns: defaultdict[int, list[int]] = defaultdict(list)
+        self._hits: dict[int, Any] = {}
+        self._has_had: defaultdict[int, dict[int, int]] = defaultdict(dict)  # a depth by branch
+        self.hit_tokens = 0
+        self.served = self._dispatcher.served
+        self.refused = 0
+        self.filled = False
+
+    def serve(self, steps: list[Step], count_one: Callable[[], None]) -> None:
+        """Serve the requests of these steps. `count_one` is called as each arrives."""
+        coming = deque(arrivals(self._workload, steps))
+        while True:
+            next_step = min((each.next_step for each in self._servers.values()), default=NEVER)
+            if coming and (next_step == NEVER or self._is_due(coming[0])):
+                self._take(coming.popleft(), count_one)
+            elif next_step == NEVER:
+                break
+            else:
+                self._now = max(self._now, next_step)
+                for server in [
+                    each for each in self._servers.values() if each.next_step == next_step
+                ]:
+                    self._step(server)
+        for server in self._servers.values():
+            self._retire(server)
+
+    def _is_due(self, arrival: Arrival) -> bool:
+        if self._ended < arrival.after_ended:
+            return False
+        # One that has to wait longer than it did must not hold up those that come after it.
+        return self._started >= arrival.after_started or not any(
+            server.is_prefilling for server in self._servers.values()
+        )
+
+    def _take(self, arrival: Arrival, count_one: Callable[[], None]) -> None:
+        action, subject = arrival.step
+        if action is not Action.ADMIT:
+            for number in self._dispatcher.emptied_by(action, subject):
+                self._reset(number, with_tier=action is not Action.CLEAR)
+            return
+        count_one()
+        if arrival.times is None:  # it stands for blocks that a server held to begin with
+            self._drain(self._send(subject))
+            return
+        last_turn = self._unfinished_turn_before(subject, arrival.times.arrived)
+        self._ends[subject] = arrival.times.ended
+        insort(self._under_way, (arrival.times.ended, subject))
+        if last_turn is None:
+            self._send(subject)
+        else:
+            self._next_turns[last_turn].append(subject)
+
+    def _unfinished_turn_before(self, number: int, arrived: float) -> int | None:
+        """A request that had ended by then in the input, and whose reply this one may hold."""
+        requests = self._workload.requests
+        for ended, other in self._under_way:
+            if ended >= arrived:
+                break
+            before = requests[other]
+            if requests[number].prompt_tokens >= before.prompt_tokens + before.output_tokens:
+                start = self._workload.tree.cut(requests[number].prompt, before.prompt[1])
+                if start == before.prompt:
+                    return other
+        return None
+
+    def _send(self, number: int) -> SteppedScheduler:
+        workload = self._workload
+        demand = workload.requests[number]
+        path = workload.tree.path(demand.end)
+        made: dict[tuple[int, int], Any] = {}
+
+        def request_for(server: int) -> Any:
+            scheduler = self._server(server).scheduler
+            hashing = (scheduler.hash_block_size, scheduler.num_hash_lookahead_tokens)
+            if hashing not in made:
+                made[hashing] = make_request(workload, number, scheduler)
+            return made[hashing]
+
+        def hit_on(server: int) -> int:
+            if self._setup.offload_blocks[server]:  # asking a tier would change what it keeps
+                return _known_depth(workload.tree.path(demand.prompt), self._has_had[server])
+            cache = self._server(server).scheduler.kv_cache_manager
+            return int(cache.get_num_cached_tokens(request_for(server))) // workload.block_size
+
+        chosen = self._dispatcher.route(demand, workload.tree.path(demand.prompt), hit_on)
+        self._dispatcher.note(path, chosen)
+        had = self._has_had[chosen]
+        had.update((branch, max(end, had.get(branch, 0))) for branch, _, end in path)
+        request = request_for(chosen)
+        if demand.counts:
+            self._hits[number] = request.prefill_stats
+        self._server(chosen).add(request, self._now)
+        return self._server(chosen)
+
+    def _server(self, number: int) -> SteppedScheduler:
+        if number not in self._servers:
+            self._servers[number] = self._start(number)
+        return self._servers[number]
+
+    def _step(self, server: SteppedScheduler) -> None:
+        server.step()
+        if server.started:
+            self._started += sum(int(each.request_id) in self._ends for each in server.started)
+            server.started.clear()
+        while server.ended:
+            self._end(int(server.ended.pop(0).request_id))
+
+    def _end(self, number: int) -> None:
+        if number in self._hits:
+            self.hit_tokens += self._hits.pop(number).num_cached_tokens
+        if number in self._ends:
+            self._ended += 1
+            self._under_way.remove((self._ends.pop(number), number))
+        for next_turn in self._next_turns.pop(number, ()):
+            self._send(next_turn)
+
+    def _drain(self, server: SteppedScheduler) -> None:
+        while server.next_step != NEVER:
+            self._step(server)
+
+    def _reset(self, number: int, *, with_tier: bool) -> None:
+        if number in self._servers:
+            server = self._servers[number]
+            self._drain(server)
+            self._note_if_filled(server)
+            server.scheduler.reset_prefix_cache()
+            if with_tier:
+                self._retire(self._servers.pop(number))
+                self._has_had.pop(number)
+
+    def _retire(self, server: SteppedScheduler) -> None:
+        self._note_if_filled(server)
+        self.refused += server.refused
+        server.scheduler.shutdown()
+
+    def _note_if_filled(self, server: SteppedScheduler) -> None:
+        """vLLM takes a pool's blocks in order, and evicts none until it has used the last."""
+        blocks = server.scheduler.kv_cache_manager.block_pool.blocks
+        last = blocks[-max(2, int(len(blocks) * _LAST_BLOCKS_SHARE)) :]
+        self.filled |= any(block.block_hash is not None for block in last)
+
+
+def _known_depth(path: list[Stretch], known_to: dict[int, int]) -> int:
+    return sum(min(known_to.get(branch, start), end) - start for branch, start, end in path)

@@ -1,0 +1,175 @@
+"""`Schedulers` in a process that has vLLM. It forks to replay on every core."""
+
+import gc
+import multiprocessing
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, wait
+from typing import Any, NamedTuple
+
+import vllm
+
+from ..._analysis.plan.flags import as_text
+from ..._analysis.plan.on_scheduler import Served, Tried
+from ..._analysis.plan.setups import RECORDED, Setup
+from ..._analysis.plan.workload import Action, Step, Workload
+from ..._cache.layout import EngineDescription
+from . import flags
+from .build import build_scheduler
+from .fleet import Fleet
+from .stepping import SteppedScheduler
+
+MAX_POOL_BLOCKS = 20_000_000  # at once, in all processes. Each takes 100 to 300 bytes
+_PROGRESS_SECONDS = 0.2
+
+
+class _Job(NamedTuple):
+    """A setup, with the steps of all its servers or of one that depends on no other."""
+
+    setup: Setup
+    steps: list[Step]
+
+
+class _Done(NamedTuple):
+    hit_tokens: int = 0
+    served: Sequence[int] = ()
+    filled: bool = False
+    refused: int = 0
+    error: str | None = None
+
+
+class LocalSchedulers:
+    """With `skips` False, every token of a reply takes a step of its own."""
+
+    def __init__(self, *, skips: bool = True) -> None:
+        self._skips = skips
+
+    def release(self) -> str:
+        """The version that is installed."""
+        return str(vllm.__version__)
+
+    def read_flags(self, text: str, engine: EngineDescription, block_size: int) -> Tried:
+        """Parse flags for this engine, or raise a `UserError` that names one."""
+        return flags.read_flags(text, engine, block_size)
+
+    def replay(
+        self, workload: Workload, setups: Sequence[Setup], progress: Callable[[float], None]
+    ) -> list[Served]:
+        """Serve the workload under each setup."""
+        jobs = {setup: _jobs(workload, setup) for setup in setups}
+        batch = _Batch(workload, [job for some in jobs.values() for job in some], self._skips)
+        done = iter(batch.run(progress))
+        served = {setup: _added_up([next(done) for _ in some]) for setup, some in jobs.items()}
+        return [served[setup] for setup in setups]
+
+
+def _jobs(workload: Workload, setup: Setup) -> list[_Job]:
+    if setup.routing != RECORDED or len(setup.blocks) == 1:
+        return [_Job(setup, workload.steps)]
+    by_server: list[list[Step]] = [[] for _ in setup.blocks]
+    for step in workload.steps:
+        is_a_request = step.action >= Action.ADMIT
+        server = workload.requests[step.subject].server if is_a_request else step.subject
+        by_server[server].append(step)
+    return [_Job(setup, steps) for steps in by_server]
+
+
+def _added_up(parts: list[_Done]) -> Served:
+    if errors := [part.error for part in parts if part.error]:
+        return Served(error=errors[0])
+    served = [sum(counts) for counts in zip(*(part.served for part in parts), strict=True)]
+    return Served(
+        sum(part.hit_tokens for part in parts),
+        max(served) * len(served) / sum(served),
+        any(part.filled for part in parts),
+        sum(part.refused for part in parts),
+    )
+
+
+class _Batch:
+    """Jobs on one workload. The forked processes inherit it, so nothing large is sent."""
+
+    def __init__(self, workload: Workload, jobs: list[_Job], skips: bool) -> None:
+        self._workload = workload
+        self._jobs = jobs
+        self._skips = skips
+        self._arrived = multiprocessing.RawArray("q", len(jobs))
+        lengths = [each.prompt_tokens + each.output_tokens for each in workload.requests]
+        self._longest = max(lengths) + 1
+        managers = workload.engines[-1].managers
+        blocks_of_a_token = sum(1 / each.block_size for each in managers)
+        self._all_blocks = int(sum(lengths) * blocks_of_a_token) + 8 * len(lengths) * len(managers)
+        self._longest_blocks = int(self._longest * blocks_of_a_token) + 8 * len(managers)
+
+    def run(self, progress: Callable[[float], None]) -> list[_Done]:
+        total = sum(step.action is Action.ADMIT for job in self._jobs for step in job.steps)
+        largest = min(MAX_POOL_BLOCKS, max(map(self._pool_blocks, self._jobs)))
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
+        processes = min(cores, len(self._jobs), MAX_POOL_BLOCKS // largest)
+        paces = [(any(job.setup.offload_blocks), len(job.steps)) for job in self._jobs]
+        slowest_first = sorted(range(len(paces)), key=paces.__getitem__, reverse=True)
+        fork = multiprocessing.get_context("fork")
+        with ProcessPoolExecutor(processes, fork, _adopt, (self,)) as pool:
+            futures = {number: pool.submit(_serve, number) for number in slowest_first}
+            while wait(futures.values(), _PROGRESS_SECONDS).not_done:
+                progress(sum(self._arrived) / total)
+        return [futures[number].result() for number in range(len(futures))]
+
+    def serve(self, number: int) -> _Done:
+        job = self._jobs[number]
+        try:
+            return self._serve(number, job)
+        except Exception as error:  # vLLM raises nothing narrower
+            flagged = f" with {as_text(job.setup.flags)}" if job.setup.flags else ""
+            return _Done(error=f"vLLM cannot run this setup{flagged}: {flags.cause_of(error)}")
+
+    def _serve(self, number: int, job: _Job) -> _Done:
+        if self._pool_blocks(job) > MAX_POOL_BLOCKS:
+            return _Done(error=f"a replay on vLLM takes {MAX_POOL_BLOCKS:,} blocks at most")
+        workload = self._workload
+        setup = job.setup
+        tried = flags.settings_of(setup.flags)
+        if tried.get("max_model_len", self._longest) < self._longest - 1:
+            return _Done(error=f"--max-model-len would refuse {self._longest - 1:,} tokens")
+        is_as_recorded = workload.today is not None and workload.today.servers == setup.servers
+
+        def start(server: int) -> SteppedScheduler:
+            scheduler: Any = build_scheduler(
+                workload.engines[server if is_as_recorded else -1],
+                tried,
+                blocks=self._usable(setup.blocks[server], setup),
+                offload_blocks=self._usable(setup.offload_blocks[server], setup),
+                longest=self._longest,
+            )
+            return SteppedScheduler(scheduler, skips=self._skips)
+
+        def count_one() -> None:
+            self._arrived[number] += 1
+
+        gc.collect()  # the last job's pools
+        gc.disable()  # walking those of this one again and again would take a third of its time
+        fleet = Fleet(workload, setup, start)
+        fleet.serve(job.steps, count_one)
+        return _Done(fleet.hit_tokens, fleet.served, fleet.filled, fleet.refused)
+
+    def _usable(self, size: int, setup: Setup) -> int:
+        """A cache's size, less any blocks that the workload could not come to use."""
+        share = 1 if setup.routing == RECORDED else min(1, 3 / setup.servers)
+        return min(size, int(share * self._all_blocks) + 2 * self._longest_blocks)
+
+    def _pool_blocks(self, job: _Job) -> int:
+        sizes = [self._usable(size, job.setup) for size in job.setup.blocks]
+        return max(sizes) if job.setup.routing == RECORDED else sum(sizes)
+
+
+_batch: _Batch  # in a forked process
+
+
+def _adopt(batch: _Batch) -> None:
+    global _batch
+    _batch = batch
+    gc.freeze()
+
+
+def _serve(number: int) -> _Done:
+    return _batch.serve(number)

@@ -1,0 +1,186 @@
+"""Steps one of vLLM's schedulers as an engine does, and answers for its workers.
+
+Most steps of a reply only add a token to a block that the request already has. So the request sits
+those out, and is given their tokens at once. It is scheduled again, at its proper step, when it
+needs a new block or is about to end. In a large pool it takes several blocks at a time, since it
+hardly matters there that it takes some of them late.
+"""
+
+import heapq
+import math
+from collections import deque
+from typing import Any, NamedTuple
+
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import RequestStatus
+
+NEVER = 1 << 62  # a step
+_MOST_FRUITLESS_STEPS = 8
+_MOST_LATE_BLOCKS = 7  # of one request in one group
+_MOST_LATE_SHARE = 0.005  # of the pool
+
+
+class _Batch(NamedTuple):
+    """A step that has been scheduled, and whose output the scheduler has not seen yet."""
+
+    number: int
+    scheduled: Any
+    output: Any
+    sampling: list[tuple[Any, int]]  # each request, and its preemptions so far
+
+
+class _Pause(NamedTuple):
+    until: int
+    name: str
+    tokens: int
+    with_room: int  # how many of those fit into the blocks that it has
+    preemptions: int
+
+
+class SteppedScheduler:
+    """Call `step` at the step `next_step`, and then take `started` and `ended`.
+
+    Attributes:
+        next_step: the first at which anything can happen.
+        started: the requests that have got their first token.
+        ended: those that are over.
+        refused: how many of all were too long for the cache.
+        is_prefilling: the last step left a prompt part done, or its first token under way.
+    """
+
+    def __init__(self, scheduler: Any, *, skips: bool = True) -> None:
+        self.scheduler = scheduler
+        self.next_step = NEVER
+        self.started: list[Any] = []
+        self.ended: list[Any] = []
+        self.refused = 0
+        self.is_prefilling = False
+        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+        self._block_size = math.gcd(*(each.block_size for each in managers)) if skips else 1
+        may_be_late = (
+            skips and not scheduler.has_mamba_layers
+        )  # it keeps states only at steps' ends
+        pool = scheduler.kv_cache_manager.block_pool.num_gpu_blocks
+        self._late_blocks = may_be_late * int(_MOST_LATE_SHARE * pool / len(managers))
+        self._depth = scheduler.vllm_config.max_concurrent_batches
+        self._prefill_interval = scheduler.scheduler_config.prefill_schedule_interval
+        self._batches: deque[_Batch] = deque()
+        self._pauses: list[_Pause] = []
+        self._fruitless_steps = 0
+
+    def add(self, request: Any, now: int) -> None:
+        """Queue a request that arrives after the step `now`."""
+        self.scheduler.add_request(request)
+        self.next_step = now + 1
+        self.is_prefilling = True
+
+    def step(self) -> None:
+        """Schedule once, and finish the batches whose turn it is."""
+        now = self.next_step
+        scheduler = self.scheduler
+        self._wake(now)
+        is_throttled = now % self._prefill_interval != 0
+        scheduled = scheduler.schedule(is_throttled)
+        batch = self._run_model(now, scheduled)
+        self._batches.append(batch)
+        self.is_prefilling = len(batch.sampling) < len(scheduled.num_scheduled_tokens)
+        transfers = batch.output.kv_connector_output
+        has_transfers = transfers is not None and transfers.kv_connector_worker_meta is not None
+        has_transfers |= transfers is not None and bool(transfers.finished_recving)
+        waiting = scheduler.get_request_counts()[1]
+        may_admit = scheduled.scheduled_new_reqs or scheduled.preempted_req_ids or is_throttled
+        goes_on = self.is_prefilling or has_transfers or (waiting and may_admit)
+        ended = len(self.ended)
+        while len(self._batches) >= (self._depth if goes_on else 1):
+            self._finish(self._batches.popleft())
+        if waiting and not scheduler.running and not has_transfers:
+            self._note_fruitless_step()
+            goes_on = True
+        has_freed = len(self.ended) > ended and (waiting or scheduler.connector is not None)
+        are_paused = all(each.next_decode_eligible_step for each in scheduler.running)
+        if goes_on or has_freed or not are_paused:
+            self.next_step = now + 1
+        else:
+            self.next_step = max(now + 1, self._pauses[0].until) if self._pauses else NEVER
+
+    def _wake(self, now: int) -> None:
+        while self._pauses and self._pauses[0].until <= now:
+            pause = heapq.heappop(self._pauses)
+            request = self.scheduler.requests.get(pause.name)
+            if request is not None and request.num_preemptions == pause.preemptions:
+                request.append_output_token_ids([0] * pause.tokens)
+                request.num_computed_tokens += pause.with_room
+                request.next_decode_eligible_step = 0
+
+    def _run_model(self, now: int, scheduled: Any) -> _Batch:
+        names = list(scheduled.num_scheduled_tokens)
+        tokens: list[list[int]] = []
+        sampling = []
+        for request in map(self.scheduler.requests.__getitem__, names):
+            if request.is_prefill_chunk:
+                request.next_decode_eligible_step = 0
+                tokens.append([])
+            else:
+                request.next_decode_eligible_step = NEVER
+                tokens.append([0])
+                sampling.append((request, request.num_preemptions))
+        transfers = scheduled.kv_connector_metadata
+        output = ModelRunnerOutput(
+            req_ids=names,
+            sampled_token_ids=tokens,
+            kv_connector_output=None if transfers is None else _finish_transfers(transfers),
+        )
+        return _Batch(now, scheduled, output, sampling)
+
+    def _finish(self, batch: _Batch) -> None:
+        self.scheduler.update_from_output(batch.scheduled, batch.output)
+        late_blocks = min(
+            _MOST_LATE_BLOCKS, self._late_blocks // (len(self.scheduler.running) or 1)
+        )
+        for request, preemptions in batch.sampling:
+            self._fruitless_steps = 0
+            outputs = request.num_output_tokens
+            if outputs == 1:
+                self.started.append(request)
+            if request.is_finished():
+                self.ended.append(request)
+                continue
+            # The first step after a prefill lets go of the blocks outside a window.
+            left = 0 if outputs == 1 else request.max_tokens - outputs - 1
+            with_room = min(left, -request.num_computed_tokens % self._block_size)
+            tokens = min(left, with_room + late_blocks * self._block_size)
+            until = batch.number + tokens + 1
+            pause = _Pause(until, request.request_id, tokens, with_room, preemptions)
+            heapq.heappush(self._pauses, pause)
+
+    def _note_fruitless_step(self) -> None:
+        """A request that cannot run even alone would hold up all others for ever."""
+        self._fruitless_steps += 1
+        if self._fruitless_steps > _MOST_FRUITLESS_STEPS:
+            queue = self.scheduler.waiting
+            request = (
+                queue.peek_request() if queue else next(iter(self.scheduler.requests.values()))
+            )
+            self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+            self.ended.append(request)
+            self.refused += 1
+            self._fruitless_steps = 0
+
+
+def _finish_transfers(asked: Any) -> Any:
+    """The workers' answer to one of vLLM's CPU tiers: every copy is done within its step."""
+    answer = KVConnectorOutput()
+    if hasattr(asked, "store_jobs"):
+        from vllm.distributed.kv_transfer.kv_connector.v1.offloading import common
+
+        if done := dict.fromkeys([*asked.load_jobs, *asked.store_jobs], 1):
+            answer.kv_connector_worker_meta = common.OffloadingWorkerMetadata(done)
+        loads = asked.load_jobs.values()
+        answer.finished_recving = {job.req_id for job in loads if not getattr(job, "sync", False)}
+    else:
+        from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
+
+        answer.finished_recving = set(asked.load_event_to_reqs.get(asked.load_event, ()))
+        if asked.store_event >= 0:
+            answer.kv_connector_worker_meta = SimpleCPUOffloadWorkerMetadata({asked.store_event: 1})
+    return answer
