@@ -110,6 +110,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.diagnosis
 	$(BIN)/python -m benchmarks.plan_accuracy
 	$(BIN)/python -m benchmarks.plan_trial
+	$(BIN)/python -m benchmarks.plan_on_scheduler
 	$(INSTALL) --python $(VENV) kvcache-simulator
 	$(BIN)/python -m benchmarks.plan_speed "$(TRACE)" --simulator $(BIN)/kvcache-simulator
 	$(BIN)/python -m benchmarks.fleet

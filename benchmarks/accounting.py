@@ -91,11 +91,16 @@ def repeat_recording(source: Path, target: Path, times: int) -> None:
             fields["parent_block_hash"] = parent and parent ^ turn
         if event.request_id:
             fields["request_id"] = event.request_id.replace("cmpl-", f"cmpl-{turn}.")
+        if ending := getattr(event, "ending", None):
+            times = {name: getattr(ending, name) for name in ("first_token_at", "ended_at")}
+            later = {name: time + turn * span for name, time in times.items() if time}
+            fields["ending"] = msgspec.structs.replace(ending, **later)
         if admission := event.admission:
             fields["admission"] = msgspec.structs.replace(
                 admission,
                 landmarks=[each ^ turn for each in admission.landmarks],
                 hit_hash=admission.hit_hash and admission.hit_hash ^ turn,
+                arrived_at=admission.arrived_at and admission.arrived_at + turn * span,
             )
         if turn and getattr(event, "cached", None):  # the earlier turns' blocks are still there
             fields["cached"] = None
