@@ -7,85 +7,88 @@ import random
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 
-from vllm_kvevents import HashScheme, block_hashes
+from tests.plain.unlimited import UnlimitedCache
 from vllm_kvevents._recording.writer import RecordingWriter
-from vllm_kvevents.schema import Admission, BlockStored, KVEventBatch
-from vllm_kvevents.updates import Batch, StreamId, Synced
 
 from .accounting import measure_commands
 
-BLOCK = 16
 TOKENS = 3_000_000  # in the smaller recording of each kind
-STREAM = StreamId("engine")
 
-Prompts = Callable[[random.Random], Iterator[list[int]]]
+Turn = tuple[list[int], list[int]]  # a prompt and its reply
+Prompts = Callable[[random.Random], Iterator[Turn]]
 
 
 def words(pick: random.Random, count: int) -> list[int]:
     return pick.choices(range(150_000), k=count)
 
 
-def chats(pick: random.Random) -> Iterator[list[int]]:
+def chats(pick: random.Random) -> Iterator[Turn]:
     """Ordinary traffic: a shared system prompt, and five turns."""
     system = words(pick, 1000)
     while True:
-        prompt = system
+        history = system
         for _ in range(5):
-            prompt = prompt + words(pick, 400)
-            yield prompt
+            prompt, reply = history + words(pick, 300), words(pick, 100)
+            yield prompt, reply
+            history = prompt + reply
 
 
-def stamped(pick: random.Random) -> Iterator[list[int]]:
+def stamped(pick: random.Random) -> Iterator[Turn]:
     """The same chats, each request of which breaks near its start."""
-    return (prompt[:9] + words(pick, pick.randint(3, 6)) + prompt[9:] for prompt in chats(pick))
+    for prompt, reply in chats(pick):
+        yield prompt[:9] + words(pick, pick.randint(3, 6)) + prompt[9:], reply
 
 
-def short_stamped(pick: random.Random) -> Iterator[list[int]]:
+def trimming(pick: random.Random) -> Iterator[Turn]:
+    """Agents of 40 turns, which keep only their last four tool results."""
+    system, stub = words(pick, 3000), words(pick, 8)
+    while True:
+        old, latest = list(system), []
+        for _ in range(40):
+            call = words(pick, 60)
+            yield [*old, *chain.from_iterable(map(chain.from_iterable, latest))], call
+            latest.append((call, words(pick, 400)))
+            if len(latest) > 4:
+                old += latest.pop(0)[0] + stub
+
+
+def short_stamped(pick: random.Random) -> Iterator[Turn]:
     system = words(pick, 250)
     while True:
-        yield words(pick, pick.randint(3, 6)) + system + words(pick, 50)
+        yield words(pick, pick.randint(3, 6)) + system + words(pick, 50), words(pick, 20)
 
 
-def one_token(pick: random.Random) -> Iterator[list[int]]:
+def one_token(pick: random.Random) -> Iterator[Turn]:
     """Long prompts of one token, with others strewn in."""
     while True:
         prompt = [7] * 100_000
         for position in pick.sample(range(len(prompt)), 200):
             prompt[position] = pick.randrange(150_000)
-        yield prompt
+        yield prompt, [7]
 
 
 KINDS: dict[str, Prompts] = {
     "chats": chats,
     "chats with a timestamp": stamped,
+    "agents that trim": trimming,
     "300 tokens, with a timestamp": short_stamped,
     "one token repeated": one_token,
 }
 
 
-def record(prompts: Iterator[list[int]], tokens: int, path: Path) -> None:
-    """The events of an engine that never evicts, and reports reuse by hashes."""
-    cached = set()
+def record(turns: Iterator[Turn], tokens: int, path: Path) -> None:
+    """The events of an engine that never evicts, for so many prompt tokens."""
+    cache = UnlimitedCache()
     with RecordingWriter(path, tokens=True) as writer:
-        writer.write(Synced(STREAM))
-        for number, prompt in enumerate(prompts):
-            hashes = block_hashes(prompt[:-1], HashScheme(BLOCK))
-            hit = sum(block_hash in cached for block_hash in hashes)
-            cached.update(hashes)
-            rest = prompt[hit * BLOCK : len(hashes) * BLOCK]
-            parent = hashes[hit - 1] if hit else None
-            reused = BlockStored(hashes[:hit], None, [], BLOCK, origin="REUSED")
-            new = BlockStored(hashes[hit:], parent, rest, BLOCK, origin="NEW")
-            events = [event for event in (reused, new) if event.block_hashes]
-            for event in events:
-                event.request_id = f"cmpl-{number}"
-            events[0].admission = Admission(len(prompt) - 1, hit * BLOCK)
-            writer.write(Batch(STREAM, number, KVEventBatch(float(number), list(events))))
+        while tokens > 0:
+            prompt, reply = next(turns)
+            cache.serve(prompt, reply)
+            while cache.updates:
+                writer.write(cache.updates.pop(0))
             tokens -= len(prompt)
-            if tokens <= 0:
-                return
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ SEED = 8  # a run starts from this many equal tokens
 SOLID = 24  # a shorter run may be boilerplate, so it does not part two edits
 _MAX_SCANS = 64  # the searches together read the earlier sequence at most this often
 _SEARCH_COST = 256  # in tokens read
+_MAX_PADDED = 4  # one token repeated matches anywhere, so it starts only the first few runs
 _MAX_REORDERINGS = 4
 _SAMPLES = 8
 _MIN_DISTINCT = 16  # two times or numbers may well have the same digits
@@ -103,7 +104,9 @@ def _find_runs(text: str, earlier: str, shared: int) -> list[Run]:
     budget = _MAX_SCANS * (len(earlier) + _SEARCH_COST)
     while position <= last_position and budget > 0:
         seed = text[position : position + SEED]
-        found = _find(seed, earlier, expected + position - solid_end, expected, shared)
+        is_padding = len(runs) > _MAX_PADDED and seed.count(seed[0]) == SEED
+        likeliest = expected + position - solid_end
+        found = -1 if is_padding else _find(seed, earlier, likeliest, expected, shared)
         budget -= _SEARCH_COST + (found - expected if found >= expected else len(earlier) - shared)
         if found < 0:
             if position == last_position:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -19,6 +19,8 @@ _KEPT = 500
 # since more of a clock or a name may change next time.
 _ANCHOR = 12
 _NEEDED_SHARE = 0.1
+
+_Side = tuple[Hashable, str]  # an app and a side of an edit, and the text there, going outwards
 
 
 class Break(msgspec.Struct):
@@ -97,12 +99,20 @@ class Breaks:
     def name(self, finding: Finding) -> None:
         """Give each cause the id of its break."""
         for cause in finding.causes:
-            own, like = _keys(cause, finding.request)
-            known = next(filter(None, map(self._id_of.get, own)), None)
-            known = known or next(filter(None, map(self._id_of.get, _shifted(like))), None)
-            cause.break_id = known or next(self._ids)
-            for key in own:
+            keys, sides = _keys(cause, finding.request)
+            cause.break_id = self._find(sides) or self._find_any(keys) or next(self._ids)
+            keys += [_anchor(side) for side in sides]
+            for key in keys:
                 self._id_of.put(key, cause.break_id)
+
+    def _find(self, sides: list[_Side]) -> int | None:
+        for side in sides:
+            if found := self._id_of.get(_anchor(side)) or self._find_any(_shifted(side)):
+                return found
+        return None
+
+    def _find_any(self, keys: Iterable[Hashable]) -> int | None:
+        return next(filter(None, map(self._id_of.get, keys)), None)
 
     def add(self, finding: Finding) -> None:
         """Count a finding whose causes are named."""
@@ -165,11 +175,8 @@ class Breaks:
         )
 
 
-_Side = tuple[Hashable, str]  # what the keys of one side start with, and the text on that side
-
-
 def _keys(cause: Cause, request: Request) -> tuple[list[Hashable], list[_Side]]:
-    """The keys of a cause's break, and the text in which to look for them if they are unknown."""
+    """What a cause's break is known by: exact keys, and text that may have shifted."""
     edit = cause.edit
     if cause.unretained is not None:
         return [(request.model, cause.unretained.group, cause.fix)], []
@@ -177,28 +184,25 @@ def _keys(cause: Cause, request: Request) -> tuple[list[Hashable], list[_Side]]:
         return [cause.kind], []
     if cause.kind != "changing_text":
         return [(request.app, cause.kind)], []
-    app = request.app if edit.start >= LEAD else None  # which what follows it tells
-    span = 3 * _ANCHOR
-    sides: list[_Side] = [
-        ((app, "after"), request.text[edit.end : edit.end + min(span, edit.matched)])
-    ]
+    app = request.app if edit.start >= LEAD else None  # then what follows tells the app
+    text, span, end = request.text, 3 * _ANCHOR, edit.end + edit.matched
     keys: list[Hashable] = []
-    # A long difference is one break only with others that the same text follows.
-    if app is not None and (not cause.is_doubtful or 4 * edit.added <= edit.matched):
-        sides.append(((app, "before"), request.text[max(0, edit.start - span) : edit.start][::-1]))
-        keys.append((app, edit.start))
-    if cause.is_doubtful:  # such texts often end alike, which moves the start of the match
-        end = edit.end + edit.matched
-        sides.append(((app, "end"), request.text[max(edit.end, end - span) : end][::-1]))
-    for side, text in sides:
-        if len(text) >= _ANCHOR:
-            keys.append((side, text[: 2 * _ANCHOR][-_ANCHOR:]))
+    sides: list[_Side] = []
+    if cause.is_doubtful:  # a long text is known by the fixed text that follows it
+        sides.append(((app, "end"), text[max(edit.end, end - span) : end][::-1]))
+    if not cause.is_doubtful or 4 * edit.added <= edit.matched:
+        sides.append(((app, "after"), text[edit.end : min(edit.end + span, end)]))
+        if app is not None:
+            sides.append(((app, "before"), text[max(0, edit.start - span) : edit.start][::-1]))
+            keys.append((app, edit.start))
     return keys, sides
 
 
-def _shifted(sides: list[_Side]) -> list[Hashable]:
-    return [
-        (side, text[start : start + _ANCHOR])
-        for side, text in sides
-        for start in range(len(text) - _ANCHOR + 1)
-    ]
+def _anchor(side: _Side) -> Hashable:
+    name, text = side
+    return name, text[: 2 * _ANCHOR][-_ANCHOR:]
+
+
+def _shifted(side: _Side) -> Iterator[Hashable]:
+    name, text = side
+    return ((name, text[start : start + _ANCHOR]) for start in range(len(text) - _ANCHOR + 1))

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from ..._requests.request import Request
 from ..._requests.token_text import common_run
 from .alignment import SEED, SOLID, Edit, edits_after
-from .history import History
+from .history import LONG, SHORT, History, probes
 
 # Between conversations, an edit counts only if enough matches after it. Less may be boilerplate.
 _SHORT_MATCH = 32  # if that is a quarter of the prompt
@@ -18,8 +19,10 @@ TEMPLATE = 8
 FIELD = 24  # a change of up to so many tokens, such as a time or a name, makes no other app
 _EDIT_PENALTY = 8  # of two requests that match as much, the one with fewer edits is nearer
 _SESSION_BONUS = 64
-_MAX_CANDIDATES = 8
+_MAX_CANDIDATES = 16
 _MAX_REPLIES = 256
+
+_number = attrgetter("number")
 
 
 @dataclass(slots=True)
@@ -64,6 +67,13 @@ class Comparison:
         """Whether more than a field has changed anywhere."""
         return any(edit.size > FIELD for edit in self.edits)
 
+    def covers(self, start: int, end: int) -> bool:
+        """Whether the earlier request has those tokens of the prompt, but for short fields."""
+        for edit in self.edits:
+            if edit.start < end and start < edit.end and edit.end - edit.start > FIELD:
+                return False
+        return end <= self.ends[0]
+
     def replies(self) -> tuple[tuple[int, int], ...]:
         """Where the prompt has the replies of the conversation's earlier turns."""
         replies = self.earlier.all_replies()[-_MAX_REPLIES:]
@@ -83,38 +93,66 @@ class Comparison:
 
 def nearest(prompt: Request, text: str, history: History) -> Comparison | None:
     """The last turn of the prompt's conversation, or else the request that has most of it."""
-    compared: dict[Request, Comparison | None] = {prompt: None}
-
-    def held_against(earlier: Request) -> Comparison | None:
-        if earlier not in compared:
-            compared[earlier] = _compare(prompt, text, earlier)
-        return compared[earlier]
-
+    search = _Search(prompt, text, history)
     holder = prompt.holder if prompt.holder and prompt.holder.could_share_with(prompt) else None
-    of_session = history.last_of_session(prompt)
-    for likely in filter(None, [of_session, holder and history.last_turn(holder)]):
-        found = held_against(likely)
+    for likely in (history.last_of_session(prompt), holder and history.last_turn(holder)):
+        found = likely and search.compare(likely)
         if found and found.is_sure and not found.edits:
             return found
+    for likely in filter(None, (holder, history.last_with_keys(prompt))):
+        search.compare(likely)
 
-    best = None
-    most = 0  # that a turn of its conversation has matched
-    others = list(filter(None, [holder, history.last_with_keys(prompt)]))
-    for like in history.like(prompt, text):
-        for request in (*like[:_MAX_CANDIDATES], *others):
-            for earlier in (history.last_turn(request), request):
-                if len(earlier.chain) * earlier.block_size >= most:
-                    found = held_against(earlier)
-                    most = max(most, found.matched) if found and found.continues else most
-        best = _best(prompt, list(filter(None, compared.values())))
-        if best and best.is_sure and best.added <= FIELD:
-            break
+    with_short_pieces = []
+    for end in probes(prompt.known, len(text)):
+        if search.lacks(end - LONG, end):
+            long, short = history.with_pieces(prompt, text, end)
+            search.compare_owners(long, end)
+            with_short_pieces += [(short, end)] if short and not long else []
+    best = search.best
+    if not (best and best.is_sure and best.added <= FIELD):
+        for short, end in with_short_pieces:
+            if search.lacks(end - SHORT, end):
+                search.compare_owners(short, end)
+        best = search.best
     if best and best.has_long_edit and not (best.continues or best.is_copy):
         # Among many requests, one has the same documents by chance. The latest shows what is fixed.
-        latest = held_against(history.last_first_turn(best.earlier))
+        latest = search.compare(history.last_first_turn(best.earlier))
         if latest and latest.has_long_edit and not latest.continues:
             return latest
     return best
+
+
+class _Search:
+    """The comparisons of one prompt, and the best of them."""
+
+    def __init__(self, prompt: Request, text: str, history: History) -> None:
+        self.best: Comparison | None = None
+        self._prompt = prompt
+        self._text = text
+        self._history = history
+        self._compared: dict[Request, Comparison | None] = {prompt: None}
+
+    def compare(self, earlier: Request) -> Comparison | None:
+        if earlier not in self._compared:
+            self._compared[earlier] = _compare(self._prompt, self._text, earlier)
+            self.best = _best(self._prompt, list(filter(None, self._compared.values())))
+        return self._compared[earlier]
+
+    def lacks(self, start: int, end: int) -> bool:
+        """Whether it is worth looking for another request that has those tokens."""
+        is_covered = self.best is not None and self.best.covers(start, end)
+        return not is_covered and len(self._compared) <= _MAX_CANDIDATES
+
+    def compare_owners(self, owners: list[Request], end: int) -> None:
+        """Compare the latest of the requests that have a piece at `end`, or its last turn."""
+        if not owners:
+            return
+        # A short question at the end may be all that tells one request from the others.
+        last = owners[-1:] if end == len(self._text) else []
+        for owner in (max(owners, key=_number), *last):
+            found = self.compare(self._history.last_turn(owner))
+            if not (found and found.continues):
+                self.compare(owner)
 
 
 def _best(prompt: Request, comparisons: list[Comparison]) -> Comparison | None:
@@ -150,7 +188,9 @@ def _is_elsewhere(other: Comparison, turn: Comparison) -> bool:
 
 
 def _compare(prompt: Request, text: str, earlier: Request) -> Comparison | None:
-    """None if the two may differ within tokens that the recording lacks."""
+    """None if the two are of two models, or may differ in tokens that are not known."""
+    if earlier.model != prompt.model and None not in (earlier.model, prompt.model):
+        return None
     hidden = max(prompt.hidden, earlier.hidden) if text else prompt.known
     if hidden:
         last = prompt.chain.at(hidden // prompt.block_size)

@@ -75,7 +75,10 @@ class Doubts:
             is_shared = cause.edit is not None and cause.edit.end <= alike
             if is_shared and (is_another_task or cause.is_system_prompt):
                 _count(self._support, cause.break_id, -1)
-                finding.cut(finding.causes.index(cause))
+                if cause.is_system_prompt or cause is finding.doubtful[-1]:
+                    finding.cut(finding.causes.index(cause))
+                else:
+                    finding.causes.remove(cause)
                 return
 
 

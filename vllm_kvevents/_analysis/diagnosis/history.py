@@ -5,21 +5,23 @@ holds each request's content in pieces, and a search tries every shift of a piec
 apart the conversations that have the same tool results, and short ones find short matches.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
-from operator import attrgetter, itemgetter
+import re
+from collections.abc import Hashable
+from itertools import chain, compress
+from operator import itemgetter, sub
 
-from ..._requests.bounded import Memory
+from ..._requests.bounded import Memory, Table
 from ..._requests.known_blocks import REQUEST_WEIGHT, TOKENS_PER_WEIGHT
 from ..._requests.request import Request
 
-_STRIDE = 16  # a piece starts at every so many tokens
-_SHORT, _LONG = _STRIDE, 4 * _STRIDE
+SHORT = 16  # the tokens of a short piece. Pieces start as far apart
+LONG = 4 * SHORT  # those of a long one, which is known by its first and its last short piece
+_MAX_MODELS = 64  # any further ones share an index
 
-_EVERY_SHIFT = {
-    size: itemgetter(*(slice(shift, shift + size) for shift in range(_STRIDE)))
-    for size in (_LONG, _SHORT)
-}
-_number = attrgetter("number")
+Owners = list[Request]
+
+_whole_pieces = re.compile(f".{{{SHORT}}}", re.DOTALL).findall
+_every_shift = itemgetter(*(slice(shift, shift + SHORT) for shift in range(SHORT)))
 
 
 class History:
@@ -27,7 +29,9 @@ class History:
 
     def __init__(self, blocks: int) -> None:
         self.memory: Memory[Hashable, Request] = Memory(blocks)
-        self._last_with_piece = self.memory.new_table()
+        self._last_with_piece: dict[str | None, Table[Hashable, Request]] = {
+            None: self.memory.new_table()
+        }
         self._last_of = self.memory.new_table()  # a conversation, a session, an app or a salt
 
     def add_prompt(self, request: Request, text: str, start: int) -> None:
@@ -63,53 +67,52 @@ class History:
         has_keys = request.salt is not None or request.adapter is not None
         return self._last_of.get(_keys_of(request)) if has_keys else None
 
-    def like(self, request: Request, text: str) -> Iterator[list[Request]]:
-        """The latest requests with pieces that the prompt did not hit: long ones, then short."""
-        table = self._last_with_piece
+    def with_pieces(self, request: Request, text: str, end: int) -> tuple[Owners, Owners]:
+        """The latest request with each long, and each short, piece that ends just before `end`.
+
+        Every shift is tried, so a request that has the tokens there has one of the pieces.
+        """
+        table = self._pieces_of(request.model)
         find = table.get if table.older else table.recent.get
-        probes = _probes(request.known, len(text))
-        for size, every_shift in _EVERY_SHIFT.items():
-            found: list[Request] = []
-            missed = []
-            for end in probes:
-                stretch = text[max(0, end - size - _STRIDE + 1) : end]
-                owners = list(filter(None, map(find, _keys(request, every_shift(stretch)))))
-                if not owners:
-                    missed.append(end)
-                    continue
-                if not found:  # a short question at the end may be all that tells one from others
-                    found.append(owners[-1])
-                found.append(max(owners, key=_number))
-            yield list(dict.fromkeys(found))
-            probes = missed
+        start = max(0, end - 2 * SHORT + 1)
+        keys = list(map(hash, _every_shift(text[start:end])))
+        short = list(map(find, keys))
+        long = [
+            find(key - hash(text[first : first + SHORT]))
+            for first, key in compress(enumerate(keys, start + SHORT - LONG), short)
+            if first >= 0
+        ]
+        return list(filter(None, long)), list(filter(None, short))
 
     def _index(self, request: Request, text: str, start: int, weight: int) -> None:
-        start = max(start - start % _STRIDE, request.hidden)
-        ends = range(start + _STRIDE, len(text) + 1, _STRIDE)
-        pieces = [text[end - _SHORT : end] for end in ends]
-        pieces += [text[end - _LONG : end] for end in ends if end - _LONG >= request.hidden]
-        self.memory.add(self._last_with_piece, _keys(request, pieces), request, weight)
+        start -= start % SHORT
+        first = max(start - LONG + SHORT, request.hidden)
+        keys = list(map(hash, _whole_pieces(text, first)))
+        long_keys = map(sub, keys[LONG // SHORT - 1 :], keys)
+        own_keys = chain(keys[max(0, start - first) // SHORT :], long_keys)
+        self.memory.add(self._pieces_of(request.model), own_keys, request, weight)
+
+    def _pieces_of(self, model: str | None) -> Table[Hashable, Request]:
+        if model not in self._last_with_piece and len(self._last_with_piece) < _MAX_MODELS:
+            self._last_with_piece[model] = self.memory.new_table()
+        return self._last_with_piece.get(model) or self._last_with_piece[None]
 
 
 def _keys_of(request: Request) -> Hashable:
     return request.model, request.salt, request.adapter
 
 
-def _keys(request: Request, pieces: Iterable[str]) -> Iterable[int]:
-    return map(hash(request.model).__xor__, map(hash, pieces))
-
-
-def _probes(start: int, end: int) -> list[int]:
+def probes(start: int, end: int) -> list[int]:
     """Where the stretches to look up end: more densely near both ends.
 
     The last comes first, since the end of a prompt tells best which request it follows.
     """
     probes = [end]
-    while (probe := probes[-1] - max(_LONG, (end - probes[-1]) // 2)) > start + _LONG:
+    while (probe := probes[-1] - max(LONG, (end - probes[-1]) // 2)) > start + LONG:
         probes.append(probe)
-    offset = 2 * _STRIDE - 1
+    offset = 2 * SHORT - 1
     reached = probes[-1]
-    while start + offset < reached - _STRIDE:
+    while start + offset < reached - SHORT:
         probes.append(start + offset)
         offset *= 3
     return probes
