@@ -11,6 +11,7 @@ SEED = 8  # a run starts from this many equal tokens
 SOLID = 24  # a shorter run may be boilerplate, so it does not part two edits
 _MAX_SCANS = 64  # the searches together read the earlier sequence at most this often
 _SEARCH_COST = 256  # in tokens read
+_NEAR = 512
 _MAX_PADDED = 4  # one token repeated matches anywhere, so it starts only the first few runs
 _MAX_REORDERINGS = 4
 _SAMPLES = 8
@@ -98,16 +99,20 @@ def _find_runs(text: str, earlier: str, shared: int) -> list[Run]:
     then followed back to its start.
     """
     runs: list[Run] = []
-    position = covered = shared  # in `text`
+    position = shared  # in `text`
     solid_end = expected = shared  # where the last solid run ends, in `text` and in `earlier`
     last_position = len(text) - SEED
     budget = _MAX_SCANS * (len(earlier) + _SEARCH_COST)
     while position <= last_position and budget > 0:
         seed = text[position : position + SEED]
-        is_padding = len(runs) > _MAX_PADDED and seed.count(seed[0]) == SEED
-        likeliest = expected + position - solid_end
-        found = -1 if is_padding else _find(seed, earlier, likeliest, expected, shared)
-        budget -= _SEARCH_COST + (found - expected if found >= expected else len(earlier) - shared)
+        # Right after a run, a seed most likely holds changed tokens, which are nowhere.
+        reach = _NEAR if position - solid_end < SOLID and position < last_position else len(earlier)
+        found = expected + position - solid_end  # where a replacement would leave it
+        if len(runs) > _MAX_PADDED and seed.count(seed[0]) == SEED:
+            found = -1
+        elif not earlier.startswith(seed, found):
+            found = _find(seed, earlier, max(shared, expected - reach), expected, expected + reach)
+        budget -= _SEARCH_COST + (found - expected if found >= expected else reach)
         if found < 0:
             if position == last_position:
                 break
@@ -118,8 +123,7 @@ def _find_runs(text: str, earlier: str, shared: int) -> list[Run]:
         before = common_run_back(text, position, earlier, found, room)
         while runs and runs[-1].start >= position - before:
             runs.pop()
-        covered = runs[-1].end if runs else shared
-        before = min(before, position - covered)
+        before = min(before, position - (runs[-1].end if runs else shared))
         after = common_run(text, position, earlier, found)
         runs.append(Run(position - before, position + after, found - before, found + after))
         position += after
@@ -128,12 +132,12 @@ def _find_runs(text: str, earlier: str, shared: int) -> list[Run]:
     return runs
 
 
-def _find(seed: str, earlier: str, likeliest: int, expected: int, shared: int) -> int:
-    """Look first where a replacement would leave it. Prefer a place ahead to a move back."""
-    if earlier.startswith(seed, likeliest):
-        return likeliest
-    ahead = earlier.find(seed, expected)
-    return ahead if ahead >= 0 else earlier.find(seed, shared, expected + SEED - 1)
+def _find(seed: str, earlier: str, start: int, expected: int, end: int) -> int:
+    """Look ahead up to `end`, then at the reply's end, and only then back to `start`."""
+    found = earlier.find(seed, expected, end)
+    if found < 0 and end < len(earlier):
+        found = earlier.find(seed, max(end, len(earlier) - 2 * SOLID))
+    return found if found >= 0 else earlier.find(seed, start, expected + SEED - 1)
 
 
 def _longest_in_order(runs: list[Run], reply_start: int, earlier_length: int) -> list[Run]:

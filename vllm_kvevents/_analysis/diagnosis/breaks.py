@@ -10,7 +10,8 @@ import msgspec
 
 from ..._requests.bounded import Notes
 from ..._requests.request import Request
-from .findings import LEAD, Cause, Finding
+from .comparison import LEAD
+from .findings import Cause, Finding
 from .places import Detokenize, place_of
 
 TOP_BREAKS = 10
@@ -18,7 +19,6 @@ _KEPT = 500
 # Changing text is known again by this many tokens on one side of it. They lie as far from it,
 # since more of a clock or a name may change next time.
 _ANCHOR = 12
-_NEEDED_SHARE = 0.1
 
 _Side = tuple[Hashable, str]  # an app and a side of an edit, and the text there, going outwards
 
@@ -37,7 +37,7 @@ class Break(msgspec.Struct):
         kind: which fault it is.
         fix: what usually mends it.
         alone_tokens: the part of `lost_tokens` that mending it alone would gain.
-        needs: the ids of the breaks that come before it in its prompts. They gain only together.
+        needs: the ids of the breaks that stand before most of that. They gain only together.
         edit: for `edited`, most often `replaced`, `inserted` or `removed`.
         group: for `not_retained`, the index of the KV cache group.
         where: with a tokenizer, the message or the tool that `token` is in.
@@ -150,7 +150,7 @@ class Breaks:
 
     def _needs(self, break_id: int) -> list[int]:
         total = self._sums[break_id]
-        least = max(1, _NEEDED_SHARE * total.lost_tokens)
+        least = max(1, total.lost_tokens / 2)
         return [each for each, lost in total.behind.items() if lost >= least and each in self._sums]
 
     def _break(self, break_id: int, listed: list[int], detokenize: Detokenize | None) -> Break:

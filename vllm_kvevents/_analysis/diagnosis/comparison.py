@@ -17,6 +17,8 @@ _LONG_MATCH = 128
 # About as many tokens as a chat template puts between two messages.
 TEMPLATE = 8
 FIELD = 24  # a change of up to so many tokens, such as a time or a name, makes no other app
+LEAD = 32  # prompts that share less have no system prompt in common, and are of two apps
+MANY_EDITS = 8  # so many are spread over a history, and are not fields of a system prompt
 _EDIT_PENALTY = 8  # of two requests that match as much, the one with fewer edits is nearer
 _SESSION_BONUS = 64
 _MAX_CANDIDATES = 16
@@ -66,6 +68,11 @@ class Comparison:
     def has_long_edit(self) -> bool:
         """Whether more than a field has changed anywhere."""
         return any(edit.size > FIELD for edit in self.edits)
+
+    @property
+    def starts_with_long_edit(self) -> bool:
+        """Whether more than a field has changed at the first edit."""
+        return bool(self.edits) and self.edits[0].size > FIELD
 
     def covers(self, start: int, end: int) -> bool:
         """Whether the earlier request has those tokens of the prompt, but for short fields."""
@@ -140,7 +147,8 @@ class _Search:
 
     def lacks(self, start: int, end: int) -> bool:
         """Whether it is worth looking for another request that has those tokens."""
-        is_covered = self.best is not None and self.best.covers(start, end)
+        best = self.best
+        is_covered = best and best.covers(start, end) and not _has_other_keys(self._prompt, best)
         return not is_covered and len(self._compared) <= _MAX_CANDIDATES
 
     def compare_owners(self, owners: list[Request], end: int) -> None:
@@ -161,8 +169,7 @@ def _best(prompt: Request, comparisons: list[Comparison]) -> Comparison | None:
 
     def nearness(each: Comparison) -> tuple[int, ...]:
         earlier = each.earlier
-        has_other_keys = (earlier.salt, earlier.adapter) != (prompt.salt, prompt.adapter)
-        score = each.matched - _EDIT_PENALTY * (len(each.edits) + 4 * has_other_keys)
+        score = each.matched - _EDIT_PENALTY * (len(each.edits) + 4 * _has_other_keys(prompt, each))
         end, earlier_end = each.ends
         if earlier_end == len(earlier.text):  # its last tokens filled no block, but may match
             score += min(earlier.prompt_tokens - earlier_end, len(prompt.text) - end)
@@ -176,6 +183,10 @@ def _best(prompt: Request, comparisons: list[Comparison]) -> Comparison | None:
         turn = max(turns, key=lambda each: (-len(each.edits), nearness(each)))
         comparisons = [each for each in comparisons if not _is_elsewhere(each, turn)]
     return max(comparisons, key=nearness)
+
+
+def _has_other_keys(prompt: Request, found: Comparison) -> bool:
+    return found.earlier.salt != prompt.salt or found.earlier.adapter != prompt.adapter
 
 
 def _is_elsewhere(other: Comparison, turn: Comparison) -> bool:
@@ -203,11 +214,12 @@ def _compare(prompt: Request, text: str, earlier: Request) -> Comparison | None:
         edits = edits_after(text, theirs, shared, earlier.prompt_tokens)
         found.edits = _with_reply(edits, shared, text, theirs, earlier.prompt_tokens)
     found.matched = shared + _matched(found.edits)
-    found.continues = _goes_on(found, prompt, len(theirs))
-    if found.continues:
+    if _goes_on(found, prompt, len(theirs)):
         is_same_session = prompt.session is not None and prompt.session == earlier.session
         found.is_sure = is_same_session or len(theirs) >= earlier.prompt_tokens
-    elif found.edits:
+        # Otherwise it may be another app's, whose short question filled no block.
+        found.continues = found.is_sure or shared >= LEAD or not found.starts_with_long_edit
+    if found.edits and not found.continues:
         while found.edits and not _is_worth_it(found.edits[-1], prompt, found):
             found.edits.pop()
         found.matched = shared + _matched(found.edits)
@@ -287,7 +299,8 @@ def _goes_on(found: Comparison, prompt: Request, seen_tokens: int) -> bool:
     is_other_session = prompt.session != earlier.session and prompt.session and earlier.session
     if is_other_session or not found.matched or 2 * found.matched < end:
         return False
-    if earlier_end < min(earlier.prompt_tokens - TEMPLATE // 2, seen_tokens):
+    slack = 2 * SOLID * (len(found.edits) >= MANY_EDITS)  # one more may hide the last run
+    if earlier_end + slack < min(earlier.prompt_tokens - TEMPLATE // 2, seen_tokens):
         return False
     more = prompt.prompt_tokens - end
     if earlier_end <= earlier.prompt_tokens + TEMPLATE:

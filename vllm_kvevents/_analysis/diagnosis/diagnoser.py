@@ -8,9 +8,9 @@ from ..._requests.request import Request
 from ..accounting.entries import Entry
 from ..accounting.summary import HASHING_BLINDS
 from .breaks import Breaks, Diagnosis
-from .comparison import FIELD, Comparison, nearest
+from .comparison import LEAD, Comparison, nearest
 from .doubts import Doubts
-from .findings import LEAD, Finding, diagnose
+from .findings import Finding, diagnose
 from .history import History
 from .kinds import REASONS
 from .places import Detokenize
@@ -136,9 +136,8 @@ class Diagnoser:
         if finding is not None and request.counts:
             finding.cold_tokens = unseen_tokens
             self._breaks.name(finding)
-            if finding.doubtful:
-                self._doubts.add(finding, generation)
-            else:
+            self._doubts.add(finding, generation)
+            if not finding.doubtful:
                 self._count(finding)
         for finding in self._doubts.settle(generation - 1):
             self._count(finding)
@@ -171,6 +170,6 @@ def _inherit(request: Request, found: Comparison | None) -> None:
     if found.continues:
         request.conversation = found.earlier.conversation
         request.replies = found.replies()
-    has_a_field_first = bool(found.edits) and found.edits[0].size <= FIELD
+    has_a_field_first = bool(found.edits) and not found.starts_with_long_edit
     if found.continues or found.shared >= LEAD or has_a_field_first:
         request.app = found.earlier.app

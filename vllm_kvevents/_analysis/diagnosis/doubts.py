@@ -39,11 +39,14 @@ class Doubts:
             self._withdraw_if_shared(self._by_conversation[found.earlier.conversation], found)
 
     def add(self, finding: Finding, generation: int) -> None:
-        """Let a finding wait, for as long as the history has that generation."""
-        for break_id in {cause.break_id for cause in finding.doubtful}:
-            _count(self._support, break_id, 1)
-        self._waiting.append(_Doubt(finding, generation))
-        self._by_conversation[finding.request.conversation] = finding
+        """Take each finding. A doubtful one waits, as long as the history has that generation."""
+        request = finding.request
+        if request.conversation == request.number:  # as all doubtful ones are
+            for break_id in {cause.break_id for cause in finding.causes}:
+                _count(self._support, break_id, 1)
+        if finding.doubtful:
+            self._waiting.append(_Doubt(finding, generation))
+            self._by_conversation[request.conversation] = finding
 
     def settle(self, generation: int) -> Iterator[Finding]:
         """Decide those from before that generation. Yields each that has a cause left."""

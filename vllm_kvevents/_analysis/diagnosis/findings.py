@@ -10,12 +10,11 @@ from ..._cache.layout import Layout, plain_layout
 from ..._requests.request import Request
 from ..._requests.token_text import common_run
 from .alignment import SOLID, Edit
-from .comparison import FIELD, TEMPLATE, Comparison
+from .comparison import FIELD, LEAD, MANY_EDITS, TEMPLATE, Comparison
 from .kinds import KINDS
 from .retention import Unretained, forgets_replies
 
 _LONG_FIELD = 64
-LEAD = 32  # prompts that share less have no system prompt in common, and are of two apps
 _PIECE = 16  # an edit adds or removes text if it changes the length by this much, and by half
 _LARGE_STEP = 3  # replies that a trim has to drop at once
 _MIN_SHARED = 16
@@ -236,6 +235,7 @@ def _kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
     if not (found.continues or found.is_copy):
         return "changing_text"
     is_history = len(replies) > 1 and start >= replies[0][0] - TEMPLATE
+    is_history |= len(found.edits) >= MANY_EDITS and edit is not found.edits[0]
     if _is_removal(edit) or (is_history and edit.dropped >= edit.added + TEMPLATE // 2):
         turns = sum(start <= first < end for first, _ in replies)
         is_large_step = turns >= _LARGE_STEP and edit.dropped >= found.matched - found.shared
@@ -267,10 +267,8 @@ def _is_of_media(edit: Edit, prompt: Request, earlier: Request) -> bool:
 
 
 def _is_doubtful(cause: Cause, edit: Edit, found: Comparison) -> bool:
-    if edit.size <= FIELD or cause.kind in ("reordered", "media"):
+    if edit.size <= FIELD or found.continues or cause.kind in ("reordered", "media"):
         return False
-    if found.continues:
-        return cause.is_system_prompt and cause.change == "replaced" and not found.is_sure
     if found.is_copy:
         return edit.size > _LONG_FIELD and (cause.change == "replaced" or edit.start < LEAD)
     return True

@@ -13,7 +13,7 @@ from ..accounting.entries import Entry
 _SETTING = "prefix_cache_retention_interval"
 # Every release takes None for every model. Since 0.36, a Mamba model refuses any other but 0.
 _KEEP_ALL = "--prefix-cache-retention-interval None"
-_STEP_TOKENS = 512  # shorter steps would slow a prefill down too much
+_STEP_TOKENS = 1024  # shorter steps would slow a prefill down too much
 _MORE_ROOM = (
     "It had been evicted, since vLLM frees a window's blocks and Mamba states before those of "
     "full attention. Give the cache more memory, or a CPU tier."
@@ -87,10 +87,13 @@ def _advice(engine: Engine, layout: Layout, group: CacheGroup) -> str:
     if group.kind != MAMBA:
         advice = f"Serve with {_KEEP_ALL}, so that every window is kept. That takes more memory."
         return _MORE_ROOM if keeps_all else advice
-    step = max(1, _STEP_TOKENS // layout.common_block) * layout.common_block
-    flags = f"--long-prefill-token-threshold {step}"
+    settings = engine.description.settings if engine.description else {}
+    seqs = settings.get("max_num_seqs")  # vLLM refuses a smaller step
+    least = max(_STEP_TOKENS, seqs if isinstance(seqs, int) else 0)
+    step = least + -least % layout.common_block
+    flags = f"{_KEEP_ALL} " * (not keeps_all) + f"--max-num-batched-tokens {step}"
     return (
-        "A Mamba state exists only where a step ended. Send the shared prefix once as a prompt of "
-        f"its own, or serve with {flags if keeps_all else f'{_KEEP_ALL} {flags}'} to keep a state "
-        f"every {step:,} tokens. That takes more memory, and slows long prefills."
+        "A Mamba state is kept where a prompt ends, and where an earlier request has missed. Send "
+        f"the shared prefix once as a prompt of its own. Or serve with {flags} to keep one after "
+        "each step, which takes more memory and slows long prefills."
     )

@@ -1,0 +1,276 @@
+"""Each kind of fault, in random tokens. An unlimited cache says what mending it gains."""
+
+import random
+from itertools import chain
+
+import pytest
+
+from tests.plain.made_up import record
+from tests.plain.unlimited import UnlimitedCache
+from vllm_kvevents import analysis
+from vllm_kvevents._analysis.accounting.accounts import Accounts
+from vllm_kvevents._analysis.diagnosis.diagnoser import Diagnoser
+
+TURNS = 8
+
+
+def words(*name, tokens):
+    """The same for the same name, so that mended traffic differs in nothing else."""
+    return random.Random(str(name)).choices(range(1000, 150_000), k=tokens)
+
+
+def flat(*parts):
+    return list(chain.from_iterable(parts))
+
+
+LEAD, SYSTEM = words("lead", tokens=5), words("system", tokens=700)
+TOOLS = [words("open", tokens=12) + words(n, tokens=50) + words("end", tokens=60) for n in range(5)]
+
+
+def chats(prompt_of, *, reply_tokens, sessions=3, with_ids=False):
+    """`prompt_of` is given the session, the turn, and each turn's question and reply so far."""
+    cache = UnlimitedCache()
+    for turn in range(TURNS):
+        for session in range(sessions):
+            past = [
+                (
+                    words("q", session, n, tokens=150 + 7 * n),
+                    words("a", session, n, tokens=reply_tokens),
+                )
+                for n in range(turn + 1)
+            ]
+            reply = past[-1][1]
+            past[-1] = past[-1][0], []
+            prompt = prompt_of(session, turn, past)
+            cache.serve(prompt, reply, session=f"s{session}" if with_ids else None)
+    return cache
+
+
+def history(past):
+    return flat(*chain.from_iterable(past))
+
+
+def breaks(cache, **options):
+    accounts = Accounts(diagnoser=Diagnoser(100_000, has_tokens=True, **options))
+    for update in cache.updates:
+        accounts.apply(update)
+    return accounts.finish().diagnosis.breaks
+
+
+def clock(session, turn, past, faulty):
+    """Sessions share each minute, so one finds the system prompt cached by another."""
+    now = [1 + turn // 4, 58, 100 + turn // 2, 58, 200 + turn] if faulty else [1, 58, 100, 58, 200]
+    return flat(LEAD, now, SYSTEM, history(past))
+
+
+def name_of_any_length(session, turn, past, faulty):
+    name = words("name", session, turn, tokens=2 + turn % 3) if faulty else [9, 9, 9]
+    return flat(LEAD, SYSTEM, name, history(past))
+
+
+def long_id(session, turn, past, faulty):
+    return flat(LEAD, words("id", faulty and (session, turn), tokens=32), SYSTEM, history(past))
+
+
+def counter(session, turn, past, faulty):
+    marks = (words("mark", session, n, tokens=9) for n in range(turn * faulty + 1))
+    return flat(LEAD, SYSTEM, *marks, history(past))
+
+
+def memory(session, turn, past, faulty):
+    notes = [words("memory", session, n, tokens=200) for n in range(turn + 1)]
+    if faulty:
+        return flat(LEAD, SYSTEM, notes[-1], history(past))
+    return flat(LEAD, SYSTEM, *(q + note + a for (q, a), note in zip(past, notes, strict=True)))
+
+
+def window(session, turn, past, faulty):
+    return flat(LEAD, SYSTEM, history(past[-4:] if faulty else past))
+
+
+def truncation(session, turn, past, faulty):
+    old = len(past) - 3 if faulty else 0
+    cut = [([*q[:40], 5, 6, 7] if n < old else q, a) for n, (q, a) in enumerate(past)]
+    return flat(LEAD, SYSTEM, history(cut))
+
+
+def shuffle(session, turn, past, faulty):
+    tools = random.Random(f"{session} {turn}").sample(TOOLS, len(TOOLS)) if faulty else TOOLS
+    return flat(LEAD, SYSTEM, *tools, history(past))
+
+
+def _replies(change):
+    def prompt_of(session, turn, past, faulty):
+        return flat(LEAD, SYSTEM, *(q + (change(a) if faulty and a else a) for q, a in past))
+
+    return prompt_of
+
+
+def reminder(session, turn, past, faulty):
+    text = words("reminder", tokens=300)
+    *old, (question, _) = past
+    return flat(LEAD, SYSTEM, *(q + text * (not faulty) + a for q, a in old), question, text)
+
+
+PROMPT_FAULTS = [
+    (clock, "changing_text", "replaced"),
+    (name_of_any_length, "changing_text", "replaced"),
+    (long_id, "changing_text", "replaced"),
+    (memory, "changing_text", "replaced"),
+    (counter, "added_text", "inserted"),
+    (window, "trimmed_history", "removed"),
+    (truncation, "trimmed_history", "removed"),
+    (shuffle, "reordered", None),
+]
+REPLY_FAULTS = [
+    (_replies(lambda reply: reply[120:]), "changed_reply", "removed"),
+    (_replies(lambda reply: [9, *reply[1:]]), "changed_reply", "replaced"),
+    (
+        _replies(lambda reply: flat(*([9, *reply[n : n + 5]] for n in range(0, 200, 5)))),
+        "changed_reply",
+        None,
+    ),
+    (reminder, "dropped_tail", "removed"),
+]
+
+
+@pytest.mark.parametrize("with_ids", [False, True])
+@pytest.mark.parametrize(
+    ("prompt_of", "kind", "edit", "reply_tokens"),
+    [(*each, tokens) for each in PROMPT_FAULTS for tokens in (1, 80)]
+    + [(*each, 200) for each in REPLY_FAULTS],
+)
+def test_a_fault_is_one_break_that_costs_what_mending_gains(
+    prompt_of, kind, edit, reply_tokens, with_ids
+):
+    faulty, mended = (
+        chats(lambda *turn: prompt_of(*turn, fault), reply_tokens=reply_tokens, with_ids=with_ids)  # noqa: B023
+        for fault in (True, False)
+    )
+    (found,) = breaks(faulty)
+    assert (found.kind, edit and found.edit) == (kind, edit)
+    gain = faulty.computed_tokens - mended.computed_tokens
+    assert found.alone_tokens == found.lost_tokens == pytest.approx(gain, rel=0.1)
+    assert breaks(mended) == []
+
+
+def two_fields(*changing):
+    cache = UnlimitedCache()
+    for number in range(12):
+        first, second = (words(n, n in changing and number, tokens=6) for n in (1, 2))
+        question = words("q", number, tokens=30 + number)
+        cache.serve(flat(LEAD, first, words("middle", tokens=200), second, SYSTEM, question))
+    return cache
+
+
+def test_two_fields_gain_only_together(cli, tmp_path):
+    cache = two_fields(1, 2)
+    second, first = breaks(cache)
+    assert (first.token, second.token, first.needs, second.needs) == (5, 211, [], [first.id])
+
+    def gain(*still_changing):
+        return cache.computed_tokens - two_fields(*still_changing).computed_tokens
+
+    assert (first.alone_tokens, second.alone_tokens) == (gain(2), gain(1))
+    assert first.lost_tokens + second.lost_tokens == gain()
+
+    path = record(tmp_path / "r", cache.updates, tokens=True)
+    text = cli.text("report", path)
+    assert "2 breaks gain only together, and cost 11 requests 10k tokens" in text
+    assert "only with" in text
+    (further,) = analysis.explain(path, "r5").requests[0].divergence.further
+    assert (further.token, further.lost_tokens) == (211, second.lost_tokens / 11)
+    assert "Mending that too gains another" in cli.text("explain", path, "r5")
+
+
+def test_a_finding_says_what_its_request_would_share_once_mended():
+    findings = []
+    found = breaks(two_fields(1, 2), on_finding=findings.append)
+    assert [each.request.request_id for each in findings] == [f"r{n}" for n in range(1, 12)]
+    for finding in findings:
+        causes = [
+            (each.break_id, each.shared_tokens, each.earlier_tokens) for each in finding.causes
+        ]
+        assert causes == [(found[1].id, 211, 211), (found[0].id, 917, 917)]
+
+
+def test_two_faults_of_one_session_are_two_breaks():
+    def prompt_of(session, turn, past):
+        return flat(LEAD, [100 + turn], SYSTEM, *(q + a[40:] for q, a in past))
+
+    found = breaks(chats(prompt_of, reply_tokens=100))
+    assert [(each.kind, each.needs) for each in found] == [
+        ("changing_text", []),
+        ("changed_reply", [found[0].id]),
+    ]
+
+
+@pytest.mark.parametrize(("apps", "requests"), [(2, 1), (2, 6), (12, 3)])
+@pytest.mark.parametrize(
+    ("system_tokens", "question_tokens"), [(30, 40), (60, 100), (400, 5), (400, 100)]
+)
+def test_apps_that_share_their_tools_are_no_fault(system_tokens, apps, requests, question_tokens):
+    cache = UnlimitedCache()
+    for number in range(requests):
+        for app in range(apps):
+            question = words("q", app, number, tokens=question_tokens + 11 * ((app + number) % 3))
+            cache.serve(flat(LEAD, words("app", app, tokens=system_tokens), *TOOLS, question))
+    assert breaks(cache) == []
+
+
+@pytest.mark.parametrize("reply_tokens", [1, 80])
+def test_apps_with_one_session_each_are_no_fault(reply_tokens):
+    def prompt_of(session, turn, past):
+        return flat(LEAD, words("app", session, tokens=300), *TOOLS, history(past))
+
+    assert breaks(chats(prompt_of, reply_tokens=reply_tokens, sessions=8)) == []
+
+
+def test_each_users_profile_before_the_tools_is_a_fault():
+    def prompt_of(session, turn, past):
+        return flat(LEAD, SYSTEM, words("user", session, tokens=150), *TOOLS, history(past))
+
+    (found,) = breaks(chats(prompt_of, reply_tokens=80, sessions=8))
+    assert (found.kind, found.token, found.requests) == ("changing_text", 705, 7)
+
+
+def test_sessions_that_get_the_same_tool_results_are_no_fault():
+    def prompt_of(session, turn, past):
+        results = (words("result", n, tokens=400) if n else q[:20] for n, (q, _) in enumerate(past))
+        return flat(LEAD, SYSTEM, *(r + a for r, (_, a) in zip(results, past, strict=True)))
+
+    assert breaks(chats(prompt_of, reply_tokens=30)) == []
+
+
+def test_a_question_before_its_document_is_a_fault():
+    cache = UnlimitedCache()
+    for number in range(40):
+        question = words("q", number, tokens=30 + number)
+        cache.serve(flat(LEAD, SYSTEM[:100], question, words("document", number % 5, tokens=1000)))
+    (found,) = breaks(cache)
+    assert (found.token, found.requests) == (105, 35)
+    assert found.lost_tokens == pytest.approx(35_000, rel=0.03)
+
+
+def test_trimming_as_advised_is_no_fault():
+    def prompt_of(session, turn, past):
+        return flat(LEAD, SYSTEM, history(past[4:] if turn >= 6 else past))
+
+    assert breaks(chats(prompt_of, reply_tokens=80)) == []
+
+
+def test_the_sessions_last_request_is_the_earlier_one(tmp_path):
+    cache = UnlimitedCache()
+    for number, session in enumerate(["mine", "other", "mine"]):
+        cache.serve(flat(LEAD, [number], SYSTEM, words("q", number, tokens=40)), session=session)
+    path = record(tmp_path / "r", cache.updates, tokens=True)
+    assert analysis.explain(path, "r2").requests[0].divergence.request_id == "r0"
+
+
+def test_a_long_history_with_a_change_in_every_message():
+    cache = UnlimitedCache()
+    for turn in range(200, 204):
+        cache.serve(flat(SYSTEM, *([turn - n, *words("m", n, tokens=60)] for n in range(turn))))
+    found = breaks(cache)
+    assert sum(each.lost_tokens for each in found) == pytest.approx(3 * 201 * 61, rel=0.1)
+    assert len(found) <= 2
