@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from html import escape
 
 from .._analysis.plan.results import Plan, SizeCurve
-from .._analysis.plan.setups import CACHE_AWARE
 from . import plan_tables
 from .charts import COLOURS, round_step
 from .tables import short
@@ -88,7 +88,7 @@ def curve_chart(plan: Plan, curves: Sequence[SizeCurve], title: str) -> str:
     parts = [*_unfilled(axes, first, labels), *_grid(plan, axes), *_ceiling(plan, axes, labels)]
     legend = []
     for curve in curves:
-        colour = COLOURS["reused" if curve.base.routing == CACHE_AWARE else "other_server"]
+        colour = COLOURS["other_server" if curve is first else "reused"]
         points = " ".join(f"{axes.x(p.blocks)},{axes.y(p.hit_tokens)}" for p in curve.points)
         parts.append(
             f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>'
@@ -97,6 +97,8 @@ def curve_chart(plan: Plan, curves: Sequence[SizeCurve], title: str) -> str:
             places = ((axes.x(each.blocks), axes.y(each.hit_tokens)) for each in curve.points)
             parts += [f'<circle cx="{x}" cy="{y}" r="2.5" fill="{colour}"/>' for x, y in places]
         name = f"{curve.base.routing} routing" if curve.base.servers > 1 else "one server"
+        if curve.base.engine_flags:
+            name = escape(plan_tables.flags_of(curve.base))
         legend.append(f'<span class="key" style="background:{colour}"></span>{name}')
     parts += _marks(plan, axes, first, labels)
     return (

@@ -39,7 +39,8 @@ def standing(plan: Plan) -> Iterator[str]:
         )
     elif plan.observed_hit_tokens is not None:
         yield f"Hit rate: {rate(plan, plan.observed_hit_tokens)} observed."
-    yield f"Ceiling: {rate(plan, plan.ceiling_hit_tokens)}, with one unlimited cache."
+    kept = "" if shows_tokens(plan) else " that keeps every window and state"
+    yield f"Ceiling: {rate(plan, plan.ceiling_hit_tokens)}, with one unlimited cache{kept}."
 
 
 def doubts(plan: Plan) -> list[str]:
@@ -125,6 +126,11 @@ def size(plan: Plan, blocks: int) -> str:
     return f"{blocks:,} blocks" + (f" ({', '.join(others)})" if others else "")
 
 
+def flags_of(scenario: Scenario) -> str:
+    """Its flags, to paste."""
+    return printable(as_text(tuple(scenario.engine_flags.items())))
+
+
 def shows_memory(plan: Plan) -> bool:
     """A sandbox's blocks take next to none."""
     return (plan.bytes_per_token or 0) >= _LEAST_BYTES_OF_A_REAL_TOKEN
@@ -176,7 +182,7 @@ def _cells(plan: Plan, scenario: Scenario) -> Iterator[tuple[str, str]]:
         yield ">points", f"{100 * (scenario.hit_rate - plan.today.hit_rate):+.1f}"
     if has_fleets:
         yield ">imbalance", f"{scenario.imbalance:.2f}"
-    flags = printable(as_text(tuple(scenario.engine_flags.items())))
+    flags = flags_of(scenario)
     remarks = {"today": scenario == plan.today, "never full": not scenario.filled}
     remarks[flags] = bool(flags)
     yield "", ", ".join(remark for remark, applies in remarks.items() if applies)

@@ -69,10 +69,14 @@ def make_plan(
     # On vLLM, each point of a curve takes a replay.
     if (all_curves or (wants_curves and scenarios.model)) and not plan.doubts:
         plan.curves = curves_through(base, scenarios, with_routing=all_curves)
+        flagged = (each.scenario.engine_flags for each in plan.changes)
+        if not scenarios.model and (flags := next(filter(None, flagged), None)):
+            best = base._replace(flags=tuple(flags.items()))
+            plan.curves += curves_through(best, scenarios, with_routing=False)
     if not (asked or today):
         _answer(plan, scenarios, ladder(scenarios, plan.curves[0] if scenarios.model else None))
     plan.read_as += scenarios.how_replayed()
-    plan.warnings += scenarios.warnings()
+    plan.warnings += scenarios.warnings(plan.scenarios)
     _raise_ceiling(plan, scenarios.workload)
     return plan
 

@@ -46,7 +46,6 @@ class Scenarios:
         self._requests = _counted(workload)
         self._part: Workload | None = None
         self._served: dict[Setup, Served] = {}
-        self._has_unfilled = False
         self._crowded: list[int] = []  # sizes below what the running requests held
 
         beyond = next(filter(None, map(beyond_the_model, workload.engines)), None)
@@ -81,9 +80,6 @@ class Scenarios:
             served = self._schedulers.replay(self._on_part(), missing, self._progress)
             self._served.update(zip(missing, served, strict=True))
         found |= {setup: self._served[setup].error or self._from_vllm(setup) for setup in rest}
-        self._has_unfilled |= any(
-            isinstance(each, Scenario) and not each.filled for each in found.values()
-        )
         return found
 
     def from_outcome(self, setup: Setup, outcome: Outcome) -> Scenario:
@@ -100,9 +96,9 @@ class Scenarios:
             return None
         return served.error or doubt_about(served.hit_tokens, self._on_part())
 
-    def warnings(self) -> Iterator[str]:
-        """What qualifies the scenarios so far."""
-        if self._has_unfilled:
+    def warnings(self, shown: Sequence[Scenario]) -> Iterator[str]:
+        """What qualifies these scenarios."""
+        if not all(scenario.filled for scenario in shown):
             yield (
                 "the input is too short to fill the caches that are marked as never full, so a "
                 "longer one may give them another hit rate"
