@@ -274,3 +274,36 @@ def test_a_long_history_with_a_change_in_every_message():
     found = breaks(cache)
     assert sum(each.lost_tokens for each in found) == pytest.approx(3 * 201 * 61, rel=0.1)
     assert len(found) <= 2
+
+
+@pytest.mark.parametrize(
+    ("prompt_of", "kind"),
+    [
+        (lambda session, turn, past: flat(LEAD, *(q + a[40:] for q, a in past)), "changed_reply"),
+        (lambda session, turn, past: flat(LEAD, [turn], history(past)), "changing_text"),
+    ],
+)
+def test_chats_with_no_system_prompt_have_one_break(prompt_of, kind):
+    (found,) = breaks(chats(prompt_of, reply_tokens=100, sessions=20))
+    assert (found.kind, found.requests) == (kind, 20 * (TURNS - 1))
+
+
+def test_each_app_has_its_own_break_even_if_its_sessions_run_in_turn():
+    cache = UnlimitedCache()
+    for app in range(2):
+        for session in range(3):
+            turns = [words(app, session, n, tokens=100) for n in range(TURNS)]
+            for turn in range(1, TURNS + 1):
+                cache.serve(flat(words("app", app, tokens=300), *turns[:turn][-4:]))
+    assert [(each.kind, each.requests) for each in breaks(cache)] == [("trimmed_history", 12)] * 2
+
+
+def test_dropped_thinking_is_known_by_its_place_if_the_input_lacks_the_replies():
+    cache = UnlimitedCache()
+    steps = [
+        (words("thought", n, tokens=90), words("call and result", n, tokens=200)) for n in range(4)
+    ]
+    for count in range(len(steps) + 1):
+        cache.serve(flat(SYSTEM, history(steps[:count])), ends=False)
+    cache.serve(flat(SYSTEM, *(rest for _, rest in steps), words("q", tokens=50)), ends=False)
+    assert [(each.kind, each.token) for each in breaks(cache)] == [("changed_reply", len(SYSTEM))]

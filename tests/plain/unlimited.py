@@ -20,8 +20,8 @@ class UnlimitedCache:
         self._cached = set()
         self._seqs = itertools.count()
 
-    def serve(self, prompt, reply=(7,), *, session=None):
-        """Requests are named r0, r1 and so on."""
+    def serve(self, prompt, reply=(7,), *, session=None, ends=True):
+        """Requests are named r0, r1 and so on. Unless it `ends`, its reply's length is unknown."""
         name, time = f"r{self.requests}", float(self.requests)
         tokens = [*prompt, *reply[:-1]]
         hashes = block_hashes(tokens, HashScheme(BLOCK))
@@ -50,5 +50,5 @@ class UnlimitedCache:
             [], request_id=name, ending=Ending(len(prompt), len(reply), time, "stop")
         )
         generated = (stores(block, block + 1) for block in range(blocks, len(hashes)))
-        for events in ([first, *stores(hit, blocks)], *generated, [last]):  # as vLLM's steps
+        for events in ([first, *stores(hit, blocks)], *generated, [last] * ends):  # as vLLM's steps
             self.updates.append(batch(*events, at=time, seq=next(self._seqs)))

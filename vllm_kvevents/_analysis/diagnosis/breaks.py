@@ -1,26 +1,17 @@
-"""The causes of all requests, grouped into breaks. `report --json` prints these structs."""
+"""The causes of all requests, added up by break. `report --json` prints these structs."""
 
 import heapq
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
 
 import msgspec
 
-from ..._requests.bounded import Notes
 from ..._requests.request import Request
-from .comparison import LEAD
 from .findings import Cause, Finding
 from .places import Detokenize, place_of
 
 TOP_BREAKS = 10
 _KEPT = 500
-# Changing text is known again by this many tokens on one side of it. They lie as far from it,
-# since more of a clock or a name may change next time.
-_ANCHOR = 12
-
-_Side = tuple[Hashable, str]  # an app and a side of an edit, and the text there, going outwards
 
 
 class Break(msgspec.Struct):
@@ -92,27 +83,7 @@ class Breaks:
 
     def __init__(self) -> None:
         self.reasons: set[str] = set()
-        self._ids = count(1)
-        self._id_of: Notes[Hashable, int] = Notes()
         self._sums: dict[int, _Sum] = {}
-
-    def name(self, finding: Finding) -> None:
-        """Give each cause the id of its break."""
-        for cause in finding.causes:
-            keys, sides = _keys(cause, finding.request)
-            cause.break_id = self._find(sides) or self._find_any(keys) or next(self._ids)
-            keys += [_anchor(side) for side in sides]
-            for key in keys:
-                self._id_of.put(key, cause.break_id)
-
-    def _find(self, sides: list[_Side]) -> int | None:
-        for side in sides:
-            if found := self._id_of.get(_anchor(side)) or self._find_any(_shifted(side)):
-                return found
-        return None
-
-    def _find_any(self, keys: Iterable[Hashable]) -> int | None:
-        return next(filter(None, map(self._id_of.get, keys)), None)
 
     def add(self, finding: Finding) -> None:
         """Count a finding whose causes are named."""
@@ -173,36 +144,3 @@ class Breaks:
             group=cause.unretained.group if cause.unretained else None,
             where=place_of(total.request, edit.start, detokenize) if edit and detokenize else None,
         )
-
-
-def _keys(cause: Cause, request: Request) -> tuple[list[Hashable], list[_Side]]:
-    """What a cause's break is known by: exact keys, and text that may have shifted."""
-    edit = cause.edit
-    if cause.unretained is not None:
-        return [(request.model, cause.unretained.group, cause.fix)], []
-    if edit is None:
-        return [cause.kind], []
-    if cause.kind != "changing_text":
-        return [(request.app, cause.kind)], []
-    app = request.app if edit.start >= LEAD else None  # then what follows tells the app
-    text, span, end = request.text, 3 * _ANCHOR, edit.end + edit.matched
-    keys: list[Hashable] = []
-    sides: list[_Side] = []
-    if cause.is_doubtful:  # a long text is known by the fixed text that follows it
-        sides.append(((app, "end"), text[max(edit.end, end - span) : end][::-1]))
-    if not cause.is_doubtful or 4 * edit.added <= edit.matched:
-        sides.append(((app, "after"), text[edit.end : min(edit.end + span, end)]))
-        if app is not None:
-            sides.append(((app, "before"), text[max(0, edit.start - span) : edit.start][::-1]))
-            keys.append((app, edit.start))
-    return keys, sides
-
-
-def _anchor(side: _Side) -> Hashable:
-    name, text = side
-    return name, text[: 2 * _ANCHOR][-_ANCHOR:]
-
-
-def _shifted(side: _Side) -> Iterator[Hashable]:
-    name, text = side
-    return ((name, text[start : start + _ANCHOR]) for start in range(len(text) - _ANCHOR + 1))

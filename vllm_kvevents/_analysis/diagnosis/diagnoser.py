@@ -11,6 +11,7 @@ from .breaks import Breaks, Diagnosis
 from .comparison import LEAD, Comparison, nearest
 from .doubts import Doubts
 from .findings import Finding, diagnose
+from .grouping import Grouping
 from .history import History
 from .kinds import REASONS
 from .places import Detokenize
@@ -48,6 +49,7 @@ class Diagnoser:
         self._on_finding = on_finding
         self._history = History(history)
         self._doubts = Doubts()
+        self._grouping = Grouping()
         self._breaks = Breaks()
         self._cold: defaultdict[str, int] = defaultdict(int)
         # Of each prompt that is not yet whole.
@@ -135,7 +137,7 @@ class Diagnoser:
         generation = self._history.memory.generation
         if finding is not None and request.counts:
             finding.cold_tokens = unseen_tokens
-            self._breaks.name(finding)
+            self._grouping.name(finding, is_lone=self._doubts.is_lone(request))
             self._doubts.add(finding, generation)
             if not finding.doubtful:
                 self._count(finding)

@@ -38,6 +38,10 @@ class Doubts:
         if found is not None and found.earlier.conversation in self._by_conversation:
             self._withdraw_if_shared(self._by_conversation[found.earlier.conversation], found)
 
+    def is_lone(self, request: Request) -> bool:
+        """Whether no other conversation has started as the request's has, so far."""
+        return request.app not in self._first_turns
+
     def add(self, finding: Finding, generation: int) -> None:
         """Take each finding. A doubtful one waits, as long as the history has that generation."""
         request = finding.request

@@ -1,7 +1,8 @@
 """What kept one prompt from a longer hit, and what mending each cause would gain."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from msgspec.structs import replace
 
@@ -220,10 +221,8 @@ def _kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
     start, end = edit.earlier_start, edit.earlier_end
     replies = earlier.all_replies()
     slack = 2 * TEMPLATE  # boilerplate at its ends lets an edit slide
-    for first, last in replies if found.continues else ():
-        is_within = first - TEMPLATE <= start < last and end <= last + slack
-        if is_within and last - first >= max(TEMPLATE, edit.dropped - TEMPLATE // 2):
-            return "changed_reply"
+    if found.continues and _is_of_replies(edit, replies):
+        return "changed_reply"
     if edit.is_reordering:
         return "reordered"
     if _is_of_media(edit, prompt, earlier):
@@ -243,6 +242,22 @@ def _kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
     if _change(edit) == "inserted" and edit.added >= TEMPLATE // 2:
         return "added_text"
     return "rewritten_history" if is_history else "changing_text"
+
+
+def _is_of_replies(edit: Edit, replies: Sequence[tuple[int, int]]) -> bool:
+    """Whether it starts in a reply, and drops no more than the replies that it touches have."""
+    start, end = edit.earlier_start, edit.earlier_end
+    for (first, last), (next_first, _) in pairwise(replies):
+        # Of a reply that the input lacks, only the start is known. A message follows it.
+        if first == last and abs(start - first) <= TEMPLATE and end <= next_first - 2 * TEMPLATE:
+            return True
+    touched = [(first, last) for first, last in replies if start < last and first <= end + TEMPLATE]
+    if not edit.same:  # otherwise it may join the edits of several replies
+        del touched[1:]
+    if not touched or start < touched[0][0] - TEMPLATE or end > touched[-1][1] + 2 * TEMPLATE:
+        return False
+    generated = sum(last - first for first, last in touched)
+    return generated >= max(TEMPLATE, edit.dropped - TEMPLATE // 2)
 
 
 def _is_removal(edit: Edit) -> bool:

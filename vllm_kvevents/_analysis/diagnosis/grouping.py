@@ -1,0 +1,91 @@
+"""Decides which causes, of different requests, are one break."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import count
+
+from ..._requests.bounded import Notes
+from ..._requests.request import Request
+from .alignment import SOLID
+from .comparison import LEAD
+from .findings import Cause, Finding
+
+# Changing text is known again by this many tokens on one side of it. They lie as far from it,
+# since more of a clock or a name may change next time.
+_ANCHOR = 12
+
+_Side = tuple[Hashable, str]  # an app and a side of an edit, and the text there, going outwards
+
+
+class Grouping:
+    """Changing text is one break for each place, and any other kind one for each app.
+
+    Conversations that start like no other, as without a system prompt, count as one app.
+    """
+
+    def __init__(self) -> None:
+        self._ids = count(1)
+        self._id_of: Notes[Hashable, int] = Notes()
+        self._only_app: Notes[Hashable, int | None] = Notes()  # of each key of lone conversations
+
+    def name(self, finding: Finding, *, is_lone: bool) -> None:
+        """Give each cause the id of its break. `is_lone` if its app has no other conversation."""
+        request = finding.request
+        for cause in finding.causes:
+            keys, sides = _keys(cause, request)
+            break_id = self._find(sides) or self._find_any(keys)
+            if cause.edit is not None and not cause.is_doubtful:
+                place = cause.edit.start // SOLID if cause.kind == "changing_text" else None
+                lone = request.model, cause.kind, place
+                if is_lone:
+                    break_id = break_id or self._id_of.get(lone)
+                    keys.append(lone)
+                    is_only = self._only_app.get(lone, request.app) == request.app
+                    self._only_app.put(lone, request.app if is_only else None)
+                elif self._only_app.get(lone) == request.app:  # its app is lone no more
+                    del self._only_app[lone]
+                    self._id_of.pop(lone, None)
+            cause.break_id = break_id or next(self._ids)
+            for key in (*keys, *map(_anchor, sides)):
+                self._id_of.put(key, cause.break_id)
+
+    def _find(self, sides: list[_Side]) -> int | None:
+        for side in sides:
+            if found := self._id_of.get(_anchor(side)) or self._find_any(_shifted(side)):
+                return found
+        return None
+
+    def _find_any(self, keys: Iterable[Hashable]) -> int | None:
+        return next(filter(None, map(self._id_of.get, keys)), None)
+
+
+def _keys(cause: Cause, request: Request) -> tuple[list[Hashable], list[_Side]]:
+    """What a cause's break is known by: exact keys, and text that may have shifted."""
+    edit = cause.edit
+    if cause.unretained is not None:
+        return [(request.model, cause.unretained.group, cause.fix)], []
+    if edit is None:
+        return [cause.kind], []
+    if cause.kind != "changing_text":
+        return [(request.app, cause.kind)], []
+    app = request.app if edit.start >= LEAD else None  # then what follows tells the app
+    text, span, end = request.text, 3 * _ANCHOR, edit.end + edit.matched
+    keys: list[Hashable] = []
+    sides: list[_Side] = []
+    if cause.is_doubtful:  # a long text is known by the fixed text that follows it
+        sides.append(((app, "end"), text[max(edit.end, end - span) : end][::-1]))
+    if not cause.is_doubtful or 4 * edit.added <= edit.matched:
+        sides.append(((app, "after"), text[edit.end : min(edit.end + span, end)]))
+        if app is not None:
+            sides.append(((app, "before"), text[max(0, edit.start - span) : edit.start][::-1]))
+            keys.append((app, edit.start))
+    return keys, sides
+
+
+def _anchor(side: _Side) -> Hashable:
+    name, text = side
+    return name, text[: 2 * _ANCHOR][-_ANCHOR:]
+
+
+def _shifted(side: _Side) -> Iterator[Hashable]:
+    name, text = side
+    return ((name, text[start : start + _ANCHOR]) for start in range(len(text) - _ANCHOR + 1))
