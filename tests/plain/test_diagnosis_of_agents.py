@@ -1,6 +1,7 @@
 """Each kind of fault, in random tokens. An unlimited cache says what mending it gains."""
 
 import random
+from functools import partial
 from itertools import chain
 
 import pytest
@@ -27,9 +28,9 @@ LEAD, SYSTEM = words("lead", tokens=5), words("system", tokens=700)
 TOOLS = [words("open", tokens=12) + words(n, tokens=50) + words("end", tokens=60) for n in range(5)]
 
 
-def chats(prompt_of, *, reply_tokens, sessions=3, with_ids=False):
+def chats(prompt_of, *, reply_tokens, sessions=3, with_ids=False, block_size=16):
     """`prompt_of` is given the session, the turn, and each turn's question and reply so far."""
-    cache = UnlimitedCache()
+    cache = UnlimitedCache(block_size)
     for turn in range(TURNS):
         for session in range(sessions):
             past = [
@@ -144,13 +145,26 @@ def test_a_fault_is_one_break_that_costs_what_mending_gains(
     prompt_of, kind, edit, reply_tokens, with_ids
 ):
     faulty, mended = (
-        chats(lambda *turn: prompt_of(*turn, fault), reply_tokens=reply_tokens, with_ids=with_ids)  # noqa: B023
+        chats(partial(prompt_of, faulty=fault), reply_tokens=reply_tokens, with_ids=with_ids)
         for fault in (True, False)
     )
     (found,) = breaks(faulty)
     assert (found.kind, edit and found.edit) == (kind, edit)
     gain = faulty.computed_tokens - mended.computed_tokens
     assert found.alone_tokens == found.lost_tokens == pytest.approx(gain, rel=0.1)
+    assert breaks(mended) == []
+
+
+@pytest.mark.parametrize(("prompt_of", "kind"), [each[:2] for each in PROMPT_FAULTS])
+def test_large_blocks_hide_the_end_of_each_turn(prompt_of, kind):
+    faulty, mended = (
+        chats(partial(prompt_of, faulty=fault), reply_tokens=80, block_size=256)
+        for fault in (True, False)
+    )
+    (found,) = breaks(faulty)
+    assert found.kind == kind
+    gain = faulty.computed_tokens - mended.computed_tokens
+    assert found.lost_tokens == pytest.approx(gain, rel=0.1)
     assert breaks(mended) == []
 
 
@@ -307,3 +321,11 @@ def test_dropped_thinking_is_known_by_its_place_if_the_input_lacks_the_replies()
         cache.serve(flat(SYSTEM, history(steps[:count])), ends=False)
     cache.serve(flat(SYSTEM, *(rest for _, rest in steps), words("q", tokens=50)), ends=False)
     assert [(each.kind, each.token) for each in breaks(cache)] == [("changed_reply", len(SYSTEM))]
+
+
+def test_a_reply_that_is_changed_twice_is_still_a_reply():
+    def prompt_of(session, turn, past):
+        cuts = [50 if turn - n > 2 else 2 for n in range(len(past))]
+        return flat(LEAD, SYSTEM, *(q + a[cut:] for (q, a), cut in zip(past, cuts, strict=True)))
+
+    assert [each.kind for each in breaks(chats(prompt_of, reply_tokens=100))] == ["changed_reply"]

@@ -68,7 +68,7 @@ class Diagnosis(msgspec.Struct):
 @dataclass(slots=True)
 class _Sum:
     first: Cause  # the one at the earliest token
-    request: Request  # which had that
+    request: Request | None  # which had that. It is kept only to be detokenized
     requests: int = 0
     matched_tokens: int = 0
     lost_tokens: int = 0
@@ -81,7 +81,8 @@ class _Sum:
 class Breaks:
     """Keeps at least the costliest `_KEPT` breaks."""
 
-    def __init__(self) -> None:
+    def __init__(self, detokenize: Detokenize | None) -> None:
+        self._detokenize = detokenize
         self.reasons: set[str] = set()
         self._sums: dict[int, _Sum] = {}
 
@@ -90,14 +91,15 @@ class Breaks:
         if len(self._sums) >= 2 * _KEPT:
             self._sums = {each: self._sums[each] for each in self._costliest(_KEPT)}
         request = finding.request
+        example = request if self._detokenize else None
         ahead: set[int] = set()
         for cause in finding.causes:
             self.reasons.add(cause.reason)
             total = self._sums.get(cause.break_id)
             if total is None:
-                total = self._sums[cause.break_id] = _Sum(cause, request)
+                total = self._sums[cause.break_id] = _Sum(cause, example)
             elif cause.edit and total.first.edit and cause.edit.start < total.first.edit.start:
-                total.first, total.request = cause, request
+                total.first, total.request = cause, example
             total.requests += cause.break_id not in ahead
             ahead.add(cause.break_id)
             total.matched_tokens += cause.matched_tokens
@@ -109,12 +111,12 @@ class Breaks:
             for other in ahead - {cause.break_id} if len(ahead) <= TOP_BREAKS else ():
                 total.behind[other] += cause.lost_tokens
 
-    def top(self, detokenize: Detokenize | None) -> list[Break]:
+    def top(self) -> list[Break]:
         """The costliest first."""
         ids = self._costliest(TOP_BREAKS)
         needed = {other for each in ids for other in self._needs(each)}.difference(ids)
         ids += sorted(needed, key=lambda each: -self._sums[each].lost_tokens)
-        return [self._break(each, ids, detokenize) for each in ids]
+        return [self._break(each, ids) for each in ids]
 
     def _costliest(self, most: int) -> list[int]:
         return heapq.nlargest(most, self._sums, key=lambda each: self._sums[each].lost_tokens)
@@ -124,10 +126,13 @@ class Breaks:
         least = max(1, total.lost_tokens / 2)
         return [each for each, lost in total.behind.items() if lost >= least and each in self._sums]
 
-    def _break(self, break_id: int, listed: list[int], detokenize: Detokenize | None) -> Break:
+    def _break(self, break_id: int, listed: list[int]) -> Break:
         total = self._sums[break_id]
         cause = total.first
         edit = cause.edit
+        where = None
+        if edit and total.request and self._detokenize:
+            where = place_of(total.request, edit.start, self._detokenize)
         return Break(
             reason=cause.reason,
             token=edit.start if edit and cause.kind != "media" else None,
@@ -142,5 +147,5 @@ class Breaks:
             needs=[each for each in self._needs(break_id) if each in listed],
             edit=total.changes.most_common(1)[0][0],
             group=cause.unretained.group if cause.unretained else None,
-            where=place_of(total.request, edit.start, detokenize) if edit and detokenize else None,
+            where=where,
         )

@@ -1,5 +1,6 @@
-"""Finds the earlier request that a prompt follows, and how the two differ."""
+"""How a prompt differs from an earlier request, and whether it is that one's next turn."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from operator import attrgetter
 from ..._requests.request import Request
 from ..._requests.token_text import common_run
 from .alignment import SEED, SOLID, Edit, edits_after
-from .history import LONG, SHORT, History, probes
 
 # Between conversations, an edit counts only if enough matches after it. Less may be boilerplate.
 _SHORT_MATCH = 32  # if that is a quarter of the prompt
@@ -19,12 +19,9 @@ TEMPLATE = 8
 FIELD = 24  # a change of up to so many tokens, such as a time or a name, makes no other app
 LEAD = 32  # prompts that share less have no system prompt in common, and are of two apps
 MANY_EDITS = 8  # so many are spread over a history, and are not fields of a system prompt
-_EDIT_PENALTY = 8  # of two requests that match as much, the one with fewer edits is nearer
-_SESSION_BONUS = 64
-_MAX_CANDIDATES = 16
 _MAX_REPLIES = 256
 
-_number = attrgetter("number")
+_earlier_start = attrgetter("earlier_start")
 
 
 @dataclass(slots=True)
@@ -86,119 +83,27 @@ class Comparison:
         replies = self.earlier.all_replies()[-_MAX_REPLIES:]
         if not self.edits:
             return replies
+        first = self.edits[0].earlier_start
         moved = []
-        edits = self.edits[::-1]
-        shift = 0
         for start, end in replies:
-            while edits and edits[-1].earlier_end <= start + TEMPLATE:
-                edit = edits.pop()
-                shift = edit.end - edit.earlier_end
-            if not edits or end <= edits[-1].earlier_start + TEMPLATE:
-                moved.append((start + shift, end + shift))
+            if end > first:
+                was_empty = start == end
+                start, end = self._moved(start), self._moved(end)
+                if start == end and not was_empty:
+                    continue  # it was dropped
+            moved.append((start, end))
         return tuple(moved)
 
-
-def nearest(prompt: Request, text: str, history: History) -> Comparison | None:
-    """The last turn of the prompt's conversation, or else the request that has most of it."""
-    search = _Search(prompt, text, history)
-    holder = prompt.holder if prompt.holder and prompt.holder.could_share_with(prompt) else None
-    for likely in (history.last_of_session(prompt), holder and history.last_turn(holder)):
-        found = likely and search.compare(likely)
-        if found and found.is_sure and not found.edits:
-            return found
-    for likely in filter(None, (holder, history.last_with_keys(prompt))):
-        search.compare(likely)
-
-    with_short_pieces = []
-    for end in probes(prompt.known, len(text)):
-        if search.lacks(end - LONG, end):
-            long, short = history.with_pieces(prompt, text, end)
-            search.compare_owners(long, end)
-            with_short_pieces += [(short, end)] if short and not long else []
-    best = search.best
-    if not (best and best.is_sure and best.added <= FIELD):
-        for short, end in with_short_pieces:
-            if search.lacks(end - SHORT, end):
-                search.compare_owners(short, end)
-        best = search.best
-    if best and best.has_long_edit and not (best.continues or best.is_copy):
-        # Among many requests, one has the same documents by chance. The latest shows what is fixed.
-        latest = search.compare(history.last_first_turn(best.earlier))
-        if latest and latest.has_long_edit and not latest.continues:
-            return latest
-    return best
+    def _moved(self, position: int) -> int:
+        """Where a position of the earlier request is in the prompt."""
+        index = bisect_left(self.edits, position, key=_earlier_start)
+        if not index:
+            return position
+        edit = self.edits[index - 1]
+        return edit.end + max(0, position - edit.earlier_end)
 
 
-class _Search:
-    """The comparisons of one prompt, and the best of them."""
-
-    def __init__(self, prompt: Request, text: str, history: History) -> None:
-        self.best: Comparison | None = None
-        self._prompt = prompt
-        self._text = text
-        self._history = history
-        self._compared: dict[Request, Comparison | None] = {prompt: None}
-
-    def compare(self, earlier: Request) -> Comparison | None:
-        if earlier not in self._compared:
-            self._compared[earlier] = _compare(self._prompt, self._text, earlier)
-            self.best = _best(self._prompt, list(filter(None, self._compared.values())))
-        return self._compared[earlier]
-
-    def lacks(self, start: int, end: int) -> bool:
-        """Whether it is worth looking for another request that has those tokens."""
-        best = self.best
-        is_covered = best and best.covers(start, end) and not _has_other_keys(self._prompt, best)
-        return not is_covered and len(self._compared) <= _MAX_CANDIDATES
-
-    def compare_owners(self, owners: list[Request], end: int) -> None:
-        """Compare the latest of the requests that have a piece at `end`, or its last turn."""
-        if not owners:
-            return
-        # A short question at the end may be all that tells one request from the others.
-        last = owners[-1:] if end == len(self._text) else []
-        for owner in (max(owners, key=_number), *last):
-            found = self.compare(self._history.last_turn(owner))
-            if not (found and found.continues):
-                self.compare(owner)
-
-
-def _best(prompt: Request, comparisons: list[Comparison]) -> Comparison | None:
-    if len(comparisons) < 2:
-        return comparisons[0] if comparisons else None
-
-    def nearness(each: Comparison) -> tuple[int, ...]:
-        earlier = each.earlier
-        score = each.matched - _EDIT_PENALTY * (len(each.edits) + 4 * _has_other_keys(prompt, each))
-        end, earlier_end = each.ends
-        if earlier_end == len(earlier.text):  # its last tokens filled no block, but may match
-            score += min(earlier.prompt_tokens - earlier_end, len(prompt.text) - end)
-        if prompt.session is not None and prompt.session == earlier.session:
-            score += _SESSION_BONUS
-        length_gap = 0 if each.continues else abs(earlier.prompt_tokens - prompt.prompt_tokens)
-        return score, -length_gap, each.shared, earlier.number
-
-    turns = [each for each in comparisons if each.continues]
-    if turns:
-        turn = max(turns, key=lambda each: (-len(each.edits), nearness(each)))
-        comparisons = [each for each in comparisons if not _is_elsewhere(each, turn)]
-    return max(comparisons, key=nearness)
-
-
-def _has_other_keys(prompt: Request, found: Comparison) -> bool:
-    return found.earlier.salt != prompt.salt or found.earlier.adapter != prompt.adapter
-
-
-def _is_elsewhere(other: Comparison, turn: Comparison) -> bool:
-    """Another conversation may have had the same tool result. But it differs before that."""
-    if other.earlier.conversation == turn.earlier.conversation:
-        return False
-    edits = [edit for edit in other.edits if edit.start < turn.ends[0]]
-    more = sum(edit.added for edit in edits) - turn.added
-    return more > FIELD or (not other.continues and len(edits) > len(turn.edits))
-
-
-def _compare(prompt: Request, text: str, earlier: Request) -> Comparison | None:
+def compare(prompt: Request, text: str, earlier: Request) -> Comparison | None:
     """None if the two are of two models, or may differ in tokens that are not known."""
     if earlier.model != prompt.model and None not in (earlier.model, prompt.model):
         return None
@@ -300,7 +205,9 @@ def _goes_on(found: Comparison, prompt: Request, seen_tokens: int) -> bool:
     if is_other_session or not found.matched or 2 * found.matched < end:
         return False
     slack = 2 * SOLID * (len(found.edits) >= MANY_EDITS)  # one more may hide the last run
-    if earlier_end + slack < min(earlier.prompt_tokens - TEMPLATE // 2, seen_tokens):
+    is_cut_off = end == len(prompt.text) and bool(found.edits)  # by the prompt's last full block
+    has_end = earlier_end + slack >= min(earlier.prompt_tokens - TEMPLATE // 2, seen_tokens)
+    if not (has_end or is_cut_off):
         return False
     more = prompt.prompt_tokens - end
     if earlier_end <= earlier.prompt_tokens + TEMPLATE:

@@ -8,12 +8,13 @@ from ..._requests.request import Request
 from ..accounting.entries import Entry
 from ..accounting.summary import HASHING_BLINDS
 from .breaks import Breaks, Diagnosis
-from .comparison import LEAD, Comparison, nearest
+from .comparison import LEAD, Comparison
 from .doubts import Doubts
 from .findings import Finding, diagnose
 from .grouping import Grouping
 from .history import History
 from .kinds import REASONS
+from .nearest import nearest
 from .places import Detokenize
 from .retention import Residency
 
@@ -45,12 +46,11 @@ class Diagnoser:
         history = max(history, _LEAST_HISTORY)
         self.assembler = Assembler(history, has_tokens=has_tokens)
         self._has_tokens = has_tokens
-        self._detokenize = detokenize
         self._on_finding = on_finding
         self._history = History(history)
         self._doubts = Doubts()
         self._grouping = Grouping()
-        self._breaks = Breaks()
+        self._breaks = Breaks(detokenize)
         self._cold: defaultdict[str, int] = defaultdict(int)
         # Of each prompt that is not yet whole.
         self._unseen_tokens: defaultdict[Request, int] = defaultdict(int)
@@ -117,7 +117,7 @@ class Diagnoser:
         if "hashing" in self._breaks.reasons:
             notes.append(f"Some engines give the same tokens different hashes. {HASHING_BLINDS}")
         has_breaks = self._has_tokens or bool(self._breaks.reasons)
-        breaks = self._breaks.top(self._detokenize) if has_breaks else None
+        breaks = self._breaks.top() if has_breaks else None
         return Diagnosis(cold, breaks, notes)
 
     def _diagnose(self, request: Request) -> None:

@@ -1,8 +1,7 @@
 """What kept one prompt from a longer hit, and what mending each cause would gain."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise, takewhile
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -10,14 +9,12 @@ from ..._cache.hit_rules import hit_on_prefix
 from ..._cache.layout import Layout, plain_layout
 from ..._requests.request import Request
 from ..._requests.token_text import common_run
-from .alignment import SOLID, Edit
-from .comparison import FIELD, LEAD, MANY_EDITS, TEMPLATE, Comparison
+from .alignment import Edit
+from .comparison import FIELD, LEAD, TEMPLATE, Comparison
+from .edit_kinds import LONG_FIELD, change_of, kind_of
 from .kinds import KINDS
 from .retention import Unretained, forgets_replies
 
-_LONG_FIELD = 64
-_PIECE = 16  # an edit adds or removes text if it changes the length by this much, and by half
-_LARGE_STEP = 3  # replies that a trim has to drop at once
 _MIN_SHARED = 16
 
 
@@ -66,7 +63,7 @@ class Cause:
         edit = self.edit
         if edit is None or edit.start >= LEAD or edit.size <= FIELD:
             return False
-        return edit.size > _LONG_FIELD or abs(edit.added - edit.dropped) > TEMPLATE // 2
+        return edit.size > LONG_FIELD or abs(edit.added - edit.dropped) > TEMPLATE // 2
 
 
 @dataclass(slots=True)
@@ -142,10 +139,9 @@ def _finding(
         return None
     token = found.shared if found.differs else None
     if causes[0].kind == "media":  # two images may have the same placeholders
-        token = found.shared + common_run(
-            prompt.text, found.shared, found.earlier.text, found.shared
-        )
-        token = token if token < min(len(prompt.text), len(found.earlier.text)) else None
+        ours, theirs = prompt.text, found.earlier.text
+        same = found.shared + common_run(ours, found.shared, theirs, found.shared)
+        token = same if same < min(len(ours), len(theirs)) else None
     finding = Finding(prompt, found.earlier, causes, token, seen_tokens)
     finding.cut(len(causes))
     return finding
@@ -175,7 +171,7 @@ def _edit_causes(prompt: Request, found: Comparison, layout: Layout, reached: in
     earlier = found.earlier
     unmendable = 0  # new tokens, which would be computed wherever they stood
     for edit in found.edits:
-        kind = _kind_of(edit, prompt, found)
+        kind = kind_of(edit, prompt, found)
         if kind is None:
             break
         new = edit.added
@@ -189,7 +185,7 @@ def _edit_causes(prompt: Request, found: Comparison, layout: Layout, reached: in
         lost = max(0, hit - reached)
         reached += lost
         cause = Cause(kind, lost, end, earlier_end, edit, None, edit.same + edit.matched)
-        cause.change = _change(edit) if cause.reason == "edited" else None
+        cause.change = change_of(edit) if cause.reason == "edited" else None
         cause.is_doubtful = _is_doubtful(cause, edit, found)
         if cause.is_doubtful and edit.start < LEAD and edit.end <= prompt.known:
             break  # it is of another app, whose requests all start as this one does
@@ -197,15 +193,22 @@ def _edit_causes(prompt: Request, found: Comparison, layout: Layout, reached: in
             _extend(causes[-1], cause)
         else:
             causes.append(cause)
-    if causes and (unretained := forgets_replies(prompt.engine)):
-        last = causes[-1]
-        of_reply = last.earlier_tokens - hit_on_prefix(layout, 1 << 62, earlier.prompt_tokens)
-        if last.earlier_tokens > earlier.prompt_tokens:
-            lost = min(of_reply - of_reply % layout.hit_unit, last.lost_tokens)
-            last.lost_tokens -= lost
-            ends = last.shared_tokens, last.earlier_tokens
-            causes.append(Cause("not_retained", lost, *ends, unretained=unretained))
+    if causes and causes[-1].earlier_tokens > earlier.prompt_tokens:
+        causes += _forgotten_reply(causes[-1], prompt, earlier, layout)
     return causes
+
+
+def _forgotten_reply(last: Cause, prompt: Request, earlier: Request, layout: Layout) -> list[Cause]:
+    """Move the gain on the reply to a cause of its own, if the engine would not have kept that."""
+    unretained = forgets_replies(prompt.engine)
+    if unretained is None:
+        return []
+    unit = layout.hit_unit
+    of_reply = (last.earlier_tokens // unit - earlier.prompt_tokens // unit) * unit
+    lost = min(of_reply, last.lost_tokens)
+    last.lost_tokens -= lost
+    ends = last.shared_tokens, last.earlier_tokens
+    return [Cause("not_retained", lost, *ends, unretained=unretained)]
 
 
 def _extend(cause: Cause, further: Cause) -> None:
@@ -215,77 +218,11 @@ def _extend(cause: Cause, further: Cause) -> None:
     cause.earlier_tokens = further.earlier_tokens
 
 
-def _kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
-    """None for a trim in one large step, which is as good as trimming gets."""
-    earlier = found.earlier
-    start, end = edit.earlier_start, edit.earlier_end
-    replies = earlier.all_replies()
-    slack = 2 * TEMPLATE  # boilerplate at its ends lets an edit slide
-    if found.continues and _is_of_replies(edit, replies):
-        return "changed_reply"
-    if edit.is_reordering:
-        return "reordered"
-    if _is_of_media(edit, prompt, earlier):
-        return "media"
-    if found.continues and start < earlier.prompt_tokens <= end + slack and _is_removal(edit):
-        is_last_message = len(replies) < 2 or start >= replies[-2][1]
-        if is_last_message:
-            return "dropped_tail"
-    if not (found.continues or found.is_copy):
-        return "changing_text"
-    is_history = len(replies) > 1 and start >= replies[0][0] - TEMPLATE
-    is_history |= len(found.edits) >= MANY_EDITS and edit is not found.edits[0]
-    if _is_removal(edit) or (is_history and edit.dropped >= edit.added + TEMPLATE // 2):
-        turns = sum(start <= first < end for first, _ in replies)
-        is_large_step = turns >= _LARGE_STEP and edit.dropped >= found.matched - found.shared
-        return None if is_large_step else "trimmed_history"
-    if _change(edit) == "inserted" and edit.added >= TEMPLATE // 2:
-        return "added_text"
-    return "rewritten_history" if is_history else "changing_text"
-
-
-def _is_of_replies(edit: Edit, replies: Sequence[tuple[int, int]]) -> bool:
-    """Whether it starts in a reply, and drops no more than the replies that it touches have."""
-    start, end = edit.earlier_start, edit.earlier_end
-    for (first, last), (next_first, _) in pairwise(replies):
-        # Of a reply that the input lacks, only the start is known. A message follows it.
-        if first == last and abs(start - first) <= TEMPLATE and end <= next_first - 2 * TEMPLATE:
-            return True
-    touched = [(first, last) for first, last in replies if start < last and first <= end + TEMPLATE]
-    if not edit.same:  # otherwise it may join the edits of several replies
-        del touched[1:]
-    if not touched or start < touched[0][0] - TEMPLATE or end > touched[-1][1] + 2 * TEMPLATE:
-        return False
-    generated = sum(last - first for first, last in touched)
-    return generated >= max(TEMPLATE, edit.dropped - TEMPLATE // 2)
-
-
-def _is_removal(edit: Edit) -> bool:
-    return edit.dropped >= max(2 * edit.added, edit.added + _PIECE)
-
-
-def _change(edit: Edit) -> str:
-    if not edit.added or _is_removal(edit):
-        return "removed"
-    if not edit.dropped or edit.added >= max(2 * edit.dropped, edit.dropped + _PIECE):
-        return "inserted"
-    return "replaced"
-
-
-def _is_of_media(edit: Edit, prompt: Request, earlier: Request) -> bool:
-    """Whether one image stands in another's place, and little else has changed."""
-    if not (prompt.media and earlier.media):
-        return False
-    ours = prompt.count_media(edit.start, edit.end)
-    theirs = earlier.count_media(edit.earlier_start, edit.earlier_end)
-    return ours > 0 and theirs > 0 and edit.added - ours <= _LONG_FIELD + SOLID
-
-
 def _is_doubtful(cause: Cause, edit: Edit, found: Comparison) -> bool:
     if edit.size <= FIELD or found.continues or cause.kind in ("reordered", "media"):
         return False
     if found.is_copy:
-        return edit.size > _LONG_FIELD and (cause.change == "replaced" or edit.start < LEAD)
+        return edit.size > LONG_FIELD and (cause.change == "replaced" or edit.start < LEAD)
     return True
 
 

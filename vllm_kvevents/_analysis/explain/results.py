@@ -74,7 +74,8 @@ def divergence_of(finding: Finding, detokenize: Detokenize | None) -> Divergence
     """What `explain` says of a finding. It has no text of a prompt without `detokenize`."""
     earlier = finding.earlier
     first, *further = (_fault(finding, cause, detokenize) for cause in finding.causes)
-    first.token = finding.token or 0
+    if first.reason not in ("edited", "reordered"):
+        first.token = finding.token or 0
     first.matched_tokens += sum(each.matched_tokens for each in further)
     first.lost_tokens = finding.lost_tokens
     source, rank, _ = earlier.stream

@@ -1,0 +1,79 @@
+"""Which fault an edit is. That follows from where it lies in the conversation, and what it does."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from ..._requests.request import Request
+from .alignment import SOLID, Edit
+from .comparison import MANY_EDITS, TEMPLATE, Comparison
+
+LONG_FIELD = 64  # a change of up to so many tokens may still be an id
+_PIECE = 16  # an edit adds or removes text if it changes the length by this much, and by half
+_LARGE_STEP = 3  # replies that a trim has to drop at once
+
+
+def kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
+    """A key of `KINDS`. None for a trim in one large step, which is as good as trimming gets."""
+    earlier = found.earlier
+    start, end = edit.earlier_start, edit.earlier_end
+    replies = earlier.all_replies()
+    slack = 2 * TEMPLATE  # boilerplate at its ends lets an edit slide
+    if found.continues and _is_of_replies(edit, replies):
+        return "changed_reply"
+    if edit.is_reordering:
+        return "reordered"
+    if _is_of_media(edit, prompt, earlier):
+        return "media"
+    if found.continues and start < earlier.prompt_tokens <= end + slack and _is_removal(edit):
+        is_last_message = len(replies) < 2 or start >= replies[-2][1]
+        if is_last_message:
+            return "dropped_tail"
+    if not (found.continues or found.is_copy):
+        return "changing_text"
+    is_history = len(replies) > 1 and start >= replies[0][0] - TEMPLATE
+    is_history |= len(found.edits) >= MANY_EDITS and edit is not found.edits[0]
+    if _is_removal(edit) or (is_history and edit.dropped >= edit.added + TEMPLATE // 2):
+        turns = sum(start <= first < end for first, _ in replies)
+        is_large_step = turns >= _LARGE_STEP and edit.dropped >= found.matched - found.shared
+        return None if is_large_step else "trimmed_history"
+    if change_of(edit) == "inserted" and edit.added >= TEMPLATE // 2:
+        return "added_text"
+    return "rewritten_history" if is_history else "changing_text"
+
+
+def _is_of_replies(edit: Edit, replies: Sequence[tuple[int, int]]) -> bool:
+    """Whether it starts in a reply, and drops no more than the replies that it touches have."""
+    start, end = edit.earlier_start, edit.earlier_end
+    for (first, last), (next_first, _) in pairwise(replies):
+        # Of a reply that the input lacks, only the start is known. A message follows it.
+        if first == last and abs(start - first) <= TEMPLATE and end <= next_first - 2 * TEMPLATE:
+            return True
+    touched = [(first, last) for first, last in replies if start < last and first <= end + TEMPLATE]
+    if not edit.same:  # otherwise it may join the edits of several replies
+        del touched[1:]
+    if not touched or start < touched[0][0] - TEMPLATE or end > touched[-1][1] + 2 * TEMPLATE:
+        return False
+    generated = sum(last - first for first, last in touched)
+    return generated >= max(TEMPLATE, edit.dropped - TEMPLATE // 2)
+
+
+def _is_removal(edit: Edit) -> bool:
+    return edit.dropped >= max(2 * edit.added, edit.added + _PIECE)
+
+
+def change_of(edit: Edit) -> str:
+    """`removed`, `inserted` or `replaced`. A long text that gives way to a stub is removed."""
+    if not edit.added or _is_removal(edit):
+        return "removed"
+    if not edit.dropped or edit.added >= max(2 * edit.dropped, edit.dropped + _PIECE):
+        return "inserted"
+    return "replaced"
+
+
+def _is_of_media(edit: Edit, prompt: Request, earlier: Request) -> bool:
+    """Whether one image stands in another's place, and little else has changed."""
+    if not (prompt.media and earlier.media):
+        return False
+    ours = prompt.count_media(edit.start, edit.end)
+    theirs = earlier.count_media(edit.earlier_start, edit.earlier_end)
+    return ours > 0 and theirs > 0 and edit.added - ours <= LONG_FIELD + SOLID
