@@ -1,10 +1,11 @@
 """Token ids as a string with one character for each, which Python searches and hashes quickly."""
 
+import codecs
 import hashlib
 import sys
 from array import array
 
-_UTF_32 = "utf-32-le" if sys.byteorder == "little" else "utf-32-be"
+_decode_utf_32 = codecs.utf_32_le_decode if sys.byteorder == "little" else codecs.utf_32_be_decode
 _CHARACTERS = sys.maxunicode + 1
 _FIRST_STEP = 16
 _PAST_VOCABULARIES = 0x100000
@@ -13,7 +14,7 @@ _PAST_VOCABULARIES = 0x100000
 def as_text(token_ids: list[int]) -> str:
     """The tokens as characters. No vocabulary is so large that two would share one."""
     try:
-        return array("I", token_ids).tobytes().decode(_UTF_32, "surrogatepass")
+        return _decode_utf_32(array("I", token_ids), "surrogatepass", True)[0]
     except (OverflowError, UnicodeDecodeError):
         return "".join(chr(token % _CHARACTERS) for token in token_ids)
 

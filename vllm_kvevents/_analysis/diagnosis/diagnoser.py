@@ -59,7 +59,8 @@ class Diagnoser:
 
     def add(self, entries: Sequence[Entry], news: News, counts: bool = True) -> None:
         """Take what one update gave. Unless it `counts`, it is only remembered."""
-        is_hybrid = bool(entries) and news.engine is not None and news.engine.is_hybrid
+        layout = news.engine.layout if news.engine else None
+        is_hybrid = layout is not None and len(layout.groups) > 1
         for entry in entries:
             request = entry.request
             if request is None or not request.is_rooted:

@@ -77,6 +77,8 @@ class History:
         start = max(0, end - 2 * SHORT + 1)
         keys = list(map(hash, _every_shift(text[start:end])))
         short = list(map(find, keys))
+        if not any(short):
+            return [], []
         long = [
             find(key - hash(text[first : first + SHORT]))
             for first, key in compress(enumerate(keys, start + SHORT - LONG), short)
