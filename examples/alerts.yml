@@ -48,3 +48,37 @@ groups:
           summary: >-
             {{ $labels.source }} rank {{ $labels.rank }} recomputes
             {{ $value | humanizePercentage }} of the tokens that it computes
+
+      # The two sides of the hit rate, as `report` counts it: without the decode half of a call.
+      # They are by job, so that they outlive a pod and its exporter.
+      - record: kvevents:prompt_hit_tokens:rate10m
+        expr: >
+          sum by (job) (
+            rate(kvevents_prompt_hit_tokens_total[10m])
+            - rate(kvevents_decode_prompt_hit_tokens_total[10m])
+          )
+      - record: kvevents:prompt_tokens:rate10m
+        expr: >
+          sum by (job) (
+            rate(kvevents_prompt_tokens_total[10m]) - rate(kvevents_decode_prompt_tokens_total[10m])
+            and rate(kvevents_prompt_hit_tokens_total[10m])
+          )
+
+      # Each token weighs the same, so quiet hours do not move it.
+      - record: kvevents:hit_rate:ratio_rate1d
+        expr: >
+          sum_over_time(kvevents:prompt_hit_tokens:rate10m[1d])
+          / sum_over_time(kvevents:prompt_tokens:rate10m[1d])
+
+      # Over 15 points below that of the day before the fall, with over 100 prompt tokens a second.
+      - alert: KVHitRateFalling
+        expr: >
+          kvevents:prompt_hit_tokens:rate10m / (kvevents:prompt_tokens:rate10m > 100)
+          < (kvevents:hit_rate:ratio_rate1d offset 30m) - 0.15
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The hit rate of {{ $labels.job }} has fallen to {{ $value | humanizePercentage }}.
+            Run `vllm-kvevents check` on its servers

@@ -109,12 +109,13 @@ def dashboard_queries():
     return {Template(query).substitute(values): labels for query, labels in queries.items()}
 
 
-def test_every_query_of_the_dashboard_has_data(tmp_path):
+def test_every_query_of_the_dashboard_and_of_the_hit_rates_alert_has_data(tmp_path):
     exporter = Exporter(Accountant(keep_departed=False), ["unreachable"])
     exporter.apply(Trouble("unreachable", "connection refused"))
     url = f"http://127.0.0.1:{exporter.serve('127.0.0.1', 0)}/metrics"
     queries = dashboard_queries()
     assert len(queries) > 15
+    queries["kvevents:hit_rate:ratio_rate1d"] = ["job"]
 
     def has_data(query):
         found = rows(query)
