@@ -126,7 +126,7 @@ def report(
     with contextlib.ExitStack() as outputs:
         page_file = _output(outputs, html, read)
         timeline = Timeline()
-        listeners = [timeline.add] if html else []
+        listeners = []
         if table_file := _output(outputs, parquet, read, mode=0o600):
             require("pyarrow", extra="parquet")
             from ._report.parquet import ParquetTable
@@ -135,7 +135,10 @@ def report(
         before = _summary(opened(_paths(baseline)), Accounts(history, by=by)) if baseline else None
         source = opened(paths)
         diagnoser = _diagnoser(source, history, tokenizer) if diagnosis else None
-        summary = _summary(source, Accounts(history, by=by, diagnoser=diagnoser), listeners)
+        accounts = Accounts(
+            history, by=by, diagnoser=diagnoser, timeline=timeline if html else None
+        )
+        summary = _summary(source, accounts, listeners)
         summary.baseline = before
         if page_file:
             page_file.write(page.render(summary, timeline, _title(paths)).encode())

@@ -169,12 +169,21 @@ def test_the_costliest_prefix_outlives_a_flood_of_others():
 
 
 def test_the_timeline_stays_short_and_loses_nothing():
-    accounts = Accounts()
     timeline = Timeline()
+    accounts = Accounts(timeline=timeline)
     times = [*range(1000), math.nan, math.inf, -5, 2e9]
     for number, time in enumerate(times):
-        for entry in accounts.apply(batch(new(number), at=time)):
-            timeline.add(entry)
+        accounts.apply(batch(new(number), at=time))
     intervals = timeline.intervals()
     assert 60 <= len(intervals) <= 120
     assert sum(tokens["cold"] for _, tokens in intervals) == 4 * len(times)
+
+
+def test_cold_tokens_that_are_named_at_admission_are_drawn_when_they_were_computed():
+    timeline = Timeline()
+    accounts = Accounts(timeline=timeline)
+    for number, time in enumerate((0, 1, 2)):
+        accounts.apply(batch(new(number), at=time))
+    timeline.name_cold(0, "edited", 6)
+    bars = [(each["edited"], each["new_content"]) for _, each in timeline.intervals("new_content")]
+    assert [bar for bar in bars if any(bar)] == [(4, 0), (2, 2), (0, 4)]

@@ -1,8 +1,10 @@
 import itertools
+import re
 import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from html.parser import HTMLParser
 
 import duckdb
@@ -23,6 +25,7 @@ from tests.plain.made_up import (
 from vllm_kvevents._analysis.accounting.accountant import Accountant
 from vllm_kvevents._analysis.accounting.accounts import Accounts
 from vllm_kvevents._report.metrics import Exporter
+from vllm_kvevents._report.reasons import REASONS
 from vllm_kvevents._report.screen import Rates
 from vllm_kvevents.updates import StreamId, Synced
 
@@ -46,12 +49,25 @@ class Page(HTMLParser):
         self.texts.append(data)
 
 
+def drawn(path):
+    """The tokens of each origin and reason in a page's bars."""
+    sums = Counter()
+    for label, tokens in re.findall(r"<title>[\d:]+ (.+?): ([\d,]+)</title>", path.read_text()):
+        sums[label] += int(tokens.replace(",", ""))
+    return sums
+
+
 def test_the_chart_adds_up_to_the_totals(cli, recording, tmp_path):
-    report = cli.json("report", recording, "--html", tmp_path / "page")
-    texts = Page(tmp_path / "page").texts
-    for cause, count in report["causes"].items():
-        bars = [int(text.split()[-1]) for text in texts if f" {cause}: " in text]
-        assert sum(bars) == count["tokens"] > 0
+    report = cli.json("report", recording, "--no-diagnosis", "--html", tmp_path / "page")
+    labels = "cached but not hit, in another tier, on another server, evicted, not seen before"
+    bars = drawn(tmp_path / "page")
+    for label, count in zip(labels.split(", "), report["causes"].values(), strict=True):
+        assert bars[label] == count["tokens"] > 0
+
+
+def test_every_cause_and_kind_has_its_words(cli, recording):
+    report = cli.json("report", recording)
+    assert {*report["causes"], *report["diagnosis"]["cold"]} == {*REASONS, "cold"}
 
 
 def test_parquet_counts_a_hybrid_models_tokens_once(cli, tmp_path):

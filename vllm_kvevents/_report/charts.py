@@ -1,9 +1,10 @@
 """Stacked bars over time, as inline SVG."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from .._analysis.accounting.entries import Timeline
+from .._analysis.accounting.entries import Sums
 from .tables import duration, moment, short
 
 # Told apart with the common kinds of colour blindness. Grey is work that nothing could avoid.
@@ -28,16 +29,25 @@ _BOTTOM_MARGIN = 22
 _BASELINE = _HEIGHT - _BOTTOM_MARGIN
 
 
-def stacked_bars(timeline: Timeline, names: Sequence[str], title: str) -> str:
+class Layer(NamedTuple):
+    """One part of each bar. `label` is not escaped, so it must be safe markup."""
+
+    label: str
+    colour: str
+
+
+def stacked_bars(
+    intervals: Sequence[tuple[float, Sums]], seconds: float, layers: Mapping[str, Layer], title: str
+) -> str:
     """A figure with one bar for each interval, or "" if there is nothing to draw.
 
     Args:
-        timeline: The tokens in each interval.
-        names: The origins or causes to stack, from the bottom up.
+        intervals: The start of each, and its tokens by name.
+        seconds: The length of each.
+        layers: The names to stack, from the bottom up.
         title: The label for screen readers. It is not escaped, so it must be safe markup.
     """
-    intervals = timeline.intervals()
-    peak = max((sum(tokens[name] for name in names) for _, tokens in intervals), default=0)
+    peak = max((sum(tokens[name] for name in layers) for _, tokens in intervals), default=0)
     if not peak:
         return ""
     grid_step = round_step(peak / 4)
@@ -54,20 +64,20 @@ def stacked_bars(timeline: Timeline, names: Sequence[str], title: str) -> str:
     for index, (start, tokens) in enumerate(intervals):
         x = _LEFT_MARGIN + index * slot_width
         y = float(_BASELINE)
-        for name in names:
+        for name, (label, colour) in layers.items():
             if not tokens[name]:
                 continue
             height = tokens[name] * token_height
             y -= height
             parts.append(
                 f'<rect x="{x:.1f}" y="{y:.1f}" width="{slot_width * 0.88:.1f}" '
-                f'height="{height:.1f}" fill="{COLOURS[name]}">'
-                f"<title>{moment(start):%H:%M:%S} {name}: {tokens[name]:,}</title></rect>"
+                f'height="{height:.1f}" fill="{colour}">'
+                f"<title>{moment(start):%H:%M:%S} {label}: {tokens[name]:,}</title></rect>"
             )
     first_start, _ = intervals[0]
-    parts += _time_axis(first_start, len(intervals) * timeline.seconds)
+    parts += _time_axis(first_start, len(intervals) * seconds)
     return (
-        f"<figure><figcaption>Tokens per {duration(timeline.seconds)}, UTC</figcaption>"
+        f"<figure><figcaption>Tokens per {duration(seconds)}, UTC</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}, over time">'
         f"{''.join(parts)}</svg></figure>"
     )

@@ -3,18 +3,20 @@
 from collections.abc import Iterable, Iterator
 from html import escape
 
-from .._analysis.accounting.entries import CAUSES, Timeline
+from .._analysis.accounting.entries import Timeline
 from .._analysis.accounting.summary import Summary
 from .._text import printable
-from . import comparison, tables
-from .charts import COLOURS, stacked_bars
+from . import comparison, markup, reasons, tables
+from .charts import COLOURS, Layer, stacked_bars
 from .diagnosis_tables import costliest_break, diagnosis_tables
 
 _ORIGINS_BOTTOM_UP = ("reused", "loaded", "in_place", "unlabelled", "new")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
-:root { color-scheme: light dark; --soft: #5c6672; --line: #d9dee4; --warn: #fff3d6 }
-@media (prefers-color-scheme: dark) { :root { --soft: #9ba6b2; --line: #39414a; --warn: #4a3a10 } }
+:root { color-scheme: light dark; --soft: #5c6672; --line: #d9dee4; --warn: #fff3d6;
+  --code: #eef1f4; --del: #ffd9d4; --ins: #cdf0d8 }
+@media (prefers-color-scheme: dark) { :root { --soft: #9ba6b2; --line: #39414a; --warn: #4a3a10;
+  --code: #242a31; --del: #66261f; --ins: #17502d } }
 body { font: 14px/1.45 system-ui, sans-serif; max-width: 1120px; margin: 24px auto;
   padding: 0 20px }
 h1 { font-size: 22px; margin: 4px 0 12px }
@@ -24,16 +26,23 @@ header p, figcaption, th { color: var(--soft); font-weight: normal; margin: 0 }
 .pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr));
   gap: 0 40px }
 section { overflow-x: auto }
-figure { margin: 0 0 8px }
+figure { margin: 0 0 8px; max-width: 640px }
+details { border-bottom: 1px solid var(--line); padding: 8px 0 }
+details > :not(summary) { margin-left: 16px }
+summary { cursor: pointer }
+code { font: 13px ui-monospace, monospace; background: var(--code); padding: 1px 4px;
+  border-radius: 3px; white-space: pre-wrap; overflow-wrap: anywhere }
+del { background: var(--del) }
+ins { background: var(--ins) }
 svg text { font-size: 11px; fill: var(--soft) }
 .grid { stroke: var(--line) }
 svg text.mark { font-weight: 600; fill: currentColor; stroke: Canvas; stroke-width: 3px;
   paint-order: stroke }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-.pair table { width: 100% }
-.pair td:last-child { white-space: normal; padding-right: 0 }
+.prose { width: 100%; max-width: 640px }
+.prose td:last-child { white-space: normal; padding-right: 0 }
 th, td { text-align: left; padding: 3px 16px 3px 0; border-bottom: 1px solid var(--line);
-  white-space: nowrap }
+  white-space: nowrap; vertical-align: top }
 .number { text-align: right }
 .key { display: inline-block; width: 10px; height: 10px; margin-right: 6px }
 """
@@ -42,33 +51,23 @@ th, td { text-align: left; padding: 3px 16px 3px 0; border-bottom: 1px solid var
 def render(summary: Summary, timeline: Timeline, name: str) -> str:
     """The whole page. `timeline` feeds the charts, and `name` is the recording's file name."""
     title = escape(printable(name))
-    origins = tables.origins(summary)
-    causes = tables.causes(summary)
-    origins_chart = stacked_bars(timeline, _ORIGINS_BOTTOM_UP, origins.title)
-    causes_chart = stacked_bars(timeline, CAUSES[::-1], causes.title)
-    findings = [*tables.beside_the_hit_rate(summary), *costliest_break(summary)]
+    findings = [*tables.measured_hit_rate(summary), *reasons.findings(summary)]
+    findings.append(" ".join(costliest_break(summary)))
     findings += tables.left_out(summary)
     body = [
         f"<header><p>KV cache report of {title}. {escape(tables.period(summary))}.</p>",
         f"<h1>{tables.hit_rate(summary)}</h1></header>",
-        *(f"<p>{escape(line)}</p>" for line in findings),
+        *(f"<p>{escape(line)}</p>" for line in findings if line),
         *map(remark, tables.remarks(summary)),
         *(_comparison(summary.baseline, summary) if summary.baseline else ()),
-        *map(section, tables.groups(summary)),
+        '<div class="pair">',
+        _origins(summary, timeline),
+        reasons.section(summary, timeline),
+        "</div>",
+        *map(section, (*diagnosis_tables(summary), *tables.groups(summary))),
     ]
-    diagnosis = map(section, diagnosis_tables(summary))
-    if summary.read_as:  # the rest is about real caches
-        has_times = summary.start != summary.end
-        body += [*diagnosis, section(origins, origins_chart * has_times, is_legend=True)]
-    else:
-        body += [
-            '<div class="pair">',
-            section(origins, origins_chart, is_legend=True),
-            section(causes, causes_chart, is_legend=True),
-            "</div>",
-            *diagnosis,
-            *map(section, (tables.streams(summary), *tables.details(summary))),
-        ]
+    if not summary.read_as:  # the rest is about real caches
+        body += map(section, (tables.streams(summary), *tables.details(summary)))
     return document(f"KV cache report: {title}", body)
 
 
@@ -97,16 +96,14 @@ def _comparison(before: Summary, after: Summary) -> Iterator[str]:
         yield f"<p>{escape(line)}</p>"
 
 
-def section(table: tables.Table, chart: str = "", *, is_legend: bool = False) -> str:
-    """A table under its title and chart. With `is_legend`, its first column is the legend."""
-    classes = [' class="number"' if header.startswith(">") else "" for header in table.headers]
+def _origins(summary: Summary, timeline: Timeline) -> str:
+    table = tables.origins(summary)
+    layers = {name: Layer(name, COLOURS[name]) for name in _ORIGINS_BOTTOM_UP}
+    chart = stacked_bars(timeline.intervals(), timeline.seconds, layers, table.title)
+    colours = [COLOURS[name] for name, *_ in table.rows]
+    return markup.section(table, chart if tables.has_times(summary) else "", colours)
 
-    def row(tag: str, cells: list[str]) -> str:
-        pairs = zip(classes, cells, strict=True)
-        return "<tr>" + "".join(f"<{tag}{kind}>{cell}</{tag}>" for kind, cell in pairs) + "</tr>"
 
-    rows = [row("th", [header.lstrip(">") for header in table.headers])]
-    for first, *rest in table.rows:
-        key = f'<span class="key" style="background:{COLOURS[first]}"></span>' if is_legend else ""
-        rows.append(row("td", [key + escape(first), *map(escape, rest)]))
-    return f"<section><h2>{table.title}</h2>{chart}<table>{''.join(rows)}</table></section>"
+def section(table: tables.Table, chart: str = "") -> str:
+    """A table under its title and chart."""
+    return markup.section(table, chart)

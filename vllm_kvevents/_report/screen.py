@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from .._analysis.accounting.summary import Summary
-from . import tables
+from . import reasons, tables
 from .tables import UNKNOWN
 
 _RATE_SECONDS = 10
@@ -46,7 +46,7 @@ def render(summary: Summary, rates: dict[str, float] | None = None) -> Group:
     parts: list[Text | Group] = [
         Text.assemble((f"{tables.period(summary)}. ", "dim"), (_warning(summary), "yellow")),
         Text(tables.hit_rate(summary), "bold"),
-        Text(tables.headline(summary)),
+        Text(reasons.headline(summary)),
     ]
     if summary.streams:
         parts.append(_table(tables.streams(summary, tables.short), titled=True))

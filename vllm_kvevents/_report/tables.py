@@ -20,7 +20,7 @@ MEANINGS = {
     "other_tier": "held by another tier",
     "other_server": "held by another engine",
     "evicted": "evicted here earlier",
-    "cold": "none of the above",
+    "cold": "new content, a reply or a changed prompt",
 }
 UNKNOWN = "unknown"
 _ALWAYS_SHOWN = ("new", "reused", "loaded")
@@ -34,6 +34,7 @@ class Table(NamedTuple):
     # A header that starts with ">" is that of a column of numbers.
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
+    ends_in_prose: bool = False  # its last column may be wrapped
 
 
 def share(part: float, whole: float) -> str:
@@ -86,6 +87,11 @@ def period(summary: Summary) -> str:
     )
 
 
+def has_times(summary: Summary) -> bool:
+    """False for a trace or a log whose rows do not say when they were sent."""
+    return not summary.read_as or summary.start != summary.end
+
+
 def hit_rate(summary: Summary) -> str:
     """The sentence that gives the hit rate as vLLM counts it: prompt tokens at first admission."""
     terms = summary.prompts.hit_rate_terms()
@@ -98,10 +104,8 @@ def hit_rate(summary: Summary) -> str:
     return f"{what}: {share(hit_tokens, tokens)}, {hit_tokens:,} of {tokens:,} prompt tokens."
 
 
-def beside_the_hit_rate(summary: Summary) -> Iterator[str]:
-    """What a recording's engines recomputed, or what the servers of a trace or a log reported."""
-    if not summary.read_as:
-        yield headline(summary)
+def measured_hit_rate(summary: Summary) -> Iterator[str]:
+    """A sentence on what the servers of a trace or a log reported, if they did."""
     if (measured := summary.measured) is not None:
         is_all = measured.requests == summary.prompts.requests
         some = "" if is_all else f" for {measured.requests:,} of the requests"
@@ -127,17 +131,6 @@ def left_out(summary: Summary) -> Iterator[str]:
         again = prompts.readmitted_tokens - prompts.readmitted_hit_tokens
         line += f" They computed {again:,} of those again, and the rest count as reused or loaded."
     yield line
-
-
-def headline(summary: Summary) -> str:
-    """The sentence that says how much of the computed work was recomputed."""
-    again = recomputed(summary.causes)
-    computed = summary.origins["new"].tokens
-    if not summary.streams:
-        return "Nothing is known of any engine's work."
-    if not computed:
-        return "No tokens were labelled as computed."
-    return f"{again:,} of {computed:,} computed tokens were recomputed ({share(again, computed)})."
 
 
 def remarks(summary: Summary) -> list[str]:
@@ -245,7 +238,7 @@ def _shares(title: str, kind: str, counts: dict[str, Count]) -> Table:
         (name, *_numbers(count.blocks, count.tokens), share(count.tokens, total), MEANINGS[name])
         for name, count in counts.items()
     ]
-    return Table(title, (kind, ">blocks", ">tokens", ">share", "meaning"), rows)
+    return Table(title, (kind, ">blocks", ">tokens", ">share", "meaning"), rows, ends_in_prose=True)
 
 
 def _ages(summary: Summary) -> Table:

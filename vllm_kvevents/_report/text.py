@@ -1,8 +1,12 @@
 """The report for a terminal or a log."""
 
+import textwrap
+
 from .._analysis.accounting.summary import Summary
-from . import comparison, tables
+from . import comparison, reasons, tables
 from .diagnosis_tables import costliest_break, diagnosis_tables
+
+_PROSE_WIDTH = 76
 
 
 def render(summary: Summary) -> str:
@@ -10,13 +14,11 @@ def render(summary: Summary) -> str:
     if summary.baseline is not None:
         return _render_comparison(summary.baseline, summary)
     head = [f"{tables.period(summary)}.", tables.hit_rate(summary)]
-    head += tables.beside_the_hit_rate(summary)
+    head += [*tables.measured_hit_rate(summary), *reasons.findings(summary)]
     head += [*costliest_break(summary), *tables.left_out(summary), *tables.remarks(summary)]
-    shown = diagnosis_tables(summary)
+    shown = [*tables.groups(summary), reasons.table(summary), *diagnosis_tables(summary)]
     if not summary.read_as:  # the rest is about real caches
-        shown = [tables.origins(summary), tables.causes(summary), *shown]
-        shown += [tables.streams(summary), *tables.details(summary)]
-    shown = [*tables.groups(summary), *shown]
+        shown += [tables.origins(summary), tables.streams(summary), *tables.details(summary)]
     sections = ["\n".join(head)]
     sections += [render_table(table) for table in shown if table.rows]
     return "\n\n".join(sections)
@@ -30,7 +32,13 @@ def _render_comparison(before: Summary, after: Summary) -> str:
 
 def render_table(table: tables.Table) -> str:
     """The table under its title, with its columns aligned."""
-    rows = [[header.lstrip(">") for header in table.headers], *table.rows]
+    rows = [[header.lstrip(">") for header in table.headers]]
+    for *cells, last in table.rows:
+        parts = (
+            textwrap.wrap(last, _PROSE_WIDTH, break_on_hyphens=False) if table.ends_in_prose else []
+        )
+        first, *more = parts or [last]
+        rows += [[*cells, first], *([""] * len(cells) + [part] for part in more)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join(

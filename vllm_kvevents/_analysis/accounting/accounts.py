@@ -7,7 +7,7 @@ from ..._requests.assembler import DEFAULT_HISTORY, Assembler, News
 from ...updates import Update
 from ..diagnosis.diagnoser import Diagnoser
 from .accountant import Accountant
-from .entries import Entry, Prefixes
+from .entries import Entry, Prefixes, Timeline
 from .prompts import MAX_GROUPS, Groups
 from .summary import BeforeStart, Summary, summarize
 
@@ -20,6 +20,7 @@ class Accounts:
         keep_departed: list the streams that have left the fleet, besides counting their work.
         by: one of `GROUPINGS`, to add the requests up by.
         diagnoser: finds why prompts missed.
+        timeline: is given the tokens that count, and what the diagnoser finds them to be.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Accounts:
         keep_departed: bool = True,
         by: str | None = None,
         diagnoser: Diagnoser | None = None,
+        timeline: Timeline | None = None,
     ) -> None:
         assembler = diagnoser.assembler if diagnoser else Assembler()
         self._accountant = Accountant(history, assembler, keep_departed=keep_departed)
@@ -37,6 +39,7 @@ class Accounts:
         self._by = by
         self._groups = {key: Groups(key) for key in ("model", by) if key}
         self._diagnoser = diagnoser
+        self._timeline = timeline
 
     def apply(self, update: Update, counts: bool = True, predates: bool = False) -> list[Entry]:
         """Take the next update, notices too. Returns the entries that went into the sums.
@@ -57,6 +60,8 @@ class Accounts:
             return []
         for entry in entries:
             self._prefixes.add(entry)
+            if self._timeline is not None:
+                self._timeline.add(entry)
         return entries
 
     def finish(self, flaws: Iterable[str] = ()) -> Summary:

@@ -106,32 +106,56 @@ class Tally:
 
 
 class Timeline:
-    """Intervals of `seconds`, which doubles whenever they get too many."""
+    """Tokens in intervals of `seconds`, which doubles whenever they get too many."""
 
     def __init__(self) -> None:
         self.seconds = 0.125
         self._tokens: defaultdict[int, Sums] = defaultdict(_no_sums)
+        self._cold_kinds: dict[str, None] = {}
 
     def add(self, entry: Entry) -> None:
         """Count an entry in the interval of its time."""
-        if not entry.counted:
-            return
-        index = int(entry.time // self.seconds)
-        is_new = index not in self._tokens
-        sums = self._tokens[index]
-        sums[entry.origin] += entry.tokens
-        if entry.cause is not None:
-            sums[entry.cause] += entry.tokens
-        while is_new and max(self._tokens) - min(self._tokens) >= _MAX_INTERVALS:
+        if entry.counted:
+            sums = self._sums_at(entry.time)
+            sums[entry.origin] += entry.tokens
+            if entry.cause is not None:
+                sums[entry.cause] += entry.tokens
+
+    def name_cold(self, time: float, kind: str, tokens: int) -> None:
+        """This many of the cold tokens from `time` on are of one of the diagnosis's kinds."""
+        self._cold_kinds[kind] = None
+        self._sums_at(time)[kind] += tokens
+
+    def intervals(self, rest: str = "unexplained") -> list[tuple[float, Sums]]:
+        """The start and the tokens of every interval, the idle ones too.
+
+        The tokens are by origin, by cause and by kind. Cold ones of no kind are under `rest`.
+        """
+        intervals = []
+        waiting = _no_sums()  # named at a prompt's admission, and computed in a later interval
+        for index in range(min(self._tokens, default=0), max(self._tokens, default=-1) + 1):
+            sums = self._tokens.get(index, _no_sums()).copy()
+            unnamed = sums["cold"]
+            for kind in self._cold_kinds:
+                waiting[kind] += sums[kind]
+                sums[kind] = min(waiting[kind], unnamed)
+                waiting[kind] -= sums[kind]
+                unnamed -= sums[kind]
+            sums[rest] = unnamed
+            intervals.append((index * self.seconds, sums))
+        return intervals
+
+    def _sums_at(self, time: float) -> Sums:
+        index = int(time // self.seconds)
+        if index in self._tokens:
+            return self._tokens[index]
+        self._tokens[index] = _no_sums()
+        while max(self._tokens) - min(self._tokens) >= _MAX_INTERVALS:
             self.seconds *= 2
             fine, self._tokens = self._tokens, defaultdict(_no_sums)
             for index, tokens in fine.items():
                 _add_up(self._tokens[index // 2], tokens)
-
-    def intervals(self) -> list[tuple[float, Sums]]:
-        """(start, tokens by origin and by cause) for every interval, the idle ones too."""
-        indices = range(min(self._tokens, default=0), max(self._tokens, default=-1) + 1)
-        return [(index * self.seconds, self._tokens.get(index, _no_sums())) for index in indices]
+        return self._tokens[int(time // self.seconds)]
 
 
 class _Run(msgspec.Struct, gc=False):
