@@ -45,6 +45,14 @@ def figures(text):
     return {name: tuple(int(n.replace(",", "")) for n in numbers) for name, *numbers in rows}
 
 
+def assert_is_the_report(text):
+    """It has the origins, and each cause's tokens in the user's words."""
+    labels = "cached but not hit, in another tier, on another server, evicted, not seen before"
+    for label, blocks in zip(labels.split(", "), CAUSES.values(), strict=True):
+        assert re.search(rf"^ *{label} +{blocks * BLOCK:,} +[\d.]+%", text, re.MULTILINE)
+    assert figures(text) == {name: EXPECTED[name] for name in ORIGINS}
+
+
 def start_servers(stack):
     offload = {
         "kv_connector": "AnnouncingOffloadConnector",
@@ -101,7 +109,7 @@ def run(tmp_path_factory):
 
 
 def test_report(cli, run):
-    assert figures(cli.text("report", run.file)) == EXPECTED
+    assert_is_the_report(cli.text("report", run.file))
     report = cli.json("report", run.file)
     counts = report["origins"] | report["causes"]
     assert {n: (c["blocks"], c["tokens"]) for n, c in counts.items() if c["blocks"]} == EXPECTED
@@ -134,7 +142,7 @@ def test_the_hit_rate_is_that_of_the_servers_metrics(cli, run):
 def test_page_and_parquet(cli, run, tmp_path):
     cli.run("report", run.file, "--html", tmp_path / "page", "--parquet", tmp_path / "table")
     page = (tmp_path / "page").read_text()
-    assert figures(re.sub("<[^>]*>", " ", page.replace("<tr>", "\n"))) == EXPECTED
+    assert_is_the_report(re.sub("<[^>]*>", " ", page.replace("<tr>", "\n")))
     assert r"cmpl-&lt;b&gt;[red]\x1b[2J-0-" in page
     table = duckdb.read_parquet(str(tmp_path / "table")).filter("counted")
     rows = [
@@ -166,7 +174,7 @@ def test_a_late_recorder_merges_and_marks_the_servers_replays(cli, run, tmp_path
         for _ in run.urls:
             recorder.expect("in step")
     text = cli.text("report", tmp_path / "late", "--since", "all")
-    assert figures(text) == EXPECTED
+    assert_is_the_report(text)
     assert "(100.0%) predate the recording's start" in text
     assert cli.json("report", tmp_path / "late")["origins"]["new"]["tokens"] == 0
 
@@ -196,7 +204,7 @@ def test_export(run):
 
 def test_a_killed_recorder_loses_nothing(cli, run):
     text = cli.text("report", run.killed)
-    assert figures(text) == EXPECTED
+    assert_is_the_report(text)
     assert "no end mark" in text
 
 
