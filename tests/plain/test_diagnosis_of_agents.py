@@ -329,3 +329,13 @@ def test_a_reply_that_is_changed_twice_is_still_a_reply():
         return flat(LEAD, SYSTEM, *(q + a[cut:] for (q, a), cut in zip(past, cuts, strict=True)))
 
     assert [each.kind for each in breaks(chats(prompt_of, reply_tokens=100))] == ["changed_reply"]
+
+
+@pytest.mark.parametrize("opening", [0, 3, 10])
+def test_a_timestamp_is_one_break_whatever_follows_it(opening):
+    cache = UnlimitedCache()
+    for number in range(100):
+        now = [1 + number // 45, 58, 100 + number] if opening > 8 else [100 + number]
+        document = words("document", number % 20, tokens=300)
+        cache.serve(flat(SYSTEM[:opening], now, document, words("q", number, tokens=30)))
+    assert [(each.token, each.requests) for each in breaks(cache)] == [(opening, 80)]

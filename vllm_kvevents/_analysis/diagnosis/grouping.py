@@ -6,12 +6,13 @@ from itertools import count
 from ..._requests.bounded import Notes
 from ..._requests.request import Request
 from .alignment import SOLID
-from .comparison import LEAD
+from .comparison import FIELD, LEAD
 from .findings import Cause, Finding
 
 # Changing text is known again by this many tokens on one side of it. They lie as far from it,
 # since more of a clock or a name may change next time.
 _ANCHOR = 12
+_OPENING = 8  # fields at the start of prompts that open with so many tokens alike are one
 
 _Side = tuple[Hashable, str]  # an app and a side of an edit, and the text there, going outwards
 
@@ -67,7 +68,7 @@ def _keys(cause: Cause, request: Request) -> tuple[list[Hashable], list[_Side]]:
         return [cause.kind], []
     if cause.kind != "changing_text":
         return [(request.app, cause.kind)], []
-    app = request.app if edit.start >= LEAD else None  # then what follows tells the app
+    app = request.app if edit.start >= LEAD else None  # or it is too early to tell the app
     text, span, end = request.text, 3 * _ANCHOR, edit.end + edit.matched
     keys: list[Hashable] = []
     sides: list[_Side] = []
@@ -78,6 +79,8 @@ def _keys(cause: Cause, request: Request) -> tuple[list[Hashable], list[_Side]]:
         if app is not None:
             sides.append(((app, "before"), text[max(0, edit.start - span) : edit.start][::-1]))
             keys.append((app, edit.start))
+    if app is None and edit.size <= FIELD:
+        keys.append((request.model, "opening", text[: min(edit.start, _OPENING)]))
     return keys, sides
 
 
