@@ -45,10 +45,10 @@ def figures(text):
     return {name: tuple(int(n.replace(",", "")) for n in numbers) for name, *numbers in rows}
 
 
-def assert_is_the_report(text):
+def assert_is_the_report(text, cold="not seen before"):
     """It has the origins, and each cause's tokens in the user's words."""
-    labels = "cached but not hit, in another tier, on another server, evicted, not seen before"
-    for label, blocks in zip(labels.split(", "), CAUSES.values(), strict=True):
+    labels = ("cached but not hit", "in another tier", "on another server", "evicted", cold)
+    for label, blocks in zip(labels, CAUSES.values(), strict=True):
         assert re.search(rf"^ *{label} +{blocks * BLOCK:,} +[\d.]+%", text, re.MULTILINE)
     assert figures(text) == {name: EXPECTED[name] for name in ORIGINS}
 
@@ -204,7 +204,7 @@ def test_export(run):
 
 def test_a_killed_recorder_loses_nothing(cli, run):
     text = cli.text("report", run.killed)
-    assert_is_the_report(text)
+    assert_is_the_report(text, cold="new content")  # it has tokens
     assert "no end mark" in text
 
 
