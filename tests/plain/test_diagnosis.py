@@ -88,9 +88,10 @@ def test_the_report_ranks_breaks_and_names_a_request(cli, recording, tmp_path):
     stamps = [request(f"r{number}", stamped(number)) for number in range(5)]
     path = recording(*stamps, request("salted", stamped(0), salt="plum"))
     text = cli.text("report", path, "--html", tmp_path / "page.html")
-    sentence = "Text that changes (token 9) costs 4 requests 768 tokens, 64.0 points"
+    sentence = "Text that changes (token 9) costs 4 requests at most 768 tokens, 64.0 points"
     for output in (text, (tmp_path / "page.html").read_text()):
         assert sentence in output
+        assert "vllm-kvevents check" in output
         assert "plum" not in output
     assert re.search(
         r"changing_text +4 +9 +768 +64.0 +r4\n +2 +salt +1 +- +192 +16.0 +salted", text

@@ -190,7 +190,7 @@ def test_two_fields_gain_only_together(cli, tmp_path):
 
     path = record(tmp_path / "r", cache.updates, tokens=True)
     text = cli.text("report", path)
-    assert "2 breaks gain only together, and cost 11 requests 10k tokens" in text
+    assert "2 breaks gain only together, and cost 11 requests at most 10k tokens" in text
     assert "only with" in text
     (further,) = analysis.explain(path, "r5").requests[0].divergence.further
     assert (further.token, further.lost_tokens) == (211, second.lost_tokens / 11)

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.plain.made_up import (
     HOSTILE,
     A,
+    B,
     batch,
     every_cause,
     hostile_updates,
@@ -22,6 +23,7 @@ from tests.plain.made_up import (
     record,
     stored,
 )
+from tests.plain.test_diagnosis import request, stamped
 from vllm_kvevents._analysis.accounting.accountant import Accountant
 from vllm_kvevents._analysis.accounting.accounts import Accounts
 from vllm_kvevents._report.metrics import Exporter
@@ -63,6 +65,29 @@ def test_the_chart_adds_up_to_the_totals(cli, recording, tmp_path):
     bars = drawn(tmp_path / "page")
     for label, count in zip(labels.split(", "), report["causes"].values(), strict=True):
         assert bars[label] == count["tokens"] > 0
+
+
+def test_waste_from_a_timestamp_is_shown_as_that(cli, tmp_path):
+    stamps = [request(f"r{at}", stamped(at), at=at) for at in range(4)]
+    others = [
+        request("reply", [*range(96)], generated=32, at=5),
+        request("b", stamped(0), on=B, at=6),
+    ]
+    path = record(tmp_path / "r", [Synced(A), Synced(B), *stamps, *others], tokens=True)
+    text = cli.text("report", path, "--html", tmp_path / "page")
+    headline = (
+        "Of 1,056 computed tokens, 54.5% were after a prompt change, 24.2% new content and "
+        "18.2% on another server."
+    )
+    page = Page(tmp_path / "page").texts
+    assert headline in text
+    assert headline in page
+    reasons = {"after a prompt change": 576, "new content": 256, "on another server": 192}
+    reasons["generated"] = 32
+    assert drawn(tmp_path / "page") == {"new": 1056, **reasons}
+    for label, tokens in reasons.items():
+        assert re.search(rf"\n  {label} +{tokens} ", text)
+        assert page[page.index(label) + 1] == str(tokens)
 
 
 def test_every_cause_and_kind_has_its_words(cli, recording):

@@ -1,37 +1,18 @@
 """A summary's diagnosis as tables of text."""
 
-import textwrap
-
 from .._analysis.accounting.summary import Summary
 from .._analysis.diagnosis.breaks import Break
 from .._analysis.diagnosis.kinds import KINDS
 from .._text import printable
-from .tables import UNKNOWN, Table, share, short
+from .tables import UNKNOWN, Table, short
 
-COLD_MEANINGS = {
-    "generated": "the engine's own output",
-    "new_content": "like no earlier prompt",
-    "evicted_elsewhere": "another engine had it, and lost it",
-    "edited": "after a change in the prompt",
-    "reordered": "after pieces changed places",
-    "salt": "cached under another salt",
-    "adapter": "cached for another LoRA adapter",
-    "media": "after another image or embedding",
-    "hashing": "cached under other hashes",
-    "below_one_block": "shared, but short of a block",
-    "speculation": "held back for the draft model",
-    "skipped_cache": "its request does not read the cache",
-    "not_retained": "a window or Mamba group would not have kept it",
-    "unexplained": "the recording does not show why",
-}
-_ALWAYS_SHOWN = ("generated", "new_content")
-_FIX_WIDTH = 76
+_REAL_GAIN = "A small cache can gain less: vllm-kvevents check gives the gain in yours."
 
 
 def diagnosis_tables(summary: Summary) -> list[Table]:
-    """Where prompts break, their fixes, and what the cold tokens were. No table is empty."""
+    """Where prompts break, and their fixes. No table is empty."""
     breaks = (summary.diagnosis and summary.diagnosis.breaks) or []
-    tables = (_breaks(breaks, summary), _fixes(breaks), _cold(summary))
+    tables = (_breaks(breaks, summary), _fixes(breaks))
     return [table for table in tables if table.rows]
 
 
@@ -43,13 +24,13 @@ def costliest_break(summary: Summary) -> list[str]:
     top = breaks[0]
     together = [*(each for each in breaks if each.id in top.needs), top]
     lost = sum(each.lost_tokens for each in together)
-    cost = f"{top.requests:,} request{'s' * (top.requests != 1)} {short(lost)} tokens"
+    cost = f"{top.requests:,} request{'s' * (top.requests != 1)} at most {short(lost)} tokens"
     if summary.prompts.tokens:
         cost += f", {_points(lost, summary)} points of hit rate"
     if len(together) == 1:
-        return [f"{_name(top)} costs {cost}.", top.fix]
+        return [f"{_name(top)} costs {cost}.", top.fix, _REAL_GAIN]
     names = "; ".join(name[0].lower() + name[1:] for name in map(_name, together))
-    return [f"{len(together)} breaks gain only together, and cost {cost}: {names}."]
+    return [f"{len(together)} breaks gain only together, and cost {cost}: {names}.", _REAL_GAIN]
 
 
 def _name(place: Break) -> str:
@@ -75,7 +56,7 @@ def _breaks(breaks: list[Break], summary: Summary) -> Table:
         ">requests": [f"{place.requests:,}" for place in breaks],
         ">at token": ["-" if place.token is None else f"{place.token:,}" for place in breaks],
         "in": [_where(place) for place in breaks],
-        ">tokens": [f"{place.lost_tokens:,}" for place in breaks],
+        ">tokens at most": [f"{place.lost_tokens:,}" for place in breaks],
         ">points": [_points(place.lost_tokens, summary) for place in breaks],
         "only with": [", ".join(f"#{row_of[each]}" for each in place.needs) for place in breaks],
         "explain": [printable(place.request_id) for place in breaks],
@@ -90,22 +71,4 @@ def _where(place: Break) -> str:
 
 def _fixes(breaks: list[Break]) -> Table:
     rows = dict.fromkeys((place.kind, place.fix) for place in breaks)
-    lines = [
-        (kind * (number == 0), line)
-        for kind, fix in rows
-        for number, line in enumerate(textwrap.wrap(fix, _FIX_WIDTH, break_on_hyphens=False))
-    ]
-    return Table("How to mend them", ("kind", "fix"), list(lines))
-
-
-def _cold(summary: Summary) -> Table:
-    total = summary.causes["cold"].tokens
-    kinds = summary.diagnosis.cold if summary.diagnosis and total else {}
-    rows = [
-        (kind, UNKNOWN, UNKNOWN, COLD_MEANINGS[kind])
-        if tokens is None
-        else (kind, f"{tokens:,}", share(tokens, total), COLD_MEANINGS[kind])
-        for kind, tokens in kinds.items()
-        if tokens or kind in _ALWAYS_SHOWN
-    ]
-    return Table("What the cold tokens were", ("kind", ">tokens", ">share", "meaning"), rows)
+    return Table("How to mend them", ("kind", "fix"), list(rows), ends_in_prose=True)

@@ -43,6 +43,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 .prose td:last-child { white-space: normal; padding-right: 0 }
 th, td { text-align: left; padding: 3px 16px 3px 0; border-bottom: 1px solid var(--line);
   white-space: nowrap; vertical-align: top }
+@media (max-width: 480px) { figure + .prose :is(th, td):last-child { display: none } }
 .number { text-align: right }
 .key { display: inline-block; width: 10px; height: 10px; margin-right: 6px }
 """

@@ -40,6 +40,8 @@ class Accounts:
         self._groups = {key: Groups(key) for key in ("model", by) if key}
         self._diagnoser = diagnoser
         self._timeline = timeline
+        if diagnoser is not None:
+            diagnoser.timeline = timeline
 
     def apply(self, update: Update, counts: bool = True, predates: bool = False) -> list[Entry]:
         """Take the next update, notices too. Returns the entries that went into the sums.

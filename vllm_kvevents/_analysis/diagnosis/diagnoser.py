@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ..._requests.assembler import Assembler, News
 from ..._requests.request import Request
-from ..accounting.entries import Entry
+from ..accounting.entries import Entry, Timeline
 from ..accounting.summary import HASHING_BLINDS
 from .breaks import Breaks, Diagnosis
 from .comparison import LEAD, Comparison
@@ -33,6 +33,7 @@ class Diagnoser:
 
     Attributes:
         assembler: gives the requests what a diagnosis needs. The news must come from it.
+        timeline: is told when the cold tokens of each kind were computed.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Diagnoser:
     ) -> None:
         history = max(history, _LEAST_HISTORY)
         self.assembler = Assembler(history, has_tokens=has_tokens)
+        self.timeline: Timeline | None = None
         self._has_tokens = has_tokens
         self._on_finding = on_finding
         self._history = History(history)
@@ -71,7 +73,7 @@ class Diagnoser:
                 continue
             end = entry.start + entry.blocks * entry.block_size
             if entry.cause == "cold" and counts:
-                self._count_cold(request, end - entry.tokens, end)
+                self._count_cold(request, entry.time, end - entry.tokens, end)
             elif entry.start <= request.known < end and entry.recomputed:
                 request.known = end  # a cache had them, if no request did
         for request in news.prefilled:
@@ -150,19 +152,24 @@ class Diagnoser:
         seen, cold = finding.seen_tokens, finding.cold_tokens
         for cause in finding.causes:
             tokens = min(max(0, cause.lost_tokens - seen), cold)
-            self._cold[cause.reason] += tokens
+            self._name_cold(finding.request.seen_at, cause.reason, tokens)
             seen = max(0, seen - cause.lost_tokens)
             cold -= tokens
         if self._on_finding is not None:
             self._on_finding(finding)
 
-    def _count_cold(self, request: Request, start: int, end: int) -> None:
+    def _count_cold(self, request: Request, time: float, start: int, end: int) -> None:
         generated = request.generated_within(start, end) if request.admission else 0
         seen = max(0, min(request.known, request.prompt_tokens, end) - start)
-        self._cold["generated"] += generated
-        self._cold["evicted_elsewhere"] += seen
+        self._name_cold(time, "generated", generated)
+        self._name_cold(time, "evicted_elsewhere", seen)
         if start < request.prompt_tokens:
             self._unseen_tokens[request] += end - start - generated - seen
+
+    def _name_cold(self, time: float, kind: str, tokens: int) -> None:
+        self._cold[kind] += tokens
+        if tokens and self.timeline is not None:
+            self.timeline.name_cold(time, kind, tokens)
 
 
 def _inherit(request: Request, found: Comparison | None) -> None:
