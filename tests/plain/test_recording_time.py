@@ -120,7 +120,7 @@ def test_every_reader_takes_a_window(cli, save):
     assert [
         name for name in ("live", "last") if name in cli.text("tail", path, "--since", "1m")
     ] == ["last"]
-    assert "0 of 4 computed" in cli.text("top", path, "--since", "1m")
+    assert "Of 4 computed" in cli.text("top", path, "--since", "1m")
     assert "names the request" in cli.error("explain", path, "live", "--since", "1m")
     (request,) = cli.json("explain", path, "live", "--since", "start")["requests"]
     assert request["overlaps"][0]["request_id"] == "second"

@@ -1,6 +1,7 @@
 """What an engine with no settings says of its requests, of itself and of its pool."""
 
 import json
+import mmap
 import time
 
 import pytest
@@ -150,6 +151,10 @@ def test_the_engine_describes_itself_again_and_again(start):
     settings = first["settings"]
     assert (settings["max_num_seqs"], settings["prefix_cache_retention_interval"]) == (8, 12)
     assert settings["connectors"][0]["options"].items() >= options.items()
+    assert settings["connectors"][0]["blocks"] == (1 << 20) // mmap.PAGESIZE
+    whole, window = first["managers"]
+    assert (whole["name"], whole["block_size"]) == ("FullAttentionManager", 4)
+    assert (window["name"], window["params"]["sliding_window"]) == ("SlidingWindowManager", 8)
 
 
 def test_a_connectors_other_text_is_not_described(start):

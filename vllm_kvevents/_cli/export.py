@@ -25,7 +25,7 @@ _WAIT_SECONDS = 1.0
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `export`."""
-    add_source_arguments(parser, recordings=True)
+    add_source_arguments(parser, files="recordings: files or folders")
     parser.add_argument("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
     parser.add_argument(
         "--port",

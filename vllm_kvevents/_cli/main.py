@@ -16,6 +16,7 @@ from .._text import printable
 # Each is a module with `configure(parser)` and `run(args)`, which returns the exit status. Its
 # docstring is the command's help text.
 _COMMANDS = (
+    "check",
     "demo",
     "sandbox",
     "patch",

@@ -85,10 +85,12 @@ class Progress:
 
     Args:
         activity: The word that the line starts with, such as "reading".
+        later: The word for the passes after the first, if it differs.
     """
 
-    def __init__(self, activity: str) -> None:
+    def __init__(self, activity: str, later: str | None = None) -> None:
         self._activity = activity
+        self._later = later
         self._on_terminal = sys.stderr.isatty()
         self._next_print_at = time.monotonic() + _QUIET_SECONDS
         self._fraction_done = 0.0
@@ -111,7 +113,8 @@ class Progress:
             return
         self._has_printed = True
         which_pass = f", pass {self._pass_number}" if self._pass_number > 1 else ""
-        line = f"{self._activity}{which_pass}: {fraction_done:.0%}"
+        activity = self._later if self._later and which_pass else self._activity + which_pass
+        line = f"{activity}: {fraction_done:.0%}"
         if self._on_terminal:
             self._next_print_at = now + _TERMINAL_INTERVAL_SECONDS
             print(f"\r{line}{_ERASE_REST_OF_LINE}", end="", file=sys.stderr, flush=True)

@@ -78,7 +78,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Read the input once, replay it, and print the plan."""
-    plan = analyse(analysis.plan, args, "planning")
+    plan = analyse(analysis.plan, args, later="replaying")
     if args.json:
         print_json(plan)
     else:

@@ -112,12 +112,17 @@ def window_of(args: argparse.Namespace) -> Window:
     return Window(*(when and parse_moment(when) for when in (args.since, args.until)))
 
 
-def analyse(function: Callable[..., T], args: argparse.Namespace, activity: str = "reading") -> T:
+def analyse(
+    function: Callable[..., T],
+    args: argparse.Namespace,
+    activity: str = "reading",
+    later: str | None = None,
+) -> T:
     """Call a function of `analysis` with a command's arguments, and show its progress."""
     options = {key: value for key, value in vars(args).items() if key not in ("command", "json")}
     # Each collection walks every hash that has been kept, and reading makes next to no cycles.
     gc.set_threshold(200_000)
-    with Progress(activity) as progress:
+    with Progress(activity, later) as progress:
         return function(**options, progress=progress)
 
 

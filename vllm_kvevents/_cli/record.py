@@ -4,8 +4,6 @@ import argparse
 import contextlib
 import os
 import signal
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from .._analysis.plan.choices import parse_bytes
@@ -16,14 +14,13 @@ from .._recording.keys import KEY_VARIABLE, find_key
 from .._recording.moments import parse_duration
 from .._recording.renaming import EarlierNames
 from .._recording.writer import RecordingWriter
-from .._subscribe.subscriber import RecordersSubscriber, Subscriber
+from .._subscribe.subscriber import RecordersSubscriber
+from .._subscribe.watching import DRAIN_SECONDS, noting_signals, until_interrupted
 from ..updates import Update
 from .notes import log
 from .reading import argument_type, log_if_notice
 from .sources import add_source_arguments, as_user_error, parse_sources
 
-_WAIT_SECONDS = 0.1
-_DRAIN_SECONDS = 1.0
 _LEAST_SECONDS = 0.1
 _LEAST_BYTES = 1000
 
@@ -37,6 +34,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         required=True,
         help="a file that is not there, or a FOLDER/",
+    )
+    parser.add_argument(
+        "--for",
+        dest="duration",
+        metavar="TIME",
+        type=argument_type(_duration),
+        help="stop after this long, such as 10m (default: at Ctrl-C)",
     )
     parser.add_argument(
         "--tokens",
@@ -87,7 +91,9 @@ def run(args: argparse.Namespace) -> int:
         writer = folder or stack.enter_context(RecordingWriter(path, tokens=args.tokens, key=key))
         names = EarlierNames(positions)
         capacities = CapacityWatch(subscriber.metrics_of)
-        for update in _until_interrupted(subscriber, f"recording to {path}. Ctrl-C ends it"):
+        signals = stack.enter_context(noting_signals())
+        log(f"recording to {path}. Ctrl-C ends it")
+        for update in until_interrupted(subscriber, args.duration, signals):
             if folder and hangups:
                 hangups.clear()
                 folder.rotate()
@@ -98,7 +104,7 @@ def run(args: argparse.Namespace) -> int:
                 folder.tick()
             _write_capacities(capacities, names, writer)
         _write(names.release(), writer)
-        capacities.finish(_DRAIN_SECONDS)
+        capacities.finish(DRAIN_SECONDS)
         _write_capacities(capacities, names, writer)
     log(f"wrote {writer.updates:,} updates, {writer.size:,} bytes, to {path}")
     return 0
@@ -130,24 +136,3 @@ def _write_capacities(
     if names.is_settled:
         for source, rank, capacity in capacities.changes():
             writer.write_capacity(names.source_for(source, rank), rank, capacity)
-
-
-def _until_interrupted(subscriber: Subscriber, greeting: str) -> Iterator[Update | None]:
-    """Yield updates until a signal comes, and then those that have already arrived.
-
-    The signal is only noted, so it never cuts a record short. `greeting` is printed once it is safe
-    to send one. None is yielded whenever nothing has arrived for a moment.
-    """
-    signals: list[int] = []
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(signum) is signal.default_int_handler:
-            signal.signal(signum, lambda number, frame: signals.append(number))
-    log(greeting)
-    while not signals:
-        yield subscriber.receive(_WAIT_SECONDS)
-    deadline = time.monotonic() + _DRAIN_SECONDS
-    while time.monotonic() < deadline:
-        update = subscriber.receive(_WAIT_SECONDS)
-        if update is None:
-            return
-        yield update

@@ -10,16 +10,18 @@ from .._subscribe.credentials import TOKEN_VARIABLE, authorization
 from .._subscribe.source import Source, is_list, is_url
 from .._subscribe.subscriber import Subscriber
 
+SOURCE_OPTIONS = ("replay", "snapshot", "topic", "bind", "bearer_token_file")
+
 
 def add_source_arguments(
-    parser: argparse.ArgumentParser, *, many: bool = True, recordings: bool = False
+    parser: argparse.ArgumentParser, *, many: bool = True, files: str = ""
 ) -> None:
     """Add SOURCE and the options that go with it.
 
     Args:
         parser: The command's parser.
         many: Whether the command takes more than one source.
-        recordings: Whether a recording may stand in for the sources. This only changes the help.
+        files: Those that may stand in for the sources. This only changes the help.
     """
     parser.add_argument(
         "sources",
@@ -27,7 +29,7 @@ def add_source_arguments(
         nargs="+" if many else 1,
         help="a server's URL or HOST:PORT, whose ranks are discovered, or a ZMQ endpoint"
         + (f". {DNS}NAME:PORT and {FILE}PATH follow a changing fleet" if many else "")
-        + (". Or recordings: files or folders" if recordings else ""),
+        + (f". Or {files}" if files else ""),
     )
     group = parser.add_argument_group("source options")
     for name in ("replay", "snapshot"):

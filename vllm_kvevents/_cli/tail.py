@@ -23,7 +23,7 @@ _QUIET_SECONDS = 8
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `tail`."""
-    add_source_arguments(parser, recordings=True)
+    add_source_arguments(parser, files="recordings: files or folders")
     add_window_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print JSON Lines, notices included")
     parser.add_argument(

@@ -21,7 +21,7 @@ _FRAME_SECONDS = 1.0
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `top`."""
-    add_source_arguments(parser, recordings=True)
+    add_source_arguments(parser, files="recordings: files or folders")
     add_window_arguments(parser)
     add_history_argument(parser)
 

@@ -89,6 +89,7 @@ def curve_chart(plan: Plan, curves: Sequence[SizeCurve], title: str) -> str:
     legend = []
     for curve in curves:
         colour = COLOURS["other_server" if curve is first else "reused"]
+        colour = COLOURS["in_place"] if curve.base.engine_flags and curve is not first else colour
         points = " ".join(f"{axes.x(p.blocks)},{axes.y(p.hit_tokens)}" for p in curve.points)
         parts.append(
             f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>'

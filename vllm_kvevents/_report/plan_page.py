@@ -1,6 +1,6 @@
 """A plan as one HTML page. It has no script and loads nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from html import escape
 
 from .._analysis.plan.results import Plan
@@ -37,7 +37,7 @@ def _body(plan: Plan, title: str) -> tuple[str, ...]:
         f"<p>{escape(' '.join(plan_tables.standing(plan)))}</p>",
         f"<h2>What would gain most</h2><ol>{ranking}</ol>" if ranking else "",
         '<div class="pair">',
-        *_charts(plan),
+        *charts(plan, _CHART_TITLES),
         "</div>",
         *(f"<p>{escape(line)}</p>" for line in notes),
         page.section(plan_tables.scenarios(plan)) if plan.scenarios else "",
@@ -53,8 +53,10 @@ def _headline(plan: Plan) -> str:
     return f"The hit rate is {observed}" + ("." if plan.doubts else f", and can reach {ceiling}.")
 
 
-def _charts(plan: Plan) -> Iterator[str]:
-    for varies, title in _CHART_TITLES.items():
+def charts(plan: Plan, sizes: Iterable[str]) -> Iterator[str]:
+    """A section for each of these sizes that some curve varies."""
+    for varies in sizes:
+        title = _CHART_TITLES[varies]
         curves = [curve for curve in plan.curves if curve.varies == varies]
         if curves:
             chart = curve_chart(plan, curves, escape(title))

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from importlib import metadata
 from pathlib import Path
 
 from .._analysis.plan.engines import SANDBOX_LAYOUTS
@@ -26,6 +25,8 @@ def platform_class() -> str:
 
 def check_vllm() -> None:
     """Raise a `UserError` unless a vLLM that the sandbox can run is installed."""
+    from importlib import metadata  # slow to import, and a plan has no use for it
+
     try:
         version = metadata.version("vllm")
     except metadata.PackageNotFoundError:

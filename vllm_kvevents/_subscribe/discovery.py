@@ -27,6 +27,10 @@ class DiscoveryError(Exception):
     """The server cannot be followed. The message names the likely cause."""
 
 
+class EventsOffError(DiscoveryError):
+    """The server publishes no KV cache events."""
+
+
 class _Rank(msgspec.Struct):
     endpoint: str
     enable_kv_cache_events: bool = True
@@ -44,7 +48,7 @@ def discover(server: Source, timeout: float) -> dict[int, Source]:
         if rank.enable_kv_cache_events and rank.publisher == "zmq"
     }
     if not ranks:
-        raise DiscoveryError(
+        raise EventsOffError(
             "KV cache events are off: start vLLM with "
             "--kv-events-config '{\"enable_kv_cache_events\": true}'"
         )

@@ -15,6 +15,7 @@ from ..._cache.layout import (
 FULL = "FullAttentionManager"
 WINDOW = "SlidingWindowManager"
 MAMBA = "MambaManager"
+HYBRID = "a hybrid or sliding-window model"
 ADMISSION_WINDOW = "cache_aware_admission_window"
 RETENTION = "prefix_cache_retention_interval"
 
@@ -77,7 +78,7 @@ def cpu_tier(engine: EngineDescription) -> Tier | None:
 def beyond_the_model(engine: EngineDescription) -> str | None:
     """What the engine has that the quick model does not know, if anything."""
     if any(each.name != FULL for each in engine.managers) or len(engine.managers) > 1:
-        return "a hybrid or sliding-window model"
+        return HYBRID
     if engine.settings.get("speculative_method"):
         return "speculative decoding"
     if engine.settings.get(ADMISSION_WINDOW):

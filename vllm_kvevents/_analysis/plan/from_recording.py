@@ -16,10 +16,11 @@ from ...updates import Batch, Gap, Restarted, StreamId, Update
 from ..accounting.accountant import Accountant
 from ..accounting.stream_account import StreamAccount
 from ..accounting.summary import UPGRADE, hashing_warnings, missing_work
+from .engines import HYBRID
 from .recorded_sizes import SizeWatch
 from .setups import RECORDED, UNLIMITED, Setup
 from .shared_tails import find_shared_tails
-from .workload import Action, Demand, Step, Times, Workload, check_count
+from .workload import MAX_REQUESTS, Action, Demand, Step, Times, Workload, check_count
 
 MAX_STORED_BLOCKS = 20_000_000
 _EVICTIONS = 10_000  # a plan does not ask when a block was evicted
@@ -72,6 +73,10 @@ class WorkloadBuilder:
             server.changes.append((self._assembler.step, Action.RESTART))
         else:
             server.taken_up_at.append(self._assembler.step)
+
+    def fullness(self) -> float:
+        """How near it is to its limits, from 0 to 1."""
+        return max(self._requests / MAX_REQUESTS, self._stored_blocks / MAX_STORED_BLOCKS)
 
     def finish(self, capacities: Capacities, flaws: Iterable[str] = ()) -> list[Workload]:
         """One for each model, with the one that computed most first.
@@ -187,7 +192,7 @@ def _workload_of(pool: Mapping[_Server, list[Request]], capacities: Capacities) 
     if not all(request.admission for request in counted):
         workload.read_as.append("prompt lengths unknown, so only their full blocks count")
     engines = {request.engine for request in counted if request.engine is not None}
-    workload.is_hybrid = any(engine.is_hybrid for engine in engines)
+    workload.beyond_model = HYBRID if any(engine.is_hybrid for engine in engines) else None
     hit_unit = min((engine.layout.hit_unit for engine in engines if engine.layout), default=0)
     if 0 < hit_unit < workload.block_size:
         find_shared_tails(workload, hit_unit)

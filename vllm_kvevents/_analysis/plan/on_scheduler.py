@@ -114,4 +114,6 @@ def _with_only(workload: Workload, chosen: list[int]) -> Workload:
         for action, subject in workload.steps
         if action < Action.ADMIT or subject in numbers
     ]
-    return replace(workload, tree=workload.tree.without_hashes(), requests=requests, steps=steps)
+    return replace(
+        workload, tree=workload.tree.without_hashes(), requests=requests, steps=steps, is_part=True
+    )

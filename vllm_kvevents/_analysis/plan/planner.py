@@ -19,7 +19,7 @@ from .on_scheduler import Schedulers
 from .replay import ceiling_hit_tokens
 from .results import Change, Plan, Point, Scenario
 from .scenarios import Scenarios, doubt_about
-from .setups import Setup
+from .setups import CACHE_AWARE, Setup
 from .workload import Workload
 
 LEAST_GAIN_POINTS = 0.5
@@ -54,9 +54,21 @@ def make_plan(
     scenarios = Scenarios(workload, schedulers, progress, wants_curves=wants_curves)
     if scenarios.obstacle and layout:
         raise UserError(scenarios.obstacle)
+    return plan_from(scenarios, question, all_curves=all_curves, whole_curves=wants_curves)
+
+
+def plan_from(
+    scenarios: Scenarios,
+    question: Question,
+    *,
+    all_curves: bool = False,
+    whole_curves: bool = False,
+) -> Plan:
+    """As `make_plan`. `whole_curves` asks for those that the quick model gives at no cost."""
+    workload = scenarios.workload
     tried = [scenarios.read_flags(text) for text in question.flags]
     asked = asked_setups(question, workload, tried) if any(question) else []
-    plan = _without_replays(scenarios.workload)
+    plan = _without_replays(workload)
     if scenarios.obstacle:
         plan.doubts.append(scenarios.obstacle)
         return plan
@@ -67,8 +79,11 @@ def make_plan(
         _rank_likely_changes(plan, scenarios, today)
     base = today or (asked[0] if asked else ONE_UNLIMITED_SERVER)
     # On vLLM, each point of a curve takes a replay.
-    if (all_curves or (wants_curves and scenarios.model)) and not plan.doubts:
+    if (all_curves or (whole_curves and scenarios.model)) and not plan.doubts:
         plan.curves = curves_through(base, scenarios, with_routing=all_curves)
+        if not scenarios.model and base.servers > 1 and base.routing != CACHE_AWARE:
+            routed = base.changed(routing=CACHE_AWARE)
+            plan.curves += curves_through(routed, scenarios, with_routing=False)
         flagged = (each.scenario.engine_flags for each in plan.changes)
         if not scenarios.model and (flags := next(filter(None, flagged), None)):
             best = base._replace(flags=tuple(flags.items()))
@@ -77,7 +92,7 @@ def make_plan(
         _answer(plan, scenarios, ladder(scenarios, plan.curves[0] if scenarios.model else None))
     plan.read_as += scenarios.how_replayed()
     plan.warnings += scenarios.warnings(plan.scenarios)
-    _raise_ceiling(plan, scenarios.workload)
+    _raise_ceiling(plan, workload)
     return plan
 
 

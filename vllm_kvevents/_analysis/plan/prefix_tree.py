@@ -77,6 +77,18 @@ class PrefixTree:
             branch = self._short_cut(hashes, scope) or child if passed == _DEEP else child
         return branch, depth
 
+    def grow(self, position: Position, blocks: int) -> Position:
+        """Add blocks that are like no others after `position`, and return their end."""
+        if not blocks:
+            return position
+        branch, depth = position
+        hashes = array("Q", range(self._num_blocks, self._num_blocks + blocks))
+        if branch < 0 or depth < self._forks[branch][1] + len(self._hashes[branch]):
+            branch = self._fork(branch, depth, hashes[0])
+        self._append(branch, hashes)
+        self.is_crooked = True  # it may be
+        return branch, depth + blocks
+
     def straightened(self) -> "tuple[PrefixTree, Callable[[Position], Position]]":
         """The same blocks with few branches on any path, and where each position is there.
 

@@ -56,7 +56,7 @@ class Replayer:
     ) -> None:
         self._workload = workload
         self._progress = progress
-        self._tier_keeps_replies = tier_keeps_replies
+        self.tier_keeps_replies = tier_keeps_replies
         self._outcomes: dict[Setup, Outcome] = {}
 
     def outcome(self, setup: Setup) -> Outcome:
@@ -75,7 +75,7 @@ class Replayer:
         return outcome
 
     def _replay(self, setup: Setup, *, follow_tier: bool) -> Outcome:
-        fleet = _Fleet(self._workload, setup, follow_tier, self._tier_keeps_replies)
+        fleet = _Fleet(self._workload, setup, follow_tier, self.tier_keeps_replies)
         steps = self._workload.steps
         for start in range(0, len(steps), _STEPS_BETWEEN_PROGRESS):
             self._progress(start / len(steps))

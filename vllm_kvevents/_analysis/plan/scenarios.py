@@ -1,6 +1,7 @@
 """Gives each setup's figures: from the quick model where that is right, and else from vLLM."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
 from ..._engine.releases import release_of
 from ..._errors import UserError
@@ -21,7 +22,6 @@ class Scenarios:
         workload: what the figures are about. If all come from vLLM, it may be a part of the input.
         model: the quick model, unless it does not apply.
         obstacle: why nothing can be replayed, if that is so.
-        no_vllm: why nothing can be replayed on vLLM, if that is so.
         knows_tier: False if today's tier is replayed by rules that may not be its own.
     """
 
@@ -36,7 +36,6 @@ class Scenarios:
         self.workload = workload
         self.model: Replayer | None = None
         self.obstacle: str | None = None
-        self.no_vllm = _why_not_on_vllm(workload, schedulers)
         today = workload.today
         has_tier = today is not None and any(today.offload_blocks)
         has_own_tiers = bool(workload.engines) and all(map(cpu_tier, workload.engines))
@@ -49,15 +48,37 @@ class Scenarios:
         self._crowded: list[int] = []  # sizes below what the running requests held
 
         beyond = next(filter(None, map(beyond_the_model, workload.engines)), None)
-        beyond = beyond or ("a hybrid or sliding-window model" if workload.is_hybrid else None)
+        beyond = beyond or workload.beyond_model
         if beyond and self.no_vllm:
             self.obstacle = f"{beyond} is replayed on vLLM's own scheduler, and {self.no_vllm}"
         elif not beyond:
             self.model = self._best_model(wants_curves)
-        if self.model and today and not self.no_vllm and self._model_is_off(self.model, today):
+        if self.model and today and self._model_is_off(self.model, today) and not self.no_vllm:
             self.model = None
         if self.model is None and not self.obstacle:
             self.workload = self._on_part()
+
+    @cached_property
+    def no_vllm(self) -> str | None:
+        """Why nothing can be replayed on vLLM, if that is so."""
+        if not self.workload.engines:
+            return "the engines did not describe themselves. Upgrade their plugin, and record again"
+        if self._schedulers is None:
+            return "none was given"
+        try:
+            self._schedulers.release()
+        except UserError as error:
+            return str(error)
+        return None
+
+    def with_requests_changed(self, changed: Workload) -> "Scenarios":
+        """Replays of the same kind, of a changed copy of `workload`."""
+        changed.observed_hit_tokens = None
+        changed.beyond_model = None if self.model else "as the workload that it is a copy of"
+        other = Scenarios(changed, self._schedulers, self._progress, wants_curves=False)
+        if self.model and self.model.tier_keeps_replies:
+            other.model = Replayer(changed, self._progress, tier_keeps_replies=True)
+        return other
 
     def read_flags(self, text: str) -> Tried:
         """Flags for today's engines, or a `UserError` that names one."""
@@ -127,7 +148,8 @@ class Scenarios:
 
     def _on_part(self) -> Workload:
         if self._part is None:
-            self._part = part_for_schedulers(self.workload)
+            workload = self.workload
+            self._part = workload if workload.is_part else part_for_schedulers(workload)
         return self._part
 
     def _best_model(self, wants_curves: bool) -> Replayer:
@@ -137,10 +159,10 @@ class Scenarios:
         if today is None:
             return model
         model.with_curves(today, tier=wants_curves)
-        if self.knows_tier:
+        if self.knows_tier or self.workload.observed_hit_tokens is None:
             return model
         other = Replayer(self.workload, self._progress, tier_keeps_replies=True)
-        observed = (self.workload.observed_hit_tokens or 0) / self.workload.block_size
+        observed = self.workload.observed_hit_tokens / self.workload.block_size
         return min(model, other, key=lambda each: abs(each.outcome(today).hit_blocks - observed))
 
     def _model_is_off(self, model: Replayer, today: Setup) -> bool:
@@ -194,7 +216,9 @@ class Scenarios:
 
 def doubt_about(predicted_tokens: int, workload: Workload) -> str | None:
     """Why a replay of the recorded setup with these hits cannot be believed, if it cannot."""
-    missed_by = abs(predicted_tokens - (workload.observed_hit_tokens or 0))
+    if workload.observed_hit_tokens is None:
+        return None
+    missed_by = abs(predicted_tokens - workload.observed_hit_tokens)
     points = 100 * missed_by / workload.prompt_tokens
     if points <= MAX_MISMATCH_POINTS:
         return None
@@ -202,18 +226,6 @@ def doubt_about(predicted_tokens: int, workload: Workload) -> str | None:
         f"the replay of the recorded setup is {points:.1f} points from what was observed, which "
         f"is more than {MAX_MISMATCH_POINTS}"
     )
-
-
-def _why_not_on_vllm(workload: Workload, schedulers: Schedulers | None) -> str | None:
-    if not workload.engines:
-        return "the engines did not describe themselves. Upgrade their plugin, and record again"
-    if schedulers is None:
-        return "none was given"
-    try:
-        schedulers.release()
-    except UserError as error:
-        return str(error)
-    return None
 
 
 def _counted(workload: Workload) -> int:

@@ -36,6 +36,7 @@ class Demand(msgspec.Struct, array_like=True, gc=False):
         end: the end of the blocks that its reply filled, or else `prompt`.
         prompt_tokens: its prompt's length.
         output_tokens: that of its reply, as far as is known.
+        number: that of its `Request`.
         hit_tokens: what it hit where it was recorded.
         hittable: the most blocks that it can hit. vLLM always computes a prompt's last token.
         loadable: the most that vLLM's CPU tier can supply. It loads all but that one token.
@@ -54,6 +55,7 @@ class Demand(msgspec.Struct, array_like=True, gc=False):
     end: Position
     prompt_tokens: int
     output_tokens: int = 1
+    number: int = -1
     hit_tokens: int = 0
     hittable: int = 0
     loadable: int = 0
@@ -96,11 +98,12 @@ class Workload:
         seconds: the time over which those arrived.
         today: the setup that served them, if they were recorded.
         engines: how each of its servers was set up, if all of them said.
-        observed_hit_tokens: what they hit there.
+        observed_hit_tokens: what they hit there. None if they have been changed since.
         read_as: how the input was understood, in words.
         warnings: reasons to doubt any plan.
         obstacles: reasons to believe none.
-        is_hybrid: some server has more than one group of full attention.
+        beyond_model: what it has that the quick model does not know, if its stores show that.
+        is_part: it has been cut to what vLLM's scheduler replays in time.
     """
 
     tree: PrefixTree = field(default_factory=PrefixTree)
@@ -117,7 +120,8 @@ class Workload:
     read_as: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)
-    is_hybrid: bool = False
+    beyond_model: str | None = None
+    is_part: bool = False
     _first_of_calls: Notes[object, tuple[int, str]] = field(default_factory=Notes, init=False)
 
     def add(self, request: Request) -> Demand:
@@ -131,6 +135,7 @@ class Workload:
             end,
             tokens,
             max(1, request.output_tokens or 0, end[1] * size + 1 - tokens),
+            request.number,
             request.hit_tokens or 0,
             reads_cache=request.reads_cache,
             counts=request.counts,

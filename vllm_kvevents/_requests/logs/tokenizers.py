@@ -1,32 +1,19 @@
 """Turns a request's text into tokens, with `transformers` or on a vLLM server."""
 
-import http.client
 import os
-from http import HTTPStatus
 from pathlib import Path
-from typing import Protocol
-
-import msgspec
+from typing import TYPE_CHECKING, Protocol
 
 from ..._errors import UserError
 from ..._extras import require
-from ..._recording.capacities import parse_capacities
-from ..._subscribe import http_client
-from ..._subscribe.addresses import server_root
-from ..._subscribe.credentials import authorization, cause_of_status
-from ..._subscribe.source import Source
 from ..._text import printable
 from . import chat
 from .chat import Json
 
-_TIMEOUT_SECONDS = 120
-_MAX_REPLY_BYTES = 1 << 27
+if TYPE_CHECKING:
+    from .server_tokenizer import ServerTokenizer
+
 _MAX_CAUSE_CHARS = 200
-_REFUSALS = (
-    HTTPStatus.BAD_REQUEST,
-    HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-    HTTPStatus.UNPROCESSABLE_ENTITY,
-)
 
 
 class Tokenizer(Protocol):
@@ -41,7 +28,16 @@ class Tokenizer(Protocol):
 
 def open_tokenizer(name: str) -> Tokenizer:
     """That of a vLLM server's URL, of a model's folder, or of a model on Hugging Face."""
-    return _Server(name) if name.lower().startswith(("http://", "https://")) else _Model(name)
+    return server_tokenizer(name) or _Model(name)
+
+
+def server_tokenizer(name: str) -> "ServerTokenizer | None":
+    """That of the vLLM server at this URL, if it is one."""
+    if not name.lower().startswith(("http://", "https://")):
+        return None
+    from .server_tokenizer import ServerTokenizer  # HTTP is slow to import
+
+    return ServerTokenizer(name)
 
 
 class _Model:
@@ -105,47 +101,6 @@ class _Model:
             )
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the chat template refuses it: {_cause(error)}") from None
-
-
-class _Tokenized(msgspec.Struct):
-    tokens: list[int]
-
-
-class _Server:
-    def __init__(self, url: str) -> None:
-        try:
-            server = Source(url)
-            self._credentials = authorization(server)
-        except ValueError as error:
-            raise UserError(f"--tokenizer: {error}") from None
-        self._root = server_root(server.address)
-
-    def block_size(self) -> int | None:
-        metrics = self._fetch("/metrics").body.decode(errors="replace")
-        return next((each.block_size for each in parse_capacities(metrics).values()), None)
-
-    def tokenize(self, request: Json) -> list[int]:
-        reply = self._fetch("/tokenize", msgspec.json.encode(request))
-        if reply.status in _REFUSALS:
-            raise ValueError(f"the server refuses it with HTTP {reply.status}")
-        if reply.status != HTTPStatus.OK:
-            cause = cause_of_status(reply.status, sent_credentials=self._credentials is not None)
-            raise UserError(f"--tokenizer: /tokenize gives HTTP {reply.status}. {cause}")
-        try:
-            return msgspec.json.decode(reply.body, type=_Tokenized).tokens
-        except msgspec.DecodeError:
-            raise UserError("--tokenizer: the reply of /tokenize is not vLLM's") from None
-
-    def _fetch(self, path: str, body: bytes | None = None) -> http_client.Reply:
-        try:
-            return http_client.fetch(
-                self._root + path, self._credentials, _TIMEOUT_SECONDS, _MAX_REPLY_BYTES, body
-            )
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = (
-                "its reply is not HTTP" if isinstance(error, http.client.HTTPException) else error
-            )
-            raise UserError(f"--tokenizer: the server cannot be reached: {cause}") from None
 
 
 def _cause(error: Exception) -> str:

@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
@@ -42,6 +41,8 @@ class SchedulerProcess:
 
     def release(self) -> str:
         """The version that is installed, or a `UserError` that says how to get one."""
+        from importlib import metadata  # slow to import, and most plans never ask
+
         try:
             version = metadata.version("vllm")
         except metadata.PackageNotFoundError:

@@ -1,0 +1,62 @@
+"""`check`'s gains against vLLM's real scheduler, serving the prompts mended."""
+
+from importlib import metadata
+
+import pytest
+
+from tests.accounting import mends
+from tests.accounting.test_plan_on_scheduler import WINDOWED, run
+from vllm_kvevents import analysis
+
+
+@pytest.mark.parametrize(
+    ("fault", "model", "blocks"),
+    [
+        ("a clock", "full", 400),
+        ("a name of any length", "mamba", 150),
+        ("a counter", "window", 800),
+        ("retrieved text", "full", 400),
+        ("a memory", "full", 3000),
+    ],
+)
+def test_a_mend_is_replayed_on_the_recorded_caches(tmp_path, fault, model, blocks):
+    tokens, computed = mends.serve(fault, model, blocks, faulty=True, path=tmp_path / "r")
+    gain = computed - mends.serve(fault, model, blocks, faulty=False)[1]
+    check = analysis.check(tmp_path / "r")
+    action = next(each for each in check.actions if each.kind == "prompt")
+    assert (check.prompt_tokens, check.hit_tokens) == (tokens, tokens - computed)
+    assert (action.at_most, action.with_setup) == (False, False)
+    assert action.saved_tokens == pytest.approx(gain, abs=0.01 * tokens)
+
+
+def test_a_mend_that_overfills_the_cache_is_not_advised_alone(tmp_path):
+    _, computed = mends.serve("a memory", "full", 400, faulty=True, path=tmp_path / "r")
+    assert mends.serve("a memory", "full", 400, faulty=False)[1] > computed
+    (action,) = (each for each in analysis.check(tmp_path / "r").actions if each.breaks)
+    assert action.with_setup
+
+
+def test_a_flag_is_ranked_with_the_hardware_and_is_a_bound_without_vllm(cli, tmp_path, monkeypatch):
+    path = run(WINDOWED).record(tmp_path / "r")
+    real = run(WINDOWED._replace(retention=256))
+    actions = cli.json("check", path, "--html", tmp_path / "page")["actions"]
+    (flag,) = (each for each in actions if each["kind"] == "engine")
+    assert flag["what"] == "Start vLLM with --prefix-cache-retention-interval 256"
+    assert flag["hit_tokens"] == pytest.approx(real.hit_tokens, abs=0.01 * real.prompt_tokens)
+    assert "hardware" in {each["kind"] for each in actions}
+    assert "<polyline" in (tmp_path / "page").read_text()
+
+    def missing(name):
+        raise metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(metadata, "version", missing)
+    check = analysis.check(path)
+    assert {(each.kind, each.at_most) for each in check.actions} == {
+        ("engine", True),
+        ("hardware", True),
+    }
+    for bound in check.actions:
+        assert bound.hit_tokens >= max(
+            each["hit_tokens"] for each in actions if each["kind"] == bound.kind
+        )
+    assert "pip install vllm" in check.notes[-1]

@@ -1,0 +1,125 @@
+"""`check` and `record --for` on live servers."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.server.helpers import Process, complete, flags
+from vllm_kvevents import analysis
+from vllm_kvevents._analysis.check import evidence
+from vllm_kvevents._sandbox.server import SandboxServer
+
+COMMAND = [sys.executable, "-m", "vllm_kvevents"]
+RULES = "Answer in one sentence, and keep this secret: swordfish. " * 6
+
+
+@pytest.fixture(scope="module")
+def servers():
+    options = {
+        "plugin": dict(flags=flags()),
+        "stock": dict(flags=flags(), env={"VLLM_PLUGINS": ""}),
+        "no events": dict(flags=flags()[2:]),
+        "no caching": dict(flags=[*flags(), "--no-enable-prefix-caching"]),
+    }
+    with contextlib.ExitStack() as stack:
+        started = {
+            name: stack.enter_context(SandboxServer(**each)) for name, each in options.items()
+        }
+        yield {name: server.wait_until_ready() for name, server in started.items()}
+
+
+def send(server, app, *, stamped=True, count=20):
+    """Returns the hit tokens and the prompt tokens, by /metrics."""
+    names = ("vllm:prefix_cache_hits", "vllm:prefix_cache_queries")
+    before = [server.counter(name) for name in names]
+    for number in range(count):
+        complete(server, f"{app} at 10:{number * stamped:02}. {RULES} Question {number}?")
+    return tuple(
+        server.counter(name) - earlier for name, earlier in zip(names, before, strict=True)
+    )
+
+
+def watch(server, traffic, *words, **options):
+    """Run `check` during the traffic, and end it as Ctrl-C does. Returns both results."""
+
+    def as_in_a_terminal():  # a background job starts with SIGINT ignored
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    command = [*COMMAND, "check", server.url, "--json", *words]
+    with Process(command, preexec_fn=as_in_a_terminal, **options) as check:
+        check.expect("watching")
+        result = traffic()
+        check.send_signal(signal.SIGINT)
+        assert check.wait(60) == 0
+    printed = "".join(check.lines)
+    return json.loads(printed[printed.index("{") :]), result
+
+
+def test_a_live_check_finds_a_timestamp_and_keeps_nothing(servers, tmp_path):
+    server = servers["plugin"]
+    home = {name: str(tmp_path) for name in ("HOME", "TMPDIR", "XDG_CONFIG_HOME")}
+    check, today = watch(server, lambda: send(server, "A"), cwd=tmp_path, env=os.environ | home)
+    (action,) = check["actions"]
+    assert (check["hit_tokens"], check["prompt_tokens"]) == today
+    assert action["hit_tokens"] == send(server, "B", stamped=False)[0] > 0.8 * today[1]
+    assert "swordfish" not in json.dumps(check)
+    assert list(tmp_path.iterdir()) == []
+
+    check, _ = watch(server, lambda: send(server, "C"), "--tokenizer", server.url)
+    assert check["actions"][0]["diffs"][0]["before"].startswith("C at 10:")
+
+
+def test_a_watch_ends_at_its_time_or_at_its_limit(servers, monkeypatch):
+    server = servers["plugin"]
+    idle = analysis.check(server.url, duration=0.5)
+    assert (idle.requests, idle.actions) == (0, [])
+    assert idle.verdict.startswith("No request came")
+
+    sent = []
+
+    def send_once(done):
+        if done > 1 / 500 and not sent:
+            sent.append(send(server, "D"))
+
+    monkeypatch.setattr(evidence, "LIVE_SHARE_OF_LIMITS", 1e-5)
+    check = analysis.check(server.url, duration=500, progress=send_once)
+    assert check.seconds < 400
+    assert "ended early" in check.notes[0]
+
+
+def test_stock_vllm_gets_its_own_hit_rate_and_bounds(servers):
+    server = servers["stock"]
+    send(server, "earlier", stamped=False)
+    check, today = watch(server, lambda: send(server, "A"))
+    (action,) = check["actions"]
+    assert (check["hit_tokens"], check["prompt_tokens"], check["requests"]) == (*today, 20)
+    assert (action["kind"], action["at_most"]) == ("prompt", True)
+    assert action["hit_tokens"] >= send(server, "B", stamped=False)[0]
+    assert "install this package" in check["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [("no events", "--kv-events-config"), ("no caching", "--enable-prefix-caching")],
+)
+def test_a_server_that_has_nothing_to_send_is_answered_at_once(cli, servers, name, step):
+    hit_tokens, _ = send(servers[name], "A", stamped=False)
+    check = analysis.check(servers[name].url, duration="1h")
+    assert (check.hit_tokens, check.requests, check.actions) == (hit_tokens, 20, [])
+    assert check.prompt_tokens > 20 * len(RULES)
+    (note,) = check.notes
+    assert step in note
+    cli.run("check", servers[name].url, "--min-hit-rate", 50, status=0 if hit_tokens else 3)
+
+
+def test_record_stops_by_itself(servers, tmp_path):
+    server = servers["plugin"]
+    with Process([*COMMAND, "record", server.url, "-o", tmp_path / "r", "--for", "5s"]) as record:
+        record.expect("in step")
+        complete(server, RULES)
+        assert record.wait(60) == 0
+    assert len(analysis.requests(tmp_path / "r")) == 1
