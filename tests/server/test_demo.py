@@ -27,14 +27,12 @@ def test_the_demos_totals_match_the_engines_counters(tmp_path):
     assert totals["REUSED"][0] == totals["REUSED"][1] > 0
     assert totals["PROMOTED/LOADED"][0] == totals["PROMOTED/LOADED"][1] > 0
     assert 0 <= totals["NEW"][1] - totals["NEW"][0] <= 6 * 16  # six tails of a block at most
-    report = dict(
-        re.findall(r"^  (\w+) +\d+ +([\d,]+) +[\d.]+%", "".join(demo.lines), re.MULTILINE)
-    )
-    assert report["reused"] == f"{totals['REUSED'][1]:,}"
-    assert report["evicted"] == "32"
-    assert "Incomplete" not in "".join(demo.lines)
-    assert "Today: 1 server of 49 blocks" in "".join(demo.lines)
-    assert re.search(r"Hit rate: ([\d.]+)% observed, \1% predicted", "".join(demo.lines))
+    printed = "".join(demo.lines)
+    before, after = map(float, re.findall(r"Hit rate: ([\d.]+)%", printed))
+    (predicted,) = re.findall(r"1\. Mend text that changes .*\n +Hit rate ([\d.]+)%", printed)
+    assert before < 10 < 80 < after == pytest.approx(float(predicted), abs=2)
+    assert printed.rstrip().endswith("gains half a point.")
+    assert len([line for line in demo.lines if "waiting for" not in line]) < 75
 
 
 @pytest.mark.parametrize("moment", ["waiting for the server", "2. A follow-up"])

@@ -1,21 +1,25 @@
-"""Start a sandbox server, chat with it and show the events that arrive and report on them."""
+"""Start a sandbox server, show the events of a chat, and have `check` find a planted fault."""
 
 import argparse
 import json
 import sys
+import textwrap
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._analysis.accounting.accounts import Accounts
 from .._analysis.accounting.summary import Summary
-from .._analysis.plan.choices import Question
-from .._analysis.plan.from_recording import WorkloadBuilder
-from .._analysis.plan.planner import make_plan
+from .._analysis.check.checker import advise, standing_of
+from .._analysis.check.evidence import Evidence
+from .._analysis.explain.detokenize import open_tokenizer
 from .._errors import UserError
-from .._recording.capacities import parse_capacities
-from .._report import plan_text, text
+from .._report import check_text
+from .._requests.assembler import DEFAULT_HISTORY
+from .._requests.live import Watch
 from .._sandbox.launch import MODEL_NAME
 from .._sandbox.server import OFFLOAD_CONNECTOR, SandboxServer
+from .._subscribe.source import Source
 from .._subscribe.subscriber import Subscriber
 from .._text import describe, is_about_blocks
 from ..updates import Batch, Update
@@ -50,6 +54,27 @@ _TURNS = (
         "loaf", "The third question again: its last blocks are recomputed", "Why does a loaf rise?"
     ),
 )
+_RULES = (
+    "You answer for a bicycle shop. Be brief and kind. Give prices in euros, with the tax. "
+    "We repair every make, and sell three. A repair takes two days, and a flat tyre an hour. "
+    "We open from nine to six, and close on Sundays. Never promise a part that is not in stock. "
+    "If you do not know an answer, say so, and offer to have a mechanic call back within the day. "
+    "Send questions about an order to the till, and those about a recall to the maker."
+)
+_PARTS = (
+    "Bells",
+    "Chains",
+    "Dynamos",
+    "Forks",
+    "Grips",
+    "Hubs",
+    "Locks",
+    "Mirrors",
+    "Pedals",
+    "Racks",
+)
+_CATCH_UP_SECONDS = 1.5
+_MOST_WATCH_SECONDS = 120
 _PROGRESS_SECONDS = 5
 _FIRST_EVENT_SECONDS = 10.0
 _QUIET_SECONDS = 0.5
@@ -60,29 +85,51 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Print each turn's events as they arrive, and then the totals, the report and the plan."""
+    """Print each turn's events as they arrive, and then check an app before and after a mend."""
     print("Starting the real `vllm serve` with its forward pass replaced, a cache of 48 blocks")
     print("and a stand-in offload tier. This takes about half a minute.", flush=True)
     accounts = Accounts()
-    requests = WorkloadBuilder()
     with SandboxServer(_FLAGS, env=_ENVIRONMENT) as server:
         server.wait_until_ready(_StartupProgress())
         with Subscriber(server.url, tokens=False) as subscriber:
             for _ in _chat(server):
                 for update in _arrivals(subscriber):
                     accounts.apply(update)
-                    requests.add(update)
                     _print_events(update)
         summary = accounts.finish()
         if not summary.origins["new"].blocks:
             raise UserError("no labelled event arrived. Does VLLM_PLUGINS leave out `kvevents`?")
         _print_totals(server, summary)
-        capacities = parse_capacities(server.get("/metrics"))
-    print(f"\nWhat `vllm-kvevents report` makes of these events:\n\n{text.render(summary)}")
-    (workload,) = requests.finish({(server.url, rank): each for rank, each in capacities.items()})
-    plan = make_plan(workload, Question())
-    print(f"\nWhat `vllm-kvevents plan` makes of them:\n\n{plan_text.render(plan)}")
+        print("\nNow an app starts its system prompt with the time. `vllm-kvevents check` says:\n")
+        print(_check(server, "It is {time}. "), flush=True)
+        print("\nThe app gives only the day instead. `check` then says:\n")
+        print(_check(server, "It is a Monday. "))
     return 0
+
+
+def _check(server: SandboxServer, opening: str) -> str:
+    """Watch the server while an app sends it questions, under a system prompt that starts so."""
+    sent_at: list[float] = []
+
+    def send_and_then_stop(fraction_done: float) -> None:
+        for number, part in enumerate(() if sent_at else _PARTS * 2):
+            system = opening.format(time=f"09:{number + 10}:{7 * number % 50 + 10}") + _RULES
+            question = f"{part}: {'how much' if number < len(_PARTS) else 'in stock'}?"
+            messages = [
+                {"role": "system", "content": system},
+                {"role": "user", "content": question},
+            ]
+            body = {"model": MODEL_NAME, "messages": messages, "max_tokens": 4}
+            server.post("/v1/chat/completions", body)
+            sent_at.append(time.monotonic())
+        if time.monotonic() > sent_at[-1] + _CATCH_UP_SECONDS:
+            watch.stop()
+
+    watch = Watch([Source(server.url)], _MOST_WATCH_SECONDS, send_and_then_stop)
+    evidence = Evidence(watch, DEFAULT_HISTORY, open_tokenizer(server.url), for_replays=True)
+    standing = standing_of(evidence)
+    advise(evidence, standing, None, lambda done: None)
+    return textwrap.indent(check_text.render(standing.check), "    ")
 
 
 class _StartupProgress:
