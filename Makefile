@@ -111,6 +111,8 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.plan_accuracy
 	$(BIN)/python -m benchmarks.plan_trial
 	$(BIN)/python -m benchmarks.plan_on_scheduler
+	$(BIN)/python -m benchmarks.check_accuracy
+	$(BIN)/python -m benchmarks.check_trial
 	$(INSTALL) --python $(VENV) kvcache-simulator
 	$(BIN)/python -m benchmarks.plan_speed "$(TRACE)" --simulator $(BIN)/kvcache-simulator
 	$(BIN)/python -m benchmarks.fleet

@@ -48,18 +48,23 @@ def servers_with(count: int, blocks: int, layout: str, *more: str) -> Iterator[l
         yield [server.wait_until_ready() for server in servers]
 
 
-def hit_rate(servers: list[SandboxServer], send: Callable[[], None], recording: Path) -> float:
-    """Call `send` while `record` runs, and return the servers' own hit rate for its requests."""
+def hit_rate(servers: list[SandboxServer], send: Callable[[], None]) -> float:
+    """Call `send`, and return the servers' own hit rate for its requests."""
 
     def total(name: str) -> int:
         return sum(server.counter(f"vllm:prefix_cache_{name}") for server in servers)
 
     hits, queries = total("hits"), total("queries")
+    send()
+    return 100 * (total("hits") - hits) / (total("queries") - queries)
+
+
+def recorded(servers: list[SandboxServer], send: Callable[[], None], recording: Path) -> float:
+    """As `hit_rate`, while `record` runs."""
     with Process([*_COMMAND, "record", *(each.url for each in servers), "-o", recording]) as record:
         for _ in servers:
             record.expect("in step")
-        send()
-    return 100 * (total("hits") - hits) / (total("queries") - queries)
+        return hit_rate(servers, send)
 
 
 def send_chats(servers: list[SandboxServer], route: Route, first_token: int) -> None:
@@ -103,7 +108,7 @@ def compare(plan: dict[str, Any], real: dict[str, float]) -> None:
 def chats_on_two_servers(folder: Path) -> None:
     def served(servers: list[SandboxServer], route: Route, run: int) -> float:
         # Each run's prompts start with another token, so it finds nothing of the last.
-        return hit_rate(servers, partial(send_chats, servers, route, run), folder / f"{run}.kvev")
+        return recorded(servers, partial(send_chats, servers, route, run), folder / f"{run}.kvev")
 
     with servers_with(2, BLOCKS, "full") as servers:
         real = {"today": served(servers, round_robin, 1)}
@@ -116,7 +121,7 @@ def chats_on_two_servers(folder: Path) -> None:
 def agents_on_a_window_model(folder: Path) -> None:
     def served(recording: str, *more: str) -> float:
         with servers_with(1, WINDOW_MODELS_BLOCKS, "sliding-first", *more) as servers:
-            return hit_rate(servers, partial(send_agents, *servers), folder / recording)
+            return recorded(servers, partial(send_agents, *servers), folder / recording)
 
     real = {"today": served("window.kvev")}
     plan = plan_of(folder / "window.kvev")
