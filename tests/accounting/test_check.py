@@ -17,6 +17,7 @@ from vllm_kvevents import analysis
         ("a counter", "window", 800),
         ("retrieved text", "full", 400),
         ("a memory", "full", 3000),
+        ("shuffled tools", "mamba", 150),
     ],
 )
 def test_a_mend_is_replayed_on_the_recorded_caches(tmp_path, fault, model, blocks):

@@ -68,7 +68,7 @@ def link_of(finding: Finding) -> Link:
             left_out += max(0, edit.dropped, further)  # each has its own text after the shared one
         grown_at = edit.end if edit is not None and growth else grown_at
         reach = cause.earlier_tokens - left_out
-        if cause.kind != "not_retained" or not faults:  # the replay decides what is kept
+        if cause.kind != "not_retained":  # the replay decides what is kept
             faults.append(Fault(cause.break_id, cause.lost_tokens, reach, growth, grown_at))
     return Link(finding.earlier.number, faults, request.tag, request.session, request.model)
 

@@ -124,7 +124,11 @@ def diagnose(prompt: Request, found: Comparison, unretained: Unretained | None) 
         findings.append(_finding(prompt, found, [cause], end - hit))
     if cause_of_rule := _short_of_a_block(prompt, found.shared, layout):
         findings.append(_finding(prompt, found, [cause_of_rule]))
-    return max(filter(None, findings), key=_sure_loss, default=None)
+    best = max(filter(None, findings), key=_sure_loss, default=None)
+    if best and best.causes[0].kind == "not_retained" and start >= best.causes[0].shared_tokens:
+        best.causes += takewhile(lambda cause: not cause.is_doubtful, causes)  # they lie behind it
+        best.cut(len(best.causes))
+    return best
 
 
 def _sure_loss(finding: Finding) -> int:
