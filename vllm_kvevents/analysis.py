@@ -20,12 +20,8 @@ from ._analysis.accounting.summary import Summary
 from ._analysis.check.results import Check
 from ._analysis.diagnosis.diagnoser import Diagnoser
 from ._analysis.diagnosis.places import Detokenize
-from ._analysis.explain import explainer
 from ._analysis.explain.detokenize import open_tokenizer
 from ._analysis.explain.results import RecordedRequest, TracedRequest
-from ._analysis.plan.choices import Question, parse_bytes, parse_routing, parse_servers, parse_size
-from ._analysis.plan.from_recording import WorkloadBuilder
-from ._analysis.plan.from_trace import workloads_of_trace
 from ._analysis.plan.results import Plan
 from ._analysis.plan.workload import Workload
 from ._arguments import (
@@ -245,6 +241,8 @@ def explain(
     progress: Progress = _quietly,
 ) -> RecordedRequest | TracedRequest:
     """Why one request of some recordings, traces or logs hit or missed."""
+    from ._analysis.explain import explainer
+
     paths = as_paths(inputs)
     part = as_window(since, until)
     if since is None and any(map(is_recording, paths)):  # it may be one that an engine replayed
@@ -282,6 +280,13 @@ def plan(
     progress: Progress = _quietly,
 ) -> Plan:
     """What other setups would hit on recordings, traces or logs. With no list, the usual ones."""
+    from ._analysis.plan.choices import (
+        Question,
+        parse_bytes,
+        parse_routing,
+        parse_servers,
+        parse_size,
+    )
     from ._analysis.plan.planner import make_plan
     from ._report import plan_page
     from ._sandbox.replay.process import SchedulerProcess
@@ -366,6 +371,9 @@ def _refuse_unless_a_log(source: Excerpt | Trace | Log, tokenizer: File | None) 
 
 
 def _workloads(source: Excerpt | Trace | Log) -> list[Workload]:
+    from ._analysis.plan.from_recording import WorkloadBuilder
+    from ._analysis.plan.from_trace import workloads_of_trace
+
     if not isinstance(source, Excerpt):
         return workloads_of_trace(source)
     builder = WorkloadBuilder()

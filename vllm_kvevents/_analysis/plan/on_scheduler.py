@@ -73,7 +73,7 @@ def part_for_schedulers(workload: Workload) -> Workload:
     demands = [workload.requests[number] for number in order]
     shares = _shares_of_time(workload, demands)
     first = next(index for index, each in enumerate(demands) if each.counts and each.reads_cache)
-    room_to_warm = max(1 / 2, 1 - sum(shares[first:]))
+    room_to_warm = max(1 / 2, 1 - _room_for(shares[first:]))
     start = first - _how_many(shares[:first][::-1], room_to_warm)
     end = max(first + 1, start + _how_many(shares[start:], 1))
     part = _with_only(workload, order[start:end])
@@ -93,12 +93,16 @@ def _shares_of_time(workload: Workload, demands: list[Demand]) -> list[float]:
     has_tier = workload.today is not None and any(workload.today.offload_blocks)
     slowdown = _TIER_SLOWDOWN if has_tier else 1
     blocks = ((each.prompt_tokens + each.output_tokens) * blocks_of_a_token for each in demands)
-    shares = (slowdown * (1 / _REQUESTS_IN_TIME + each / _BLOCKS_IN_TIME) for each in blocks)
-    return [max(1 / MAX_REQUESTS, share) for share in shares]
+    return [slowdown * (1 / _REQUESTS_IN_TIME + each / _BLOCKS_IN_TIME) for each in blocks]
+
+
+def _room_for(shares: list[float]) -> float:
+    return max(sum(shares), len(shares) / MAX_REQUESTS)
 
 
 def _how_many(shares: list[float], room: float) -> int:
-    return sum(total <= room + 1e-9 for total in accumulate(shares))
+    in_time = sum(total <= room + 1e-9 for total in accumulate(shares))
+    return min(in_time, round(room * MAX_REQUESTS))
 
 
 def _with_only(workload: Workload, chosen: list[int]) -> Workload:
