@@ -19,6 +19,7 @@ from msgspec import msgpack
 from tests.server.helpers import Process, relay
 from tests.sockets.network import loopback
 from vllm_kvevents import schema
+from vllm_kvevents._text import is_about_blocks
 
 from .stream import payloads
 
@@ -106,6 +107,8 @@ def main() -> None:
             f"{name:<28} {ours / blocks * 1e6:7.2f} {peer / blocks * 1e6:7.2f} {ours / peer:6.2f}"
         )
 
+    # The relay passes on no batch that has only records.
+    stream = [each for each in stream if any(map(is_about_blocks, schema.decode(each).events))]
     with relayed() as (engine, _, _, router):
         through = latencies(engine, router, stream)
     engine, address = _publisher()
