@@ -1,5 +1,8 @@
 """`check`'s gains against vLLM's real scheduler, serving the prompts mended."""
 
+import os
+import subprocess
+import sys
 from importlib import metadata
 
 import pytest
@@ -35,6 +38,17 @@ def test_a_mend_that_overfills_the_cache_is_not_advised_alone(tmp_path):
     assert mends.serve("a memory", "full", 400, faulty=False)[1] > computed
     (action,) = (each for each in analysis.check(tmp_path / "r").actions if each.breaks)
     assert action.with_setup
+
+
+def test_a_replay_on_vllm_leaves_no_file(tmp_path):
+    path = run(WINDOWED).record(tmp_path / "r")
+    empty = tmp_path / "empty"
+    empty.mkdir()
+    env = {"PATH": os.environ["PATH"], "HOME": str(empty), "TMPDIR": str(empty)}
+    command = [sys.executable, "-m", "vllm_kvevents", "check", path]
+    answer = subprocess.check_output(command, cwd=empty, env=env, text=True)
+    assert "--prefix-cache-retention-interval" in answer
+    assert list(empty.iterdir()) == []
 
 
 def test_a_flag_is_ranked_with_the_hardware_and_is_a_bound_without_vllm(cli, tmp_path, monkeypatch):

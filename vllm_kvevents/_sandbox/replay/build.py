@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import torch
+from vllm import ModelRegistry
 from vllm import config as configs
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_utils, single_type_kv_cache_manager
@@ -93,13 +94,29 @@ def _managers(
     return larger, factor
 
 
+class NoModel(torch.nn.Module):
+    """Has the methods by which vLLM knows a model that generates text. It is never built.
+
+    To learn as much of a real class, vLLM starts another process and writes a cache file.
+    """
+
+    def __init__(self, vllm_config: Any, prefix: str = "") -> None: ...
+    def embed_input_ids(self, input_ids: Any) -> None: ...
+    def forward(self, input_ids: Any, positions: Any) -> None: ...
+    def compute_logits(self, hidden_states: Any) -> None: ...
+
+
 @cache
 def _model(max_model_len: int) -> Any:
+    ModelRegistry.register_model(NoModel.__name__, NoModel)
     return configs.ModelConfig(
         str(MODEL_DIR),
         skip_tokenizer_init=True,
         max_model_len=max_model_len,
-        hf_overrides={"max_position_embeddings": max_model_len},
+        hf_overrides={
+            "architectures": [NoModel.__name__],
+            "max_position_embeddings": max_model_len,
+        },
     )
 
 

@@ -84,12 +84,13 @@ class SchedulerProcess:
 
     def _start(self) -> Connection:
         self._log = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        scratch = self._stack.enter_context(tempfile.TemporaryDirectory())  # torch makes folders
         ours, theirs = socket.socketpair()
         self._connection = self._stack.enter_context(Connection(ours.detach()))
         with theirs:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno())],
-                env=launch.environment("full", {**os.environ, **_VARIABLES}),
+                env=launch.environment("full", {**os.environ, **_VARIABLES, "TMPDIR": scratch}),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
