@@ -152,6 +152,13 @@ def test_flags_are_read_as_vllm_reads_them_and_crossed_with_the_lists(recorded):
     assert [(each.blocks, each.engine_flags) for each in plan.scenarios] == expected
 
 
+def test_a_flag_that_is_read_only_under_load_is_replayed(recorded):
+    pasted = "--long-prefill-token-threshold 64 \\\n  --max-num-inflight-kv-loads 2"
+    (scenario,) = analysis.plan(recorded(MAMBA), try_flags=pasted).scenarios
+    flags = {"long-prefill-token-threshold": "64", "max-num-inflight-kv-loads": "2"}
+    assert (scenario.engine_flags, scenario.replayed_on) == (flags, "vllm")
+
+
 def test_flags_that_change_sizes_and_groups(tmp_path):
     def served(groups, **options):
         with Engine(groups, max_len=2304, budget=512, **options) as engine:

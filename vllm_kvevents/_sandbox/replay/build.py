@@ -196,14 +196,17 @@ def _group(index: int, manager: GroupManager, config: Any) -> Any:
 
 
 def _cache_config(groups: list[Any], config: Any) -> Any:
+    blocks = config.cache_config.num_gpu_blocks
+    layers = [name for group in groups for name in group.layer_names]
+    size = blocks * _BLOCK_BYTES
     layout = specs.KVCacheConfig(
-        num_blocks=config.cache_config.num_gpu_blocks,
-        kv_cache_tensors=[],
+        num_blocks=blocks,
+        kv_cache_tensors=[specs.KVCacheTensor(size, layers, size, _BLOCK_BYTES)],
         kv_cache_groups=groups,
         prefix_cache_retention_interval=config.cache_config.prefix_cache_retention_interval,
     )
-    layers = frozenset(name for group in groups for name in group.layer_names)
-    named = {"layers": layers} if "layers" in fields_of(specs.KVCacheStage) else {}  # since 0.36
+    has_names = "layers" in fields_of(specs.KVCacheStage)  # since 0.36
+    named = {"layers": frozenset(layers)} if has_names else {}
     layout.pipeline_stages = (specs.KVCacheStage(_BLOCK_BYTES, **named),)
     layout.global_kv_cache_groups = groups
     return layout

@@ -1,8 +1,10 @@
 """Reads `--try` with vLLM's own parser, and has a scheduler accept the result."""
 
 import argparse
+import inspect
 import json
 import mmap
+import re
 import shlex
 from functools import cache
 from typing import Any, NoReturn
@@ -11,6 +13,7 @@ from vllm import config as configs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.sampling_params import SamplingParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.core.sched import scheduler as scheduler_module
 from vllm.v1.request import Request
 
 from ..._analysis.plan.engines import FULL, MAMBA, WINDOW, Tier, cpu_tier
@@ -32,6 +35,7 @@ _BUILT_IN = (
     "max_model_len",
     "disable_hybrid_kv_cache_manager",
 )
+_OF_ENCODERS = ("disable_chunked_mm_input", "encoder_cache_size")  # no replayed prompt has an image
 _UNSET = object()
 _PROBE_BLOCKS = 1024
 
@@ -62,7 +66,7 @@ def settings_of(flags: Flags) -> dict[str, Any]:
 def read_flags(text: str, engine: EngineDescription, block_size: int) -> Tried:
     """Those that differ from the engine's own, or a `UserError` that names one."""
     try:
-        given = _parse(shlex.split(text))
+        given = _parse(shlex.split(re.sub(r"\\\r?\n", "", text)))  # a shell's continued lines
     except UserError:
         raise
     except Exception as error:
@@ -188,8 +192,12 @@ def _offload_blocks(given: dict[str, Any], engine: EngineDescription) -> int | N
 
 
 def _settings_read(engine: EngineDescription, tried: Tried) -> set[str]:
-    """Serve one request with the flags, and note which settings that takes."""
-    read = set()
+    """Serve one request with the flags, and note which settings that takes.
+
+    Some are read only under load, so those that the scheduler's source names count too.
+    """
+    named = re.findall(r"config\.(\w+)", inspect.getsource(scheduler_module))
+    read = set(named).difference(_OF_ENCODERS)
 
     def note(config: Any, name: str) -> Any:
         read.add(name)
