@@ -223,8 +223,8 @@ def doubt_about(predicted_tokens: int, workload: Workload) -> str | None:
     if points <= MAX_MISMATCH_POINTS:
         return None
     return (
-        f"the replay of the recorded setup is {points:.1f} points from what was observed, which "
-        f"is more than {MAX_MISMATCH_POINTS}"
+        f"the replay of the recorded setup is {points:.1f} points from what was observed, and "
+        f"it has to be within {MAX_MISMATCH_POINTS}"
     )
 
 
