@@ -108,6 +108,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.relay "$(TRACE)"
 	$(BIN)/python -m benchmarks.accounting "$(TRACE)"
 	$(BIN)/python -m benchmarks.diagnosis
+	$(BIN)/python -m benchmarks.diagnosis_corpus
 	$(BIN)/python -m benchmarks.plan_accuracy
 	$(BIN)/python -m benchmarks.plan_trial
 	$(BIN)/python -m benchmarks.plan_on_scheduler
