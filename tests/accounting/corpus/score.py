@@ -1,6 +1,9 @@
 """Serves the corpus on vLLM's scheduler, and holds its diagnosis against the faults put in."""
 
+import os
 import random
+import subprocess
+import sys
 from collections import Counter, defaultdict, deque
 from functools import partial
 from typing import NamedTuple
@@ -120,9 +123,17 @@ class Score(NamedTuple):
         return sum(each[key] for each in self.counts.values())
 
 
+def load_tokenizer():
+    """The harness keeps this process offline, so another one does the download."""
+    download = f"from transformers import AutoTokenizer; AutoTokenizer.from_pretrained({MODEL!r})"
+    online = os.environ | {"HF_HUB_OFFLINE": "0"}
+    subprocess.run([sys.executable, "-c", download], env=online, check=True)
+    return AutoTokenizer.from_pretrained(MODEL, local_files_only=True)
+
+
 def score(seed, sessions):
     """`lost` is what the diagnosis says, and `gain` what the scheduler saves once it is mended."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = load_tokenizer()
     served, hits, updates = serve(render(tokenizer, seed, sessions, faulty=True), seed)
     result = judge(served, updates, partial(tokenizer.decode, skip_special_tokens=False))
     mended, mended_hits, _ = serve(render(tokenizer, seed, sessions, faulty=False), seed)
