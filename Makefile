@@ -5,6 +5,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN = $(VENV)/bin
 CHECK_VENV = $(VENV)-check
 INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --constraints constraints.txt
+# The tests start hundreds of processes, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Oldest first. The newest is installed in $(VENV), and each other one in $(VENV)-RELEASE.
 RELEASES := $(shell grep '^TESTED' vllm_kvevents/_engine/releases.py | grep -o '[0-9]*\.[0-9]*')
@@ -31,23 +33,23 @@ test: check $(VENV)/.dev $(call venv_of,$(OLDEST))/.dev
 test-with-servers: $(VENV)/.dev
 	$(BIN)/pytest --ignore tests/plain --ignore tests/scheduler --ignore tests/accounting
 
+# The other forms run the same labelling code, so fewer seeds do for them.
 test-with-schedulers: $(VENV)/.dev
 	$(BIN)/pytest tests/scheduler tests/accounting
-	$(MAKE) --jobs 1 test-patch-$(NEWEST) test-plugin-$(OLDEST) test-patch-$(OLDEST) test-install
+	KVEVENTS_SEEDS=$(or $(KVEVENTS_SEEDS),2) $(MAKE) --jobs 1 \
+		test-patch-$(NEWEST) test-plugin-$(OLDEST) test-patch-$(OLDEST) test-install
 
 test-releases: $(foreach release,$(RELEASES),test-plugin-$(release) test-patch-$(release))
 
 test-plugin-%: $$(call venv_of,$$*)/.dev
 	$(<D)/bin/pytest tests/scheduler tests/patch
 
-# Patches a hard-linked copy, so that the environment's own vLLM stays stock. The labelling is
-# the plugin's code, so fewer seeds do.
+# Patches a hard-linked copy, so that the environment's own vLLM stays stock.
 test-patch-%: $$(call venv_of,$$*)/.dev
 	rm -rf $(<D)/patched && mkdir $(<D)/patched
 	cp -al $(<D)/lib/python*/site-packages/vllm $(<D)/patched/
 	$(<D)/bin/vllm-kvevents patch apply --vllm-root $(<D)/patched
-	KVEVENTS_SEEDS=$(or $(KVEVENTS_SEEDS),2) VLLM_PLUGINS= PYTHONPATH="$(abspath $(<D))/patched" \
-		$(<D)/bin/pytest tests/scheduler
+	VLLM_PLUGINS= PYTHONPATH="$(abspath $(<D))/patched" $(<D)/bin/pytest tests/scheduler
 
 # Real weights, with the vLLM of the interpreter that you name. That environment needs this
 # package and pytest.

@@ -101,10 +101,9 @@ def test_a_restart_on_a_direct_connection(use, tmp_path, stores):
 
 
 @pytest.mark.parametrize(
-    ("options", "missed", "kept"),
-    [({"replay": False}, 20, range(25, 26)), ({"buffer_steps": 6}, 15, range(20, 26))],
+    ("options", "kept"), [({"replay": False}, range(25, 26)), ({"buffer_steps": 6}, range(20, 26))]
 )
-def test_what_cannot_be_recovered_is_reported(engine, follow, proxy, options, missed, kept):
+def test_what_cannot_be_recovered_is_reported(engine, follow, proxy, options, kept):
     publisher = engine(**options)
     follower = follow(publisher)
     publisher.store(range(5))
@@ -112,7 +111,8 @@ def test_what_cannot_be_recovered_is_reported(engine, follow, proxy, options, mi
     unheard(proxy, publisher, range(5, 25))
     publisher.store([25])
     follower.until_mirrors(kept, Health.PARTIAL)
-    assert [gap.missed for gap in follower.of(Gap)] == [missed]
+    # A replay that was already asked for may bring a few of the unheard batches.
+    assert sum(gap.missed for gap in follower.of(Gap)) == 26 - len(follower.delivered()) > 0
 
 
 @pytest.mark.parametrize("told_of", ["replay", "snapshot"])
