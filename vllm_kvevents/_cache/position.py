@@ -1,13 +1,13 @@
 """How far a stream has got, so that its batches can be told from those of a later process."""
 
-from typing import NamedTuple
+import msgspec
 
 from ..updates import Batch, Gap, Restarted, Snapshot, StreamId, Synced, Trouble, Update
 
 _MAX_DEPARTED = 4096
 
 
-class Position(NamedTuple):
+class Position(msgspec.Struct, frozen=True, gc=False):
     """The last batch of a stream that was taken.
 
     Attributes:
@@ -37,7 +37,7 @@ def position_after(update: Update, before: Position | None) -> Position | None:
             return None
         if update.batches:
             return Position(update.seq, update.batches[-1].ts, update.batches[-1].publisher_id)
-        return before and before._replace(seq=update.seq)
+        return before and msgspec.structs.replace(before, seq=update.seq)
     return None if isinstance(update, Restarted) else before
 
 

@@ -16,7 +16,6 @@ from .reader import Recorded, Recording
 from .records import Capacity
 from .series import Inputs, Series, different_keys
 
-_PROGRESS_STEP = 0.005
 _FILE_BYTES_PER_BLOCK = 32
 
 
@@ -76,7 +75,6 @@ class Excerpt:
         self._inputs = Inputs(paths, partial(Recording, progress=self._note_progress))
         self._series = self._inputs.series
         self._started = min(series.files[0].started for series in self._series)
-        self._reported_at = 0.0
         self._since, self._until = self._resolve(window)
         earlier_bytes = history * _FILE_BYTES_PER_BLOCK
         self._files = [
@@ -194,7 +192,5 @@ class Excerpt:
         yield from self._merger.merge(readings)
 
     def _note_progress(self, fraction: float) -> None:
-        # The sum is over hundreds of files, so it is not taken for each record.
-        if self._recordings and abs(fraction - self._reported_at) >= _PROGRESS_STEP:
-            self._reported_at = fraction
+        if self._recordings:
             self._progress(sum(each.bytes_read for each in self._recordings) / self._size)

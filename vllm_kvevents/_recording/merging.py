@@ -48,10 +48,10 @@ class Merger:
                 if seen in self._started:
                     self._started.remove(seen)
                     reason = f"it is the same engine as {self.names[seen]}"
-                    yield recorded._replace(update=Gap(update.stream, None, reason, left=True))
+                    yield replace(recorded, update=Gap(update.stream, None, reason, left=True))
                 update = replace(update, stream=self.names[seen])
             for each in seams.join(number, update):
-                yield recorded._replace(update=each)
+                yield replace(recorded, update=each)
 
     def _looked_ahead(self, records: Iterable[_Numbered]) -> Iterator[_Numbered]:
         waiting: deque[tuple[_Numbered, int]] = deque()

@@ -6,7 +6,9 @@ import os
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
+
+import msgspec
 
 from .._errors import UserError
 from .._files import open_input
@@ -29,6 +31,7 @@ from .records import (
 
 _MAX_START_BYTES = 1024
 _MAX_DAMAGE_LISTED = 10
+_PROGRESS_STEPS = 200
 _MAX_CAPACITIES = 65_536
 # Recorders before 0.2 took a healthy, idle engine for stale, and gave this reason.
 _MERELY_QUIET = "it is quiet, and with no replay endpoint"
@@ -36,7 +39,7 @@ _MAX_STREAMS = 1 << 16
 _OF_A_STREAM = frozenset(("batch", "snapshot", "gap", "restarted", "stale", "synced"))
 
 
-class Recorded(NamedTuple):
+class Recorded(msgspec.Struct, gc=False):
     """An update, the time by which it is ordered, and whether it is from before the start."""
 
     update: Update
@@ -242,6 +245,8 @@ class Recording:
         self._start_reading()
         losses = Losses(set() if present is None else present)
         has_ended = False
+        self.bytes_read = 0
+        step = self.size // _PROGRESS_STEPS
         with self._opened() as file:
             frames = FrameReader(file, self.size)
             for found in frames:
@@ -250,8 +255,9 @@ class Recording:
                     losses.note_damage()
                     has_ended = found.end is None
                     continue
-                self.bytes_read = frames.offset
-                self._progress(frames.offset / self.size)
+                if frames.offset - self.bytes_read >= step:
+                    self.bytes_read = frames.offset
+                    self._progress(frames.offset / self.size)
                 has_ended = found.type == "end"
                 for record in losses.around(found):
                     yield Placed(record, frames.offset)

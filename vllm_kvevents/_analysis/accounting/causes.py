@@ -1,6 +1,6 @@
 """Why a block had to be computed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import groupby
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ class CauseFinder:
     ) -> list[Entry]:
         """Split a NEW store into runs of one cause. `gained` are its hashes that had no copy."""
         hashes = whole.hashes
-        holders = list(self._holders(account, tier, hashes, gained))
+        holders = self._holders(account, tier, hashes, gained)
         if not holders and not tier.evictions.has_any(hashes):
             whole.cause = "cold"
             return [whole]
@@ -67,21 +67,25 @@ class CauseFinder:
         tier: TierAccount,
         hashes: list[BlockHash],
         gained: list[BlockHash],
-    ) -> Iterator[_Holder]:
+    ) -> list[_Holder]:
         """Places that hold `hashes` for the same group, with each hash's first cause first."""
+        holders = []
         if len(gained) < len(hashes):
-            yield set(hashes).difference(gained), _DUPLICATE
+            holders.append((set(hashes).difference(gained), _DUPLICATE))
         for other, copies in account.cache.tiers.items():
             medium = clip(other.medium)
             if medium != tier.medium and _holds(account, other, tier.group, hashes):
-                yield copies.hashes, _Finding("other_tier", medium)
+                holders.append((copies.hashes, _Finding("other_tier", medium)))
+        if len(self._accounts) == 1:
+            return holders
         unexplained = set(gained)
         for stream in self._fleet.candidates_while_wanted(unexplained, but=account.stream):
             peer = self._accounts[stream]
             for other, copies in peer.cache.tiers.items():
                 if _holds(peer, other, tier.group, hashes) and _could_serve(peer, account):
-                    yield copies.hashes, _Finding("other_server", str(stream))
+                    holders.append((copies.hashes, _Finding("other_server", str(stream))))
                     unexplained -= unexplained & copies.hashes
+        return holders
 
 
 def _could_serve(peer: StreamAccount, account: StreamAccount) -> bool:

@@ -46,8 +46,7 @@ class TierAccount:
 
     def note_hit(self, request_id: str, last_full: BlockHash | None, partial_tokens: int) -> None:
         """A request's hit ends this many tokens into a block, which it will go on to fill."""
-        if partial_tokens:
-            self._last_entries.put(request_id, _LastEntry(last_full, partial_tokens, "reused"))
+        self._last_entries.put(request_id, _LastEntry(last_full, partial_tokens, "reused"))
 
     def forget_request(self, request_id: str) -> None:
         """It will store nothing more."""
@@ -280,10 +279,10 @@ class StreamAccount(CacheListener):
             return []
         first = request.admission.landmarks[:1] if request and request.admission else ()
         entry = Entry(
-            time=self._time,
-            stream=self.stream,
-            medium=tier.medium,
-            group=tier.group,
+            self._time,
+            self.stream,
+            tier.medium,
+            tier.group,
             counted=True,
             origin="reused",
             blocks=-(-tokens // size),
@@ -297,7 +296,7 @@ class StreamAccount(CacheListener):
             request=request,
             start=0,
         )
-        if request is not None:
+        if request is not None and tokens % size:
             tier.note_hit(request.request_id, admission.hit_hash, tokens % size)
         self._add(tier, entry)
         return [entry]

@@ -65,9 +65,9 @@ class WorkloadBuilder:
             server = _Server(account, SizeWatch(account), self._assembler.step)
             self._servers[account.stream] = server
         if isinstance(update, Batch):
-            self._stored_blocks += sum(
-                each.blocks for each in entries if each.origin == "new" and each.counted
-            )
+            for entry in entries:
+                if entry.counted and entry.origin == "new":
+                    self._stored_blocks += entry.blocks
             self._add_batch(server, update, news, counts)
         elif isinstance(update, Restarted):
             server.changes.append((self._assembler.step, Action.RESTART))
@@ -276,8 +276,8 @@ def _set_today(
     stated = {server: capacities.get(server.account.stream[:2]) for server in pool}
     blocks = tuple(server.sizes.blocks(stated[server], pool[server]) for server in pool)
     tiers = tuple(server.sizes.offload_blocks(stated[server], pool[server]) for server in pool)
-    moves = (step for step in workload.steps if step.action in (Action.JOIN, Action.LEAVE))
-    last_moves = {server: action for action, server in moves}
+    moves = (Action.JOIN, Action.LEAVE)
+    last_moves = {server: action for action, server in workload.steps if action in moves}
     workload.today = Setup(list(last_moves.values()).count(Action.JOIN), blocks, tiers, RECORDED)
     workload.engines = _descriptions(pool)
     token_bytes = {

@@ -142,7 +142,8 @@ class LruStack:
         if self._by_admission is not None:
             self._by_admission.hold(path)
             self._by_admission.release(path)
-        self.most_held = max(self.most_held, self._held_blocks + self.running + 1)
+        if self._held_blocks + self.running >= self.most_held:
+            self.most_held = self._held_blocks + self.running + 1
 
     def release(self, path: list[Stretch]) -> None:
         """End a hold. Blocks that no other request holds go on top of the free ones."""

@@ -26,6 +26,7 @@ class Outcome:
         fills: the largest GPU cache that some server filled.
         fills_tier: the same for the offload tier.
         most_held: the most blocks that requests held at once on one server.
+        least_size: the smallest GPU cache that these figures are right for.
     """
 
     hit_blocks: int
@@ -35,6 +36,7 @@ class Outcome:
     fills: int
     fills_tier: int
     most_held: int
+    least_size: int
 
 
 class Replayer:
@@ -65,17 +67,23 @@ class Replayer:
             hits = _read_off(setup, known, outcome)
             if hits is not None:
                 return replace(outcome, hit_blocks=hits)
-        return self._replay(setup, follow_tier=any(setup.offload_blocks))
+        has_tier = any(setup.offload_blocks)
+        # Following the queues takes a fifth of the time, and only a crowded cache has any.
+        if all(min(setup.blocks) >= each.most_held for each in self._outcomes.values()):
+            outcome = self._replay(setup, follow_tier=has_tier, follow_queues=False)
+            if min(setup.blocks) >= outcome.least_size:
+                return outcome
+        return self._replay(setup, follow_tier=has_tier)
 
     def with_curves(self, setup: Setup, *, tier: bool) -> Outcome:
         """The outcome of `setup` with its own size curve and, if `tier`, its own tier curve."""
         outcome = self._outcomes.get(setup)
-        if outcome is None or (tier and outcome.tier_curve is None):
+        if outcome is None or outcome.least_size or (tier and outcome.tier_curve is None):
             outcome = self._replay(setup, follow_tier=tier or any(setup.offload_blocks))
         return outcome
 
-    def _replay(self, setup: Setup, *, follow_tier: bool) -> Outcome:
-        fleet = _Fleet(self._workload, setup, follow_tier, self.tier_keeps_replies)
+    def _replay(self, setup: Setup, *, follow_tier: bool, follow_queues: bool = True) -> Outcome:
+        fleet = _Fleet(self._workload, setup, follow_tier, follow_queues, self.tier_keeps_replies)
         steps = self._workload.steps
         for start in range(0, len(steps), _STEPS_BETWEEN_PROGRESS):
             self._progress(start / len(steps))
@@ -91,7 +99,7 @@ def _read_off(wanted: Setup, known: Setup, outcome: Outcome) -> int | None:
     """The hits of `wanted`, if the outcome of `known` tells them."""
     if wanted == known:
         return outcome.hit_blocks
-    if wanted.servers != known.servers:
+    if wanted.servers != known.servers or min(wanted.blocks) < outcome.least_size:
         return None
     if len(wanted.blocks) > 1 and (
         wanted.routing != known.routing or wanted.routing == CACHE_AWARE
@@ -109,17 +117,22 @@ def ceiling_hit_tokens(workload: Workload, *, with_tier: bool = False) -> int:
     """The hits with one cache that never loses a block. A tier also supplies a prompt's last."""
     known_to: dict[int, int] = {}  # for each branch, the depth up to which it has been computed
     total = 0
+    computing = (Action.ADMIT, Action.REPLY)
     for action, subject in workload.steps:
-        if action not in (Action.ADMIT, Action.REPLY):
+        if action not in computing:
             continue
         request = workload.requests[subject]
+        is_admission = action is Action.ADMIT
         hit = 0
-        position = request.prompt if action is Action.ADMIT else request.end
+        position = request.prompt if is_admission else request.end
         for branch, start, end in workload.tree.path(position):
             known = known_to.get(branch, start)
-            hit += min(known, end) - start
-            known_to[branch] = max(known, end)
-        if action is Action.ADMIT and request.counts:
+            if known < end:
+                known_to[branch] = end
+                hit += known - start
+            else:
+                hit += end - start
+        if is_admission and request.counts:
             blocks = min(hit, request.loadable if with_tier else request.hittable)
             total += max(blocks * workload.block_size, request.shared_tail)
     return total
@@ -133,7 +146,12 @@ class _Fleet:
     """
 
     def __init__(
-        self, workload: Workload, setup: Setup, follow_tier: bool, tier_keeps_replies: bool
+        self,
+        workload: Workload,
+        setup: Setup,
+        follow_tier: bool,
+        follow_queues: bool,
+        tier_keeps_replies: bool,
     ) -> None:
         self.actions: dict[Action, Callable[[int], None]] = {
             **{action: partial(self._change, action) for action in Action},
@@ -144,7 +162,9 @@ class _Fleet:
         self._requests = workload.requests
         self._tree = workload.tree
         self._setup = setup
-        may_queue = workload.today is not None  # a trace's requests do not overlap
+        overlaps = workload.today is not None  # a trace's requests do not
+        self._ignores_queues = overlaps and not follow_queues
+        may_queue = overlaps and follow_queues
         self._gpus = [LruStack(is_gpu=True, may_queue=may_queue) for _ in setup.blocks]
         self._tiers = [LruStack(is_gpu=False) for _ in setup.blocks] if follow_tier else []
         self._tier_keeps_replies = tier_keeps_replies
@@ -155,6 +175,7 @@ class _Fleet:
         self._tier_curve = Curve()
 
     def outcome(self) -> Outcome:
+        most_held = max(gpu.most_held for gpu in self._gpus)
         return Outcome(
             self._hit_blocks,
             self._dispatcher.imbalance(),
@@ -162,7 +183,8 @@ class _Fleet:
             self._tier_curve if self._tiers else None,
             max(gpu.fills for gpu in self._gpus),
             max((tier.fills for tier in self._tiers), default=0),
-            max(gpu.most_held for gpu in self._gpus),
+            most_held,
+            least_size=most_held if self._ignores_queues else 0,
         )
 
     def _admit(self, number: int) -> None:

@@ -90,8 +90,9 @@ class Dispatcher:
 def _seats(workload: Workload, count: int) -> dict[int, int]:
     """A number below `count` for each recorded server. One that left shares its successor's."""
     has_left: dict[int, bool] = {}  # in the order of their last moves
-    for action, server in workload.steps:
-        if action in (Action.JOIN, Action.LEAVE):
+    moves = (Action.JOIN, Action.LEAVE)
+    for action, server in workload.steps if count else ():
+        if action in moves:
             has_left.pop(server, None)
             has_left[server] = action is Action.LEAVE
     seats = dict.fromkeys(range(len(workload.today.blocks)) if workload.today else (), 0)
