@@ -27,7 +27,7 @@ check: lint
 	$(CHECK_VENV)/bin/pytest --numprocesses 2 tests/plain
 
 # The two halves take about as long as each other, and each keeps one core busy.
-test: check $(VENV)/.dev $(call venv_of,$(OLDEST))/.dev
+test: check $(VENV)/.dev
 	$(MAKE) --jobs 2 test-with-servers test-with-schedulers
 
 test-with-servers: $(VENV)/.dev
@@ -42,7 +42,7 @@ test-with-schedulers: $(VENV)/.dev
 test-releases: $(foreach release,$(RELEASES),test-plugin-$(release) test-patch-$(release))
 
 test-plugin-%: $$(call venv_of,$$*)/.dev
-	$(<D)/bin/pytest tests/scheduler tests/patch
+	$(<D)/bin/pytest tests/scheduler tests/patch --ignore tests/patch/test_a_newer_vllm.py
 
 # Patches a hard-linked copy, so that the environment's own vLLM stays stock.
 test-patch-%: $$(call venv_of,$$*)/.dev
