@@ -244,8 +244,14 @@ def _longest_prefix_with_room(request, engines, chosen):
     most = math.ceil(1.25 * (len(latest) + 1) / len(engines))
 
     def cached_tokens(number):
-        coordinator = engines[number].scheduler.kv_cache_manager.coordinator
-        return coordinator.find_longest_cache_hit(request.block_hashes, request.num_tokens - 1)[1]
+        """Each model's last group is of full attention."""
+        cache = engines[number].scheduler.kv_cache_manager
+        *others, group = cache.coordinator.single_type_managers
+        for end in range(group.block_size, request.num_tokens, group.block_size):
+            block_hash = request.block_hashes[end // engines[number].hash_size - 1]
+            if not cache.block_pool.get_cached_block(block_hash, [len(others)]):
+                return end - group.block_size
+        return (request.num_tokens - 1) // group.block_size * group.block_size
 
     with_room = [number for number in range(len(engines)) if latest.count(number) < most]
     return min(with_room, key=lambda number: (-cached_tokens(number), latest.count(number)))

@@ -73,6 +73,18 @@ def test_predictions(recorded, today, change, bound):
     assert scenario.hit_tokens <= plan.ceiling_hit_tokens
 
 
+@pytest.mark.parametrize("model", ["gpt-oss", "mamba"])
+def test_routing_follows_a_document_whose_state_was_not_retained(tmp_path, model):
+    """Its second question misses anywhere, but only on its server does the third then hit."""
+    documents = [list(range(1000 * number, 1000 * number + 640)) for number in range(1, 13)]
+    asked = [*documents, *documents[1:], documents[0], *documents]
+    calls = [Call(10 * n, [*text, *[50 + n] * 150], 2) for n, text in enumerate(asked)]
+    path = serve(calls, Settings(2, 5000, model=model)).record(tmp_path / "r")
+    together = serve(calls, Settings(1, 10_000, model=model))
+    plan = analysis.plan(path, routing="cache-aware")
+    assert plan.today.hit_tokens < plan.scenarios[0].hit_tokens == together.hit_tokens
+
+
 def test_a_larger_tier_keeps_todays_options(recorded):
     picky, usual = (
         run(PICKY._replace(offload_blocks=2000, tier_options=each))

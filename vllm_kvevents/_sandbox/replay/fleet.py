@@ -126,7 +126,7 @@ class Fleet:
             if self._setup.offload_blocks[server]:  # asking a tier would change what it keeps
                 return _known_depth(workload.tree.path(demand.prompt), self._has_had[server])
             cache = self._server(server).scheduler.kv_cache_manager
-            return int(cache.get_num_cached_tokens(request_for(server))) // workload.block_size
+            return _cached_prefix(cache, request_for(server)) // workload.block_size
 
         chosen = self._dispatcher.route(demand, workload.tree.path(demand.prompt), hit_on)
         self._dispatcher.note(path, chosen)
@@ -184,6 +184,19 @@ class Fleet:
         blocks = server.scheduler.kv_cache_manager.block_pool.blocks
         last = blocks[-max(2, int(len(blocks) * _LAST_BLOCKS_SHARE)) :]
         self.filled |= any(block.block_hash is not None for block in last)
+
+
+def _cached_prefix(cache: Any, request: Any) -> int:
+    """Its tokens in the full-attention group, if there is one, which is what routers go by.
+
+    A window or Mamba group may miss there, but it then keeps that state for the next request.
+    """
+    group = getattr(cache.coordinator, "full_attention_group_id", None)
+    if group is None:
+        return int(cache.get_num_cached_tokens(request))
+    limit = request.num_tokens - 1
+    _, tokens = cache.coordinator.find_longest_cache_hit_per_group(request.block_hashes, limit)
+    return int(tokens[group])
 
 
 def _known_depth(path: list[Stretch], known_to: dict[int, int]) -> int:
