@@ -16,7 +16,7 @@ _ENGINE_KINDS = ("below_one_block", "hashing")
 _LISTED_TRAFFIC = 8
 _NAMED_TRAFFIC = 2
 _ROUTE = "Route each request to the server that has its prefix"
-_ROUTERS = "Use a cache-aware router, or keep each session on one server."
+_ROUTERS = "Use a cache-aware router, or send prompts that start alike to one server."
 
 
 def name_of(place: Break) -> str:
