@@ -4,7 +4,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN = $(VENV)/bin
 CHECK_VENV = $(VENV)-check
-INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --constraints constraints.txt
+INSTALL = $(BIN)/uv pip install --quiet --constraints constraints.txt
 # The tests start hundreds of processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -27,15 +27,16 @@ check: lint
 	$(CHECK_VENV)/bin/pytest --numprocesses 2 tests/plain
 
 # The two halves take about as long as each other, and each keeps one core busy.
-test: check $(VENV)/.dev
+WITH_SCHEDULERS = tests/scheduler tests/accounting tests/patch
+test: check $(VENV)/.dev $(call venv_of,$(OLDEST))/.dev
 	$(MAKE) --jobs 2 test-with-servers test-with-schedulers
 
 test-with-servers: $(VENV)/.dev
-	$(BIN)/pytest --ignore tests/plain --ignore tests/scheduler --ignore tests/accounting
+	$(BIN)/pytest --ignore tests/plain $(addprefix --ignore ,$(WITH_SCHEDULERS))
 
 # The other forms run the same labelling code, so fewer seeds do for them.
 test-with-schedulers: $(VENV)/.dev
-	$(BIN)/pytest tests/scheduler tests/accounting
+	$(BIN)/pytest $(WITH_SCHEDULERS)
 	KVEVENTS_SEEDS=$(or $(KVEVENTS_SEEDS),2) $(MAKE) --jobs 1 \
 		test-patch-$(NEWEST) test-plugin-$(OLDEST) test-patch-$(OLDEST) test-install
 
@@ -127,7 +128,7 @@ $(BIN)/uv:
 
 $(VENV)/.engine: pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing vLLM and torch into $(VENV): about 9 GB and a few minutes."
-	$(INSTALL) --python $(VENV) --editable '.[engine]' vllm==$(NEWEST).0
+	$(INSTALL) --compile-bytecode --python $(VENV) --editable '.[engine]' vllm==$(NEWEST).0
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.engine
