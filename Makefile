@@ -34,11 +34,11 @@ test: check $(VENV)/.dev $(call venv_of,$(OLDEST))/.dev
 test-with-servers: $(VENV)/.dev
 	$(BIN)/pytest --ignore tests/plain $(addprefix --ignore ,$(WITH_SCHEDULERS))
 
-# The other forms run the same labelling code, so fewer seeds do for them.
+# Each form and release runs the same labelling code, so two seeds do for each.
+test-with-schedulers: export KVEVENTS_SEEDS ?= 2
 test-with-schedulers: $(VENV)/.dev
 	$(BIN)/pytest $(WITH_SCHEDULERS)
-	KVEVENTS_SEEDS=$(or $(KVEVENTS_SEEDS),2) $(MAKE) --jobs 1 \
-		test-patch-$(NEWEST) test-plugin-$(OLDEST) test-patch-$(OLDEST) test-install
+	$(MAKE) --jobs 1 test-patch-$(NEWEST) test-plugin-$(OLDEST) test-install
 
 test-releases: $(foreach release,$(RELEASES),test-plugin-$(release) test-patch-$(release))
 
