@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from ..._cache.layout import EngineDescription
+from ..._errors import UserError
 from .setups import Flags, Setup
 from .workload import Action, Demand, Step, Workload
 
@@ -16,6 +17,10 @@ MAX_REQUESTS = 10_000
 _REQUESTS_IN_TIME = 30_000
 _BLOCKS_IN_TIME = 6_000_000  # of all groups together
 _TIER_SLOWDOWN = 2.5
+
+
+class ReplayError(UserError):
+    """The processes that run vLLM's scheduler failed. The message says how."""
 
 
 class Tried(NamedTuple):
