@@ -11,6 +11,9 @@ from tests.plain.test_explain_trace import MOONCAKE, lines
 from tests.plain.test_trace_forms import hits
 from vllm_kvevents import analysis
 from vllm_kvevents._requests.logs import log
+from vllm_kvevents._requests.traces.forms import TraceOptions
+from vllm_kvevents._requests.traces.trace import Trace
+from vllm_kvevents._requests.unlimited import UnlimitedEngine
 
 ANSWER = "The fuse is behind the left panel, as page seven of the manual shows. " * 3
 ASK = [say("system", RULES), say("user", "Where is the fuse?")]
@@ -209,6 +212,35 @@ def test_it_notices_a_server_that_renders_otherwise(save, model):
 
     assert flaws(len(PROMPT)) == []
     assert "other prompt lengths for 1 of 1" in flaws(len(PROMPT) + 1)[0]
+
+
+def row_counts(source):
+    engine = UnlimitedEngine(source)
+    list(engine)
+    return engine.rows, engine.unread_rows, engine.rows_with_usage, engine.rows_of_other_length
+
+
+def test_rows_are_counted_by_what_became_of_them(save):
+    rows = [
+        {"prompt": [1, 2, 3]},
+        {"prompt": [-1], "prompt_tokens": 1},
+        {"prompt": [1, 2, 3], "prompt_tokens": 3},
+        {"prompt": [[1, 2], [3]], "n": 2, "prompt_tokens": 3},
+        {"prompt": [1, 2, 3], "n": 2, "prompt_tokens": 9},
+    ]
+    assert row_counts(log.Log([save(rows)], None, None)) == (5, 1, 3, 1)
+    assert row_counts(Trace([save(MOONCAKE)], TraceOptions())) == (len(MOONCAKE), 0, 0, 0)
+
+
+def test_a_reported_rate_is_over_the_reported_lengths(save, model):
+    rows = [
+        {"prompt": "short", "prompt_tokens": 1000, "cached_tokens": 800},
+        {"prompt": [*range(40)], "cached_tokens": 32},
+        {"prompt": "of no reported length", "cached_tokens": 800},
+        {"prompt": "shorter than its hit", "prompt_tokens": 20, "cached_tokens": 800},
+    ]
+    measured = analysis.report(save(rows), tokenizer=model).measured
+    assert (measured.requests, measured.tokens, measured.hit_tokens) == (2, 1040, 832)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ class UnlimitedEngine:
         name: that of the files.
         has_tokens: whether its stores have their tokens.
         measured: of the requests whose own servers reported a hit, as of the last iteration:
-            how many those are, their prompt tokens and their hit tokens.
+            their number, and the prompt tokens and hit tokens that those servers reported.
     """
 
     def __init__(self, source: Trace | Log) -> None:
@@ -42,6 +42,26 @@ class UnlimitedEngine:
     def flaws(self) -> list[str]:
         """Why the figures may be wrong."""
         return self._source.flaws
+
+    @property
+    def rows(self) -> int:
+        """All rows that were met, the unreadable included. A trace knows after an iteration."""
+        return self._source.rows
+
+    @property
+    def unread_rows(self) -> int:
+        """The rows that were left out."""
+        return self._source.unread_rows
+
+    @property
+    def rows_with_usage(self) -> int:
+        """The rows of a log that give their prompt's length."""
+        return self._source.rows_with_usage
+
+    @property
+    def rows_of_other_length(self) -> int:
+        """The rows with usage that render to another length."""
+        return self._source.rows_of_other_length
 
     @property
     def read_as(self) -> list[str]:
@@ -84,9 +104,17 @@ class UnlimitedEngine:
                 raise UserError(f"{self.name} has over {MAX_BLOCKS:,} distinct blocks. Give a part")
             shared = min(shared, request.prompt_blocks) * size * request.reads_cache
             request.hit_tokens = hit_on_prefix(plain_layout(size), request.prompt_tokens, shared)
-            if (hit := request.measured_hit_tokens) is not None:
-                self.measured.update(requests=1, tokens=request.prompt_tokens, hit_tokens=hit)
+            self._count_reported_hit(request)
             yield request, hashes
+
+    def _count_reported_hit(self, request: Request) -> None:
+        """A reported hit counts only with a reported length that can hold the hit."""
+        tokens: int | None = request.prompt_tokens
+        if isinstance(request, LoggedRequest):
+            tokens = request.reported_tokens
+        hit_tokens = request.measured_hit_tokens
+        if tokens is not None and hit_tokens is not None and hit_tokens <= tokens:
+            self.measured.update(requests=1, tokens=tokens, hit_tokens=hit_tokens)
 
 
 def _steps(request: Request, hashes: list[BlockHash]) -> tuple[list[Event], list[Event]]:

@@ -80,6 +80,16 @@ class Call(Facts):
     error: Any = None
 
     @property
+    def reported_tokens(self) -> int | None:
+        """The prompt's length by the row's usage, or else by the row's own token ids."""
+        if self.input_length is not None:
+            return self.input_length
+        token_ids = self.prompt_token_ids or self.prompt
+        if isinstance(token_ids, list) and all(isinstance(each, int) for each in token_ids):
+            return len(token_ids)
+        return None
+
+    @property
     def reads_cache(self) -> bool:
         """vLLM computes all of a prompt whose logprobs it has to give."""
         echoes_logprobs = self.echo and (self.messages is not None or self.logprobs is not None)

@@ -26,9 +26,15 @@ _SECONDS_PER_TICK = ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3), (1e9, 1.0))
 
 
 class LoggedRequest(Request, kw_only=True, eq=False):
-    """`media_tokens` has the token at which each image, sound or video stands, by its digest."""
+    """A request of a log.
+
+    Attributes:
+        media_tokens: the token at which each image, sound or video stands, by its digest.
+        reported_tokens: the prompt's length according to the log, if the log gives one.
+    """
 
     media_tokens: dict[str, int]
+    reported_tokens: int | None
 
 
 def is_of_a_log(fields: Fields) -> bool:
@@ -55,6 +61,11 @@ class Log:
 
     Attributes:
         flaws: the rows that were left out, and other reasons why the figures may be wrong.
+        rows: all rows that were met, the unreadable included. A Batch API reply is no row.
+        unread_rows: the rows that were left out.
+        rows_with_usage: the rows that were read and that give their prompt's length.
+        rows_of_other_length: the rows with usage that render to another length. A row with
+            media is not among them, since the media's tokens are not rendered.
     """
 
     def __init__(
@@ -66,6 +77,10 @@ class Log:
     ) -> None:
         self.name = ", ".join(map(str, paths))
         self.flaws: list[str] = []
+        self.rows = 0
+        self.unread_rows = 0
+        self.rows_with_usage = 0
+        self.rows_of_other_length = 0
         self._tokenizer = open_tokenizer(tokenizer) if tokenizer else None
         self._block_size, self._size_origin = self._choose_size(block_size)
         self._requests: list[LoggedRequest] = []  # with no chains, which are larger than text
@@ -140,10 +155,10 @@ class Log:
                 "the URL of its server"
             ) from None
         except ValueError as error:
-            self._counts["left out"] += 1
-            if self._counts["left out"] <= _MAX_NAMED_ROWS:
+            self.unread_rows += 1
+            if self.unread_rows <= _MAX_NAMED_ROWS:
                 self.flaws.append(f"{path}, {fields.place} is left out: {error}")
-        self._counts["rows"] += 1
+        self.rows += 1
         if self._counts["tokens"] > MAX_TOKENS or len(self._requests) > MAX_REQUESTS:
             raise UserError(
                 f"{self.name} has over {MAX_TOKENS:,} tokens or {MAX_REQUESTS:,} requests. "
@@ -152,7 +167,7 @@ class Log:
 
     def _add(self, call: Call) -> None:
         sequences = list(Renderer(call, self._tokenizer).sequences())
-        names = (call.request_id, call.id, self._counts["rows"])
+        names = (call.request_id, call.id, self.rows)
         name = clip(str(next(each for each in names if isinstance(each, str | int) and each != "")))
         for each in sequences:
             request = LoggedRequest(
@@ -169,6 +184,7 @@ class Log:
                 later_text=[] if each.reply is None else [as_text(each.reply)],
                 salt=call.cache_salt or None,
                 media_tokens=each.media,
+                reported_tokens=call.reported_tokens,
             )
             call.describe(request, _arrival(call))
             if len(sequences) > 1:  # the usage is of the whole call
@@ -177,20 +193,24 @@ class Log:
             self._counts["tokens"] += len(each.prompt) + len(each.reply or ())
             self._counts["requests"] += 1
             self._counts["media"] += bool(each.media)
-        if call.input_length is not None and len(sequences) == 1 and not sequences[0].media:
-            self._counts["other lengths"] += call.input_length != len(sequences[0].prompt)
+        if call.input_length is not None:
+            self.rows_with_usage += 1
+            # The usage counts each prompt once, however many samples the prompt has.
+            rendered_tokens = sum(len(each.prompt) for each in sequences if each.sample == 0)
+            if rendered_tokens != call.input_length and not sequences[0].media:
+                self.rows_of_other_length += 1
 
     def _conclude(self) -> None:
-        counts = self._counts
         if not self._requests:
             cause = self.flaws[0] if self.flaws else "Give the Batch API's input file too"
             raise UserError(f"{self.name} holds no request that can be read. {cause}")
-        if counts["left out"] > _MAX_NAMED_ROWS:
-            self.flaws.append(f"{counts['left out']:,} of {counts['rows']:,} rows are left out")
-        if counts["other lengths"]:
+        if self.unread_rows > _MAX_NAMED_ROWS:
+            self.flaws.append(f"{self.unread_rows:,} of {self.rows:,} rows are left out")
+        if self.rows_of_other_length:
             self.flaws.append(
-                f"the log gives other prompt lengths for {_of_all(counts, 'other lengths')}, so "
-                "its server renders them otherwise. Give --tokenizer that server's URL"
+                f"the log gives other prompt lengths for {self.rows_of_other_length:,} of "
+                f"{self.rows_with_usage:,} rows, so its server renders them otherwise. "
+                "Give --tokenizer that server's URL"
             )
 
 

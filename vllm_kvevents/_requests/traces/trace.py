@@ -79,7 +79,14 @@ class Trace:
 
     Attributes:
         flaws: As for a log. There are none, since a bad row is an error.
+        rows: All rows that the last iteration met, the unreadable included.
+        unread_rows: The rows that the last iteration left out.
+        rows_with_usage: As for a log. Always 0, since a trace is not rendered.
+        rows_of_other_length: As for a log. Always 0.
     """
+
+    rows_with_usage = 0
+    rows_of_other_length = 0
 
     def __init__(
         self,
@@ -89,6 +96,8 @@ class Trace:
     ) -> None:
         self.name = ", ".join(map(str, paths))
         self.flaws: list[str] = []
+        self.rows = 0
+        self.unread_rows = 0
         self._paths = paths
         self._options = options
         self._progress = progress
@@ -121,6 +130,7 @@ class Trace:
 
             progress(0.0)
             yield from self._reading.file(number, path, form, progress)
+        self.rows = self._reading.position
 
     def describe(self) -> list[str]:
         """How the last whole iteration understood the files, in words."""
@@ -144,7 +154,7 @@ class _Reading:
         self.misfits = 0
         self.files_that_share_ids = 0
         self._options = options
-        self._position = 0
+        self.position = 0
         self._seconds = 0.0
         self._scopes: dict[tuple[int | None, str | None, str | None], int] = {}
         self._sessions = Sessions()
@@ -172,7 +182,7 @@ class _Reading:
             scope_key = (number if is_separate else None, local_to, row.model)
             scope = self._scopes.setdefault(scope_key, len(self._scopes))
             yield self._request(row, form, block_size, scope)
-            self._position += 1
+            self.position += 1
         was_inferred = form.block_size is not None and self._options.block_size is None
         if was_inferred and misfits > (1 - LEAST_FIT) * kinds.total() + 1:
             raise UserError(
@@ -193,10 +203,10 @@ class _Reading:
             row = in_blocks
         tokens = in_blocks.input_length or 0
         full_blocks = in_blocks.hash_ids[: tokens // block_size]  # vLLM caches no others
-        request_id = str(self._position if row.request_id is None else row.request_id)
+        request_id = str(self.position if row.request_id is None else row.request_id)
         request = Request(
             request_id=request_id,
-            number=self._position,
+            number=self.position,
             call=request_id,
             prompt_tokens=tokens,
             output_tokens=row.output_length,
