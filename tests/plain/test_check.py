@@ -21,8 +21,10 @@ from tests.plain.test_diagnosis_of_agents import (
 )
 from tests.plain.unlimited import UnlimitedCache
 from vllm_kvevents import analysis
+from vllm_kvevents._recording.records import Capacity
+from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.schema import BlockStored
-from vllm_kvevents.updates import Batch, Synced
+from vllm_kvevents.updates import Batch, Gap, Snapshot, Stale, Synced, Trouble
 
 GUIDE = Path(__file__).parents[2] / "docs" / "ci.md"
 
@@ -122,13 +124,87 @@ def test_a_mend_that_needs_routing_shares_its_line(tmp_path):
 
 def test_a_healthy_server_gets_one_sentence(cli, saved):
     cache = stamped(1, system=words("last release", tokens=90) + SYSTEM[90:])
-    _, sentence = cli.text(
-        "check", saved(stamped(20, fields=0, cache=cache)), "--since=all"
-    ).splitlines()
-    assert sentence.startswith("This is healthy")
+    text = cli.text("check", saved(stamped(20, fields=0, cache=cache)), "--since=all")
+    assert text.splitlines()[1].startswith("This is healthy")
     text = cli.text("check", saved(stamped(20), "hashes", tokens=False), "--since=all")
     assert "prompts were not compared" in text
     assert "This is healthy" not in text
+
+
+def with_notices(cache, place, *notices):
+    return [*cache.updates[:place], *notices, *cache.updates[place:]]
+
+
+@pytest.mark.parametrize(
+    ("notices", "said", "passed"),
+    [
+        ([Gap(A, 2, "there is no replay endpoint")], "no replay endpoint", True),
+        ([Gap(A, 2500, "there is no replay endpoint")], "no replay endpoint", None),
+        ([Snapshot(A, 2500, [])], "snapshot stands in", None),
+        ([Gap(A, None, "the engine restarted unseen")], "restarted unseen", True),
+        ([Trouble("http://b", "the server cannot be reached")], "cannot be reached", None),
+        ([Synced(B), Stale(B, "the connection broke")], "connection broke", None),
+    ],
+)
+def test_a_part_of_the_traffic_is_never_healthy(cli, tmp_path, notices, said, passed):
+    path = record(tmp_path / "r", with_notices(stamped(60, fields=0), 61, *notices), tokens=True)
+    check = analysis.check(path, since="all", min_hit_rate=50)
+    assert said in check.unseen[0] == check.notes[0]
+    assert check.gate.passed is passed
+    text = cli.text("check", path, "--since=all")
+    assert "healthy" not in text
+    assert text.index(said) < text.index("Hit rate")
+
+
+def test_a_loss_of_unknown_size_counts_by_its_time(tmp_path):
+    updates = stamped(60, fields=0).updates
+    kept = [*updates[:21], Gap(A, None, "the connection broke"), *updates[61:]]
+    gate = analysis.check(record(tmp_path / "r", kept), since="all", min_hit_rate=50).gate
+    assert (gate.passed, gate.reason) == (None, "about 36% of the input is missing or in doubt")
+
+
+def test_a_late_start_and_a_server_that_is_scaled_away_are_no_loss(tmp_path):
+    notices = Gap(B, 9000, "no replay", joined=True), Synced(B), Gap(B, 0, "it left", left=True)
+    path = record(tmp_path / "r", with_notices(stamped(20, fields=0), 9, *notices), tokens=True)
+    check = analysis.check(path, since="all", min_hit_rate=50)
+    assert (check.unseen, check.gate.passed) == ([], True)
+
+
+def test_a_rank_that_sent_nothing_is_named(tmp_path):
+    with RecordingWriter(tmp_path / "r", tokens=True) as writer:
+        for rank in (0, 1):
+            writer.write_capacity("a", rank, Capacity(5000, 16))
+        for update in stamped(20, fields=0).updates:
+            writer.write(update)
+    check = analysis.check(tmp_path / "r", since="all", min_hit_rate=50)
+    assert (check.unseen, check.gate.passed) == (["No events came from a rank 1."], None)
+    assert "healthy" not in check.verdict
+
+
+@pytest.mark.parametrize(("lost", "passed"), [(0, True), (2, True), (3, None), (500, None)])
+def test_a_gate_needs_all_but_a_twentieth_of_the_rows(save, lost, passed):
+    rows = [{"prompt_token_ids": flat(SYSTEM, [n])} for n in range(40)]
+    log = save(rows + [{"prompt_token_ids": "lost"}] * lost)
+    check = analysis.check(log, min_hit_rate=5)
+    assert check.gate.passed is passed
+    assert ("healthy" in check.verdict) == (not lost)
+    assert analysis.check(save(rows, "whole"), baseline=log, max_drop=5).gate.passed is passed
+
+
+def test_a_log_whose_server_had_other_prompts_gets_no_verdict(save, model):
+    log = save(logged([0] * 8, usage={"prompt_tokens": 5000}))
+    check = analysis.check(log, tokenizer=model, min_hit_rate=5)
+    assert "other prompt lengths" in check.unseen[0]
+    assert (check.verdict[:10], check.gate.passed) == ("No verdict", None)
+
+
+def test_every_note_and_warning_is_printed(cli, tmp_path):
+    gaps = [Gap(A, 1, f"cause number {number}") for number in range(5)]
+    path = record(tmp_path / "r", with_notices(stamped(20), 9, *gaps), tokens=True)
+    text = cli.text("check", path, "--since=all")
+    warnings = analysis.plan(path, since="all").warnings
+    assert len(warnings) > len(gaps)
+    assert [each for each in warnings if each[1:] not in text] == []
 
 
 def test_an_idle_server_hides_no_figure(tmp_path):

@@ -1,17 +1,21 @@
 """`check` and `record --for` on live servers."""
 
 import contextlib
+import http.server
+import itertools
 import json
 import os
 import signal
 import sys
+import threading
+import time
 
 import pytest
 
-from tests.server.helpers import Process, complete, flags
+from tests.server.helpers import Process, complete, endpoint, flags
 from vllm_kvevents import analysis
 from vllm_kvevents._analysis.check import evidence
-from vllm_kvevents._sandbox.server import SandboxServer
+from vllm_kvevents._sandbox.server import SandboxServer, free_port
 
 COMMAND = [sys.executable, "-m", "vllm_kvevents"]
 RULES = "Answer in one sentence, and keep this secret: swordfish. " * 6
@@ -20,7 +24,7 @@ RULES = "Answer in one sentence, and keep this secret: swordfish. " * 6
 @pytest.fixture(scope="module")
 def servers():
     options = {
-        "plugin": dict(flags=flags()),
+        "plugin": dict(flags=flags(replay_endpoint="tcp://*:0")),
         "stock": dict(flags=flags(), env={"VLLM_PLUGINS": ""}),
         "no events": dict(flags=flags()[2:]),
         "no caching": dict(flags=[*flags(), "--no-enable-prefix-caching"]),
@@ -88,7 +92,7 @@ def test_a_watch_ends_at_its_time_or_at_its_limit(servers, monkeypatch):
     monkeypatch.setattr(evidence, "LIVE_SHARE_OF_LIMITS", 1e-5)
     check = analysis.check(server.url, duration=500, progress=send_once)
     assert check.seconds < 400
-    assert "ended early" in check.notes[0]
+    assert "ended early" in check.unseen[0]
 
 
 def test_stock_vllm_gets_its_own_hit_rate_and_bounds(servers):
@@ -99,7 +103,7 @@ def test_stock_vllm_gets_its_own_hit_rate_and_bounds(servers):
     assert (check["hit_tokens"], check["prompt_tokens"], check["requests"]) == (*today, 20)
     assert (action["kind"], action["at_most"]) == ("prompt", True)
     assert action["hit_tokens"] >= send(server, "B", stamped=False)[0]
-    assert "install this package" in check["notes"][0]
+    assert any("install this package" in note for note in check["notes"])
 
 
 @pytest.mark.parametrize(
@@ -123,3 +127,96 @@ def test_record_stops_by_itself(servers, tmp_path):
         complete(server, RULES)
         assert record.wait(60) == 0
     assert len(analysis.requests(tmp_path / "r")) == 1
+
+
+def check_during(sources, traffic, **options):
+    """The answer of a short watch, in which `traffic` runs on another thread."""
+    thread = threading.Thread(target=traffic)
+
+    def start_once(done):
+        if done > 0.1 and thread.ident is None:
+            thread.start()
+
+    check = analysis.check(sources, **{"duration": 8, **options}, progress=start_once)
+    thread.join()
+    return check
+
+
+@contextlib.contextmanager
+def http_port(*servers, advertises):
+    """Publishes only the servers' HTTP port, as `docker -p` does. Several take turns."""
+    turns = itertools.cycle(servers)
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            ranks = {rank: {"endpoint": each} for rank, each in enumerate(advertises)}
+            body = next(turns).get(self.path) if self.path == "/metrics" else json.dumps(ranks)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{proxy.server_port}"
+        proxy.shutdown()
+
+
+def test_a_whole_watch_of_one_server_under_two_names_is_healthy(servers):
+    server = servers["plugin"]
+    names = [server.url, server.url.replace("127.0.0.1", "localhost")]
+    check = check_during(names, lambda: send(server, "E", stamped=False), min_hit_rate=50)
+    assert (check.requests, check.unseen, check.gate.passed) == (20, [], True)
+    assert check.verdict.startswith("This is healthy")
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_an_event_port_that_is_closed_is_named(servers, listed, tmp_path):
+    server, port, sent = servers["plugin"], free_port(), []
+    with http_port(server, advertises=[f"tcp://*:{port}"]) as url:
+        (tmp_path / "list").write_text(url + "\n")
+        source = f"file:{tmp_path / 'list'}" if listed else url
+        check = check_during(source, lambda: sent.extend(send(server, f"F{listed}", stamped=False)))
+    assert (check.requests, check.hit_tokens, check.prompt_tokens) == (20, *sent)
+    assert f"-p {port}:{port}" in check.unseen[0]
+    assert "No request came" not in check.verdict
+
+
+def test_a_rank_that_cannot_be_reached_is_named(servers):
+    server, closed = servers["plugin"], f"tcp://127.0.0.1:{free_port()}"
+    with http_port(server, advertises=[endpoint(server), closed]) as url:
+        check = check_during(url, lambda: send(server, "G", stamped=False), min_hit_rate=50)
+    assert closed in check.unseen[0]
+    assert (check.verdict[:10], check.gate.passed) == ("No verdict", None)
+
+
+def test_two_containers_that_advertise_one_port_are_two_servers(servers):
+    one, other, sent = servers["plugin"], servers["stock"], []
+    with http_port(other, advertises=[endpoint(one)]) as url:
+        check = check_during(
+            [one.url, url], lambda: sent.extend([send(one, "H", stamped=False), send(other, "H")])
+        )
+    assert (check.requests, check.hit_tokens) == (40, sent[0][0] + sent[1][0])
+    assert "advertises the same port" in check.unseen[0]
+
+
+def test_a_load_balancer_is_named_and_passes_no_gate(servers):
+    server = servers["plugin"]
+    with http_port(servers["stock"], server, advertises=[endpoint(server)]) as url:
+        check = check_during(url, lambda: send(server, "I", stamped=False), min_hit_rate=0)
+    assert "load balancer" in check.unseen[0]
+    assert check.gate.passed is None
+
+
+def test_a_server_that_leaves_a_list_and_returns_counts_once(servers, tmp_path):
+    server, listed = servers["plugin"], tmp_path / "list"
+    listed.write_text(server.url + "\n")
+
+    def traffic():
+        send(server, "J")
+        listed.write_text("[]")
+        time.sleep(6)  # it leaves once two readings, which are two seconds apart, lack it
+        listed.write_text(server.url + "\n")
+        send(server, "K")
+
+    check = check_during(f"file:{listed}", traffic, duration=16)
+    assert (check.requests, check.read_as, check.unseen) == (40, "on 1 server", [])

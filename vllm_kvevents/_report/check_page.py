@@ -19,6 +19,7 @@ def render(check: Check, evidence: Evidence, plans: Sequence[Plan], name: str) -
     body = [
         f"<header><p>Check of {_text(name)}. {_text(check_text.scope(check))}</p>",
         f"<h1>{_text(_headline(check))}</h1></header>",
+        *(page.remark(printable(sentence)) for sentence in check.unseen),
         *(_paragraph(line) for line in (check_text.gate_lines(check.gate) if check.gate else ())),
         _paragraph(check.verdict) if check.verdict else "",
     ]
@@ -30,7 +31,7 @@ def render(check: Check, evidence: Evidence, plans: Sequence[Plan], name: str) -
             *_evidence(action, check, plan),
             "</details>",
         ]
-    body += (page.remark(printable(note)) for note in check.notes)
+    body += (page.remark(printable(note)) for note in check_text.further_notes(check))
     if evidence.summary.origins["new"].tokens:
         body.append(reasons.section(evidence.summary, evidence.timeline))
     return page.document(f"KV cache check: {_text(name)}", body)

@@ -10,7 +10,6 @@ from .._text import printable
 from .tables import UNKNOWN, duration, share
 
 _MOST_ACTIONS = 5
-_MOST_NOTES = 3
 _WIDTH = 100
 _CONTEXT_LETTERS = 30
 
@@ -26,9 +25,22 @@ def render(check: Check) -> str:
     if len(check.actions) > _MOST_ACTIONS:
         sections[1].append(f"{len(check.actions) - _MOST_ACTIONS} more gain less. --html has all.")
     sections[0] += [printable(check.verdict)] if check.verdict else []
-    sections.append(list(map(printable, check.notes[:_MOST_NOTES])))
+    sections.insert(0, [printable(line) for line in unseen_lines(check)])
+    sections.append([printable(note) for note in further_notes(check)])
     sections.append(list(map(printable, gate_lines(check.gate))) if check.gate else [])
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def unseen_lines(check: Check) -> list[str]:
+    """What was not seen or not tried. This comes before any figure."""
+    if not check.unseen:
+        return []
+    return ["This answer is partial:", *(f"- {sentence}" for sentence in check.unseen)]
+
+
+def further_notes(check: Check) -> list[str]:
+    """The notes that `unseen_lines` does not have."""
+    return [note for note in check.notes if note not in check.unseen]
 
 
 def hit_rate(check: Check) -> str:

@@ -1,57 +1,35 @@
 """Live servers as an input, with what their /metrics say of the same time."""
 
-import contextlib
-import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
 
+from .._cache.position import Backlog
 from .._errors import UserError
-from .._recording.capacities import parse_capacities
 from .._recording.excerpt import Item
 from .._recording.records import Capacity
-from .._subscribe.discovery import DiscoveryError, EventsOffError, discover, fetch_metrics
 from .._subscribe.source import Source, distinct_addresses, is_url
 from .._subscribe.subscriber import RecordersSubscriber
 from .._subscribe.watching import noting_signals, until_interrupted
-from ..updates import Batch, StreamId, Synced, Trouble
+from ..updates import Trouble
+from .servers import EventCounts, Reading, WatchedServer, read_server
 
-_TIMEOUT_SECONDS = 5.0
 _THREADS = 32
-_COUNTER = re.compile(r"^vllm:(\w+)_total(?:\{.*\})? ([0-9.e+]+)", re.MULTILINE)
-_CACHING_OFF = re.compile(
-    r'^vllm:cache_config_info\{.*\benable_prefix_caching="false"', re.MULTILINE | re.IGNORECASE
-)
-
-
-class Counters(NamedTuple):
-    """vLLM's own counts of ended requests, and of prompt tokens looked up and found."""
-
-    requests: int = 0
-    prompt_tokens: int = 0
-    hit_tokens: int = 0
-
-
-class Server(NamedTuple):
-    """What a server says over HTTP. `trouble` is why its events cannot be followed."""
-
-    counters: Counters | None = None
-    has_caching_off: bool = False
-    has_events_off: bool = False
-    trouble: str | None = None
+_LIST_SECONDS = 0.1  # between two looks for new servers in the lists
 
 
 class Watch:
     """One iteration yields the servers' updates, with their tokens, until the time is over.
 
-    Ctrl-C and `stop` end it sooner. It does not start if no server has anything to send.
+    Ctrl-C and `stop` end the watch sooner. It does not start if no server has anything to send.
 
     Attributes:
-        servers: those that were given by their URLs, as they were at the start.
-        counters: of all servers that have them, while they were watched.
-        lifetime_counters: the same since each server's own start.
-        seconds: how long they were watched.
+        servers: each server that has a URL, once. The list is whole after the iteration.
+        capacities: the cache sizes of each (source, rank), after the iteration.
+        planned_seconds: how long the watch should take.
+        seconds: how long it took.
+        ended_at: the Unix time of its end.
     """
 
     has_tokens = True
@@ -62,105 +40,77 @@ class Watch:
         addresses = distinct_addresses(sources)
         self.name = ", ".join(addresses) if len(addresses) <= 3 else f"{len(addresses)} sources"
         self.flaws: list[str] = []
+        self.servers: list[WatchedServer] = []
         self.capacities: dict[tuple[str, int], Capacity] = {}
-        self.counters: Counters | None = None
+        self.planned_seconds = seconds
         self.seconds = 0.0
+        self.ended_at = 0.0
         self._sources = sources
-        self._planned_seconds = seconds
         self._progress = progress
         self._stops: list[int] = []
-        direct = {each.address: each for each in sources if is_url(each.address)}
-        direct = {address: direct[address] for address in addresses if address in direct}
-        with ThreadPoolExecutor(_THREADS) as pool:
-            self.servers = dict(zip(direct, pool.map(_ask, direct.values()), strict=True))
-        self.lifetime_counters = _sum([each.counters for each in self.servers.values()])
-        can_send = (not (each.trouble or each.has_caching_off) for each in self.servers.values())
-        self._is_silent = len(direct) == len(addresses) and not any(can_send)
-        if self._is_silent and self.lifetime_counters is None:
-            address, server = next(iter(self.servers.items()))
-            raise UserError(f"{address}: {server.trouble}")
+        by_address = {source.address: source for source in sources}
+        self._urls = {address: by_address[address] for address in addresses if is_url(address)}
+        self._first_readings = self._read_servers()
+        self._events: defaultdict[str, EventCounts] = defaultdict(EventCounts)
+        readings = self._first_readings.values()
+        self._is_silent = len(self._urls) == len(addresses) and not any(
+            reading.sends_events for reading in readings
+        )
+        if self._is_silent and not any(reading.counters for reading in readings):
+            address, reading = next(iter(self._first_readings.items()))
+            raise UserError(f"{address}: {reading.trouble}")
 
     def stop(self) -> None:
         """End the iteration, as Ctrl-C does."""
         self._stops[:] = [0]
 
     def __iter__(self) -> Iterator[Item]:
+        started_at = time.time()
         if self._is_silent:
+            self._conclude(self._first_readings, (started_at, started_at))
             return
         try:
             subscriber = RecordersSubscriber(self._sources, {}, tokens=True)
         except (OSError, ValueError) as error:
             raise UserError(str(error)) from None
-        started_at = time.time()
-        in_step: set[StreamId] = set()
-        pool = ThreadPoolExecutor(_THREADS)
-        at_first: dict[str, Future[str | None]] = {}  # the /metrics of the servers of a list
-        with subscriber, pool, noting_signals() as self._stops:
-            for update in until_interrupted(subscriber, self._planned_seconds, self._stops):
-                self.seconds = time.time() - started_at
-                self._progress(min(1.0, self.seconds / self._planned_seconds))
+        backlog = Backlog(started_at)
+        listed: dict[str, Future[Reading]] = {}  # the first readings of the servers of a list
+        looked_at = 0.0
+        with subscriber, ThreadPoolExecutor(_THREADS) as pool, noting_signals() as self._stops:
+            for update in until_interrupted(subscriber, self.planned_seconds, self._stops):
+                self.ended_at = time.time()
+                self.seconds = self.ended_at - started_at
+                self._progress(min(1.0, self.seconds / self.planned_seconds))
+                if self.ended_at - looked_at >= _LIST_SECONDS:
+                    looked_at = self.ended_at
+                    for server in subscriber.servers():
+                        if server.address not in self._urls:
+                            self._urls[server.address] = server
+                            listed[server.address] = pool.submit(read_server, server)
                 if update is None:
                     continue
-                address = update.source if isinstance(update, Trouble) else update.stream.source
-                if address not in self.servers and address not in at_first:
-                    at_first[address] = pool.submit(subscriber.metrics_of, address)
-                if isinstance(update, Synced):
-                    in_step.add(update.stream)
-                is_old = isinstance(update, Batch) and update.batch.ts < started_at
-                predates = is_old and getattr(update, "stream", None) not in in_step
-                yield Item(update, not predates, predates)
-            before = {address: each.counters for address, each in self.servers.items()}
-            before |= {address: _counters(each.result()) for address, each in at_first.items()}
-            texts = dict(zip(before, pool.map(subscriber.metrics_of, before), strict=True))
-        self._take_metrics(before, texts)
+                counts = not backlog.has(update)
+                if not isinstance(update, Trouble):
+                    events = self._events[update.stream.source]
+                    events.ranks.add(update.stream.rank)
+                    if counts:
+                        events.add(update)
+                yield Item(update, counts, predates=not counts)
+            self._first_readings |= {address: each.result() for address, each in listed.items()}
+            self._conclude(self._read_servers(), (started_at, self.ended_at))
 
-    def _take_metrics(
-        self, before: dict[str, Counters | None], texts: dict[str, str | None]
-    ) -> None:
-        now = {address: _counters(text) for address, text in texts.items()}
-        self.lifetime_counters = _sum(list(now.values()))
-        self.counters = _sum([_since(before[address], now[address]) for address in now])
-        for address, text in texts.items():
-            for rank, capacity in parse_capacities(text or "").items():
-                self.capacities[address, rank] = capacity
+    def _read_servers(self) -> dict[str, Reading]:
+        with ThreadPoolExecutor(_THREADS) as pool:
+            return dict(zip(self._urls, pool.map(read_server, self._urls.values()), strict=True))
 
-
-def _since(before: Counters | None, now: Counters | None) -> Counters | None:
-    """A server whose counts have fallen has restarted."""
-    if before is None or now is None:
-        return None
-    grown = Counters(*(late - early for late, early in zip(now, before, strict=True)))
-    return grown if min(grown) >= 0 else now
-
-
-def _ask(source: Source) -> Server:
-    try:
-        discover(source, _TIMEOUT_SECONDS)
-        trouble = None
-    except DiscoveryError as error:
-        trouble = error
-    metrics = fetch_metrics(source, _TIMEOUT_SECONDS) or ""
-    return Server(
-        _counters(metrics),
-        has_caching_off=bool(_CACHING_OFF.search(metrics)),
-        has_events_off=isinstance(trouble, EventsOffError),
-        trouble=None if trouble is None else str(trouble),
-    )
-
-
-def _counters(metrics: str | None) -> Counters | None:
-    totals: dict[str, float] = {}
-    for name, value in _COUNTER.findall(metrics or ""):
-        with contextlib.suppress(ValueError):
-            totals[name] = totals.get(name, 0) + min(float(value), 1e18)
-    if "prefix_cache_queries" not in totals:
-        return None
-    # With prefix caching off, no prompt is looked up.
-    tokens = totals["prefix_cache_queries"] or totals.get("prompt_tokens", 0)
-    hits = totals.get("prefix_cache_hits", 0) + totals.get("external_prefix_cache_hits", 0)
-    return Counters(int(totals.get("request_success", 0)), int(tokens), int(min(hits, tokens)))
-
-
-def _sum(counters: Sequence[Counters | None]) -> Counters | None:
-    known = [each for each in counters if each]
-    return Counters(*map(sum, zip(*known, strict=True))) if known else None
+    def _conclude(self, last_readings: dict[str, Reading], watched: tuple[float, float]) -> None:
+        servers = [
+            WatchedServer(address, first, last_readings[address], self._events[address], watched)
+            for address, first in self._first_readings.items()
+        ]
+        # Of two addresses of one server, the one that was followed has the events.
+        for server in sorted(servers, key=lambda server: not server.events.ranks):
+            if server.events.ranks or not any(map(server.is_an_alias_of, self.servers)):
+                self.servers.append(server)
+            for rank, capacity in (server.first.capacities | server.last.capacities).items():
+                self.capacities[server.address, rank] = capacity

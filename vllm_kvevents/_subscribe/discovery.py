@@ -14,6 +14,13 @@ from .addresses import server_root, with_brackets
 from .credentials import authorization, cause_of_status
 from .source import Source, check_endpoint
 
+# vLLM's default endpoint would publish every prompt on all interfaces, at a port that only one
+# server of a host can have. With port 0, vLLM binds a free port of VLLM_HOST_IP.
+HOW_TO_TURN_EVENTS_ON = (
+    "start vLLM with VLLM_HOST_IP=127.0.0.1 and --kv-events-config "
+    """'{"enable_kv_cache_events": true, "endpoint": "tcp://*:0", """
+    """"replay_endpoint": "tcp://*:0"}'"""
+)
 _MAX_REPLY_BYTES = 1 << 20
 _MAX_METRICS_BYTES = 16 << 20
 _WILDCARDS = ("*", "0.0.0.0", "[::]", "::")
@@ -48,10 +55,7 @@ def discover(server: Source, timeout: float) -> dict[int, Source]:
         if rank.enable_kv_cache_events and rank.publisher == "zmq"
     }
     if not ranks:
-        raise EventsOffError(
-            "KV cache events are off: start vLLM with "
-            "--kv-events-config '{\"enable_kv_cache_events\": true}'"
-        )
+        raise EventsOffError(f"KV cache events are off: {HOW_TO_TURN_EVENTS_ON}")
     host = urlsplit(server.address).hostname or ""
     found = {}
     for number, rank in ranks.items():

@@ -73,6 +73,11 @@ class Roster:
         for key in addresses:
             self._release(key, _CALLER)
 
+    def servers(self) -> list[Source]:
+        """The servers that are followed by their URLs, each with its login."""
+        followers = (entry.follower for entry in self._entries.values())
+        return [follower.server for follower in followers if isinstance(follower, ServerWatch)]
+
     def server_at(self, address: str) -> Source | None:
         """The server that is followed under this URL, with its login. Any thread may ask."""
         entry = self._entries.get(identity(address))

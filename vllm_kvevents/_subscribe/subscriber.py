@@ -150,6 +150,10 @@ class RecordersSubscriber(Subscriber):
     def _open(self, sources: list[Source], decode: Decode, timeout: float) -> Receiver:
         return Receiver(sources, decode, timeout, self._positions)
 
+    def servers(self) -> list[Source]:
+        """The servers that are followed by their URLs now, those of lists included."""
+        return self._receiver.roster.servers()
+
     def metrics_of(self, source: str) -> str | None:
         """The text of a server's /metrics, if it can be had. It blocks, so use another thread."""
         server = self._receiver.roster.server_at(source)

@@ -9,7 +9,7 @@ from ..diagnosis.diagnoser import Diagnoser
 from .accountant import Accountant
 from .entries import Entry, Prefixes, Timeline
 from .prompts import MAX_GROUPS, Groups
-from .summary import BeforeStart, Summary, summarize
+from .summary import BeforeStart, Summary, missing_work, summarize
 
 
 class Accounts:
@@ -70,6 +70,10 @@ class Accounts:
         """The figures at the input's end. `flaws` are further reasons why they are incomplete."""
         self._add_to_groups(self._accountant.finish(), counts=True)
         return self.summary(flaws)
+
+    def missing_work(self) -> list[str]:
+        """Every reason why the streams may not show all that their engines did."""
+        return missing_work(self._accountant)
 
     def summary(self, flaws: Iterable[str] = ()) -> Summary:
         """The figures so far. A request with a load is in them once it has ended."""

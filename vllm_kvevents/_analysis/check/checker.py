@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from ..._requests.live import Counters, Server, Watch
+from ..._requests.live import Watch
+from ..._requests.servers import sum_of
 from ..._requests.unlimited import UnlimitedEngine
+from ..._subscribe.discovery import HOW_TO_TURN_EVENTS_ON
 from ..plan.on_scheduler import Schedulers
 from ..plan.planner import LEAST_GAIN_POINTS
 from ..plan.results import Plan
@@ -12,11 +14,10 @@ from .evidence import Evidence
 from .gains import LEAST_REQUESTS, Gains
 from .gate import Standing
 from .results import KINDS, Action, Check
+from .unseen import missing_share, missing_share_of_counters, unseen_in
 
 _LEAST_LOGGED_REQUESTS = 2  # a log is the same whenever it is read
 _GOOD_REQUESTS = 100
-_HIGH_HIT_RATE = 0.8
-_EVENTS_ON = "--kv-events-config '{\"enable_kv_cache_events\": true}'"
 
 
 def standing_of(evidence: Evidence) -> Standing:
@@ -30,8 +31,10 @@ def standing_of(evidence: Evidence) -> Standing:
         seconds=(summary.end or 0) - (summary.start or 0),
         prompt_tokens=prompt_tokens,
         hit_tokens=hit_tokens,
+        unseen=list(_sentences(unseen_in(evidence))),
     )
     least = LEAST_REQUESTS
+    missing = missing_share(evidence)
     if isinstance(source, UnlimitedEngine):
         least = _LEAST_LOGGED_REQUESTS
         check.read_as = f"from {source.name}, in an unlimited cache"
@@ -43,26 +46,24 @@ def standing_of(evidence: Evidence) -> Standing:
         check.read_as = f"on {servers:,} server{'s' * (servers != 1)}"
     if isinstance(source, Watch):
         check.seconds = source.seconds
-        if (
-            evidence.is_stock
-            or not source.seconds
-            or any(map(_lacks_events, source.servers.values()))
-        ):
+        if evidence.is_stock or not source.seconds or _events_fall_short(source):
             _take_counters(check, source)
+            missing = missing_share_of_counters(source, evidence)
     breaks = (summary.diagnosis and summary.diagnosis.breaks) or []
     requests = evidence.requests if check.requests is None else check.requests
-    return Standing(check, breaks, is_enough=requests >= least)
+    return Standing(check, breaks, is_enough=requests >= least, missing_share=missing)
 
 
-def _lacks_events(server: Server) -> bool:
-    return server.counters is not None and (server.has_caching_off or server.trouble is not None)
+def _events_fall_short(watch: Watch) -> bool:
+    with_counters = (server for server in watch.servers if server.first.counters)
+    return any(server.disagrees or not server.first.sends_events for server in with_counters)
 
 
 def _take_counters(check: Check, watch: Watch) -> None:
-    counters: Counters | None = watch.counters
+    counters = sum_of(server.served for server in watch.servers)
     check.read_as = "by the servers' /metrics"
     if not (counters and counters.prompt_tokens):
-        counters = watch.lifetime_counters
+        counters = sum_of(server.last.counters for server in watch.servers)
         check.read_as = "since the servers started, by their /metrics"
         check.seconds = 0.0
     check.requests, check.prompt_tokens, check.hit_tokens = counters or (None, None, None)
@@ -79,24 +80,32 @@ def advise(
     """Fill in the standing's actions, verdict and notes. Returns the plans behind them."""
     check = standing.check
     source = evidence.source
-    check.notes += _steps_that_tell_more(evidence)
-    if isinstance(source, Watch) and not source.seconds:
-        return []
-    if not standing.is_enough:
-        check.verdict = _too_little(check, evidence)
-        check.notes += _sentences(evidence.summary.incomplete)
-        return []
+    notes = list(_steps_that_tell_more(evidence))
     plans: list[Plan] = []
-    if isinstance(source, UnlimitedEngine) and not source.has_tokens:
-        found = list(_of_a_trace(check, evidence))
+    if isinstance(source, Watch) and not source.seconds:
+        check.notes = notes
+        return plans
+    is_a_server = not isinstance(source, UnlimitedEngine)
+    if check.unseen and is_a_server and evidence.requests < LEAST_REQUESTS:
+        check.verdict = "The events show too little of the traffic to rank changes."
+    elif not standing.is_enough:
+        check.verdict = _too_little(check, evidence)
     else:
-        gains = Gains(evidence, schedulers, progress, with_curves=with_curves)
-        found, plans = gains.actions, gains.plans
-        check.notes += _doubts(gains, evidence, check)
-    check.actions = _ranked(found, check, evidence)
-    check.notes += _sentences(evidence.summary.incomplete)
-    if not check.actions:
-        check.verdict = _nothing_gains(evidence, was_replayed=bool(plans))
+        if is_a_server or source.has_tokens:
+            gains = Gains(evidence, schedulers, progress, with_curves=with_curves)
+            found, plans = gains.actions, gains.plans
+            check.unseen += _sentences(gains.untried)
+            notes += _doubts(gains, evidence)
+        else:
+            found = list(_of_a_trace(check, evidence))
+        check.actions = _ranked(found, check, evidence)
+        if not check.actions:
+            check.verdict = _nothing_gains(check, evidence, was_replayed=bool(plans))
+    summary = evidence.summary
+    notes += _sentences([*summary.incomplete, *summary.notes])
+    if summary.diagnosis and source.has_tokens:
+        notes += summary.diagnosis.notes
+    check.notes = list(dict.fromkeys([*check.unseen, *notes]))
     return plans
 
 
@@ -139,8 +148,10 @@ def _too_little(check: Check, evidence: Evidence) -> str:
     return f"{came} At this pace, {_GOOD_REQUESTS} would take {minutes} min: {flag} {minutes}m."
 
 
-def _nothing_gains(evidence: Evidence, *, was_replayed: bool) -> str:
+def _nothing_gains(check: Check, evidence: Evidence, *, was_replayed: bool) -> str:
     source = evidence.source
+    if check.unseen:
+        return "No verdict, since a part was not seen. In the rest, nothing gains half a point."
     if isinstance(source, UnlimitedEngine) and source.has_tokens:
         return "These prompts are healthy: no change to them gains half a point."
     if isinstance(source, UnlimitedEngine):
@@ -156,13 +167,14 @@ def _nothing_gains(evidence: Evidence, *, was_replayed: bool) -> str:
 
 def _steps_that_tell_more(evidence: Evidence) -> Iterator[str]:
     source = evidence.source
-    servers = source.servers if isinstance(source, Watch) else {}
+    watched = source.servers if isinstance(source, Watch) else []
+    servers = {server.address: server.first for server in watched}
     if off := [address for address, each in servers.items() if each.has_caching_off]:
         yield f"Prefix caching is off on {_some(off)}. Start vLLM with --enable-prefix-caching."
     elif off := [address for address, each in servers.items() if each.has_events_off]:
         yield (
             f"KV cache events are off on {_some(off)}. To learn what to change, install this "
-            f"package beside vLLM, and start that with {_EVENTS_ON}."
+            f"package beside vLLM, and {HOW_TO_TURN_EVENTS_ON}."
         )
     elif evidence.is_stock:
         yield (
@@ -176,8 +188,6 @@ def _steps_that_tell_more(evidence: Evidence) -> Iterator[str]:
             "The recording has no tokens, so its prompts were not compared. For that, check the "
             "live servers, or record with --tokens."
         )
-    if evidence.was_cut_short:
-        yield "The watch ended early, since it had as much traffic as it keeps in memory."
     if isinstance(source, UnlimitedEngine) and source.has_tokens:
         yield from _sentences(source.read_as[1:])  # what is left out
     if isinstance(source, UnlimitedEngine) and source.has_tokens and source.measured["tokens"]:
@@ -185,15 +195,13 @@ def _steps_that_tell_more(evidence: Evidence) -> Iterator[str]:
         yield f"The log's own servers reported {rate:.1%}. Check them to learn what they lose."
 
 
-def _doubts(gains: Gains, evidence: Evidence, check: Check) -> Iterator[str]:
+def _doubts(gains: Gains, evidence: Evidence) -> Iterator[str]:
     if gains.doubt and not evidence.is_stock:
         yield f"Each gain is only a bound, because {gains.doubt}."
-    yield from _sentences(each for plan in gains.plans for each in plan.warnings if "vLLM" in each)
-    began_warm = any(not each.is_routed for some in evidence.workloads for each in some.requests)
-    is_unfilled = any(plan.today and not plan.today.filled for plan in gains.plans)
-    is_low = (check.hit_tokens or 0) < _HIGH_HIT_RATE * (check.prompt_tokens or 0)
-    if began_warm and is_unfilled and is_low:
-        yield "The caches did not turn over in this time. To see what evictions cost, watch longer."
+    with_a_setup = (
+        plan for plan in gains.plans if not isinstance(evidence.source, UnlimitedEngine)
+    )
+    yield from _sentences(warning for plan in with_a_setup for warning in plan.warnings)
 
 
 def _some(addresses: list[str]) -> str:

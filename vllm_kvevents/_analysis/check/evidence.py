@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from ..._errors import UserError
 from ..._recording.excerpt import Excerpt
+from ..._requests.coverage import Coverage
 from ..._requests.live import Watch
 from ..._requests.unlimited import UnlimitedEngine
 from ..accounting.accounts import Accounts
@@ -39,6 +40,8 @@ class Evidence:
         is_stock: some engine sends no labels, so its requests are not known.
         no_workloads: why there are none, if so.
         was_cut_short: a watch ended early, at its limit.
+        coverage: how much of the engines' work is missing.
+        missing_work: why some of that work may be missing.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class Evidence:
         self.workloads: list[Workload] = []
         self.no_workloads: str | None = None
         self.was_cut_short = False
+        self.coverage = Coverage()
         self._detokenize = detokenize
         self._examples: OrderedDict[int, Finding] = OrderedDict()
         diagnoser = None
@@ -62,10 +66,12 @@ class Evidence:
         stock = StockLabels()
         for update, counts, predates in source:
             accounts.apply(stock.labelled(update), counts, predates)
+            self.coverage.add(update, counts)
             if builder is not None:
                 builder.add(update, counts)
                 self._stop_if_full(max(builder.fullness(), stock.requests / MAX_REQUESTS))
         self.summary = accounts.finish(source.flaws)
+        self.missing_work = [*source.flaws, *accounts.missing_work()]
         self.is_stock = bool(stock.streams)
         if builder is not None and not self.is_stock:
             self._take_workloads(builder)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from ..._requests.unlimited import UnlimitedEngine
 from ..diagnosis.breaks import Break
 from ..plan.choices import Question
-from ..plan.on_scheduler import Schedulers
+from ..plan.on_scheduler import ReplayError, Schedulers
 from ..plan.planner import LEAST_GAIN_POINTS, plan_from
 from ..plan.results import Change, Plan, Scenario
-from ..plan.scenarios import Scenarios
+from ..plan.scenarios import FailedSchedulers, Scenarios
 from ..plan.workload import Workload
 from . import actions
 from .evidence import Evidence
@@ -32,6 +32,7 @@ class Gains:
     Attributes:
         plans: one for each model, if all could be replayed.
         doubt: why the gains are only bounds, if they are.
+        untried: the changes and the requests that the replays left out.
     """
 
     def __init__(
@@ -51,25 +52,53 @@ class Gains:
             # Every new release of a prompt misses once, and so does the mend of a break.
             breaks = [each for each in breaks if each.requests > 1]
         self._mends = _mends(breaks)
+        self.plans: list[Plan] = []
+        self.untried: list[str] = []
+        self.doubt = evidence.no_workloads
+        try:
+            self._replay_or_retry(schedulers, progress, with_curves)
+        except KeyboardInterrupt:
+            self.doubt = "the replays were interrupted"
+            self.untried.append("no change was replayed, since the replays were interrupted")
+        if self.plans:
+            self.actions += map(self._bound, filter(_has_only_a_bound, self._mends))
+        else:
+            self.actions += actions.bounds(evidence.summary)
+            self.actions += map(self._bound, self._mends)
+
+    def _replay_or_retry(
+        self, schedulers: Schedulers | None, progress: Callable[[float], None], with_curves: bool
+    ) -> None:
+        """If vLLM's scheduler fails, replay what the quick model can."""
+        try:
+            self._replay(schedulers, progress, with_curves)
+        except ReplayError as error:
+            self.untried.append(f"the replays on vLLM's scheduler failed: {error}")
+            self._replay(FailedSchedulers(), progress, with_curves)
+
+    def _replay(
+        self, schedulers: Schedulers | None, progress: Callable[[float], None], with_curves: bool
+    ) -> None:
+        """Set the plans and their actions once all replays are done, or else the doubt."""
+        evidence = self._evidence
         replays = [
             Scenarios(workload, schedulers, progress, wants_curves=with_curves)
             for workload in evidence.workloads
         ]
-        self.plans = [plan_from(each, Question(), all_curves=with_curves) for each in replays]
-        doubts = (doubt for plan in self.plans for doubt in plan.doubts)
-        self.doubt = next(doubts, evidence.no_workloads)
-        if self.doubt or not replays:
-            self.plans = []
-            self.actions += actions.bounds(evidence.summary)
-            self.actions += map(self._bound, self._mends)
+        plans = [plan_from(each, Question(), all_curves=with_curves) for each in replays]
+        self.doubt = next((doubt for plan in plans for doubt in plan.doubts), self.doubt)
+        if self.doubt:
             return
-        for whole, scenarios, plan in zip(evidence.workloads, replays, self.plans, strict=True):
+        all_actions = []
+        for whole, scenarios, plan in zip(evidence.workloads, replays, plans, strict=True):
             found = _Model(evidence, whole, scenarios, plan).actions(self._mends, self._has_setup)
             for action in found if len(replays) > 1 else ():
                 action.model = plan.model
                 action.whose = action.whose if action.breaks else f"the model {plan.model}"
-            self.actions += found
-        self.actions += map(self._bound, filter(_has_only_a_bound, self._mends))
+            all_actions += found
+        self.actions = all_actions
+        self.plans = plans
+        self.untried += (clause for scenarios in replays for clause in scenarios.untried())
 
     def _bound(self, mend: Sequence[Break]) -> Action:
         lost_tokens = sum(each.lost_tokens for each in mend)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ..._errors import UserError
+from ..._requests.coverage import MAX_MISSING_SHARE
 from ..diagnosis.breaks import Break
 from .results import Check, Gate
 
@@ -25,11 +26,12 @@ class Limits(NamedTuple):
 
 
 class Standing(NamedTuple):
-    """An input's figures, its breaks, and whether it has enough traffic to be judged."""
+    """An input's figures, its breaks, and whether enough of its traffic was seen to judge it."""
 
     check: Check
     breaks: list[Break]
     is_enough: bool
+    missing_share: float
 
     def percent(self) -> float | None:
         """Its hit rate, if that can be judged."""
@@ -41,6 +43,9 @@ class Standing(NamedTuple):
 def judge(now: Standing, before: Standing | None, limits: Limits) -> Gate:
     """A gate fails if either limit is passed."""
     for name, standing in (("input", now), ("baseline", before)):
+        if standing and standing.missing_share > MAX_MISSING_SHARE:
+            reason = f"about {standing.missing_share:.0%} of the {name} is missing or in doubt"
+            return Gate(None, reason, has_baseline=before is not None)
         if standing and standing.percent() is None:
             lack = "no known hit rate" if standing.is_enough else "too little traffic"
             return Gate(None, f"the {name} has {lack}", has_baseline=before is not None)

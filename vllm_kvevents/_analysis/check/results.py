@@ -81,7 +81,8 @@ class Check(msgspec.Struct, kw_only=True):
         hit_tokens: today's. For a log, those in an unlimited cache.
         actions: best first. Empty if nothing gains half a point, or if there is too little traffic.
         verdict: if there is no action, why.
-        notes: what else to know, such as the step that would tell more.
+        unseen: the parts of the traffic that were not seen, and the changes that were not tried.
+        notes: those of `unseen`, and then all else that qualifies a figure or would tell more.
         gate: if one was asked for.
     """
 
@@ -92,5 +93,6 @@ class Check(msgspec.Struct, kw_only=True):
     hit_tokens: int | None
     actions: list[Action] = []
     verdict: str | None = None
+    unseen: list[str] = []
     notes: list[str] = []
     gate: Gate | None = None

@@ -233,7 +233,8 @@ def _steps(workload: Workload, requests: list[Request], servers: list[_Server]) 
     if held:
         workload.warnings.append(
             "the caches were in use before the recording shows them, so at first a larger "
-            "cache would hold more than is simulated. `--since +10m` skips a warm-up"
+            "cache would hold more than is simulated. Watch longer, or skip a recording's warm-up "
+            "with `--since +10m`"
         )
     steps = []
     for time, step in timed:

@@ -1,6 +1,5 @@
 """Replays the recorded setup as a check, and then the others."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 
 from ..._errors import UserError
@@ -15,7 +14,7 @@ from .choices import (
 from .curves import curves_through, ladder
 from .engines import SANDBOX_LAYOUTS, sandbox_engine
 from .flags import as_text, likely_flags
-from .on_scheduler import Schedulers
+from .on_scheduler import ReplayError, Schedulers
 from .replay import ceiling_hit_tokens
 from .results import Change, Plan, Point, Scenario
 from .scenarios import Scenarios, doubt_about
@@ -91,7 +90,7 @@ def plan_from(
     if not (asked or today):
         _answer(plan, scenarios, ladder(scenarios, plan.curves[0] if scenarios.model else None))
     plan.read_as += scenarios.how_replayed()
-    plan.warnings += scenarios.warnings(plan.scenarios)
+    plan.warnings += [*scenarios.left_out, *scenarios.warnings(plan.scenarios)]
     _raise_ceiling(plan, workload)
     return plan
 
@@ -165,7 +164,7 @@ def _rank_likely_changes(plan: Plan, scenarios: Scenarios, today: Setup) -> None
     )
     singles = [[each] for each in likely_changes(today, knows_tier=scenarios.knows_tier)]
     if has_room and not plan.doubts and (plan.today is None or plan.today.filled):
-        singles += _flag_options(plan, scenarios, today)
+        singles += _flag_options(scenarios, today)
     pairs = list(likely_pairs(today))
     options = [] if plan.doubts else [*(each for ways in singles for each in ways), *pairs]
     replayed = scenarios.replay([today, *(option.setup for option in options)])
@@ -179,7 +178,7 @@ def _rank_likely_changes(plan: Plan, scenarios: Scenarios, today: Setup) -> None
     for name, cost, setup in options:
         scenario = replayed[setup]
         if isinstance(scenario, str) or (doubt and scenario.replayed_on == "vllm"):
-            plan.warnings.append(f"{name} is left out: {doubt or scenario}")
+            scenarios.left_out.append(f"{name} is left out: {doubt or scenario}")
             continue
         saved = scenario.hit_tokens - plan.today.hit_tokens
         hourly = round(saved * 3600 / plan.seconds) if plan.seconds >= 1 else None
@@ -192,19 +191,23 @@ def _rank_likely_changes(plan: Plan, scenarios: Scenarios, today: Setup) -> None
     plan.changes = _rank(list(map(changes_of, singles)), changes_of(pairs), point)
 
 
-def _flag_options(plan: Plan, scenarios: Scenarios, today: Setup) -> Iterator[list[Option]]:
+def _flag_options(scenarios: Scenarios, today: Setup) -> Iterator[list[Option]]:
     """The likely flags that the installed vLLM takes too."""
     for cost, texts in likely_flags(scenarios.workload) if scenarios.workload.engines else ():
         if scenarios.no_vllm:
-            plan.warnings.append(
+            scenarios.left_out.append(
                 f"{texts[0]} could gain, but that takes vLLM's scheduler, and {scenarios.no_vllm}"
             )
             continue
         options = []
         for text in texts:
-            with contextlib.suppress(UserError):
+            try:
                 tried = scenarios.read_flags(text)
-                options.append(Option(as_text(tried.flags), cost, tried.applied_to(today)))
+            except ReplayError:
+                raise
+            except UserError:  # the installed release does not take this flag
+                continue
+            options.append(Option(as_text(tried.flags), cost, tried.applied_to(today)))
         yield options
 
 

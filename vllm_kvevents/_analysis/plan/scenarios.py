@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import NoReturn
 
 from ..._engine.releases import release_of
 from ..._errors import UserError
@@ -15,6 +16,16 @@ from .workload import Workload
 MAX_MISMATCH_POINTS = 3
 
 
+class FailedSchedulers:
+    """Stands in for schedulers whose processes have failed."""
+
+    def release(self, *_: object) -> NoReturn:
+        """Raise a `UserError`, as where vLLM is not installed."""
+        raise UserError("that has failed")
+
+    read_flags = replay = release
+
+
 class Scenarios:
     """The replays of one workload.
 
@@ -22,6 +33,7 @@ class Scenarios:
         workload: what the figures are about. If all come from vLLM, it may be a part of the input.
         model: the quick model, unless it does not apply.
         obstacle: why nothing can be replayed, if that is so.
+        left_out: a clause for each likely change that could not be replayed.
         knows_tier: False if today's tier is replayed by rules that may not be its own.
     """
 
@@ -36,6 +48,7 @@ class Scenarios:
         self.workload = workload
         self.model: Replayer | None = None
         self.obstacle: str | None = None
+        self.left_out: list[str] = []
         today = workload.today
         has_tier = today is not None and any(today.offload_blocks)
         has_own_tiers = bool(workload.engines) and all(map(cpu_tier, workload.engines))
@@ -121,8 +134,8 @@ class Scenarios:
         """What qualifies these scenarios."""
         if not all(scenario.filled for scenario in shown):
             yield (
-                "the input is too short to fill the caches that are marked as never full, so a "
-                "longer one may give them another hit rate"
+                "the input is too short to fill every cache that was tried, so a longer one may "
+                "give the larger caches another hit rate"
             )
         if self._crowded:
             yield (
@@ -134,6 +147,17 @@ class Scenarios:
             recorded = {each.vllm for each in self.workload.engines if each.vllm}
             for other in sorted(each for each in recorded if release_of(each) != release_of(ours)):
                 yield f"the servers ran vLLM {other}, and the replay is on {ours}, which may differ"
+
+    def untried(self) -> Iterator[str]:
+        """A clause for each change, and for any requests, that the replays left out."""
+        yield from self.left_out
+        if self._served and self._part is not None and _counted(self._part) < self._requests:
+            yield (
+                f"only the first {_counted(self._part):,} of {self._requests:,} requests were "
+                "replayed on vLLM's scheduler"
+            )
+        if not self.knows_tier:
+            yield "the offload tier's rules are not known, so other sizes of it were not tried"
 
     def how_replayed(self) -> Iterator[str]:
         """What to add to how the input was read."""
