@@ -122,27 +122,30 @@ def test_untidy_files_read_like_clean_ones(cli, file, rows, save):
         ('{"input_length": 1, "hash_ids": [true]}', "field hash_ids[0]"),
         ('{"input_length": 1, "hash_ids": [], "timestamp": "noon"}', "field timestamp"),
         ('{"hash_ids": [1], "block_token_counts": []}', "field block_token_counts: 0 counts"),
-        ('{"input_length": 1', "one JSON object on each line"),
+        ('{"input_length": 1', "it is cut short"),
         ('{"input_length": NaN, "hash_ids": []}', "field input_length"),
-        ("[]", "one JSON object on each line"),
-        pytest.param('{"x": ' + "[" * 100_000, "one JSON object on each line", id="deep"),
+        ("[]", "it is no JSON object"),
+        pytest.param('{"x": ' + "[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_bad_row_is_named_by_line_and_field(cli, file, row, words):
-    error = cli.error("explain", file(f"{lines(MOONCAKE)}\n{row}\n"), 0)
-    assert "line 8: " in error
-    assert words in error
+    path = file(f"{lines(MOONCAKE)}\n{row}\n")
+    (flaw,) = cli.json("report", path)["incomplete"]
+    assert "line 8 is left out: " in flaw
+    assert words in flaw
+    assert "1 of 7 rows cannot be read" in cli.text("explain", path, 0)
 
 
 def test_other_bad_input(cli, file):
     assert "positions: 0 to 5" in cli.error("explain", file(MOONCAKE), 6)
     assert "holds no requests" in cli.error("explain", file("\n"), 0)
-    assert "cannot read" in cli.error(
-        "explain", file(gzip.compress(lines(MOONCAKE).encode())[:-9]), 0
-    )
+    wrong_checksum = gzip.compress(lines(MOONCAKE).encode())[:-8] + bytes(8)
+    assert "cannot read" in cli.error("explain", file(wrong_checksum), 0)
 
 
 def test_a_row_may_have_16_mi_characters_and_no_more(cli, file):
     longest = json.dumps(MOONCAKE[0]).ljust(16 << 20)
     assert cli.json("explain", file(longest), 0)["blocks"] == 3
-    assert "line 1: it is over 16,777,216" in cli.error("explain", file(longest + " "), 0)
+    assert "line 1 is left out: it is over 16,777,216" in cli.error(
+        "explain", file(longest + " "), 0
+    )

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.plain.chats import RULES, TEMPLATES, call, model_with, parts, say
+from tests.plain.chats import RULES, TEMPLATES, TOOLS, call, model_with, parts, say
 from tests.plain.made_up import HOSTILE
 from tests.plain.test_explain_trace import MOONCAKE, lines
 from tests.plain.test_trace_forms import hits
@@ -77,6 +77,28 @@ def test_the_next_turn_hits_a_reply_that_the_log_has(exact_hits, wrap):
     reply = say("assistant", ANSWER.strip())
     rows = [*wrap({"messages": ASK}, answered(reply)), {"messages": [*ASK, reply, ASK[1]]}]
     assert exact_hits(rows) == [0, len(PROMPT + ANSWER.strip())]
+
+
+def test_litellm_keeps_a_requests_options_under_model_parameters(save, tmp_path):
+    model = str(model_with(TEMPLATES["parts"], tmp_path / "model"))
+    options = {"tools": TOOLS, "reasoning_effort": "low", "n": 2}
+    extra = {
+        "chat_template_kwargs": {"persona": "pirate"},
+        "documents": [{"text": "Page 7"}],
+        "add_generation_prompt": False,
+        "cache_salt": "plum",
+        "session_id": "a",
+    }
+    logged = {"session_id": "", "messages": ASK, "error_str": None}
+    logged["model_parameters"] = {**options, "extra_body": extra}
+    failed = {**logged, "error_str": "Connection refused"}
+
+    def read(*rows):
+        requests = log.Log([save(list(rows))], model, None)
+        return [(request.text, request.salt, request.session) for request in requests]
+
+    assert read(logged, failed) == read({"messages": ASK, **options, **extra})
+    assert all(word in read(logged)[0][0] for word in ("search", "low", "pirate", "Page 7"))
 
 
 def test_batches_that_use_the_same_ids_keep_their_own_replies(save):

@@ -100,7 +100,7 @@ def test_json_documents(cli, save, write):
     assert sizes(cli.json("explain", save(write(weka())), 1)["overlaps"]) == [("0", 3, 192)]
     as_lines = cli.json("plan", save(MOONCAKE))
     assert cli.json("plan", save(write(MOONCAKE))) == as_lines
-    assert "item 7: field hash_ids" in cli.error("plan", save(write([*MOONCAKE, {}])))
+    assert "item 7 is left out: field hash_ids" in cli.text("plan", save(write([*MOONCAKE, {}])))
 
 
 @pytest.mark.parametrize("inner_time", [1.0, 6.0], ids=["from its start", "from the session's"])
@@ -142,7 +142,8 @@ def test_a_trace_of_prompt_text_is_told_what_is_needed(cli, save, content):
 
 
 def test_a_broken_document_is_named(cli, save):
-    assert "is not valid" in cli.error("plan", save(json.dumps(MOONCAKE, indent=1)[:-9]))
+    assert "is not valid" in cli.error("plan", save(json.dumps(MOONCAKE).replace(":", "", 1)))
+    assert "item 1 is left out" in cli.error("plan", save(json.dumps(weka(), indent=1)[:-9]))
     broken = weka("local", {"t": 1, "hash_ids": [1]})
     assert "field requests[2].in: it is missing" in cli.error("plan", save([broken]))
 
@@ -236,7 +237,7 @@ def test_other_names_for_the_same_fields(cli, save, names):
     renamed = [{names.get(key, key): value for key, value in row.items()} for row in MOONCAKE]
     assert analysis.requests(save(renamed)) == analysis.requests(save(MOONCAKE))
     *_, name = names.values()
-    assert f"line 7: field {name}: " in cli.error(
+    assert f"line 7 is left out: field {name}: " in cli.text(
         "plan", save([*renamed, {**renamed[0], name: {}}])
     )
 
@@ -277,12 +278,9 @@ def test_a_file_that_cannot_show_hits_is_told_what_it_is(cli, save, content, wor
         assert words in cli.error(command, save(content))
 
 
-@pytest.mark.parametrize("indent", [None, 1], ids=["lines", "array"])
-def test_bytes_that_are_not_text_name_their_line(cli, save, indent):
+@pytest.mark.parametrize(("indent", "place"), [(None, "line 1203"), (1, "item 1201")])
+def test_bytes_that_are_not_text_name_their_row(cli, save, indent, place):
     rows = [*MOONCAKE * 200, dict(MOONCAKE[0], note="caf?")]
     text = "\n\n" + (json.dumps(rows, indent=1) if indent else lines(rows))
-    line = text.count("\n", 0, text.index("?")) + 1
-    error = cli.error("plan", save(text.replace("?", "é").encode("cp1252")))
-    assert f"line {line}: it has bytes that are not text" in error
-    half_a_pair = text.replace("?", "\ud83d").encode("utf-16", "surrogatepass")
-    assert f"line {line}: it has bytes" in cli.error("plan", save(half_a_pair))
+    (flaw,) = analysis.report(save(text.replace("?", "é").encode("cp1252"))).incomplete
+    assert f"{place} is left out: it has bytes that are not text" in flaw

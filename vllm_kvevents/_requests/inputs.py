@@ -15,6 +15,7 @@ from .traces.fields import read_fields
 from .traces.files import ONLY_LENGTHS, WHAT_IS_NEEDED
 from .traces.forms import TraceOptions
 from .traces.trace import Trace
+from .traces.unreadable import Unreadable
 from .unlimited import UnlimitedEngine
 
 Updates = Excerpt | UnlimitedEngine  # each iteration yields what some engines sent
@@ -34,7 +35,7 @@ def open_inputs(
     """The files as what their contents show them to be. `tokenizer` renders a log's text."""
     kinds = {kind: path for path in paths if (kind := _kind_of(path))}
     if not kinds:
-        raise UserError(f"{paths[0]} is empty, and holds no requests")
+        raise _without_rows(paths[0])
     if len(kinds) > 1:
         (kind, path), (other_kind, other), *_ = kinds.items()
         raise UserError(f"{path} is a {kind} and {other} is a {other_kind}. Give one kind")
@@ -66,16 +67,22 @@ def requests_of(source: Updates | Trace, history: int = 0) -> Iterator[Request]:
 
 
 def _kind_of(path: Path) -> str | None:
-    """None if the file has no rows."""
+    """None if the file has no readable rows, as when its first row is still being written."""
     if is_recording(path):
         return "recording"
     seen: set[str] = set()
+    unreadable = 0
     for fields in islice(read_fields(path), _SAMPLE_ROWS):
+        if isinstance(fields, Unreadable):
+            unreadable += 1
+            continue
         if "hash_ids" in fields.values or "requests" in fields.values:
             return "trace"
         if is_of_a_log(fields):
             return "log"
         seen.update(fields.values)
+    if unreadable == _SAMPLE_ROWS:
+        raise _without_rows(path)
     if not seen:
         return None
     if not seen.isdisjoint(_OTHER_PROMPT_FIELDS):
@@ -85,3 +92,13 @@ def _kind_of(path: Path) -> str | None:
     else:
         problem = f"is no recording, trace or log of requests. {WHAT_IS_NEEDED}"
     raise UserError(f"{path} {problem}")
+
+
+def _without_rows(path: Path) -> UserError:
+    """The error for a file that starts with no readable row."""
+    first = next(read_fields(path), None)
+    if not isinstance(first, Unreadable):
+        return UserError(f"{path} is empty, and holds no requests")
+    return UserError(
+        f"{path} holds no request that can be read. {first.describe(path)}. {WHAT_IS_NEEDED}"
+    )

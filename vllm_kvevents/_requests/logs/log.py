@@ -14,12 +14,12 @@ from ..token_text import as_text
 from ..traces.fields import Fields, read_fields
 from ..traces.forms import DEFAULT_BLOCK_SIZE
 from ..traces.trace import MAX_REQUESTS
+from ..traces.unreadable import LeftOut, Unreadable
 from .calls import Call, NeedsTokenizer, Renderer
 from .chat import Json
 from .tokenizers import open_tokenizer
 
 MAX_TOKENS = 1_000_000_000
-_MAX_NAMED_ROWS = 10
 _PROMPT_FIELDS = ("messages", "prompt", "prompt_token_ids")
 # Unix time in nanoseconds, microseconds, milliseconds and seconds. Anything less is Mooncake's.
 _SECONDS_PER_TICK = ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3), (1e9, 1.0))
@@ -84,6 +84,7 @@ class Log:
         self._tokenizer = open_tokenizer(tokenizer) if tokenizer else None
         self._block_size, self._size_origin = self._choose_size(block_size)
         self._requests: list[LoggedRequest] = []  # with no chains, which are larger than text
+        self._left_out = LeftOut()
         self._counts: Counter[str] = Counter()
         self._read(paths, progress)
         _name_the_one_model(self._requests)
@@ -130,14 +131,19 @@ class Log:
         # Two batches may use the same ids.
         replies: defaultdict[str, deque[Json]] = defaultdict(deque)
         for path in paths:
-            for fields in filter(_is_batch_reply, read_fields(path)):
-                replies[str(fields.values["custom_id"])].append(fields.values)
+            for fields in read_fields(path):
+                if isinstance(fields, Fields) and _is_batch_reply(fields):
+                    replies[str(fields.values["custom_id"])].append(fields.values)
         for number, path in enumerate(paths):
 
             def note_progress(done: float, files_done: int = number) -> None:
                 progress((files_done + done) / len(paths))
 
             for fields in read_fields(path, note_progress):
+                if isinstance(fields, Unreadable):
+                    self._left_out.add(path, fields)
+                    self.rows += fields.place is not None
+                    continue
                 if _is_batch_reply(fields):
                     continue
                 if waiting := replies.get(str(fields.values.get("custom_id"))):
@@ -155,9 +161,7 @@ class Log:
                 "the URL of its server"
             ) from None
         except ValueError as error:
-            self.unread_rows += 1
-            if self.unread_rows <= _MAX_NAMED_ROWS:
-                self.flaws.append(f"{path}, {fields.place} is left out: {error}")
+            self._left_out.add(path, Unreadable(fields.place, str(error)))
         self.rows += 1
         if self._counts["tokens"] > MAX_TOKENS or len(self._requests) > MAX_REQUESTS:
             raise UserError(
@@ -201,11 +205,11 @@ class Log:
                 self.rows_of_other_length += 1
 
     def _conclude(self) -> None:
+        self.unread_rows = self._left_out.rows
+        self.flaws = self._left_out.flaws(self.rows)
         if not self._requests:
             cause = self.flaws[0] if self.flaws else "Give the Batch API's input file too"
             raise UserError(f"{self.name} holds no request that can be read. {cause}")
-        if self.unread_rows > _MAX_NAMED_ROWS:
-            self.flaws.append(f"{self.unread_rows:,} of {self.rows:,} rows are left out")
         if self.rows_of_other_length:
             self.flaws.append(
                 f"the log gives other prompt lengths for {self.rows_of_other_length:,} of "

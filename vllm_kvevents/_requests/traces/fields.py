@@ -1,6 +1,7 @@
 """The fields of a trace's or a log's rows, under all the names that they go by."""
 
 import contextlib
+import math
 import re
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -9,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import msgspec
 
-from ..._errors import UserError
 from ..._text import printable
 from ..bounded import clip
-from .files import json_values
+from .files import json_rows
+from .unreadable import Unreadable
 
 if TYPE_CHECKING:
     from ..request import RequestFacts
@@ -32,7 +33,7 @@ NAMES = {
     "response.created",
     "delay": "delay delay_ms",
     "session_id": "session_id agent_context.session_id headers.X-Session-ID headers.x-session-id "
-    "vllm_xargs.session_id",
+    "extra_headers.X-Session-ID extra_headers.x-session-id vllm_xargs.session_id",
     "tag": "vllm_xargs.kvevents_tag",
     "server": "worker.prefill_worker_id instance_id",
     "model": "model response.model",
@@ -45,10 +46,10 @@ NAMES = {
     "response": "response reply completion",
     "choices": "choices response.choices",
     "status_code": "status_code response.status_code",
-    "error": "error response.error",
+    "error": "error response.error error_str",
 }
 # What is in one of these objects counts as if it stood beside it.
-_WRAPPERS = frozenset(("event", "request", "body", "extra_body"))
+_WRAPPERS = frozenset(("event", "request", "body", "extra_body", "model_parameters"))
 _SECONDS_PER_TICK = {
     "request_received_ms": 1e-3,
     "arrival_time_ns": 1e-9,
@@ -63,7 +64,6 @@ T = TypeVar("T")
 Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
 _Milliseconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 
-_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 _CHOICES = {field: names.split() for field, names in NAMES.items()}
 _FIELDS_BY_NAME = {
     name: [field for field in _CHOICES if name in _CHOICES[field]]
@@ -119,7 +119,7 @@ class Fields:
 
     Attributes:
         place: where it is in its file, such as "line 3".
-        values: by the fields' names in `NAMES`. One that is null is left out.
+        values: by the fields' names in `NAMES`. One that is null, NaN or infinite is left out.
         names: what the row itself calls those of `NAMES`.
     """
 
@@ -154,7 +154,9 @@ class Fields:
     def _take(self, part: dict[str, Any], prefix: str) -> None:
         for key, value in part.items():
             name = prefix + key
-            if value is None:
+            if value is None or (type(value) is float and not math.isfinite(value)):
+                continue
+            if value == "" and key == "session_id":  # LiteLLM's own would hide the request's
                 continue
             if type(value) is dict and key in _WRAPPERS:
                 self._take(value, prefix)
@@ -181,27 +183,17 @@ class Fields:
 
 def read_fields(
     path: Path, progress: Callable[[float], None] = lambda done: None
-) -> Iterator[Fields]:
-    """Yield the file's rows. Of Dynamo's events, only a request's end is one.
-
-    Raises:
-        UserError: one is no JSON object. The message names its place.
-    """
-    for place, text in json_values(path, progress):
+) -> Iterator[Fields | Unreadable]:
+    """Yield the file's rows. Of Dynamo's events, only a request's end is one."""
+    for row in json_rows(path, progress):
+        if isinstance(row, Unreadable):
+            yield row
+            continue
         try:
-            fields = Fields(place, _decode_object(text))
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise UserError(f"{path}, {place}: {_describe(error, text)}") from None
+            fields = Fields(row.place, row.values)
+        except RecursionError:
+            yield Unreadable(row.place, "it is nested too deeply")
+            continue
         is_dynamos = str(fields.values.get("schema")).startswith("dynamo.")
         if not is_dynamos or fields.values.get("event_type", "request_end") == "request_end":
             yield fields
-
-
-def _describe(error: Exception, row: str) -> str:
-    """Reword a parser's error so that it names the field, where that can be found."""
-    message = printable(str(error))
-    if bad_syntax := re.search(r"\(byte (?P<offset>\d+)\)", message):
-        before = row.encode()[: int(bad_syntax["offset"])]
-        if keys := re.findall(rb'"(\w{1,64})"\s*:', before[-4096:]):
-            return f"at or after field {keys[-1].decode()}: {message}"
-    return f"{message}. A trace or a log has one JSON object on each line"

@@ -1,19 +1,22 @@
-"""The JSON values in a trace or a log, however the file is laid out."""
+"""The JSON objects in a trace or a log, however the file is laid out."""
 
 import codecs
-import gzip
 import io
+import json
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import chain, count, islice
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import Any, NamedTuple, TextIO, cast
 
 import msgspec
 
 from ..._errors import UserError
 from ..._files import open_input
+from .gzip_members import MAGIC, GzipMembers
+from .unreadable import Unreadable
 
 MAX_LINE_CHARS = 16 << 20
 MAX_DOCUMENT_CHARS = 256 << 20  # an array or a session, which has to be held whole
@@ -24,67 +27,122 @@ WHAT_IS_NEEDED = (
 ONLY_LENGTHS = (
     "lengths alone do not show which prompts start alike, so no hit can be known. " + WHAT_IS_NEEDED
 )
-_GZIP_MAGIC = b"\x1f\x8b"
-_VALUES_BETWEEN_PROGRESS = 256
+_ROWS_BETWEEN_PROGRESS = 256
 _NOT_TEXT = "it has bytes that are not text. Save the file as UTF-8"
+_NO_OBJECT = "it is no JSON object"
 
-_decode_values = msgspec.json.Decoder(msgspec.Raw).decode_lines
-_decode_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
-_find_stray_byte = re.compile("[\0\ud800-\udfff]").search
-_is_table_row = re.compile(r"(?![#/])[^{,;\t]*[,;\t][^}]*").fullmatch
+_decode_quickly = msgspec.json.Decoder().decode
+_decode_at = json.JSONDecoder().raw_decode
+_STRAY_BYTE = re.compile("[\0\ud800-\udfff]")
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_TABLE_ROW = re.compile(r"(?![#/])[^{,;\t]*[,;\t][^}]*")
+_ARRAY_START = re.compile(r"\[\s*(\{|\]|$)")
+_OBJECT_START = re.compile(r'\{\s*"')
+_BETWEEN_ITEMS = re.compile(r"[\s,\[\]]*")
+# In reversed JSON, the backslash follows the quote that it escapes.
+_REVERSED_STRING_OR_BRACE = re.compile(r'"(?:[^"]+|"(?=\\))*+"|[{}]')
 
 
-def json_values(
+class JsonRow(NamedTuple):
+    """A JSON object, and its place in its file, such as "line 3"."""
+
+    place: str
+    values: dict[str, Any]
+
+
+class _Line(NamedTuple):
+    number: int
+    text: str | None  # None if the line is too long to be held
+
+
+def json_rows(
     path: Path, progress: Callable[[float], None] = lambda done: None
-) -> Iterator[tuple[str, str]]:
-    """Yield where each value is, such as "line 3", and its text. An array gives its items."""
-    line_number = 0
-    is_first = True
+) -> Iterator[JsonRow | Unreadable]:
+    """Yield the file's objects, and each part that cannot be read. An array gives its items.
+
+    Raises:
+        UserError: the file is a table, or is so damaged that its rows cannot be counted.
+    """
     with open_input(path) as file:
         size = max(1, os.fstat(file.fileno()).st_size)
+        is_gzipped = file.read(len(MAGIC)) == MAGIC
+        file.seek(0)
+        members = GzipMembers(file) if is_gzipped else None
+        data = io.BufferedReader(members) if members else cast(io.BufferedReader, file)
         try:
-            with _as_text(file) as lines:
-                while line := lines.readline(MAX_LINE_CHARS + 1):
-                    line_number += 1
-                    if len(line) > MAX_LINE_CHARS:
-                        line = _whole_long_line(line, lines)
-                    text = line.lstrip("\ufeff").strip()
-                    if not text:
-                        continue
-                    is_document = is_first and _starts_a_document(text)
-                    if is_document:
-                        text += "\n" + _read_rest(lines)
-                    is_plain = text.isascii() and "\0" not in text  # far quicker than a search
-                    if not is_plain and (stray := _find_stray_byte(text)):
-                        line_number += text.count("\n", 0, stray.start())
-                        raise ValueError(_NOT_TEXT)
-                    if is_document:
-                        yield from _items(text, progress)
-                        return
-                    if is_first and _is_table_row(text):
-                        raise UserError(f"{path} is {_describe_table(text)}")
-                    is_first = False
-                    yield f"line {line_number}", text
-                    if line_number % _VALUES_BETWEEN_PROGRESS == 0 or len(text) > 1 << 20:
-                        progress(file.tell() / size)
-        except UnicodeError:  # UTF-16 that ends within a character
-            raise UserError(f"{path}, line {line_number + 1}: {_NOT_TEXT}") from None
-        except ValueError as error:
-            raise UserError(f"{path}, line {line_number}: {error}") from None
-        except (OSError, EOFError, zlib.error) as error:
-            raise UserError(f"cannot read {path} after line {line_number}: {error}") from None
+            with _as_text(data) as text:
+                yield from _rows(path, text, progress, lambda: file.tell() / size)
+        except (OSError, zlib.error) as error:
+            raise UserError(f"cannot read {path}: {error}") from None
+        if members and members.is_cut:
+            yield Unreadable(None, "its gzip data is cut short")
 
 
-def _as_text(file: BinaryIO) -> TextIO:
-    """Decompress and decode `file`, as its first bytes require."""
-    is_gzipped = file.read(2) == _GZIP_MAGIC
-    file.seek(0)
-    data = gzip.GzipFile(fileobj=file) if is_gzipped else file
-    is_utf16 = data.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    data.seek(0)
+def _as_text(data: io.BufferedReader) -> TextIO:
+    if data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return io.TextIOWrapper(data, "utf-16", "replace")
     # A strict decoder reads ahead, and so would blame an earlier line for a stray byte.
-    encoding = ("utf-16", "surrogatepass") if is_utf16 else ("utf-8", "surrogateescape")
-    return io.TextIOWrapper(data, *encoding)
+    return io.TextIOWrapper(data, "utf-8", "surrogateescape")
+
+
+def _rows(
+    path: Path, file: TextIO, progress: Callable[[float], None], fraction_read: Callable[[], float]
+) -> Iterator[JsonRow | Unreadable]:
+    lines = _lines(file)
+    head = list(islice(lines, 2))
+    first, second, *_ = [*(line.text or "" for line in head), "", ""]
+    if _starts_a_document(first.strip(), second):
+        document = first + second + file.read(MAX_DOCUMENT_CHARS + 1)
+        try:
+            yield from _items(document, progress)
+        except ValueError as error:
+            raise UserError(f"{path}, line {head[0].number}: {error}") from None
+        return
+    if _TABLE_ROW.fullmatch(first.strip()) and not _STRAY_BYTE.search(first):
+        raise UserError(f"{path} is {_describe_table(first.strip())}")
+    for number, text in chain(head, lines):
+        place = f"line {number}"
+        if text is None:
+            yield Unreadable(place, f"it is over {MAX_LINE_CHARS:,} characters long")
+            continue
+        yield from _rows_of_line(place, text.strip())
+        if number % _ROWS_BETWEEN_PROGRESS == 0 or len(text) > 1 << 20:
+            progress(fraction_read())
+
+
+def _lines(file: TextIO) -> Iterator[_Line]:
+    """The lines that are not blank."""
+    for number in count(1):
+        text = file.readline(MAX_LINE_CHARS + 1)
+        if not text:
+            return
+        is_too_long = len(text) > MAX_LINE_CHARS
+        if is_too_long and _may_be_long(text):
+            if not text.endswith("\n"):
+                text += file.readline(MAX_DOCUMENT_CHARS + 1 - len(text))
+            is_too_long = len(text) > MAX_DOCUMENT_CHARS and not _ARRAY_START.match(text)
+        if is_too_long:
+            while text and not text.endswith("\n"):
+                text = file.readline(MAX_LINE_CHARS)
+            yield _Line(number, None)
+        elif (text := text.lstrip("\ufeff")) and not text.isspace():
+            yield _Line(number, text)
+
+
+def _may_be_long(line: str) -> bool:
+    """Only an array of rows, or a session with its requests, may be longer than a row."""
+    start = line[:4096].lstrip("\ufeff \t")
+    return start.startswith("[") or '"requests"' in start
+
+
+def _starts_a_document(first_line: str, second_line: str) -> bool:
+    """Whether the file is an array or an object that spans lines, and not JSON Lines."""
+    # A first row that was cut at either end can look alike, but another row then follows.
+    row_follows = second_line.startswith("{") and not second_line.rstrip().endswith(",")
+    if _ARRAY_START.match(first_line):
+        return not (row_follows and first_line.endswith("}"))
+    is_open = first_line.startswith("{") and first_line.endswith(("{", "[", ","))
+    return is_open and bool(second_line) and not row_follows
 
 
 def _describe_table(header: str) -> str:
@@ -95,44 +153,90 @@ def _describe_table(header: str) -> str:
     return f"a CSV or other text, not JSON. {WHAT_IS_NEEDED}"
 
 
-def _whole_long_line(start: str, lines: TextIO) -> str:
-    """Only an array of rows, or a session with its requests, may be longer than a row."""
-    head = start[:4096].lstrip("\ufeff \t")
-    if not (head.startswith("[") or '"requests"' in head):
-        raise ValueError(f"it is over {MAX_LINE_CHARS:,} characters long")
-    rest = "" if start.endswith("\n") else lines.readline(MAX_DOCUMENT_CHARS + 1 - len(start))
-    return _within_limit(start + rest)
+def _rows_of_line(place: str, text: str) -> list[JsonRow | Unreadable]:
+    """A writer that crashed and went on has put its next row on the line of the cut one."""
+    row = _parse(place, text)
+    if isinstance(row, Unreadable) and (start := _start_of_appended_row(text)):
+        appended = _parse(place, text[start:])
+        if isinstance(appended, JsonRow):
+            return [_parse(place, text[:start]), appended]
+    return [row]
 
 
-def _read_rest(lines: TextIO) -> str:
-    return _within_limit(lines.read(MAX_DOCUMENT_CHARS + 1))
+def _start_of_appended_row(line: str) -> int | None:
+    """Where the object that ends the line starts, unless that object is a part of the cut row."""
+    if not (line.startswith(("{", "\0")) and line.endswith("}")):
+        return None
+    depth = 0
+    for token in _REVERSED_STRING_OR_BRACE.finditer(line[::-1]):
+        depth += {"}": 1, "{": -1}.get(token[0], 0)
+        if depth == 0:
+            start = len(line) - token.end()
+            could_be_nested = line[:start].rstrip().endswith((":", ",", "["))
+            has_same_first_key = line.startswith(line.partition(":")[0], start)
+            return start if has_same_first_key or not could_be_nested else None
+    return None
 
 
-def _within_limit(text: str) -> str:
-    if len(text) > MAX_DOCUMENT_CHARS:
+def _items(document: str, progress: Callable[[float], None]) -> Iterator[JsonRow | Unreadable]:
+    """The objects of a document and of its arrays. ValueError if they cannot be told apart."""
+    if len(document) > MAX_DOCUMENT_CHARS:
         raise ValueError(
             f"the JSON that starts here is over {MAX_DOCUMENT_CHARS:,} characters long. "
             "Save it with one request on each line"
         )
-    return text
+    end = 0
+    for number in count(1):
+        between = _BETWEEN_ITEMS.match(document, end)
+        start = between.end() if between else end
+        if start == len(document):
+            break
+        end = _end_of_item(document, start)
+        yield _parse(f"item {number}", document[start:end])
+        if number % _ROWS_BETWEEN_PROGRESS == 0:
+            progress(end / len(document))
+    if document.lstrip().startswith("[") and "]" not in document[end:]:
+        yield Unreadable(None, "its array is not closed")
 
 
-def _starts_a_document(first_line: str) -> bool:
-    """Whether this is an array, or the start of an object that spans lines."""
-    return first_line.startswith("[") or (first_line[0] == "{" and first_line[-1] in "{[,")
-
-
-def _items(document: str, progress: Callable[[float], None]) -> Iterator[tuple[str, str]]:
-    items = []
+def _end_of_item(document: str, start: int) -> int:
+    """A broken item reaches to the next object that starts a line at the same indentation."""
     try:
-        for value in _decode_values(document):
-            items += _decode_array(value) if memoryview(value)[0] == ord("[") else [value]
-    except (msgspec.DecodeError, RecursionError) as error:
+        return _decode_at(document, start)[1]
+    except json.JSONDecodeError as error:
+        broken_at = error.pos
+    except (ValueError, RecursionError):
+        broken_at = start + 1
+    indentation = document[document.rfind("\n", 0, start) + 1 : start]
+    if not indentation.strip() and (following := document.find(f"\n{indentation}{{", start)) > 0:
+        return following
+    if _OBJECT_START.search(document, broken_at):
         raise ValueError(
-            f"the JSON that starts here is not valid ({error}). A file has one JSON object on "
-            "each line, a JSON array of such objects, or one of Weka's sessions"
-        ) from None
-    for number, item in enumerate(items, 1):
-        yield f"item {number}", bytes(item).decode()
-        if number % _VALUES_BETWEEN_PROGRESS == 0:
-            progress(number / len(items))
+            f"the JSON that starts here is not valid at character {broken_at:,}. A file has one "
+            "JSON object on each line, a JSON array of such objects, or one of Weka's sessions"
+        )
+    return len(document)
+
+
+def _parse(place: str, text: str) -> JsonRow | Unreadable:
+    try:
+        value = _decode_quickly(text)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        if _STRAY_BYTE.search(text):
+            return Unreadable(place, _NOT_TEXT)
+        try:
+            value = _decode_leniently(text)
+        except json.JSONDecodeError as error:
+            return Unreadable(place, f"it is cut short or is not JSON, at character {error.pos:,}")
+        except (ValueError, RecursionError):
+            return Unreadable(place, "it is nested too deeply, or has too long a number")
+    return JsonRow(place, value) if isinstance(value, dict) else Unreadable(place, _NO_OBJECT)
+
+
+def _decode_leniently(text: str) -> Any:
+    """Accept NaN, Infinity and lone surrogates, which `json.dumps` writes and JSON forbids.
+
+    A lone surrogate becomes U+FFFD, since it can be neither tokenized nor printed.
+    """
+    unescaped = json.dumps(json.loads(text), ensure_ascii=False)
+    return json.loads(_LONE_SURROGATE.sub("\ufffd", unescaped))

@@ -85,7 +85,8 @@ def find_form(path: Path, options: TraceOptions) -> Form:
     names_turns = False
     timed = None
     turns = _LaterTurns()
-    for number, row in enumerate(read_rows(path), 1):
+    readable_rows = (row for row in read_rows(path) if isinstance(row, Row))
+    for number, row in enumerate(readable_rows, 1):
         name = row.form or ("Bailian" if row.chat_id is not None else name)
         names_turns |= row.chat_id is not None or row.session_id is not None
         if timed is None and row.timestamp is not None:

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import msgspec
 
-from ..._errors import UserError
 from .fields import Facts, Fields, Size, read_fields
+from .unreadable import Unreadable
 
 MAX_BLOCK_SIZE = 1 << 20
 _FORM_BY_NAME = {"block_ids": "Tair", "replay.input_sequence_hashes": "Dynamo"}
@@ -54,18 +54,20 @@ class _WekaSession(msgspec.Struct):
     hash_id_scope: str | None = None
 
 
-def read_rows(path: Path, progress: Callable[[float], None] = lambda done: None) -> Iterator[Row]:
-    """Yield the file's rows.
-
-    Raises:
-        UserError: one cannot be read. The message names its place and its field.
-    """
+def read_rows(
+    path: Path, progress: Callable[[float], None] = lambda done: None
+) -> Iterator[Row | Unreadable]:
+    """Yield the file's rows. One that cannot be read is named by its place and its field."""
     for fields in read_fields(path, progress):
+        if isinstance(fields, Unreadable):
+            yield fields
+            continue
         try:
             rows = _parse(fields)
         except ValueError as error:
-            raise UserError(f"{path}, {fields.place}: {error}") from None
-        yield from rows
+            yield Unreadable(fields.place, str(error))
+        else:
+            yield from rows
 
 
 def _parse(fields: Fields) -> list[Row]:

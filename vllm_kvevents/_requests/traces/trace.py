@@ -14,6 +14,7 @@ from ..request import Chain, Request
 from .forms import LEAST_FIT, MAX_SESSIONS, Form, TraceOptions, find_form, fits, states_its_size
 from .replies import reply_blocks
 from .rows import Row, WekaRow, read_rows
+from .unreadable import LeftOut, Unreadable
 
 MAX_REQUESTS = 2_000_000  # that are held at once
 MAX_SESSION_BLOCKS = 1 << 20
@@ -78,9 +79,6 @@ class Trace:
         progress: Called now and then with the fraction that has been read.
 
     Attributes:
-        flaws: As for a log. There are none, since a bad row is an error.
-        rows: All rows that the last iteration met, the unreadable included.
-        unread_rows: The rows that the last iteration left out.
         rows_with_usage: As for a log. Always 0, since a trace is not rendered.
         rows_of_other_length: As for a log. Always 0.
     """
@@ -95,9 +93,6 @@ class Trace:
         progress: Callable[[float], None] = lambda done: None,
     ) -> None:
         self.name = ", ".join(map(str, paths))
-        self.flaws: list[str] = []
-        self.rows = 0
-        self.unread_rows = 0
         self._paths = paths
         self._options = options
         self._progress = progress
@@ -106,6 +101,21 @@ class Trace:
         self._replies: dict[int, list[BlockHash]] = {}
         if any(form.names_turns and not form.only_new_tokens for form in self._forms):
             self._replies = reply_blocks(self._read)
+
+    @property
+    def rows(self) -> int:
+        """All rows that the last iteration met, the unreadable included."""
+        return self._reading.position
+
+    @property
+    def unread_rows(self) -> int:
+        """The rows that the last iteration left out."""
+        return self._reading.left_out.rows
+
+    @property
+    def flaws(self) -> list[str]:
+        """What the last iteration left out, in words."""
+        return self._reading.left_out.flaws(self.rows)
 
     def __iter__(self) -> Iterator[Request]:
         for request in self._read():
@@ -130,11 +140,14 @@ class Trace:
 
             progress(0.0)
             yield from self._reading.file(number, path, form, progress)
-        self.rows = self._reading.position
+        if self.flaws and self.unread_rows == self.rows:
+            raise UserError(f"{self.name} holds no request that can be read. {self.flaws[0]}")
 
     def describe(self) -> list[str]:
         """How the last whole iteration understood the files, in words."""
         lines = list(self._reading.descriptions)[:_MAX_DESCRIPTIONS]
+        if self.unread_rows:
+            lines.append(f"{self.unread_rows:,} of {self.rows:,} rows cannot be read")
         if self._reading.misfits:
             lines.append(
                 f"{self._reading.misfits:,} rows have too many or too few ids for that size"
@@ -151,10 +164,11 @@ class _Reading:
 
     def __init__(self, options: TraceOptions) -> None:
         self.descriptions: dict[str, None] = {}
+        self.left_out = LeftOut()
+        self.position = 0  # of the next row. A row that is left out has a position too
         self.misfits = 0
         self.files_that_share_ids = 0
         self._options = options
-        self.position = 0
         self._seconds = 0.0
         self._scopes: dict[tuple[int | None, str | None, str | None], int] = {}
         self._sessions = Sessions()
@@ -170,6 +184,10 @@ class _Reading:
         if form.first_row_with_time is not None:
             self._seconds = form.seconds_of(form.first_row_with_time)
         for row in read_rows(path, progress):
+            if isinstance(row, Unreadable):
+                self.left_out.add(path, row)
+                self.position += row.place is not None
+                continue
             block_size = _block_size(row, form, path)
             if row.block_token_counts is None:
                 kinds[block_size, states_its_size(row)] += 1
