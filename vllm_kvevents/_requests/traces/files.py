@@ -78,7 +78,7 @@ def json_rows(
             yield Unreadable(None, "its gzip data is cut short")
 
 
-def _as_text(data: io.BufferedReader) -> TextIO:
+def _as_text(data: "io.BufferedReader[Any]") -> TextIO:
     if data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return io.TextIOWrapper(data, "utf-16", "replace")
     # A strict decoder reads ahead, and so would blame an earlier line for a stray byte.
