@@ -15,8 +15,8 @@ from msgspec import msgpack
 from vllm.distributed import kv_events
 
 from vllm_kvevents import CacheMirror, schema
+from vllm_kvevents._fast_decoders import decode_without_tokens
 from vllm_kvevents._publish.snapshot_worker import SnapshotKeeper
-from vllm_kvevents._wire.decoders import decode_without_tokens
 from vllm_kvevents.updates import Batch, StreamId
 
 from .stream import payloads

@@ -20,8 +20,7 @@ if _typing.TYPE_CHECKING:
     from ._cache.hashing import HashScheme, block_hashes
     from ._cache.health import Health
     from ._cache.layout import CacheGroup
-    from ._cache.matching import Match
-    from ._cache.mirror import CacheMirror, Location
+    from ._cache.mirror import CacheMirror, Location, Match
     from ._subscribe.source import Source
     from ._subscribe.subscriber import AsyncSubscriber, Subscriber
 else:
@@ -35,7 +34,7 @@ else:
         "HashScheme": "._cache.hashing",
         "Health": "._cache.health",
         "Location": "._cache.mirror",
-        "Match": "._cache.matching",
+        "Match": "._cache.mirror",
         "Source": "._subscribe.source",
         "Subscriber": "._subscribe.subscriber",
         "block_hashes": "._cache.hashing",

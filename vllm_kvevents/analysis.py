@@ -37,8 +37,7 @@ from ._arguments import (
     parsed,
     title_of,
 )
-from ._errors import UserError
-from ._extras import require
+from ._errors import UserError, require
 from ._recording.excerpt import WHOLE, Excerpt, Window
 from ._recording.moments import ALL, parse_duration
 from ._recording.reader import is_recording

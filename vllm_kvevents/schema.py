@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from ._decoding.decoder import BatchDecoder
-from ._decoding.limits import MAX_PAYLOAD_BYTES, DecodeError, check_extra_key_depth
+from ._decoding import MAX_PAYLOAD_BYTES, BatchDecoder, DecodeError, check_extra_key_depth
 
 __all__ = [
     "MAX_PAYLOAD_BYTES",

@@ -6,8 +6,8 @@ import random
 from collections import Counter, deque
 
 from vllm_kvevents import CacheMirror, Health
-from vllm_kvevents._subscribe.messages import Message
 from vllm_kvevents._subscribe.tracker import Tracker
+from vllm_kvevents._subscribe.tracker_state import Message
 from vllm_kvevents.schema import AllBlocksCleared, BlockRemoved, BlockStored, KVEventBatch
 from vllm_kvevents.updates import Batch, Restarted, StreamId
 

@@ -4,9 +4,9 @@ from collections import Counter
 import pytest
 from msgspec import msgpack
 
+from vllm_kvevents._fast_decoders import decode_with_raw_tokens
 from vllm_kvevents._publish.deduplicator import Deduplicator
 from vllm_kvevents._publish.routers import ROUTERS
-from vllm_kvevents._wire.decoders import decode_with_raw_tokens
 from vllm_kvevents.schema import (
     AllBlocksCleared,
     BlockRemoved,

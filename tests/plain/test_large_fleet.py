@@ -13,9 +13,9 @@ from tests.plain.made_up import COMMAND
 from tests.plain.servers import Servers
 from tests.server.helpers import Process
 from vllm_kvevents import Subscriber
-from vllm_kvevents._subscribe.link import Link
-from vllm_kvevents._subscribe.messages import Message
+from vllm_kvevents._subscribe.link import EndpointLink
 from vllm_kvevents._subscribe.tracker import Tracker
+from vllm_kvevents._subscribe.tracker_state import Message
 from vllm_kvevents.schema import KVEventBatch
 from vllm_kvevents.updates import Batch, Synced
 
@@ -46,7 +46,7 @@ def until_all_are_in_step(process):
 
 def test_a_batch_wakes_only_its_own_link(servers, monkeypatch):
     calls = Counter()
-    pump = Link.pump
+    pump = EndpointLink.pump
 
     def counted(link, *args):
         calls["pump"] += 1
@@ -54,7 +54,7 @@ def test_a_batch_wakes_only_its_own_link(servers, monkeypatch):
 
     with Subscriber(servers.urls) as subscriber:
         take(subscriber, Synced, COUNT)
-        monkeypatch.setattr(Link, "pump", counted)
+        monkeypatch.setattr(EndpointLink, "pump", counted)
         servers.set_rate(500)
         take(subscriber, Batch, 200)
         servers.set_rate(0)

@@ -9,9 +9,8 @@ import pytest
 from tests.plain.made_up import A, batch, new, removed
 from vllm_kvevents import CacheMirror, HashScheme, analysis, block_hashes
 from vllm_kvevents._cache.hashing import HashChain
-from vllm_kvevents._cache.hit_rules import hit_on_prefix
+from vllm_kvevents._cache.hit_rules import Prediction, hit_on_prefix
 from vllm_kvevents._cache.layout import CacheGroup, Layout
-from vllm_kvevents._cache.prediction import Prediction
 from vllm_kvevents.updates import Synced
 
 SCHEME = HashScheme(4)

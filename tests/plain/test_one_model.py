@@ -8,9 +8,9 @@ from msgspec import msgpack
 
 from vllm_kvevents import CacheMirror, Health
 from vllm_kvevents._analysis.accounting.accounts import Accounts
+from vllm_kvevents._fast_decoders import decode_with_raw_tokens, decode_with_tokens
 from vllm_kvevents._publish.deduplicator import Deduplicator
 from vllm_kvevents._publish.snapshot_worker import SnapshotKeeper
-from vllm_kvevents._wire.decoders import decode_with_raw_tokens, decode_with_tokens
 from vllm_kvevents.schema import AllBlocksCleared, BlockRemoved, BlockStored, Event, KVEventBatch
 from vllm_kvevents.updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced
 

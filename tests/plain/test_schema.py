@@ -5,7 +5,7 @@ import pickle
 import pytest
 from msgspec.msgpack import encode
 
-from vllm_kvevents._wire import decoders
+from vllm_kvevents import _fast_decoders as decoders
 from vllm_kvevents.schema import (
     MAX_PAYLOAD_BYTES,
     AllBlocksCleared,

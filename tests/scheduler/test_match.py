@@ -15,7 +15,7 @@ from tests.harness.workload import POET
 from tests.scheduler.test_laws import SCENARIOS
 from tests.server.helpers import eventually
 from vllm_kvevents import CacheMirror, HashScheme, Health, block_hashes
-from vllm_kvevents._wire.decoders import decode_without_tokens
+from vllm_kvevents._fast_decoders import decode_without_tokens
 from vllm_kvevents.schema import BlockStored, decode
 from vllm_kvevents.updates import Batch, Synced
 

@@ -9,7 +9,7 @@ GPU = "GPU"
 CPU = "CPU"
 
 
-class Tier(NamedTuple):
+class TierId(NamedTuple):
     """A part of an engine's cache that holds and evicts blocks on its own."""
 
     medium: str
@@ -18,7 +18,7 @@ class Tier(NamedTuple):
 
 
 def tier_key(event: BlockStored | BlockRemoved) -> tuple[str, int, str | None]:
-    """Where an event applies, as a tuple that equals its `Tier` and is quicker to make.
+    """Where an event applies, as a tuple that equals its `TierId` and is quicker to make.
 
     Some engines name neither medium nor group.
     """

@@ -1,17 +1,82 @@
 """What a stream's stores reveal of its engine: its groups, offload tiers and hash scheme."""
 
-from dataclasses import dataclass, replace
+import dataclasses
+import math
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from ..schema import BlockHash, BlockStored
-from .copies import CPU, GPU, Tier
-from .guessed_layouts import Guesses, guess_layouts
-from .hashing import HashScheme
-from .layout import MAX_SIZE, CacheGroup, Layout, read_description, read_layout
-from .prediction import has_rule
-from .scheme_search import Sample, algorithm_and_seed, scheme_of_sample
+from .copies import CPU, GPU, TierId
+from .hashing import FirstBlock, HashScheme, algorithm_and_seed, scheme_of_sample
+from .hit_rules import has_rule
+from .layout import (
+    CHUNKED,
+    FULL_KINDS,
+    MAMBA,
+    MAX_SIZE,
+    SOME_CPU_TIER,
+    CacheGroup,
+    Layout,
+    read_description,
+    read_layout,
+)
+
+
+class Guesses(NamedTuple):
+    """Layouts, the least generous first, and what to say if their hits differ."""
+
+    layouts: tuple[Layout, ...]
+    doubt: str | None = None
+
+    def with_some_cpu_tier(self) -> "Guesses":
+        """The same, with a tier that would show if it held any of a prompt."""
+        layouts = tuple(replace(layout, offload=SOME_CPU_TIER) for layout in self.layouts)
+        return Guesses(layouts, self.doubt)
+
+
+def guess_layouts(groups: Sequence[CacheGroup], scheme: HashScheme) -> Guesses:
+    """The layouts that fit the groups that have stored something."""
+    certain = [group for group in groups if group.kind != CHUNKED]
+    # At worst, a group of which too little is known needs every block. At best it needs none.
+    uncertain = [replace(group, kind=None) for group in groups if group.kind == CHUNKED]
+    doubt = "its events do not give the size of its attention chunks"
+    indexes = {group.index for group in groups}
+    silent = next(index for index in range(len(groups) + 1) if index not in indexes)
+    if silent < len(groups):
+        uncertain.append(replace(groups[0], index=silent, kind=None))
+        doubt = f"its group {silent} has stored nothing, and may or may not take part in hits"
+    if uncertain:
+        layouts = (*_layouts(certain + uncertain, scheme), *_layouts(certain, scheme))
+        return Guesses(layouts, doubt)
+    layouts = _layouts(certain, scheme)
+    doubt = "its events do not say where its Mamba group lets a hit end"
+    return Guesses(layouts, doubt if len(layouts) > 1 else None)
+
+
+def _layouts(groups: Sequence[CacheGroup], scheme: HashScheme) -> tuple[Layout, ...]:
+    """Hits end inside blocks only for a Mamba model whose other groups can follow.
+
+    Only a Mamba model may align its prefill chunks, and so keep two tokens out of every hit.
+    """
+    unit = scheme.block_size
+    whole_blocks = math.lcm(*(group.block_size for group in groups))
+    coarse_kinds = {group.kind for group in groups if group.block_size != unit}
+    has_mamba = any(group.kind == MAMBA for group in groups)
+    if not has_mamba or not coarse_kinds or not coarse_kinds <= {MAMBA, *FULL_KINDS}:
+        hit_units = [whole_blocks]
+    elif MAMBA in coarse_kinds:
+        hit_units = [unit]
+    else:  # it depends on decode context parallelism
+        hit_units = [whole_blocks, unit]
+    return tuple(
+        Layout(tuple(groups), unit, hit_unit, lookahead=scheme.lookahead, computed_tail=tail)
+        for hit_unit in hit_units
+        for tail in ((2, 1) if has_mamba else (1,))
+    )
+
 
 _MAX_ADAPTERS = 256
 _MAX_UNITS_IN_BLOCK = 256  # tried if the engine does not describe itself
@@ -27,13 +92,13 @@ _NO_FIT = (
 )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class EngineModel:
     """All that a prediction needs. Engines that are alike share one object."""
 
     scheme: HashScheme
     guesses: Guesses
-    offload_tiers: tuple[Tier, ...]
+    offload_tiers: tuple[TierId, ...]
 
 
 _shared_model = lru_cache(maxsize=4096)(EngineModel)
@@ -58,8 +123,8 @@ class EngineFacts:
         self._engine_text: str | None = None
         self._described: Layout | None = None
         self._groups: dict[int, CacheGroup] = {}
-        self._offload_tiers: dict[Tier, None] = {}
-        self._samples: dict[str | None, Sample] = {}  # by adapter
+        self._offload_tiers: dict[TierId, None] = {}
+        self._samples: dict[str | None, FirstBlock] = {}  # by adapter
         self._as_bytes = False
         self._are_hidden = False
         self._saw_a_start = False
@@ -67,7 +132,7 @@ class EngineFacts:
         self._cpu_tier_shares_hashes = False
         self._forget_conclusions()
 
-    def note_store(self, event: BlockStored, tier: Tier) -> None:
+    def note_store(self, event: BlockStored, tier: TierId) -> None:
         """Take a store that has no parent, or has the largest blocks yet in its tier."""
         if not event.block_hashes:
             return
@@ -129,7 +194,7 @@ class EngineFacts:
 
     # Collecting
 
-    def _note_group(self, event: BlockStored, tier: Tier) -> None:
+    def _note_group(self, event: BlockStored, tier: TierId) -> None:
         known = self._groups.get(tier.group)
         if known is None or event.block_size > known.block_size:  # partial entries are smaller
             window = event.kv_cache_spec_sliding_window
@@ -143,7 +208,7 @@ class EngineFacts:
     def _note_start(self, event: BlockStored) -> None:
         self._saw_a_start = True
         if event.lora_name not in self._samples and len(self._samples) < _MAX_ADAPTERS:
-            sample = Sample.of(event)
+            sample = FirstBlock.of(event)
             if sample is not None:
                 self._samples[event.lora_name] = sample
                 self._forget_conclusions()
@@ -152,7 +217,7 @@ class EngineFacts:
                 self._first_hashes.clear()
             self._first_hashes.update(event.block_hashes[:_FIRST_HASHES_PER_PROMPT])
 
-    def _note_offloaded(self, event: BlockStored, tier: Tier) -> None:
+    def _note_offloaded(self, event: BlockStored, tier: TierId) -> None:
         if tier not in self._offload_tiers:
             self._offload_tiers[tier] = None
             self._model = None
@@ -176,10 +241,10 @@ class EngineFacts:
                 return _NO_FIT
             return HashScheme(layout.hash_unit, *found, layout.lookahead, self._as_bytes)
         if self._stated is not None:
-            return replace(self._stated, as_bytes=self._as_bytes)
+            return dataclasses.replace(self._stated, as_bytes=self._as_bytes)
         return _NO_TOKENS if self._saw_a_start and not self._samples else _NO_STORE
 
-    def _units(self, sample: Sample) -> list[int]:
+    def _units(self, sample: FirstBlock) -> list[int]:
         """The block sizes that the engine may hash with."""
         if self._described is not None:
             return [self._described.hash_unit]
@@ -193,7 +258,7 @@ class EngineFacts:
         if layout is None:
             guesses = guess_layouts(self.groups(), scheme)
         else:
-            guesses = Guesses((msgspec.structs.replace(layout, root_hash=None),))
+            guesses = Guesses((replace(layout, root_hash=None),))
         for each in guesses.layouts:
             if not each.is_consistent() or each.hash_unit != scheme.block_size:
                 return f"its blocks do not fit a hash for every {scheme.block_size} tokens"

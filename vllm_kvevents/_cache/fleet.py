@@ -8,17 +8,17 @@ from typing import Any
 
 from ..schema import BlockHash, BlockRemoved, BlockStored
 from ..updates import StreamId
-from .copies import Copies, Tier
+from .copies import Copies, TierId
 from .stream_cache import CacheListener, StreamCache
 
 # Up to this many streams, asking each costs less than keeping an index.
 _MAX_UNINDEXED_STREAMS = 4
 
 # For each tier and hash, a bit for each stream that holds it.
-_Index = dict[Tier, dict[BlockHash, int]]
+_Index = dict[TierId, dict[BlockHash, int]]
 
 
-class Fleet:
+class FleetCaches:
     """Streams' caches. Updates go to each cache itself, and the index follows them."""
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ class Fleet:
         """The cache of the stream with this bit."""
         return self.caches[self._streams[bit.bit_length() - 1]]
 
-    def holders_in(self, tiers: Sequence[Tier]) -> Callable[[Any], int | None]:
+    def holders_in(self, tiers: Sequence[TierId]) -> Callable[[Any], int | None]:
         """A function that gives the bits of the streams that hold a hash in any of `tiers`.
 
         It is good until the next update.
@@ -107,14 +107,14 @@ class Fleet:
         indexes = [self._index[tier] for tier in tiers if tier in self._index]
         return indexes[0].get if len(indexes) == 1 else partial(_ask_each_index, indexes)
 
-    def tiers(self) -> Iterable[Tier]:
+    def tiers(self) -> Iterable[TierId]:
         """Each tier in which any stream may hold a block."""
         if self._index is not None:
             return self._index
         return {tier for cache in self.caches.values() for tier in cache.tiers}
 
     def leading_blocks(
-        self, hashes: Iterable[BlockHash], tiers: Sequence[Tier]
+        self, hashes: Iterable[BlockHash], tiers: Sequence[TierId]
     ) -> dict[StreamId, int]:
         """For each stream, how many of `hashes` it holds in `tiers` before the first it lacks."""
         ending_at = {}
@@ -175,23 +175,23 @@ class _Indexer(CacheListener):
         for tier, copies in cache.tiers.items():
             self._set_bits(tier, list(copies.hashes))
 
-    def stored(self, event: BlockStored, tier: Tier, gained: list[BlockHash]) -> None:
+    def stored(self, event: BlockStored, tier: TierId, gained: list[BlockHash]) -> None:
         self._set_bits(tier, gained)
 
-    def removed(self, event: BlockRemoved, tier: Tier, lost: list[BlockHash]) -> None:
+    def removed(self, event: BlockRemoved, tier: TierId, lost: list[BlockHash]) -> None:
         self._clear_bits(tier, lost)
 
-    def forgot(self, tier: Tier, lost: list[BlockHash]) -> None:
+    def forgot(self, tier: TierId, lost: list[BlockHash]) -> None:
         self._clear_bits(tier, lost)
 
-    def cleared(self, lost: Mapping[Tier, Copies]) -> None:
+    def cleared(self, lost: Mapping[TierId, Copies]) -> None:
         for tier, copies in lost.items():
             self._clear_bits(tier, copies.hashes)
 
-    def started_over(self, lost: Mapping[Tier, Copies]) -> None:
+    def started_over(self, lost: Mapping[TierId, Copies]) -> None:
         self.cleared(lost)
 
-    def _set_bits(self, tier: Tier, hashes: list[BlockHash]) -> None:
+    def _set_bits(self, tier: TierId, hashes: list[BlockHash]) -> None:
         if not hashes:
             return
         bits = self._index.setdefault(tier, {})
@@ -202,7 +202,7 @@ class _Indexer(CacheListener):
             if holders is not bit:
                 bits[block_hash] = holders | bit
 
-    def _clear_bits(self, tier: Tier, hashes: Iterable[BlockHash]) -> None:
+    def _clear_bits(self, tier: TierId, hashes: Iterable[BlockHash]) -> None:
         bits = self._index.get(tier)
         if bits is None:
             return

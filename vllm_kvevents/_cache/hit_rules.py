@@ -1,4 +1,4 @@
-"""vLLM's rule for the longest hit, for many engines at once.
+"""vLLM's rules for the longest local hit and for a load, for many engines at once.
 
 A set of engines is an integer with a bit for each, so a block costs one step however many hold
 it. Positions are in tokens, and an entry (a block or an offloaded chunk) is named by its end.
@@ -11,8 +11,21 @@ from itertools import chain
 from typing import NamedTuple
 
 from ..schema import BlockHash
+from .copies import CPU, TierId
 from .hashing import HashChain
-from .layout import Layout
+from .layout import (
+    CHUNKED,
+    FULL_KINDS,
+    MAMBA,
+    OFFLOADING,
+    SHARED_TIER,
+    SIMPLE_OFFLOAD,
+    SLIDING_KINDS,
+    SOME_CPU_TIER,
+    WRITE_ONLY,
+    CacheGroup,
+    Layout,
+)
 
 # The engines that hold a hash. None stands for none.
 Holders = Callable[[BlockHash | None], int | None]
@@ -38,7 +51,7 @@ class Need(NamedTuple):
     held_back: int = 0
 
 
-class Search(NamedTuple):
+class HitSearch(NamedTuple):
     """Where a hit may end: after `start`, at most at `limit`, and on a multiple of `step`.
 
     A group that holds tokens back looks at entries up to `horizon`.
@@ -64,7 +77,7 @@ def hit_on_prefix(layout: Layout, prompt_tokens: int, shared_tokens: int) -> int
     return end - end % layout.hit_unit
 
 
-def longest_hits(needs: Sequence[Need], search: Search, engines: int) -> ByLength:
+def longest_hits(needs: Sequence[Need], search: HitSearch, engines: int) -> ByLength:
     """Each engine's longest hit that meets every need, or `search.start` if there is none."""
     reached = {search.limit - search.limit % search.step: engines}
     for need in _join_full_attention(needs):
@@ -117,7 +130,7 @@ def _both(first: Holders, second: Holders) -> Holders:
     return lambda block_hash: (first(block_hash) or 0) & (second(block_hash) or 0)
 
 
-def _follow(need: Need, search: Search, limit: int, engines: int) -> Iterator[tuple[int, int]]:
+def _follow(need: Need, search: HitSearch, limit: int, engines: int) -> Iterator[tuple[int, int]]:
     """Yield where each engine's unbroken run of entries ends. It stops when nobody is left."""
     size = need.entry_size
     if need.held_back:
@@ -137,7 +150,7 @@ def _follow(need: Need, search: Search, limit: int, engines: int) -> Iterator[tu
 
 
 def _with_partial_entry(
-    need: Need, search: Search, position: int, limit: int, engines: int
+    need: Need, search: HitSearch, position: int, limit: int, engines: int
 ) -> Iterator[tuple[int, int]]:
     """Add to a run of full blocks the longest entry that ends inside the next one."""
     if search.step < need.entry_size:
@@ -151,7 +164,7 @@ def _with_partial_entry(
         yield position, engines
 
 
-def _holding_window(need: Need, search: Search, length: int, engines: int) -> int:
+def _holding_window(need: Need, search: HitSearch, length: int, engines: int) -> int:
     """Those of the engines that hold what this group needs for a hit of `length`."""
     last = length + need.held_back
     if need.held_back and last > search.horizon:
@@ -165,3 +178,179 @@ def _holding_window(need: Need, search: Search, length: int, engines: int) -> in
         if not engines:
             break
     return engines
+
+
+# The engines that hold a hash in any of some tiers.
+HoldersIn = Callable[[Sequence[TierId]], Holders]
+ByMedium = tuple[tuple[str, int], ...]
+
+
+class PredictedHit(NamedTuple):
+    """Tokens that are not computed, by medium. With a `doubt`, there may be more."""
+
+    local: ByMedium
+    loaded: ByMedium
+    doubt: str | None = None
+    may_load: bool = False  # the doubt holds even if no block is known to be cached
+
+
+def has_rule(group: CacheGroup) -> bool:
+    """Whether it is known what this group needs for a hit."""
+    if group.kind in (*SLIDING_KINDS, CHUNKED):
+        return group.window is not None
+    return group.kind in (None, MAMBA, *FULL_KINDS)
+
+
+class Prediction:
+    """One prompt against engines that share a layout.
+
+    Args:
+        chain: the prompt's hashes.
+        layout: each of its groups must have a rule.
+        offload_tiers: the engines' tiers outside their block pools.
+        holders_in: says which engines hold a hash.
+    """
+
+    def __init__(
+        self,
+        chain: HashChain,
+        layout: Layout,
+        offload_tiers: Sequence[TierId],
+        holders_in: HoldersIn,
+    ) -> None:
+        self._chain = chain
+        self._layout = layout
+        self._offload_tiers = offload_tiers
+        self._holders_in = holders_in
+        has_tier = bool(offload_tiers) or layout.offload == SHARED_TIER
+        self._may_load = has_tier and layout.offload != WRITE_ONLY
+        self._last_token = max(0, chain.num_tokens - 1)  # it is always computed, for its logits
+
+    def hits(self, engines: int) -> Iterator[tuple[PredictedHit, int]]:
+        """Yield each distinct hit, with the engines that would give it."""
+        groups = self._layout.groups
+        needs = [
+            _pool_need(group, self._holders_in([TierId(group.medium, group.index)]))
+            for group in groups
+        ]
+        limit = hit_limit(self._layout, self._chain.num_tokens)
+        for local, some in longest_hits(needs, self._pool_search(0, limit), engines).items():
+            if self._may_load:
+                yield from self._with_loads(local, some)
+            else:
+                yield self._hit(local), some
+
+    def _hit(self, local: int, end: int = 0) -> PredictedHit:
+        """A hit of `local` tokens that a load takes on to `end`, less what is computed again."""
+        total = max(0, max(local, end) - self._layout.replayed_tokens)
+        local = min(local, total)
+        return PredictedHit(
+            ((self._layout.groups[0].medium, local),) if local else (),
+            ((CPU, total - local),) if total > local else (),
+        )
+
+    def _pool_search(self, start: int, limit: int) -> HitSearch:
+        is_hybrid = len(self._layout.groups) > 1
+        horizon = self._chain.num_tokens if is_hybrid else self._last_token
+        return HitSearch(self._chain, start, limit, self._layout.hit_unit, horizon)
+
+    def _with_loads(self, local: int, engines: int) -> Iterator[tuple[PredictedHit, int]]:
+        layout = self._layout
+        start = local - local % layout.common_block  # a load takes the place of a partial entry
+        doubt = _doubt_about_loads(layout, start)
+        if doubt is not None:
+            shows_its_blocks = layout.offload not in (None, SHARED_TIER)
+            doubtful = self._holding_any(start, engines) if shows_its_blocks else engines
+            yield self._hit(local)._replace(doubt=doubt, may_load=True), doubtful
+            yield self._hit(local), engines ^ doubtful
+            return
+        load = self._load_chunks if layout.offload == OFFLOADING else self._load_blocks
+        for end, some in load(start, engines).items():
+            if layout.replayed_tokens:
+                end -= end % layout.common_block
+            yield self._hit(start, end) if end > local else self._hit(local), some
+
+    def _load_blocks(self, start: int, engines: int) -> dict[int, int]:
+        """`SimpleCPUOffloadConnector` looks the rest of the prompt up as the GPU pool would."""
+        groups = self._layout.groups
+        needs = [_pool_need(group, self._offloaded(group)) for group in groups]
+        return longest_hits(needs, self._pool_search(start, self._last_token), engines)
+
+    def _load_chunks(self, start: int, engines: int) -> dict[int, int]:
+        """`OffloadingConnector` loads whole chunks, and may cover the prompt's last token."""
+        groups = self._layout.groups
+        size = self._entry_size()
+        needs = [_chunk_need(group, self._offloaded(group), size) for group in groups]
+        has_mamba = any(group.kind == MAMBA for group in groups)
+        has_window = any(need.reach is not Reach.ALL for need in needs)
+        limit = self._last_token if has_mamba else self._chain.num_tokens
+        search = HitSearch(self._chain, start, limit, size, limit)
+        loads: dict[int, int] = {}
+        for end, some in longest_hits(needs, search, engines).items():
+            # Bounded replay computes the last token again in any case.
+            is_whole = self._layout.replayed_tokens and not has_window
+            usable = end if is_whole else min(end, self._last_token)
+            fills_a_chunk = (usable if has_window else end) - start >= size
+            length = usable if fills_a_chunk else start
+            loads[length] = loads.get(length, 0) | some
+        return loads
+
+    def _entry_size(self) -> int:
+        return self._layout.groups[0].block_size * self._layout.blocks_per_chunk
+
+    def _offloaded(self, group: CacheGroup) -> Holders:
+        return self._holders_in([tier for tier in self._offload_tiers if tier.group == group.index])
+
+    def _holding_any(self, start: int, engines: int) -> int:
+        """Those of the engines that have offloaded any of the prompt after `start`."""
+        holders = self._holders_in(self._offload_tiers)
+        holding = 0
+        for block_hash in self._chain.first(self._chain.length)[start // self._chain.unit :]:
+            holding |= holders(block_hash) or 0
+        return engines & holding
+
+
+def _pool_need(group: CacheGroup, holders: Holders) -> Need:
+    size = group.block_size
+    if group.kind == MAMBA:
+        return Need(holders, size, Reach.WINDOW, 1)
+    if group.window is None or group.kind in FULL_KINDS:
+        return Need(holders, size, Reach.ALL, held_back=group.held_back)
+    if group.kind == CHUNKED:
+        return Need(holders, size, Reach.CHUNK, group.window)
+    # The first token to be computed is itself part of the window.
+    blocks = max(1, _divide_up(group.window - 1, size))
+    return Need(holders, size, Reach.WINDOW, blocks, group.held_back)
+
+
+def _chunk_need(group: CacheGroup, holders: Holders, size: int) -> Need:
+    if group.kind == MAMBA:
+        return Need(holders, size, Reach.WINDOW, 1)
+    if group.window is None or group.kind in FULL_KINDS:
+        return Need(holders, size, Reach.ALL)
+    return Need(holders, size, Reach.WINDOW, _divide_up(group.window, size))
+
+
+def _divide_up(tokens: int, size: int) -> int:
+    return -(-tokens // size)
+
+
+def _doubt_about_loads(layout: Layout, start: int) -> str | None:
+    """Why the connector's rule for a load from `start` cannot be followed, if it cannot."""
+    groups = layout.groups
+    if layout.offload == SOME_CPU_TIER:
+        return "its events do not say whether its CPU tier is read, or how"
+    if layout.offload == SHARED_TIER:
+        return "its storage tier may hold blocks of others, and does not say which it drops"
+    if layout.offload not in (OFFLOADING, SIMPLE_OFFLOAD):
+        return "it is not known how its offload tier names, keeps and loads blocks"
+    if any(group.held_back for group in groups):
+        return "loads are not modelled where speculative decoding holds a block back"
+    if layout.offload == OFFLOADING:
+        if {group.block_size for group in groups} != {layout.hit_unit}:
+            return f"{OFFLOADING} is not modelled for partial entries or mixed block sizes"
+        if layout.lookahead and any(group.window for group in groups):
+            return f"{OFFLOADING} is not modelled for a window with speculative decoding"
+    elif any(group.kind == CHUNKED and start % (group.window or 1) for group in groups):
+        return "vLLM's releases differ on a load that starts inside an attention chunk"
+    return None

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from .._decoding.decoder import UNREADABLE
+from .._decoding import UNREADABLE
 from ..schema import BlockHash, BlockRemoved, BlockStored, Cached, KVEventBatch
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, Synced
-from .copies import GPU, Copies, Tier, tier_key
+from .copies import GPU, Copies, TierId, tier_key
 from .health import EARLIER_LOSS, Health, reported_health
 
 DEFAULT_MAX_BLOCKS = 50_000_000
@@ -27,29 +27,29 @@ class CacheListener:
     They do nothing until they are overridden. They must not change the lists that they get.
     """
 
-    def stored(self, event: BlockStored, tier: Tier, gained: list[BlockHash]) -> None:
+    def stored(self, event: BlockStored, tier: TierId, gained: list[BlockHash]) -> None:
         """A store or a hit was applied. `gained` are the hashes that got their first copy."""
 
-    def removed(self, event: BlockRemoved, tier: Tier, lost: list[BlockHash]) -> None:
+    def removed(self, event: BlockRemoved, tier: TierId, lost: list[BlockHash]) -> None:
         """A removal was applied. `lost` are the hashes that lost their last copy."""
 
-    def forgot(self, tier: Tier, lost: list[BlockHash]) -> None:
+    def forgot(self, tier: TierId, lost: list[BlockHash]) -> None:
         """A tier that never sends removals passed its bound, and `lost` were its oldest."""
 
-    def cleared(self, lost: Mapping[Tier, Copies]) -> None:
+    def cleared(self, lost: Mapping[TierId, Copies]) -> None:
         """`AllBlocksCleared` emptied the GPU tiers, which held `lost`."""
 
-    def started_over(self, lost: Mapping[Tier, Copies]) -> None:
+    def started_over(self, lost: Mapping[TierId, Copies]) -> None:
         """Every tier was emptied: by a restart, a gap, a snapshot or a limit."""
 
     def lost_track(self, reason: str) -> None:
         """Something showed that the cache is no longer known in full."""
 
 
-class Facts(Protocol):
+class FactCollector(Protocol):
     """Learns about an engine from the few stores that can tell something new."""
 
-    def note_store(self, event: BlockStored, tier: Tier) -> None:
+    def note_store(self, event: BlockStored, tier: TierId) -> None:
         """Take a store that has no parent, or has the largest blocks yet in its tier."""
 
     def note_engine(self, text: str) -> None:
@@ -64,7 +64,7 @@ class TierCache(Copies):
 
     __slots__ = ("arrivals", "has_forgotten", "largest_block", "tier")
 
-    def __init__(self, tier: Tier) -> None:
+    def __init__(self, tier: TierId) -> None:
         super().__init__()
         self.tier = tier
         # Each copy in the order of its store, for as long as the tier has sent no removal.
@@ -86,12 +86,12 @@ class StreamCache:
     def __init__(
         self,
         *listeners: CacheListener,
-        facts: Facts | None = None,
+        facts: FactCollector | None = None,
         max_blocks: int = DEFAULT_MAX_BLOCKS,
         max_unremoved_tokens: int = DEFAULT_MAX_UNREMOVED_TOKENS,
     ) -> None:
         self.listeners = list(listeners)
-        self.tiers: dict[Tier, TierCache] = {}
+        self.tiers: dict[TierId, TierCache] = {}
         self.synced = False  # whether the stream has caught up with its publisher
         self.complete = True  # whether `tiers` hold all that the publisher has announced
         self.reported = Health.EXACT  # what the publisher last said of itself
@@ -171,7 +171,7 @@ class StreamCache:
 
     def _store(self, event: BlockStored, live: bool) -> None:
         key: Any = tier_key(event)
-        copies = self.tiers.get(key) or self._open(Tier(*key))
+        copies = self.tiers.get(key) or self._open(TierId(*key))
         if copies is None:
             return
         is_copy = event.origin != "REUSED"
@@ -203,7 +203,7 @@ class StreamCache:
                     self._facts.note_engine(event.engine)
                 return
         key: Any = tier_key(event)
-        copies = self.tiers.get(key) or self._open(Tier(*key))
+        copies = self.tiers.get(key) or self._open(TierId(*key))
         if copies is None:
             return
         if live:  # a snapshot's removals are of its own making
@@ -224,7 +224,7 @@ class StreamCache:
         for listener in self.listeners:
             listener.cleared(lost)
 
-    def _open(self, tier: Tier) -> TierCache | None:
+    def _open(self, tier: TierId) -> TierCache | None:
         """A new tier, or None if its events cannot be kept."""
         name_length = len(tier.medium) + len(tier.ownership or "")
         if len(self.tiers) >= _MAX_TIERS or name_length > _MAX_TIER_NAME:

@@ -7,7 +7,7 @@ import time
 
 from .._analysis.accounting.accountant import Accountant
 from .._cache.position import Backlog
-from .._extras import require
+from .._errors import require
 from .._subscribe.source import distinct_addresses
 from .notes import log, note
 from .reading import (

@@ -22,7 +22,7 @@ def note(text: str) -> None:
     _write(printable(text) + "\n")
 
 
-class _Log:
+class _NonBlockingLog:
     """`note` for a command that has to keep up with its engines.
 
     If nobody reads the log, it waits once. Then it drops lines, and later says how many.
@@ -41,7 +41,7 @@ class _Log:
             self._lost += 1
 
 
-log = _Log()
+log = _NonBlockingLog()
 
 
 def _descriptor() -> int | None:
@@ -77,7 +77,7 @@ def _write(text: str) -> bool:
     return True
 
 
-class Progress:
+class ProgressLine:
     """Call it with the fraction done. A fraction below the last one starts another pass.
 
     On a terminal it rewrites one line, and erases it at the end. Elsewhere it adds a line each

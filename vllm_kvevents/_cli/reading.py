@@ -18,7 +18,7 @@ from .._requests.assembler import DEFAULT_HISTORY
 from .._requests.traces.rows import MAX_BLOCK_SIZE
 from .._text import describe_notice
 from ..updates import Batch, Update
-from .notes import Progress, log, note
+from .notes import ProgressLine, log, note
 
 T = TypeVar("T")
 
@@ -122,7 +122,7 @@ def analyse(
     options = {key: value for key, value in vars(args).items() if key not in ("command", "json")}
     # Each collection walks every hash that has been kept, and reading makes next to no cycles.
     gc.set_threshold(200_000)
-    with Progress(activity, later) as progress:
+    with ProgressLine(activity, later) as progress:
         return function(**options, progress=progress)
 
 
@@ -153,7 +153,7 @@ def read_all(args: argparse.Namespace, take: Callable[[Item], object]) -> list[s
         The reasons why the recording is incomplete, if it is.
     """
     gc.set_threshold(200_000)
-    with Progress("reading") as progress:
+    with ProgressLine("reading") as progress:
         window = window_of(args).or_from_start()
         excerpt = Excerpt(recording_paths(args), window, progress, args.history)
         for item in excerpt:

@@ -14,8 +14,12 @@ from .._recording.keys import KEY_VARIABLE, find_key
 from .._recording.moments import parse_duration
 from .._recording.renaming import EarlierNames
 from .._recording.writer import RecordingWriter
-from .._subscribe.subscriber import RecordersSubscriber
-from .._subscribe.watching import DRAIN_SECONDS, noting_signals, until_interrupted
+from .._subscribe.subscriber import (
+    DRAIN_SECONDS,
+    RecordersSubscriber,
+    noting_signals,
+    until_interrupted,
+)
 from ..updates import Update
 from .notes import log
 from .reading import argument_type, log_if_notice

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from .._errors import UserError
 from .._subscribe.addresses import DNS, FILE, split_addresses
-from .._subscribe.credentials import TOKEN_VARIABLE, authorization
+from .._subscribe.http_client import TOKEN_VARIABLE, authorization
 from .._subscribe.source import Source, is_list, is_url
 from .._subscribe.subscriber import Subscriber
 

@@ -6,7 +6,7 @@ import time
 
 from .._analysis.accounting.accounts import Accounts
 from .._cache.position import Backlog
-from .._extras import require
+from .._errors import require
 from .._subscribe.subscriber import Subscriber
 from .reading import (
     add_history_argument,

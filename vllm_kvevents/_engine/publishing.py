@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from vllm.distributed.kv_events import BlockRemoved, KVCacheEvent, KVEventBatch
 
-from .._wire.sockets import send
+from .._wire import send
 from . import vllm_internals
 from .hooks import Hooks, require
 from .offload_resets import announce_offload_resets

@@ -20,8 +20,7 @@ from .._publish.served_stream import (
     open_router,
 )
 from .._publish.snapshot_process import SnapshotProcess
-from .._wire import frames
-from .._wire.sockets import Socket
+from .._wire import Socket, for_rank
 from .hooks import MismatchError, require
 from .settings import MAX_PORT, log_no_snapshots
 
@@ -168,7 +167,7 @@ def _open(endpoint: str, config: Any, rank: int) -> Socket:
     """As in vLLM, tcp://*:0 means a free port on this node's address."""
     if endpoint == _ANY_PORT:
         return open_router(get_tcp_uri(get_ip(), 0), config.buffer_steps)
-    address = frames.for_rank(endpoint, rank)
+    address = for_rank(endpoint, rank)
     port = address.rpartition(":")[2]
     if address.startswith("tcp://") and port.isdecimal() and int(port) > MAX_PORT:
         raise OSError(f"cannot use {address}: its port is above {MAX_PORT}")
@@ -181,4 +180,4 @@ def _open(endpoint: str, config: Any, rank: int) -> Socket:
 def _advertised(endpoint: str, rank: int, socket: Socket) -> str:
     if endpoint.startswith("tcp://") and endpoint.endswith(":0"):
         return socket.getsockopt_string(zmq.LAST_ENDPOINT)
-    return frames.for_rank(endpoint, rank)
+    return for_rank(endpoint, rank)

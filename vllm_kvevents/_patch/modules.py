@@ -91,7 +91,7 @@ def _imported_modules(path: PurePosixPath, source: str) -> Iterator[PurePosixPat
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and node.level:
             target = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
-            if (_SOURCE / target).is_dir():  # from . import a_module
+            if (_SOURCE / target / "__init__.py").exists():  # from . import a_module
                 yield from (target / f"{alias.name}.py" for alias in node.names)
             else:
                 yield target.with_suffix(".py")

@@ -9,9 +9,9 @@ from itertools import groupby
 import msgspec
 from msgspec import Raw
 
-from .._cache.copies import GPU, Copies, Tier
+from .._cache.copies import GPU, Copies, TierId
 from .._cache.stream_cache import CacheListener, StreamCache, StreamUpdate
-from .._wire.decoders import decode_event_with_raw_tokens
+from .._fast_decoders import decode_event_with_raw_tokens
 from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
 from .routers import ANY_ROUTER, RouterNeeds, is_plain
 from .snapshot_store import SnapshotStore
@@ -33,7 +33,7 @@ class Deduplicator(CacheListener):
         # It has the stores that were passed on.
         self.store = SnapshotStore(self.cache, one_copy=True, compact=False)
         self._needs = needs
-        self._hidden_tiers: set[Tier] = set()  # of kinds that the router would reject
+        self._hidden_tiers: set[TierId] = set()  # of kinds that the router would reject
         self._output: list[Raw] = []
 
     def reduce(self, update: StreamUpdate) -> list[Raw]:
@@ -55,7 +55,7 @@ class Deduplicator(CacheListener):
             again.cache.apply_batch(KVEventBatch(0, events), live=False)
         return again.take_output()
 
-    def stored(self, event: BlockStored, tier: Tier, gained: list[BlockHash]) -> None:
+    def stored(self, event: BlockStored, tier: TierId, gained: list[BlockHash]) -> None:
         if not gained:
             return
         stock = stock_store(event)
@@ -65,14 +65,14 @@ class Deduplicator(CacheListener):
         for part in parts:
             self._pass_on(tier, part)
 
-    def removed(self, event: BlockRemoved, tier: Tier, lost: list[BlockHash]) -> None:
+    def removed(self, event: BlockRemoved, tier: TierId, lost: list[BlockHash]) -> None:
         if lost and tier not in self._hidden_tiers:
             self._output.append(encode(stock_removal(event, lost)))
 
-    def forgot(self, tier: Tier, lost: list[BlockHash]) -> None:
+    def forgot(self, tier: TierId, lost: list[BlockHash]) -> None:
         self._output += removals(tier, lost)
 
-    def cleared(self, lost: Mapping[Tier, Copies]) -> None:
+    def cleared(self, lost: Mapping[TierId, Copies]) -> None:
         if any(copies.hashes for copies in self.cache.tiers.values()):
             # Dynamo and llm-d would take a clear to mean the offload tiers as well.
             for tier, copies in lost.items():
@@ -80,17 +80,17 @@ class Deduplicator(CacheListener):
         else:
             self._output.append(CLEARED)
 
-    def started_over(self, lost: Mapping[Tier, Copies]) -> None:
+    def started_over(self, lost: Mapping[TierId, Copies]) -> None:
         self._output += _withdrawal(lost)
         self.store.clear()
 
-    def _pass_on(self, tier: Tier, store: BlockStored) -> None:
+    def _pass_on(self, tier: TierId, store: BlockStored) -> None:
         encoded = encode(store)
         if self._is_accepted(tier, store):
             self._output.append(encoded)
         self.store.retain_store(tier, store, encoded)
 
-    def _is_accepted(self, tier: Tier, store: BlockStored) -> bool:
+    def _is_accepted(self, tier: TierId, store: BlockStored) -> bool:
         if not self._needs.plain_stores_only:
             return True
         if store.kv_cache_spec_kind not in (None, "full_attention"):
@@ -110,12 +110,12 @@ class Deduplicator(CacheListener):
 class _Announcer(Deduplicator):
     """Reduces one announcement, and so need not keep its stores."""
 
-    def _pass_on(self, tier: Tier, store: BlockStored) -> None:
+    def _pass_on(self, tier: TierId, store: BlockStored) -> None:
         if self._is_accepted(tier, store):
             self._output.append(encode(store))
 
 
-def _withdrawal(tiers: Mapping[Tier, Copies]) -> list[Raw]:
+def _withdrawal(tiers: Mapping[TierId, Copies]) -> list[Raw]:
     """Some routers keep their offload tiers through a clear, so those blocks are named."""
     events = []
     for tier, copies in tiers.items():

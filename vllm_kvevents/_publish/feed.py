@@ -10,8 +10,7 @@ from msgspec import Raw
 
 from .._cache.health import Health, health_report_for_routers
 from .._cache.stream_cache import CacheListener, StreamUpdate
-from .._wire import frames
-from .._wire.sockets import Socket
+from .._wire import Socket, for_rank
 from ..updates import Batch, Gap, StreamId
 from .deduplicator import Deduplicator
 from .request_server import due_again_at
@@ -226,7 +225,7 @@ class Feed:
         )
 
     def _for_rank(self, endpoint: str) -> str:
-        return frames.for_rank(endpoint, self.stream.rank)
+        return for_rank(endpoint, self.stream.rank)
 
 
 class _FlawLog(CacheListener):

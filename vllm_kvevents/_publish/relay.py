@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 
 from .._errors import UserError
+from .._fast_decoders import decode_with_raw_tokens
 from .._subscribe.receiver import Receiver
 from .._subscribe.source import Source
 from .._text import describe_notice
-from .._wire.decoders import decode_with_raw_tokens
 from ..updates import Batch, StreamId, Trouble, Update
 from .feed import Feed, Outputs
 

@@ -9,8 +9,15 @@ from typing import NamedTuple, Protocol
 
 import zmq
 
-from .._wire import frames
-from .._wire.sockets import Socket, send, send_shared
+from .._wire import (
+    END_OF_REPLAY,
+    SNAPSHOT_REQUEST,
+    SNAPSHOT_UNAVAILABLE,
+    Socket,
+    pack_seq,
+    send,
+    send_shared,
+)
 
 _POLL_MS = 50
 _SNAPSHOT_SPACING_SECONDS = 0.25
@@ -106,7 +113,7 @@ class RequestServer:
                 self._stopping.wait(0.1)
 
     def _take_request(self, client: _Client, request: list[bytes]) -> None:
-        if self._stream.serves_snapshots and request == [b"", frames.SNAPSHOT_REQUEST]:
+        if self._stream.serves_snapshots and request == [b"", SNAPSHOT_REQUEST]:
             if len(self._waiting) < _MAX_WAITING_CLIENTS:
                 self._waiting.add(client)
             else:
@@ -117,10 +124,10 @@ class RequestServer:
     def _send_replay(self, client: _Client, start: int) -> None:
         head = (client.identity, b"", self._stream.topic)
         for count, (seq, payload) in enumerate(self._stream.replay(start), 1):
-            send_shared(client.router, *head, frames.pack_seq(seq), payload)
+            send_shared(client.router, *head, pack_seq(seq), payload)
             if count % _REPLIES_PER_BURST == 0:
                 time.sleep(_PAUSE_SECONDS)
-        send(client.router, client.identity, b"", b"", frames.END_OF_REPLAY, b"")
+        send(client.router, client.identity, b"", b"", END_OF_REPLAY, b"")
 
     def _start_snapshot(self) -> None:
         self._building = _Build(self._waiting, time.monotonic(), Future())
@@ -135,7 +142,7 @@ class RequestServer:
         """It may take long or hang, and replays must not wait for it."""
         try:
             seq, publisher_id, payloads = self._stream.snapshot()
-            reply.set_result([frames.pack_seq(seq), publisher_id, *payloads])
+            reply.set_result([pack_seq(seq), publisher_id, *payloads])
         except Exception as error:
             if not isinstance(error, SnapshotUnavailableError):
                 _logger.exception("kvevents could not make a snapshot.")
@@ -153,4 +160,4 @@ class RequestServer:
         self._next_snapshot_at = due_again_at(build.started, _SNAPSHOT_SPACING_SECONDS)
 
     def _unavailable(self) -> list[bytes]:
-        return [frames.pack_seq(frames.SNAPSHOT_UNAVAILABLE), self._stream.id]
+        return [pack_seq(SNAPSHOT_UNAVAILABLE), self._stream.id]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from msgspec import DecodeError, Raw, Struct, msgpack
 
-from .._cache.copies import Copies, Tier
+from .._cache.copies import Copies, TierId
 from ..schema import BlockHash, BlockStored
 from .stores import slice_store
 
@@ -30,7 +30,7 @@ class Run(Struct, gc=False):
     block that was added since, as one encoded array for each.
     """
 
-    tier: Tier
+    tier: TierId
     hashes: list[BlockHash]
     parent: BlockHash | None
     encoded: Raw
@@ -103,15 +103,15 @@ class Selection(NamedTuple):
     """The runs to keep, oldest first, and the copies that they would store."""
 
     runs: list[Run]
-    stored: dict[Tier, Copies]
+    stored: dict[TierId, Copies]
 
 
 def select_runs(
     runs: list[Run],
-    resident: Mapping[Tier, Copies],
+    resident: Mapping[TierId, Copies],
     *,
-    tokenless: Container[Tier],
-    without_ancestors: Container[Tier],
+    tokenless: Container[TierId],
+    without_ancestors: Container[TierId],
 ) -> Selection:
     """Drop the runs, and the ends of runs, that no snapshot needs.
 
@@ -138,9 +138,9 @@ def select_runs(
 
 def _select(
     runs: list[Run],
-    resident: Mapping[Tier, Copies],
+    resident: Mapping[TierId, Copies],
     ancestors: set[BlockHash],
-    without_ancestors: Container[Tier],
+    without_ancestors: Container[TierId],
     *,
     thorough: bool,
 ) -> Selection:
@@ -175,13 +175,13 @@ def _lacks_a_copy(
     return stored.count(block_hash) < resident.count(block_hash)
 
 
-def _has_every_copy(selection: Selection, resident: Mapping[Tier, Copies]) -> bool:
+def _has_every_copy(selection: Selection, resident: Mapping[TierId, Copies]) -> bool:
     return all(selection.stored[tier].covers(copies) for tier, copies in resident.items())
 
 
-def _has_every_parent(selection: Selection, without_ancestors: Container[Tier]) -> bool:
+def _has_every_parent(selection: Selection, without_ancestors: Container[TierId]) -> bool:
     """Whether each run's parent is stored before it."""
-    awaited: dict[Tier, set[BlockHash]] = defaultdict(set)
+    awaited: dict[TierId, set[BlockHash]] = defaultdict(set)
     for run in reversed(selection.runs):
         parents = awaited[run.tier]
         if parents:

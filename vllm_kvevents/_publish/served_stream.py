@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import zmq
 from msgspec import Raw, msgpack
 
-from .._wire import frames
-from .._wire.sockets import Socket, attach, new_socket, send
+from .._wire import Socket, attach, new_socket, pack_seq, send
 from .request_server import RequestServer, SnapshotUnavailableError
 
 MAX_BUFFER_BYTES = 256 << 20
@@ -169,7 +168,7 @@ class Publisher(ServedStream):
         payload = self.encode(ts, events)
         seq = self.next_seq
         self.keep(seq, payload)
-        send(self.live, self.topic, frames.pack_seq(seq), payload)
+        send(self.live, self.topic, pack_seq(seq), payload)
         self._sent_at = time.monotonic()
 
     def heartbeat(self) -> float:

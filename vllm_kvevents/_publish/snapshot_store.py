@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from msgspec import Raw
 
-from .._cache.copies import Copies, Tier
+from .._cache.copies import Copies, TierId
 from .._cache.health import Health, health_report
 from .._cache.stream_cache import StreamCache
 from ..schema import BlockHash, BlockStored
@@ -35,9 +35,9 @@ class CacheState:
     """A cache at one moment, with the stores of its blocks."""
 
     runs: list[Run]
-    resident: dict[Tier, Copies]
-    tokenless: set[Tier]
-    forgetful: set[Tier]
+    resident: dict[TierId, Copies]
+    tokenless: set[TierId]
+    forgetful: set[TierId]
     health: Health
 
     def select(self) -> Selection:
@@ -82,11 +82,11 @@ class SnapshotStore:
         self._runs: list[Run] = []
         # The runs that can grow, by the parent and the shared fields of the store that fits.
         self._open_runs: dict[tuple[BlockHash | None, object], Run] = {}
-        self._tokenless: set[Tier] = set()
+        self._tokenless: set[TierId] = set()
         self._num_blocks = 0
         self._prune_at = _SLACK_BLOCKS
 
-    def retain_store(self, tier: Tier, event: BlockStored, encoded: Raw) -> None:
+    def retain_store(self, tier: TierId, event: BlockStored, encoded: Raw) -> None:
         """Keep a store that the cache has applied. `encoded` is how a snapshot should send it."""
         hashes = event.block_hashes
         if not event.block_size:
@@ -108,7 +108,7 @@ class SnapshotStore:
     def state(self, *, detached: bool = False) -> CacheState:
         """The present state. Unless it is `detached`, use it before the cache changes."""
         self._open_runs.clear()  # so no run changes any more
-        resident: dict[Tier, Copies] = {}
+        resident: dict[TierId, Copies] = {}
         for tier, copies in self._cache.tiers.items():
             shown = copies.one_of_each() if self._one_copy else copies
             resident[tier] = shown.copy() if detached else shown
@@ -118,7 +118,7 @@ class SnapshotStore:
             self._runs.copy(), resident, self._tokenless.copy(), forgetful, self._cache.health
         )
 
-    def _retain_block(self, tier: Tier, event: BlockStored, encoded: Raw) -> None:
+    def _retain_block(self, tier: TierId, event: BlockStored, encoded: Raw) -> None:
         shared = (
             _shared_fields(event),
             event.extra_keys is None,

@@ -15,9 +15,9 @@ import time
 import msgspec
 from msgspec import Raw, msgpack
 
-from .._cache.copies import Tier
+from .._cache.copies import TierId
 from .._cache.stream_cache import DEFAULT_MAX_UNREMOVED_TOKENS, CacheListener, StreamCache
-from .._wire.decoders import decode_with_raw_tokens
+from .._fast_decoders import decode_with_raw_tokens
 from ..schema import BlockHash, BlockStored
 from .snapshot_store import SnapshotStore
 from .stock_events import encode, stock_store
@@ -55,7 +55,7 @@ class SnapshotKeeper(CacheListener):
         self.cache.apply_batch(batch)
         self.store.clean_up_if_due()
 
-    def stored(self, event: BlockStored, tier: Tier, gained: list[BlockHash]) -> None:
+    def stored(self, event: BlockStored, tier: TierId, gained: list[BlockHash]) -> None:
         if event.origin != "REUSED":
             # Without the copy, the store would keep its whole payload alive.
             self.store.retain_store(tier, event, self._encoded[id(event)].copy())

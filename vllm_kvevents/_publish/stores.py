@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Raw, ValidationError, msgpack
 
-from .._cache.copies import Tier
+from .._cache.copies import TierId
 from ..schema import BlockHash
 
 MAX_BATCH_BYTES = 4 << 20
@@ -33,7 +33,7 @@ def slice_store(fields: dict[str, Any], start: int, end: int) -> dict[str, Any] 
     return part
 
 
-def removals(tier: Tier, hashes: Sequence[BlockHash]) -> list[Raw]:
+def removals(tier: TierId, hashes: Sequence[BlockHash]) -> list[Raw]:
     """Encoded events that remove one copy of each hash from the tier."""
     place: dict[str, Any] = {"medium": tier.medium, "group_idx": tier.group}
     if tier.ownership is not None:

@@ -6,7 +6,7 @@ from itertools import islice
 import msgspec
 from msgspec import msgpack
 
-from .._cache.copies import GPU, Tier
+from .._cache.copies import GPU, TierId
 from .._cache.health import EARLIER_LOSS, Health, health_report
 from .._cache.position import Position, position_after
 from .._cache.stream_cache import StreamCache, TierCache
@@ -70,10 +70,10 @@ class _Stream:
 
     def __init__(self) -> None:
         self.cache = StreamCache(facts=self)
-        self._examples: dict[Tier, BlockStored] = {}
+        self._examples: dict[TierId, BlockStored] = {}
         self._engine: str | None = None
 
-    def note_store(self, event: BlockStored, tier: Tier) -> None:
+    def note_store(self, event: BlockStored, tier: TierId) -> None:
         known = self._examples.get(tier)
         if known is None or _detail(event) > _detail(known):
             self._examples[tier] = msgspec.structs.replace(

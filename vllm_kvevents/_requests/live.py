@@ -10,8 +10,7 @@ from .._errors import UserError
 from .._recording.excerpt import Item
 from .._recording.records import Capacity
 from .._subscribe.source import Source, distinct_addresses, is_url
-from .._subscribe.subscriber import RecordersSubscriber
-from .._subscribe.watching import noting_signals, until_interrupted
+from .._subscribe.subscriber import RecordersSubscriber, noting_signals, until_interrupted
 from ..updates import Trouble
 from .servers import EventCounts, Reading, WatchedServer, read_server
 

@@ -1,17 +1,23 @@
-"""How a server's URL becomes the endpoints of its ranks."""
+"""Asks a server for the endpoints of its ranks, and keeps a link to each rank."""
 
 import contextlib
 import http.client
+import math
+import random
 import socket
+from concurrent.futures import Future
+from functools import partial
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
 import msgspec
 
-from .._wire.frames import for_rank
-from . import http_client
-from .addresses import server_root, with_brackets
-from .credentials import authorization, cause_of_status
+from .._wire import for_rank
+from ..updates import Restarted, StreamId, Trouble
+from .addresses import identity, server_root, with_brackets
+from .http_client import authorization, cause_of_status, fetch
+from .link import EndpointLink
+from .shared import PER_STREAM, SharedState
 from .source import Source, check_endpoint
 
 # vLLM's default endpoint would publish every prompt on all interfaces, at a port that only one
@@ -82,7 +88,7 @@ def fetch_metrics(server: Source, timeout: float) -> str | None:
     """The text of the server's /metrics, if it can be had. Blocks, like `discover`."""
     url = server_root(server.address) + "/metrics"
     with contextlib.suppress(OSError, ValueError, http.client.HTTPException):
-        reply = http_client.fetch(url, authorization(server), timeout, _MAX_METRICS_BYTES)
+        reply = fetch(url, authorization(server), timeout, _MAX_METRICS_BYTES)
         if reply.status == HTTPStatus.OK:
             return reply.body.decode(errors="replace")
     return None
@@ -96,7 +102,7 @@ def _fetch_ranks(server: Source, timeout: float) -> dict[int, _Rank]:
         raise DiscoveryError(str(error)) from None
     # No text of the reply goes into a message, since a gateway may repeat the credentials in it.
     try:
-        reply = http_client.fetch(url, credentials, timeout, _MAX_REPLY_BYTES)
+        reply = fetch(url, credentials, timeout, _MAX_REPLY_BYTES)
     except TimeoutError:
         raise DiscoveryError(
             f"the server cannot be reached: timed out, with no whole reply in {timeout:g} s"
@@ -131,3 +137,147 @@ def _resolve(endpoint: str, server_host: str) -> str:
     preferred = socket.AF_INET6 if "::" in host else socket.AF_INET
     *_, address = min(found, key=lambda info: (info[0] != preferred, info[4]))
     return f"tcp://{with_brackets(str(address[0]))}:{port}"
+
+
+# In timeouts. A connected server is still asked now and then, since ranks can be added.
+_WHILE_BROKEN = 0.2
+_WHILE_CONNECTED = 6
+_STREAMS_AT_FULL_RATE = 64  # each of a larger fleet is asked more rarely, at the same cost in all
+_LEAST_SHARE_OF_WAIT = 0.8  # each server has its own, so that a fleet is not asked all at once
+
+
+class ServerWatch:
+    """Asks a server for its ranks now and then, and opens, moves and closes links to match.
+
+    Its caller reserves the descriptors of one rank. `server` may be given a new login.
+    """
+
+    def __init__(self, server: Source, shared: SharedState) -> None:
+        self.server = server
+        self._shared = shared
+        self._links: dict[StreamId, EndpointLink] = {}
+        self._dropped: set[StreamId] = set()
+        self._further_ranks = 0  # for which descriptors are reserved
+        self._lookup: Future[dict[int, Source]] | None = None
+        self._looked_at = -math.inf
+        self._while_connected = _WHILE_CONNECTED * random.uniform(_LEAST_SHARE_OF_WAIT, 1)
+        self._broken: set[StreamId] = set()  # since the server last named their endpoints
+        self._last_trouble: str | None = None
+        self._repeated_source: str | None = None
+        shared.agenda.add(self)
+
+    def pump(self, signalled: object, now: float) -> None:
+        """Act on a look-up that has ended, and start one if it is due."""
+        if self._lookup is not None:
+            if not self._lookup.done():
+                return
+            lookup = self._lookup
+            self._lookup = None
+            self._looked_at = now
+            self._take(lookup, now)
+        connected = self._links and all(link.connected for link in self._links.values())
+        is_whole = connected and not (self._broken or self._last_trouble)
+        stretch = max(1, len(self._shared.links) / _STREAMS_AT_FULL_RATE)
+        wait = stretch * self._while_connected if is_whole else _WHILE_BROKEN
+        due_at = self._looked_at + wait * self._shared.timeout
+        if now < due_at:
+            self._shared.agenda.run_by(self, due_at)
+        else:
+            look_up = partial(discover, self.server, self._shared.timeout)
+            self._lookup = self._shared.agenda.run_after(self, look_up)
+
+    def is_gone(self, now: float) -> bool:
+        """Whether the server cannot be asked, and none of its engines is heard."""
+        return self._last_trouble is not None and all(
+            link.is_gone(now) for link in self._links.values()
+        )
+
+    def leave(self, reason: str) -> None:
+        """Stop for good, and say that each stream has left."""
+        self._shared.agenda.remove(self)
+        for stream in list(self._links):
+            self._drop(stream, reason)
+        self._reserve_for(0)
+
+    def _take(self, lookup: Future[dict[int, Source]], now: float) -> None:
+        try:
+            self._follow(lookup.result(), now)
+            self._last_trouble = None
+        except (DiscoveryError, OSError) as error:
+            if str(error) != self._last_trouble:
+                self._last_trouble = str(error)
+                self._shared.report(self.server.address, str(error))
+            self._doubt_broken_links()
+
+    def _follow(self, ranks: dict[int, Source], now: float) -> None:
+        name = self.server.address
+        wanted = {}
+        repeated_source = None
+        for rank, source in ranks.items():
+            stream = StreamId(name, rank, source.topic)
+            other = self._other_source_at(source)
+            if other is None:
+                wanted[stream] = source
+                continue
+            repeated_source = other
+            if stream in self._links:
+                self._drop(stream, f"{other} has the same endpoint")
+        if repeated_source not in (None, self._repeated_source):
+            reason = f"it has the same endpoints as {repeated_source}, so they are followed once"
+            self._shared.emit(Trouble(name, reason, settled=True))
+        self._repeated_source = repeated_source
+        for stream in self._links.keys() - wanted.keys():
+            self._drop(stream, "the server no longer has this rank")
+        self._reserve_for(len(wanted))
+        for stream, source in wanted.items():
+            self._follow_rank(stream, source, now)
+        self._broken.clear()
+
+    def _follow_rank(self, stream: StreamId, source: Source, now: float) -> None:
+        link = self._links.get(stream)
+        if link is None:
+            on_break = partial(self._note_break, stream)
+            self._links[stream] = EndpointLink(
+                stream.source, source, self._shared, now, stream, on_break
+            )
+            if stream in self._dropped:  # it is followed from its start again
+                self._dropped.remove(stream)
+                self._shared.emit(Restarted(stream))
+            return
+        link.is_doubted = False
+        if link.source != source:
+            try:
+                link.move(source, now)
+            except OSError as error:
+                self._drop(stream, str(error))
+                raise
+
+    def _other_source_at(self, source: Source) -> str | None:
+        """Another source that already gets this engine's messages: its server by another name."""
+        for link in self._shared.links.get(identity(source.address), ()):
+            is_other = link.name != self.server.address and not link.is_doubted
+            if is_other and source.topic.startswith(link.source.topic):
+                return link.name
+        return None
+
+    def _doubt_broken_links(self) -> None:
+        """The server is silent, so the addresses that it lost may have gone to another one."""
+        for stream in self._broken & self._links.keys():
+            link = self._links[stream]
+            link.is_doubted = True
+            other = self._other_source_at(link.source)
+            if other is not None:
+                self._drop(stream, f"its endpoint now belongs to {other}")
+
+    def _note_break(self, stream: StreamId) -> None:
+        self._broken.add(stream)
+        self._shared.agenda.run_next_turn(self)
+
+    def _reserve_for(self, ranks: int) -> None:
+        further = max(0, ranks - 1)
+        self._shared.descriptors.reserve(PER_STREAM * (further - self._further_ranks))
+        self._further_ranks = further
+
+    def _drop(self, stream: StreamId, reason: str) -> None:
+        self._links.pop(stream).leave(reason)
+        self._dropped.add(stream)

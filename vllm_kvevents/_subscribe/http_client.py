@@ -1,19 +1,84 @@
-"""One HTTP request with one deadline. urllib's timeout starts anew with each byte that arrives."""
+"""HTTP requests to a server or its gateway, with credentials. No message repeats a secret."""
 
+import base64
 import functools
 import http.client
 import io
+import os
+import re
 import socket
 import ssl
 import time
+from http import HTTPStatus
 from typing import Any, NamedTuple
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import unquote_to_bytes, urljoin, urlsplit
+
+from .source import Source
+
+TOKEN_VARIABLE = "KVEVENTS_BEARER_TOKEN"
+TOKEN_FILE_VARIABLE = "KVEVENTS_BEARER_TOKEN_FILE"
+_MAX_TOKEN_BYTES = 16 << 10
+
+
+def authorization(server: Source) -> str | None:
+    """The value of the Authorization header, if there is one to send.
+
+    Raises:
+        ValueError: the token cannot be read or is malformed.
+    """
+    if server.login:
+        login = server.login if ":" in server.login else server.login + ":"
+        return "Basic " + base64.b64encode(unquote_to_bytes(login)).decode()
+    path = server.bearer_token_file or os.environ.get(TOKEN_FILE_VARIABLE)
+    if path:
+        return _bearer(_read_token(path), "the bearer token's file")
+    if os.environ.get(TOKEN_VARIABLE):
+        return _bearer(os.environ[TOKEN_VARIABLE], TOKEN_VARIABLE)
+    return None
+
+
+def cause_of_status(status: int, *, sent_credentials: bool) -> str:
+    """The likely reason why a server or its gateway gave this status, and not the reply."""
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        if sent_credentials:
+            return "The token or password was refused"
+        return f"It wants authentication: set {TOKEN_VARIABLE} or {TOKEN_FILE_VARIABLE}"
+    if status == HTTPStatus.NOT_FOUND:
+        return "It is no vLLM server, or a gateway does not pass that path on"
+    if status == HTTPStatus.SERVICE_UNAVAILABLE:
+        return "The server is unavailable: it is starting, stopping or overloaded"
+    if status in (HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT):
+        return "A gateway cannot reach the server"
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return "A gateway limits the rate of requests"
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        return "The server failed: see its log"
+    if status >= HTTPStatus.BAD_REQUEST:
+        return "The server or a gateway refuses the request"
+    return "It does not lead to vLLM's reply"
+
+
+def _read_token(path: str) -> str:
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            return file.read(_MAX_TOKEN_BYTES + 1)
+    except OSError as error:
+        # The path is left out, because people do put the token itself in its place.
+        raise ValueError(f"cannot read the bearer token's file: {error.strerror}") from None
+
+
+def _bearer(text: str, origin: str) -> str:
+    found = re.fullmatch(r"\s*(?:(?i:bearer) +)?([!-~]+)\s*", text)
+    if found is None or len(text) > _MAX_TOKEN_BYTES:
+        raise ValueError(f"{origin} must hold one token, in ASCII with no spaces")
+    return f"Bearer {found[1]}"
+
 
 _MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 
 
-class Reply(NamedTuple):
+class HttpReply(NamedTuple):
     """A status, the start of the body, and where a redirect leads."""
 
     status: int
@@ -23,7 +88,7 @@ class Reply(NamedTuple):
 
 def fetch(
     url: str, authorization: str | None, timeout: float, max_bytes: int, json: bytes | None = None
-) -> Reply:
+) -> HttpReply:
     """GET `url`, or POST `json` to it, within `timeout` seconds and through no proxy.
 
     Redirects are followed, but `authorization` and `json` go only to the URL's own scheme, host
@@ -49,7 +114,7 @@ def fetch(
 
 def _fetch_once(
     url: str, headers: dict[str, str], json: bytes | None, deadline: float, max_bytes: int
-) -> Reply:
+) -> HttpReply:
     parts = urlsplit(url)
     connection: http.client.HTTPConnection
     if parts.scheme == "https":
@@ -70,7 +135,7 @@ def _fetch_once(
                 raise http.client.HTTPException
             response.begin()
             body = response.read(max_bytes) if response.status == 200 else b""
-            return Reply(response.status, body, response.getheader("Location"))
+            return HttpReply(response.status, body, response.getheader("Location"))
     finally:
         connection.close()
 

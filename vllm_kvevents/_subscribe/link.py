@@ -2,22 +2,84 @@
 
 import contextlib
 import math
+import sys
+import uuid
 import zlib
 from collections.abc import Callable, Container
 
 import zmq
 
-from .._decoding.decoder import UNREADABLE
-from .._wire import frames
-from .._wire.sockets import Socket, attach, new_socket, receive
+from .._decoding import UNREADABLE
+from .._wire import (
+    PUBLISHER_ID_BYTES,
+    SNAPSHOT_REQUEST,
+    Socket,
+    attach,
+    new_socket,
+    pack_seq,
+    receive,
+    unpack_seq,
+)
 from ..schema import MAX_PAYLOAD_BYTES, DecodeError, KVEventBatch
 from ..updates import StreamId
 from .addresses import identity
-from .messages import Message, Request
-from .pings import Pings, is_connection, monitored
-from .shared import Shared
+from .shared import SharedState
 from .source import Source
 from .tracker import Tracker
+from .tracker_state import Message, RepairRequest
+
+_CONNECTION_EVENTS = zmq.Event.HANDSHAKE_SUCCEEDED | zmq.Event.DISCONNECTED
+_DISCONNECTED = zmq.Event.DISCONNECTED.to_bytes(2, sys.byteorder)
+_MOST_EVENTS = 64
+
+
+def monitored(socket: Socket, address: str, *, bind: bool) -> Socket:
+    """Bind or connect `socket`, and return its monitor. On an OSError, both are closed."""
+    try:
+        monitor = socket.get_monitor_socket(_CONNECTION_EVENTS, f"inproc://{uuid.uuid4()}")
+    except zmq.ZMQError as error:
+        socket.close()
+        raise OSError(f"cannot open a socket: {error}") from None
+    try:
+        attach(socket, address, bind=bind)
+    except OSError:
+        monitor.close()
+        raise
+    return monitor
+
+
+def is_connection(event: bytes) -> bool:
+    """Whether a monitor's event says that a connection was made, and not that it broke."""
+    return event[:2] != _DISCONNECTED
+
+
+class Pings:
+    """A second connection, which subscribes to nothing and carries only ZMQ's own pings.
+
+    On the live connection, a ping would wait behind unread batches, and its time-out would then
+    break a connection that had lost nothing.
+
+    Args:
+        socket: a new SUB socket.
+        address: the publisher's.
+        timeout: the subscriber's, in seconds.
+    """
+
+    def __init__(self, socket: Socket, address: str, timeout: float) -> None:
+        socket.set(zmq.HEARTBEAT_IVL, max(1, int(1000 * timeout / 5)))
+        socket.set(zmq.HEARTBEAT_TIMEOUT, max(1, int(1000 * timeout / 5)))
+        self.socket = socket
+        self.monitor = monitored(socket, address, bind=False)
+        self._are_answered = False
+
+    def were_answered(self) -> bool:
+        """Whether the publisher has answered at any time since the last call."""
+        answered = self._are_answered
+        for event, _address in receive(self.monitor, _MOST_EVENTS, sys.maxsize):
+            self._are_answered = is_connection(event)
+            answered |= self._are_answered
+        return answered
+
 
 MAX_STREAMS = 1024
 _MAX_TOPIC_BYTES = 1024
@@ -34,7 +96,7 @@ _OPTIONS = {
 }
 
 
-class Link:
+class EndpointLink:
     """One live endpoint, with its replay and snapshot endpoints if it has them.
 
     Args:
@@ -50,7 +112,7 @@ class Link:
         self,
         name: str,
         source: Source,
-        shared: Shared,
+        shared: SharedState,
         now: float,
         stream: StreamId | None = None,
         on_break: Callable[[], None] = lambda: None,
@@ -66,7 +128,7 @@ class Link:
         self._drained_before_turn_at = now
         self._reported: set[str] = set()
         self._asking: Socket | None = None
-        self._request: Request | None = None
+        self._request: RepairRequest | None = None
         self._reusable_endpoint: str | None = None
         self._opened_at = now
         self._is_joining = now <= shared.joining_until
@@ -300,7 +362,7 @@ class Link:
         self._shared.agenda.run_next_turn(self)
 
     def _on_live(self, parts: list[bytes], now: float) -> None:
-        seq = frames.unpack_seq(parts[1]) if len(parts) == 3 else None
+        seq = unpack_seq(parts[1]) if len(parts) == 3 else None
         if seq is None or seq < 0 or len(parts[0]) > _MAX_TOPIC_BYTES:
             return self._discard("stray", "a message is not (topic, sequence number, payload)")
         topic = parts[0].decode(errors="backslashreplace")
@@ -352,7 +414,7 @@ class Link:
 
     # The replay and snapshot sockets
 
-    def _send(self, request: Request | None) -> None:
+    def _send(self, request: RepairRequest | None) -> None:
         is_snapshot = request is not None and request.start is None
         endpoint = self._snapshot_endpoint if is_snapshot else self.source.replay
         # Replies carry no request id, so a socket with some still to come is never used again.
@@ -361,7 +423,7 @@ class Link:
         self._request = request
         if request is not None and endpoint is not None:
             self._reusable_endpoint = None
-            body = frames.SNAPSHOT_REQUEST if is_snapshot else frames.pack_seq(request.start or 0)
+            body = SNAPSHOT_REQUEST if is_snapshot else pack_seq(request.start or 0)
             try:
                 if self._asking is None:
                     self._asking = self._dealer(endpoint)
@@ -391,7 +453,7 @@ class Link:
 
     def _on_replayed(self, tracker: Tracker, parts: list[bytes], now: float) -> None:
         # Before vLLM 0.26, and in SGLang, a reply has no topic frame.
-        seq = frames.unpack_seq(parts[-2]) if len(parts) in (2, 3) else None
+        seq = unpack_seq(parts[-2]) if len(parts) in (2, 3) else None
         if seq is None or seq < -1:
             return self._discard("stray", "a replay reply has the wrong frames")
         if seq == -1:
@@ -403,8 +465,8 @@ class Link:
             tracker.replayed(message, now)
 
     def _on_snapshot(self, tracker: Tracker, parts: list[bytes], now: float) -> None:
-        seq = frames.unpack_seq(parts[0]) if len(parts) >= 2 else None
-        if seq is None or seq < -1 or len(parts[1]) != frames.PUBLISHER_ID_BYTES:
+        seq = unpack_seq(parts[0]) if len(parts) >= 2 else None
+        if seq is None or seq < -1 or len(parts[1]) != PUBLISHER_ID_BYTES:
             return tracker.snapshot_refused(now)
         try:
             batches = [self._decode_batch(payload) for payload in parts[2:]]

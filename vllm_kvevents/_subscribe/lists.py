@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from .addresses import DNS, FILE, file_path, split_addresses, tidy, with_brackets
-from .shared import Shared
+from .shared import SharedState
 from .source import Source, is_list, is_url
 
 MAX_LISTED = 4096
@@ -164,7 +164,7 @@ class ListWatch:
     def __init__(
         self,
         source: Source,
-        shared: Shared,
+        shared: SharedState,
         set_members: Callable[[list[Source]], None],
         is_gone: Callable[[Source], bool],
     ) -> None:

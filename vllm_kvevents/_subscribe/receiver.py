@@ -1,21 +1,65 @@
-"""The links to all of a subscriber's sources, served in turns."""
+"""The links to all of a subscriber's sources, served in turns, and the queue of their updates."""
 
 import time
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 import zmq
 
 from .._cache.position import Position
-from .._wire.decoders import Decode
-from .._wire.sockets import Context
-from ..updates import StreamId, Update
-from .inbox import Inbox
-from .link import Link
+from .._fast_decoders import Decode
+from .._wire import Context
+from ..updates import Stale, StreamId, Synced, Update
+from .link import EndpointLink
 from .roster import Roster
-from .shared import Shared
+from .shared import SharedState
 from .source import Source
+
+
+class Inbox:
+    """A queue of updates that also says when the consumer is behind."""
+
+    def __init__(self) -> None:
+        self._updates: deque[Update] = deque()
+        self._synced: set[StreamId] = set()  # by their trackers' notices that have been taken
+        self._behind: set[StreamId] = set()
+        self._urgent: deque[Stale | Synced] = deque()  # these go before any update
+        self.put = self._updates.append
+
+    def __bool__(self) -> bool:
+        return bool(self._updates or self._urgent)
+
+    def take(self) -> Update | None:
+        """The next update, if there is one."""
+        if self._urgent:
+            return self._urgent.popleft()
+        while self._updates:
+            update = self._updates.popleft()
+            if isinstance(update, Stale):
+                self._synced.discard(update.stream)
+            elif isinstance(update, Synced):
+                self._synced.add(update.stream)
+                if update.stream in self._behind:
+                    continue
+            return update
+        return None
+
+    def take_all(self) -> list[Update]:
+        """Every update that is waiting."""
+        return list(iter(self.take, None))
+
+    def set_behind(self, streams: Iterable[StreamId], reason: str) -> None:
+        """The consumer is behind on these streams, and on no other once the queue is empty."""
+        behind = set(streams)
+        if self._updates:  # a stream that has left is not among `streams`, and may be in here
+            behind |= self._behind
+        for stream in sorted((behind - self._behind) & self._synced):
+            self._urgent.append(Stale(stream, reason))
+        for stream in sorted((self._behind - behind) & self._synced):
+            self._urgent.append(Synced(stream))
+        self._behind = behind
+
 
 _MAX_SOCKETS = 32_000  # up to six to a stream. ZMQ's default would stop at 255 streams.
 # Waking up costs more than a heartbeat does, so those of a large idle fleet are read in bunches.
@@ -50,7 +94,7 @@ class Receiver:
         self._last_update_at = time.monotonic()
         context: Context = zmq.Context()
         context.max_sockets = _MAX_SOCKETS
-        self._shared = Shared(
+        self._shared = SharedState(
             context, self.inbox.put, decode, timeout, self.discarded, dict(positions or {})
         )
         self.agenda = self._shared.agenda
@@ -125,5 +169,5 @@ class Receiver:
         """The streams whose engines are gone, and not merely idle."""
         return {stream for link in self._links() for stream in link.gone_streams(now)}
 
-    def _links(self) -> list[Link]:
+    def _links(self) -> list[EndpointLink]:
         return [link for links in self._shared.links.values() for link in links]

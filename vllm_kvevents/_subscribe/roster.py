@@ -7,11 +7,10 @@ from functools import partial
 
 from ..updates import Gap
 from .addresses import identity
-from .descriptors import PER_STREAM
-from .link import Link
+from .discovery import ServerWatch
+from .link import EndpointLink
 from .lists import ListWatch
-from .server_watch import ServerWatch
-from .shared import Shared
+from .shared import PER_STREAM, SharedState
 from .source import Source, is_list, is_url
 
 _CALLER = ""  # stands where a list's address would
@@ -19,18 +18,18 @@ _RESUME_TIMEOUTS = 2
 
 
 @dataclass
-class _Entry:
+class _FollowedSource:
     source: Source
-    follower: Link | ServerWatch | ListWatch
+    follower: EndpointLink | ServerWatch | ListWatch
     named_by: set[str]
 
 
 class Roster:
     """Starts and stops the link or the watch of each source."""
 
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: SharedState) -> None:
         self._shared = shared
-        self._entries: dict[str, _Entry] = {}  # under the identities of their addresses
+        self._entries: dict[str, _FollowedSource] = {}  # under the identities of their addresses
         # A stream that goes on from an earlier subscriber keeps its name, however it is spelt now.
         self._earlier_names = {identity(each.source): each.source for each in shared.positions}
         self._resume_until = time.monotonic() + _RESUME_TIMEOUTS * shared.timeout
@@ -137,13 +136,13 @@ class Roster:
         entry = self._entries.get(key)
         if entry is None:
             source = replace(source, address=self._earlier_names.get(key, source.address))
-            self._entries[key] = _Entry(source, self._start(source), {named_by})
+            self._entries[key] = _FollowedSource(source, self._start(source), {named_by})
             return
         entry.named_by.add(named_by)
         if source.login and isinstance(entry.follower, ServerWatch):
             entry.follower.server = replace(entry.source, login=source.login)
 
-    def _start(self, source: Source) -> Link | ServerWatch | ListWatch:
+    def _start(self, source: Source) -> EndpointLink | ServerWatch | ListWatch:
         shared = self._shared
         if is_list(source.address):
             set_members = partial(self._set_members, source.address)
@@ -152,7 +151,7 @@ class Roster:
         if is_url(source.address):
             return ServerWatch(source, shared)
         try:
-            return Link(source.address, source, shared, time.monotonic())
+            return EndpointLink(source.address, source, shared, time.monotonic())
         except OSError:
             shared.descriptors.reserve(-_descriptors(source))
             raise

@@ -1,23 +1,185 @@
 """What all the links and watches of one subscriber have in common."""
 
-from collections import Counter
-from collections.abc import Callable
+import contextlib
+import heapq
+import itertools
+import math
+import os
+import resource
+import selectors
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Container
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from .._cache.position import Position
-from .._wire.decoders import Decode
-from .._wire.sockets import Context
+from .._fast_decoders import Decode
+from .._wire import Context, Socket
 from ..updates import StreamId, Trouble, Update
-from .agenda import Agenda
-from .descriptors import Descriptors
+
+T = TypeVar("T")
+
+
+class Task(Protocol):
+    """Something that reads sockets or keeps time."""
+
+    def pump(self, signalled: Container[Socket] | None, now: float) -> None:
+        """Do what is due. Only `signalled` sockets can have news, or any if it is None."""
+
+
+class Agenda:
+    """Runs a task when one of its sockets signals, its time comes or its look-up ends.
+
+    ZMQ signals a socket's descriptor once, and not for as long as messages wait. A task that
+    leaves messages unread, or that sends or connects, must therefore call `run_next_turn`.
+    Times are looked at only when a wait ends, so keep the waits short.
+    """
+
+    def __init__(self) -> None:
+        self.turn_at = time.monotonic()
+        self.previous_turn_at = self.turn_at
+        self._selector = selectors.DefaultSelector()
+        self._due_at: dict[Task, float] = {}  # of every task, with infinity for no time
+        self._timers: list[tuple[float, int, Task]] = []  # a heap. `_due_at` overrules it
+        self._tie_breaker = itertools.count()
+        self._next_turn: deque[Task] = deque()  # other threads append to it too
+
+    def fileno(self) -> int:
+        """A descriptor that is readable when a socket has signalled."""
+        return self._selector.fileno()
+
+    def close(self) -> None:
+        """Close that descriptor."""
+        self._selector.close()
+
+    @property
+    def has_work(self) -> bool:
+        """Whether the next turn has something to do without waiting."""
+        return bool(self._next_turn)
+
+    def add(self, task: Task) -> None:
+        """Take a task on, and run it in the next turn."""
+        self._due_at[task] = math.inf
+        self.run_next_turn(task)
+
+    def remove(self, task: Task) -> None:
+        """Never run the task again."""
+        self._due_at.pop(task, None)
+
+    def watch(self, socket: Socket, task: Task) -> None:
+        """Run the task whenever the socket signals."""
+        self._selector.register(socket.fileno(), selectors.EVENT_READ, (task, socket))
+        self.run_next_turn(task)
+
+    def close_socket(self, socket: Socket) -> None:
+        """Stop watching a socket, and close it."""
+        if not socket.closed:
+            self._selector.unregister(socket.fileno())
+            socket.close()
+
+    def run_next_turn(self, task: Task) -> None:
+        """Run the task in the next turn, which will not wait."""
+        self._next_turn.append(task)
+
+    def run_by(self, task: Task, when: float) -> None:
+        """Run the task at this time, unless it has asked for an earlier one."""
+        if when < self._due_at.get(task, -math.inf):
+            self._due_at[task] = when
+            heapq.heappush(self._timers, (when, next(self._tie_breaker), task))
+
+    def run_after(self, task: Task, look_up: Callable[[], T]) -> Future[T]:
+        """Call `look_up` on a thread, and run the task once it has ended."""
+        future: Future[T] = Future()
+        future.add_done_callback(lambda _: self.run_next_turn(task))
+
+        def call() -> None:
+            try:
+                future.set_result(look_up())
+            except Exception as error:
+                future.set_exception(error)
+
+        try:
+            # Not an executor, whose threads would hold up the interpreter's exit.
+            threading.Thread(target=call, daemon=True).start()
+        except RuntimeError as error:
+            future.set_exception(OSError(f"cannot look it up: {error}"))
+        return future
+
+    def turn(self, wait: float) -> None:
+        """Wait up to `wait` seconds for a signal, and run each task that has work once."""
+        signals = self._selector.select(0 if self._next_turn else wait)
+        now = time.monotonic()
+        self.previous_turn_at = self.turn_at
+        self.turn_at = now
+        signalled: dict[Task, list[Socket]] = {}
+        for key, _ in signals:
+            task, socket = key.data
+            signalled.setdefault(task, []).append(socket)
+        work: dict[Task, list[Socket] | None] = dict(signalled)
+        while self._next_turn:
+            work[self._next_turn.popleft()] = None
+        while self._timers and self._timers[0][0] <= now:
+            when, _, task = heapq.heappop(self._timers)
+            if self._due_at.get(task) == when:
+                self._due_at[task] = math.inf
+                work[task] = None
+        try:
+            for task in list(work):
+                if task in self._due_at:
+                    task.pump(work[task], now)
+                del work[task]
+        finally:
+            self._next_turn.extend(work)  # what an exception, such as Ctrl-C, has left undone
+
+
+# ZMQ takes one for each socket and one for each connection. The monitor is a pair of sockets.
+# So the live connection takes four, and pings take as many again. Replays take fewer.
+PER_STREAM = 8
+_SPARE = 48  # for ZMQ's threads, look-ups, and the program's own files
+
+
+class Descriptors:
+    """Counts what one subscriber has reserved, and raises the soft limit to fit."""
+
+    def __init__(self) -> None:
+        self._needed = _SPARE
+        with contextlib.suppress(OSError):
+            self._needed += len(os.listdir("/dev/fd"))
+
+    def check(self, count: int) -> None:
+        """Raise OSError, with the number needed, unless `count` more can be reserved."""
+        needed = self._needed + count
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        # With twice the need, every server can be looked up and reconnected at once.
+        wanted = 2 * needed if hard == resource.RLIM_INFINITY else min(2 * needed, hard)
+        if soft == resource.RLIM_INFINITY:
+            return
+        if soft < wanted:
+            with contextlib.suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                soft = wanted
+        if soft < needed:
+            raise OSError(
+                f"following these sources takes {needed} open files, and the limit is {soft}. "
+                "Raise the hard limit (ulimit -Hn), or share the sources among several processes"
+            )
+
+    def reserve(self, count: int) -> None:
+        """Count `count` more, or raise OSError as `check` does. A negative count gives back."""
+        if count > 0:
+            self.check(count)
+        self._needed += count
+
 
 if TYPE_CHECKING:
-    from .link import Link
+    from .link import EndpointLink
 
 
 @dataclass
-class Shared:
+class SharedState:
     """Its fields are for any of them to use.
 
     Attributes:
@@ -34,7 +196,7 @@ class Shared:
     positions: dict[StreamId, Position | None]
     agenda: Agenda = field(default_factory=Agenda)
     descriptors: Descriptors = field(default_factory=Descriptors)
-    links: dict[str, list["Link"]] = field(default_factory=dict)
+    links: dict[str, list["EndpointLink"]] = field(default_factory=dict)
     joining_until: float = 0.0
     _troubled: set[str] = field(default_factory=set)
 

@@ -1,14 +1,17 @@
 """The blocking and the asyncio subscriber. They differ only in how they wait."""
 
+import asyncio
+import contextlib
 import math
+import signal
+import threading
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Self
 
 from .._cache.position import Position
-from .._wire.decoders import Decode, decode_with_tokens, decode_without_tokens
+from .._fast_decoders import Decode, decode_with_tokens, decode_without_tokens
 from ..updates import StreamId, Update
-from .async_turns import AsyncTurns
 from .discovery import fetch_metrics
 from .receiver import Receiver
 from .source import Source, Sources, as_sources
@@ -210,3 +213,93 @@ class AsyncSubscriber(_BaseSubscriber):
 
     async def __aexit__(self, *exc_info: object) -> None:
         self.close()
+
+
+class AsyncTurns:
+    """`Receiver.turn` for one task at a time.
+
+    To watch the receiver's descriptor, Linux goes through all of the sockets behind it. The loop
+    therefore keeps watching between turns, until a signal finds that nobody waits.
+    """
+
+    def __init__(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._descriptor = receiver.agenda.fileno()
+        self._watching: asyncio.AbstractEventLoop | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def turn(self, wait: float) -> None:
+        """Wait up to `wait` seconds for a message, and take a turn unless closed meanwhile."""
+        receiver = self._receiver
+        rest = receiver.rest(wait)
+        if receiver.closed or receiver.agenda.has_work or wait <= 0 or rest:
+            await asyncio.sleep(rest)  # even for 0: a busy stream would starve other tasks
+            if not receiver.closed:
+                receiver.turn(0)
+            return
+        loop = asyncio.get_running_loop()
+        if self._watching is not loop:
+            self._stop_watching()
+            loop.add_reader(self._descriptor, self._take_turn)
+            self._watching = loop
+        self._waiter = loop.create_future()
+        timer = loop.call_later(wait, self._take_turn)
+        try:
+            await self._waiter
+        finally:
+            timer.cancel()
+
+    def close(self) -> None:
+        """End any wait. Call it before the receiver is closed, and its descriptor is reused."""
+        self._stop_watching()
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _take_turn(self) -> None:
+        waiter = self._waiter
+        if waiter is None or waiter.done():
+            self._stop_watching()
+            return
+        try:
+            self._receiver.turn(0)
+        except Exception as error:
+            waiter.set_exception(error)
+        else:
+            waiter.set_result(None)
+
+    def _stop_watching(self) -> None:
+        if self._watching is not None and not self._watching.is_closed():
+            self._watching.remove_reader(self._descriptor)
+        self._watching = None
+
+
+_WAIT_SECONDS = 0.1
+DRAIN_SECONDS = 1.0
+
+
+def until_interrupted(
+    subscriber: Subscriber, seconds: float | None, signals: list[int]
+) -> Iterator[Update | None]:
+    """Yield updates until the time is over or a signal comes, and then those that have arrived.
+
+    None is yielded whenever nothing has arrived for a moment.
+    """
+    deadline = time.monotonic() + (seconds or math.inf)
+    while not signals and time.monotonic() < deadline:
+        yield subscriber.receive(_WAIT_SECONDS)
+    deadline = time.monotonic() + DRAIN_SECONDS
+    while time.monotonic() < deadline and (update := subscriber.receive(_WAIT_SECONDS)):
+        yield update
+
+
+@contextlib.contextmanager
+def noting_signals() -> Iterator[list[int]]:
+    """Signals that would raise `KeyboardInterrupt` only go into the list, and cut no work short."""
+    signals: list[int] = []
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as stack:
+        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main_thread else ():
+            if signal.getsignal(signum) is signal.default_int_handler:
+                signal.signal(signum, lambda number, frame: signals.append(number))
+                stack.callback(signal.signal, signum, signal.default_int_handler)
+        yield signals

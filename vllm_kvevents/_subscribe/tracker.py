@@ -11,15 +11,14 @@ from enum import Enum, auto
 from .._cache.position import Position
 from ..schema import KVEventBatch
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Update
-from .identity import ProcessIdentity
-from .messages import HeldMessages, Message, Request
+from .tracker_state import HeldMessages, Message, ProcessIdentity, RepairRequest
 
 _PROBES_PER_TIMEOUT = 5
 _SNAPSHOT_TIMEOUTS = 6  # a snapshot is one large message, with no sign of progress
 _GONE_TIMEOUTS = 2
 
 
-class _Replay(Enum):
+class _ReplayStatus(Enum):
     """What the replay endpoint has shown of itself."""
 
     UNTRIED = auto()
@@ -29,17 +28,17 @@ class _Replay(Enum):
 
     @property
     def has_worked(self) -> bool:
-        return self in (_Replay.WORKS, _Replay.STOPPED_WORKING)
+        return self in (_ReplayStatus.WORKS, _ReplayStatus.STOPPED_WORKING)
 
     @property
     def is_down(self) -> bool:
-        return self in (_Replay.NEVER_WORKED, _Replay.STOPPED_WORKING)
+        return self in (_ReplayStatus.NEVER_WORKED, _ReplayStatus.STOPPED_WORKING)
 
-    def given_up(self) -> "_Replay":
-        return _Replay.STOPPED_WORKING if self.has_worked else _Replay.NEVER_WORKED
+    def given_up(self) -> "_ReplayStatus":
+        return _ReplayStatus.STOPPED_WORKING if self.has_worked else _ReplayStatus.NEVER_WORKED
 
-    def given_another_chance(self) -> "_Replay":
-        return _Replay.WORKS if self.has_worked else _Replay.UNTRIED
+    def given_another_chance(self) -> "_ReplayStatus":
+        return _ReplayStatus.WORKS if self.has_worked else _ReplayStatus.UNTRIED
 
 
 class Tracker:
@@ -75,7 +74,7 @@ class Tracker:
     ) -> None:
         self.stream = stream
         self.is_joining = is_joining
-        self.request: Request | None = None
+        self.request: RepairRequest | None = None
         self.has_replay = has_replay
         self.has_snapshot = has_snapshot
         self._source = source
@@ -84,7 +83,7 @@ class Tracker:
         self._next_seq = 0
         self._process = ProcessIdentity()
         self._held = HeldMessages()
-        self._replay = _Replay.UNTRIED
+        self._replay = _ReplayStatus.UNTRIED
         self._synced = False  # whether the last of its `Synced` and `Stale` was `Synced`
         self._has_gap = False  # one was reported, and no snapshot or restart has closed it
         self._heard_at = now
@@ -267,7 +266,9 @@ class Tracker:
         """Whether the engine has long been silent in a way that an idle one would not be."""
         if self._disconnected_at > self._heard_at:
             return now - self._disconnected_at > self._timeout
-        would_be_heard = self._process.publisher_id is not None or self._replay is _Replay.WORKS
+        would_be_heard = (
+            self._process.publisher_id is not None or self._replay is _ReplayStatus.WORKS
+        )
         return would_be_heard and now - self._heard_at > _GONE_TIMEOUTS * self._timeout
 
     def _stale_at(self) -> float:
@@ -302,7 +303,7 @@ class Tracker:
         self._deliver(message)
         self._mark_synced()
 
-    def _take_missed(self, message: Message, request: Request, now: float) -> None:
+    def _take_missed(self, message: Message, request: RepairRequest, now: float) -> None:
         """Take a replayed batch that has not been delivered."""
         doubtful = (
             not request.same_process
@@ -408,31 +409,31 @@ class Tracker:
     def _ask_replay(self, now: float, trouble: str | None = None) -> None:
         """With no `trouble` this is a routine check, and live messages do not wait for it."""
         start = self._process.replay_start(self._next_seq)
-        self.request = Request(start, trouble is not None, now, now + self._timeout)
+        self.request = RepairRequest(start, trouble is not None, now, now + self._timeout)
         if trouble is not None:
             self._mark_stale(trouble)
 
     def _ask_snapshot(self, now: float) -> None:
-        self.request = Request(None, True, now, now + self._timeout * _SNAPSHOT_TIMEOUTS)
+        self.request = RepairRequest(None, True, now, now + self._timeout * _SNAPSHOT_TIMEOUTS)
         self._mark_stale("waiting for a snapshot")
 
-    def _note_reply(self, now: float) -> Request | None:
+    def _note_reply(self, now: float) -> RepairRequest | None:
         request = self.request
         if request is not None:
             request.answered = True
             request.deadline = now + self._timeout
-            self._replay = _Replay.WORKS
+            self._replay = _ReplayStatus.WORKS
             self._heard_at = now
         return request
 
-    def _caught_up(self, request: Request, now: float) -> None:
+    def _caught_up(self, request: RepairRequest, now: float) -> None:
         # The answer covers all that this process had sent when it was asked. What arrived
         # before then is therefore either delivered by now or from an earlier process.
         self._release_held(now, arrived_after=request.sent_at)
         if not self._blocked:
             self._mark_synced()
 
-    def _time_out(self, request: Request, now: float) -> None:
+    def _time_out(self, request: RepairRequest, now: float) -> None:
         if request.start is None:
             self.snapshot_refused(now)
             return

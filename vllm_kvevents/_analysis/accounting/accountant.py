@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ..._cache.fleet import Fleet
+from ..._cache.fleet import FleetCaches
 from ..._requests.assembler import DEFAULT_HISTORY, Assembler, News
 from ..._requests.bounded import Memory, clip
 from ...schema import BlockHash
@@ -77,7 +77,7 @@ class Accountant:
         self._keep_departed = keep_departed
         self._assembler = assembler or Assembler()
         self._evictions: Memory[BlockHash, float] = Memory(history)
-        self._fleet = Fleet()
+        self._fleet = FleetCaches()
         self._split = CauseFinder(self._fleet, self.accounts).split if finds_causes else None
         self._stored = 0  # blocks since the resident ones were last counted
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..._cache.copies import Tier
-from ..._cache.fleet import Fleet
+from ..._cache.copies import TierId
+from ..._cache.fleet import FleetCaches
 from ..._requests.bounded import clip
 from ...schema import BlockHash
 from ...updates import StreamId
@@ -27,7 +27,7 @@ _DUPLICATE = _Finding("duplicate")
 class CauseFinder:
     """Looks each computed block up in the fleet's caches and in its own tier's evictions."""
 
-    def __init__(self, fleet: Fleet, accounts: Mapping[StreamId, StreamAccount]) -> None:
+    def __init__(self, fleet: FleetCaches, accounts: Mapping[StreamId, StreamAccount]) -> None:
         self._fleet = fleet
         self._accounts = accounts
 
@@ -92,7 +92,7 @@ def _could_serve(peer: StreamAccount, account: StreamAccount) -> bool:
     return not peer.went_stale and peer.engine.could_serve_for(account.engine)
 
 
-def _holds(account: StreamAccount, tier: Tier, group: int, hashes: list[BlockHash]) -> bool:
+def _holds(account: StreamAccount, tier: TierId, group: int, hashes: list[BlockHash]) -> bool:
     if tier.group != group:
         known = account.tiers.get((clip(tier.medium), tier.group))
         if known is None or not known.any_group:

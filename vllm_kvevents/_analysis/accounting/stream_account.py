@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ..._cache.copies import GPU, Copies, Tier
+from ..._cache.copies import GPU, Copies, TierId
 from ..._cache.health import Health
 from ..._cache.stream_cache import CacheListener, StreamCache, StreamUpdate
 from ..._requests.assembler import News
@@ -189,13 +189,13 @@ class StreamAccount(CacheListener):
 
     # What the cache says
 
-    def stored(self, event: BlockStored, tier: Tier, gained: list[BlockHash]) -> None:
+    def stored(self, event: BlockStored, tier: TierId, gained: list[BlockHash]) -> None:
         account = self._account_or_flaw(tier) if event.block_hashes else None
         if account is not None and self._entries is not None:
             self._learn_of_tier(event, account)
             self._entries += self._count(event, account, gained)
 
-    def removed(self, event: BlockRemoved, tier: Tier, lost: list[BlockHash]) -> None:
+    def removed(self, event: BlockRemoved, tier: TierId, lost: list[BlockHash]) -> None:
         if self._entries is None:
             return
         account = self._account_or_flaw(tier)
@@ -204,11 +204,11 @@ class StreamAccount(CacheListener):
                 account.removed += len(event.block_hashes)
             self._remember_evicted(account, event.block_hashes)
 
-    def cleared(self, lost: Mapping[Tier, Copies]) -> None:
+    def cleared(self, lost: Mapping[TierId, Copies]) -> None:
         if self._entries is not None:
             self.started_over(lost)
 
-    def started_over(self, lost: Mapping[Tier, Copies]) -> None:
+    def started_over(self, lost: Mapping[TierId, Copies]) -> None:
         if self.has_left:
             return
         # If one of these blocks is computed again, it was lost from here at about this time.
@@ -351,7 +351,7 @@ class StreamAccount(CacheListener):
         if tier.labelled is not False:  # otherwise nothing will be NEW there
             self._history.add(tier.evictions, hashes, self._time)
 
-    def _account_or_flaw(self, tier: Tier) -> TierAccount | None:
+    def _account_or_flaw(self, tier: TierId) -> TierAccount | None:
         account = self.tier_account(tier.medium, tier.group)
         if account is None:
             self._note_flaw(f"events outside the first {MAX_PLACES} media and groups were left out")

@@ -3,8 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from ..._errors import UserError
-from ..._extras import require
+from ..._errors import UserError, require
 from ..._requests.logs.tokenizers import server_tokenizer
 from ..diagnosis.places import Detokenize
 

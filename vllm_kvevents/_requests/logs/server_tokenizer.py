@@ -10,7 +10,7 @@ from ..._errors import UserError
 from ..._recording.capacities import parse_capacities
 from ..._subscribe import http_client
 from ..._subscribe.addresses import server_root
-from ..._subscribe.credentials import authorization, cause_of_status
+from ..._subscribe.http_client import authorization, cause_of_status
 from ..._subscribe.source import Source
 from .chat import Json
 
@@ -61,7 +61,7 @@ class ServerTokenizer:
         reply = self._fetch("/detokenize", msgspec.json.encode({"tokens": token_ids}))
         return self._read("/detokenize", reply, _Detokenized).prompt
 
-    def _fetch(self, path: str, body: bytes | None = None) -> http_client.Reply:
+    def _fetch(self, path: str, body: bytes | None = None) -> http_client.HttpReply:
         try:
             return http_client.fetch(
                 self._root + path, self._credentials, _TIMEOUT_SECONDS, _MAX_REPLY_BYTES, body
@@ -71,7 +71,7 @@ class ServerTokenizer:
             cause = "its reply is not HTTP" if is_not_http else error
             raise UserError(f"--tokenizer: the server cannot be reached: {cause}") from None
 
-    def _read(self, path: str, reply: http_client.Reply, kind: type[T]) -> T:
+    def _read(self, path: str, reply: http_client.HttpReply, kind: type[T]) -> T:
         if reply.status != HTTPStatus.OK:
             cause = cause_of_status(reply.status, sent_credentials=self._credentials is not None)
             raise UserError(f"--tokenizer: {path} gives HTTP {reply.status}. {cause}")

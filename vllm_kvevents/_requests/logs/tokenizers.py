@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from ..._errors import UserError
-from ..._extras import require
+from ..._errors import UserError, require
 from ..._text import printable
 from . import chat
 from .chat import Json

@@ -1,14 +1,79 @@
-"""Tells whether a batch comes from the process that sent the ones before it.
-
-An engine with snapshots names itself in each batch. A stock engine does not, and its sequence
-starts at 0 with each process. Then the only proof is a replay that repeats a delivered batch.
-"""
+"""What a tracker is given, what it asks for, and what it remembers. No I/O."""
 
 from array import array
+from collections import deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._cache.position import Position
-from .messages import Message
+from ..schema import KVEventBatch
+
+MAX_HELD_MESSAGES = 10_000
+MAX_HELD_BYTES = 64 << 20
+
+
+class Message(NamedTuple):
+    """A decoded batch, with the checksum and the size of its payload."""
+
+    seq: int
+    batch: KVEventBatch
+    checksum: int
+    size: int
+    topic: str = ""
+
+
+@dataclass(eq=False)
+class RepairRequest:
+    """A replay from `start`, or a snapshot if that is None. The tracker's caller sends it."""
+
+    start: int | None
+    blocking: bool  # live messages wait for its answer
+    sent_at: float
+    deadline: float
+    answered: bool = False  # a reply other than the end marker has come
+    same_process: bool = False  # the replies are known to continue what was delivered
+    advanced: bool = False  # a reply has been delivered
+
+
+class Held(NamedTuple):
+    """A live message that waits, and when it came."""
+
+    arrived_at: float
+    message: Message
+
+
+class HeldMessages:
+    """Live messages that wait for a repair. Past a bound, the oldest are dropped.
+
+    What is dropped shows as a gap later, and is repaired like any other.
+    """
+
+    def __init__(self) -> None:
+        self._held: deque[Held] = deque()
+        self._bytes = 0
+
+    @property
+    def waiting_since(self) -> float | None:
+        """When the first message came, even if it has been dropped. None if none waits."""
+        return self._held[0].arrived_at if self._held else None
+
+    def add(self, message: Message, arrived_at: float) -> None:
+        """Hold a message back."""
+        held = self._held
+        held.append(Held(arrived_at, message))
+        self._bytes += message.size
+        while len(held) > MAX_HELD_MESSAGES or (self._bytes > MAX_HELD_BYTES and len(held) > 1):
+            dropped = held.popleft()
+            self._bytes -= dropped.message.size
+            held[0] = Held(dropped.arrived_at, held[0].message)
+
+    def take_all(self) -> deque[Held]:
+        """The messages in their order. None is held any more."""
+        held = self._held
+        self._held = deque()
+        self._bytes = 0
+        return held
+
 
 _MAX_CHECKSUMS = 1 << 14
 _DROPPED_AT_ONCE = 1 << 10
@@ -16,7 +81,7 @@ _DROPPED_AT_ONCE = 1 << 10
 _PAUSE_SECONDS = 0.1
 
 
-class _Span(NamedTuple):
+class _SeqRange(NamedTuple):
     first: int
     last: int
 
@@ -32,7 +97,7 @@ class ProcessIdentity:
         self._checksums = array("I")
         self._first_checksum_seq = 0
         # From the batch before the first pause to the one after the last: a restart may hide here.
-        self._unverified: _Span | None = None
+        self._unverified: _SeqRange | None = None
         self._resumed_from: Position | None = None  # its checksum is not known
 
     @property
@@ -91,7 +156,7 @@ class ProcessIdentity:
         """Remember a batch that was delivered when `next_seq` was expected."""
         if next_seq and self.publisher_id is None and self.follows_a_pause(message):
             first = self._unverified.first if self._unverified else next_seq - 1
-            self._unverified = _Span(first, message.seq)
+            self._unverified = _SeqRange(first, message.seq)
         self._last_ts = message.batch.ts
         self._resumed_from = None
         self.note_checksum(message.seq, message.checksum)
@@ -111,7 +176,9 @@ class ProcessIdentity:
         """A replay has confirmed the batches up to `seq`."""
         span = self._unverified
         if span is not None:
-            self._unverified = None if seq >= span.last else _Span(max(span.first, seq), span.last)
+            self._unverified = (
+                None if seq >= span.last else _SeqRange(max(span.first, seq), span.last)
+            )
 
     def forget_batches(self) -> None:
         """The batches so far no longer matter, after a gap or a snapshot."""

@@ -8,9 +8,8 @@ from collections.abc import Callable
 
 from msgspec import Raw, msgpack
 
-from .._decoding.decoder import BatchDecoder, Payload
-from .._decoding.headers import is_flat_array
-from ..schema import AllBlocksCleared, BlockRemoved, BlockStored, Event, KVEventBatch
+from ._decoding import BatchDecoder, Payload, is_flat_array
+from .schema import AllBlocksCleared, BlockRemoved, BlockStored, Event, KVEventBatch
 
 Decode = Callable[[Payload], KVEventBatch]
 

@@ -1,1 +1,0 @@
-"""What publishers and subscribers share: frames, sockets and the faster decoders."""
