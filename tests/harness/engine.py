@@ -176,6 +176,10 @@ class Engine:
         if hasattr(cache, "mamba_cache_mode") and layout.has_mamba_layers:
             cache.mamba_cache_mode = "align"
         block_size, self.hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(layout, config)
+        layout.hash_block_size = self.hash_size  # as EngineCore does
+        layout.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
+            layout, config, block_size, self.hash_size
+        )
         with _without_labels() if stock else contextlib.nullcontext():
             self.scheduler = config.scheduler_config.get_scheduler_cls()(
                 vllm_config=config,

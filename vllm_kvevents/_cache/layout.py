@@ -21,6 +21,7 @@ SPARSE_KINDS = (*SLIDING_KINDS, CHUNKED, MAMBA, "cross_attention")
 
 OFFLOADING = "OffloadingConnector"
 SIMPLE_OFFLOAD = "SimpleCPUOffloadConnector"
+MULTI_CONNECTOR = "MultiConnector"
 # These stand where a connector's name would.
 WRITE_ONLY = "write-only"
 SHARED_TIER = "shared"  # the tier outlives the engine or serves others, and may drop blocks unsaid
@@ -105,6 +106,8 @@ class GroupManager(msgspec.Struct, frozen=True, omit_defaults=True):
         params: the class's own settings, such as `sliding_window`.
         is_sharded: decode context parallelism spreads its blocks over the ranks.
         is_local: no connector transfers its blocks.
+        value_bits: the bits of each cached value, if all of its layers hold plain keys and values
+            of one size. Otherwise 0, and also if that is not known.
     """
 
     name: str
@@ -112,6 +115,7 @@ class GroupManager(msgspec.Struct, frozen=True, omit_defaults=True):
     params: dict[str, Any] = {}
     is_sharded: bool = False
     is_local: bool = False
+    value_bits: _Count = 0
 
 
 class EngineDescription(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -124,6 +128,7 @@ class EngineDescription(msgspec.Struct, frozen=True, omit_defaults=True):
     settings: dict[str, Any] = {}
     managers: tuple[GroupManager, ...] = ()
     block_bytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)] = 0
+    tier_block_bytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 50)] = 0
 
 
 def read_layout(text: str) -> Layout | None:

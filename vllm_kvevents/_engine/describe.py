@@ -23,6 +23,7 @@ from .settings import logger
 
 # A connector's other options that are text may be addresses or credentials.
 _CONNECTOR_CHOICES = ("access_mode", "eviction_policy", "spec_name", "store_trigger")
+_TRANSFER_CHOICES = ("kv_buffer_device", "kv_connector", "kv_load_failure_policy", "kv_role")
 
 
 class Description:
@@ -44,6 +45,7 @@ class Description:
         self._blocks = 0
         self._managers: tuple[GroupManager, ...] = ()
         self._block_bytes = 0
+        self._tier_block_bytes = 0
         try:
             self.model = bounded(scheduler.vllm_config.model_config.served_model_name)
             self._blocks = scheduler.kv_cache_manager.block_pool.num_gpu_blocks
@@ -54,6 +56,10 @@ class Description:
             self._block_bytes = vllm_internals.block_bytes(scheduler)
         except Exception as error:  # a fork may differ here, and its labels are still right
             logger.warning("kvevents cannot describe this engine in full: %r.", error)
+        try:
+            self._tier_block_bytes = vllm_internals.tier_block_bytes(scheduler)
+        except Exception as error:  # not every model and platform can have a CPU tier
+            logger.debug("kvevents cannot tell a block's size in a CPU tier: %r.", error)
 
     @cached_property
     def layout(self) -> str | None:
@@ -71,6 +77,7 @@ class Description:
             self._settings,
             self._managers,
             self._block_bytes,
+            self._tier_block_bytes,
         )
         return msgspec.json.encode(engine).decode()
 
@@ -90,18 +97,37 @@ def _settings_of(scheduler: Any) -> dict[str, Any]:
         settings["speculative_method"] = draft.method
         settings["num_speculative_tokens"] = draft.num_speculative_tokens
         settings |= {name: getattr(config, name, 0) for name in DRAFT_SETTINGS}
-    settings["connectors"] = []
-    for connector in vllm_internals.connectors(scheduler):
-        transfer = vllm_internals.transfer_config(connector)
-        options = {
-            key: value
-            for key, value in _plain(transfer.kv_connector_extra_config).items()
-            if not isinstance(value, str) or key in _CONNECTOR_CHOICES
-        }
-        own = {"name": type(connector).__name__, "role": transfer.kv_role, "options": options}
-        own["on_failure"] = transfer.kv_load_failure_policy
-        settings["connectors"].append(own | {"blocks": vllm_internals.tier_blocks(connector)})
+    settings["connectors"] = list(map(_connector_of, vllm_internals.connectors(scheduler)))
     return settings
+
+
+def _connector_of(connector: Any) -> dict[str, Any]:
+    transfer = vllm_internals.transfer_config(connector)
+    options = _without_secrets(transfer.kv_connector_extra_config, _CONNECTOR_CHOICES)
+    described = {
+        "name": type(connector).__name__,
+        "role": transfer.kv_role,
+        "options": options,
+        "on_failure": transfer.kv_load_failure_policy,
+        "blocks": vllm_internals.tier_blocks(connector),
+    }
+    given = vllm_internals.given_fields(transfer)
+    config = _without_secrets(given, _TRANSFER_CHOICES)
+    if options:
+        config["kv_connector_extra_config"] = options
+    # Advice repeats the config in a flag, so a config with anything left out must not be sent.
+    if config == given:
+        described["config"] = config
+    return described
+
+
+def _without_secrets(values: dict[str, Any], choices: tuple[str, ...]) -> dict[str, Any]:
+    """The plain values, less any text other than that of the keys in `choices`."""
+    return {
+        key: value
+        for key, value in _plain(values).items()
+        if not isinstance(value, str) or key in choices
+    }
 
 
 def _managers_of(scheduler: Any) -> tuple[GroupManager, ...]:
@@ -117,6 +143,7 @@ def _managers_of(scheduler: Any) -> tuple[GroupManager, ...]:
                 _plain(values),
                 is_sharded=manager.block_size > block_size,
                 is_local=not getattr(group, "enable_kv_transfer", True),
+                value_bits=vllm_internals.value_bits(group),
             )
         )
     return tuple(managers)

@@ -40,15 +40,22 @@ Read only to describe the engine. What needs a missing one is left out:
     `kv_cache_utils.NONE_HASH`. `OffloadingConnector`'s `connector_scheduler`, with its `config`,
     `access_mode` and `manager.secondary_tiers`. Each connector's `_kv_transfer_config`.
     The CPU tiers' `manager._num_chunks` and `scheduler_manager.num_cpu_blocks`.
+    `build_offloading_config`, and `CPUOffloadingSpec`'s `kv_bytes_per_chunk` and
+    `replicated_layout`. Making that spec allocates nothing. Each group's `kv_cache_specs`.
 
 The places where the patch adds lines are in `_patch/edits.py`.
 """
 
+import copy
+import dataclasses
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
 import vllm
+from vllm.config import KVTransferConfig
+from vllm.v1 import kv_cache_interface
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
@@ -58,6 +65,7 @@ from . import releases
 from .hooks import argument_reader
 
 GROUP_ID_BYTES = 4
+_DRAWN_ENGINE_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}(_dp\d+)*")
 _USUAL_MANAGERS = (
     "ChunkedLocalAttentionManager",
     "FullAttentionManager",
@@ -129,6 +137,48 @@ def block_bytes(scheduler: Any) -> int:
     return max((stage.bytes_per_block for stage in stages), default=0)
 
 
+def tier_block_bytes(scheduler: Any) -> int:
+    """The `cpu_bytes_to_use` that a block takes in an `OffloadingConnector` with its defaults."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import (
+        build_offloading_config,
+    )
+    from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
+
+    config = copy.copy(scheduler.vllm_config)
+    config.kv_transfer_config = KVTransferConfig(
+        kv_connector=OFFLOADING,
+        kv_role="kv_both",
+        kv_connector_extra_config={"cpu_bytes_to_use": 1},
+    )
+    spec = CPUOffloadingSpec(build_offloading_config(config, scheduler.kv_cache_config))
+    parallel = config.parallel_config
+    # Ranks that hold the same values share one copy on each host.
+    copies = parallel.world_size // parallel.local_world_size if spec.replicated_layout else 1
+    return int(spec.kv_bytes_per_chunk * copies)
+
+
+def value_bits(group: Any) -> int:
+    """The bits of each value, if all of a group's layers hold plain keys and values. Else 0."""
+    if hasattr(group, "kv_cache_specs"):
+        specs = list(group.kv_cache_specs.values())
+    elif isinstance(group.kv_cache_spec, kv_cache_interface.MLAAttentionSpec):
+        return 0  # before 0.35 one spec stands for all layers, and may hide a sparse model's index
+    else:
+        specs = [group.kv_cache_spec]
+    bits = {8 * spec.dtype.itemsize if _is_plain_attention(spec) else 0 for spec in specs}
+    return bits.pop() if len(bits) == 1 else 0
+
+
+def _is_plain_attention(spec: Any) -> bool:
+    """Whether the size of the layer's page follows from the size of a value alone."""
+    own_formats = ("cache_role", "page_size_padded", "state_content_bytes")
+    return (
+        isinstance(spec, kv_cache_interface.AttentionSpec)
+        and all(getattr(spec, name, None) is None for name in own_formats)
+        and getattr(spec, "tokens_per_state", 1) == 1
+    )
+
+
 def is_a(connector: Any, class_name: str) -> bool:
     """`isinstance`, without importing a connector that may not be in use."""
     return any(kind.__name__ == class_name for kind in type(connector).__mro__)
@@ -137,6 +187,19 @@ def is_a(connector: Any, class_name: str) -> bool:
 def transfer_config(connector: Any) -> Any:
     """The `KVTransferConfig` that a connector was made from."""
     return connector._kv_transfer_config
+
+
+def given_fields(transfer: Any) -> dict[str, Any]:
+    """The JSON of `--kv-transfer-config` that makes this `KVTransferConfig`, less any defaults."""
+    defaults = KVTransferConfig()
+    given = {
+        field.name: getattr(transfer, field.name)
+        for field in dataclasses.fields(transfer)
+        if getattr(transfer, field.name) != getattr(defaults, field.name)
+    }
+    if _DRAWN_ENGINE_ID.fullmatch(str(transfer.engine_id)):
+        del given["engine_id"]
+    return given
 
 
 def has_one_tier(scheduler: Any) -> bool:

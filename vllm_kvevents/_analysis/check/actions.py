@@ -4,9 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from ..._cache.layout import OFFLOADING, EngineDescription
 from ..accounting.summary import Summary
 from ..diagnosis.breaks import Break
 from ..diagnosis.kinds import KINDS
+from ..plan.engines import has_no_connector, other_connectors
+from ..plan.flags import as_json, flag_to_add_tier, new_tier
 from ..plan.results import Change, Plan
 from .evidence import Evidence
 from .mending import Link
@@ -51,8 +54,10 @@ def of_breaks(breaks: Sequence[Break], saved_tokens: int, evidence: Evidence) ->
     )
 
 
-def of_change(change: Change, plan: Plan, saved_tokens: int, ranks: int) -> Action:
-    """Making a plan's change. An engine has `ranks` GPUs."""
+def of_change(
+    change: Change, plan: Plan, saved_tokens: int, engines: Sequence[EngineDescription]
+) -> Action:
+    """Making a plan's change. `engines` is empty if the servers did not describe themselves."""
     scenario, today = change.scenario, plan.today
     assert today is not None
     sizes = [(each.servers, each.blocks, each.offload_blocks) for each in (scenario, today)]
@@ -63,11 +68,35 @@ def of_change(change: Change, plan: Plan, saved_tokens: int, ranks: int) -> Acti
         kind, what, how = "routing", _ROUTE, _ROUTERS
     else:
         kind, what = "hardware", change.name[0].upper() + change.name[1:]
-    if scenario.offload_blocks and not today.offload_blocks and plan.bytes_per_token:
-        tier_bytes = scenario.offload_blocks * plan.block_size * plan.bytes_per_token * ranks
-        how = f"Start vLLM with --kv-offloading-size {math.ceil(tier_bytes / (1 << 30))}. {how}"
+    if scenario.offload_blocks and not today.offload_blocks:
+        how = f"{_how_to_add_tier(scenario.offload_blocks, plan, engines)} {how}"
     flags = scenario.engine_flags
     return Action(kind=kind, what=what, how=how, saved_tokens=saved_tokens, engine_flags=flags)
+
+
+def _how_to_add_tier(blocks: int, plan: Plan, engines: Sequence[EngineDescription]) -> str:
+    """Gives no flag that could replace a connector, which vLLM does with no error."""
+    if plan.tier_bytes_per_token is None:
+        size = (
+            f"The tier has {blocks:,} blocks for each data-parallel rank, and has to fit in "
+            "/dev/shm. The engines do not say how many GiB that is, so upgrade their plugin."
+        )
+        return size if has_no_connector(engines) else f"{_keep(engines, OFFLOADING)} {size}"
+    gibibytes = math.ceil(blocks * plan.block_size * plan.tier_bytes_per_token / (1 << 30))
+    size = f"The {gibibytes:,} GiB are for each data-parallel rank, and have to fit in /dev/shm."
+    flag = flag_to_add_tier(engines, gibibytes)
+    if flag is None:
+        return f"{_keep(engines, as_json(new_tier(gibibytes)))} {size}"
+    in_place = "" if has_no_connector(engines) else " in place of today's"
+    return f"Start vLLM with {flag}{in_place}. {size}"
+
+
+def _keep(engines: Sequence[EngineDescription], tier: str) -> str:
+    kept = " and ".join(other_connectors(engines)) or "any connector that a server has"
+    return (
+        f"To keep {kept}, use a MultiConnector. Its `connectors` are today's, with all of their "
+        f"settings, and then {tier}."
+    )
 
 
 def bounds(summary: Summary) -> Iterator[Action]:

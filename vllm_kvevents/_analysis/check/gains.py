@@ -146,8 +146,7 @@ class _Model:
         self._computed_today = plan.prompt_tokens - plan.today.hit_tokens
         self._scale = whole.prompt_tokens / plan.prompt_tokens  # the replays may be of a part
         self._least_gain = LEAST_GAIN_POINTS * whole.prompt_tokens / 100
-        world_size = whole.engines[-1].settings.get("world_size") if whole.engines else None
-        self._ranks = world_size if isinstance(world_size, int) else 1
+        self._engines = whole.engines
 
     def actions(self, mends: list[list[Break]], has_setup: bool) -> list[Action]:
         changes = self._changes(self._plan) if has_setup else []
@@ -172,7 +171,7 @@ class _Model:
 
     def _change(self, change: Change, plan: Plan) -> Action:
         saved_tokens = self._saved(change.scenario, plan.prompt_tokens)
-        return actions.of_change(change, plan, saved_tokens, self._ranks)
+        return actions.of_change(change, plan, saved_tokens, self._engines)
 
     def _saved(self, scenario: Scenario, prompt_tokens: int) -> int:
         return round(self._scale * (self._computed_today - prompt_tokens + scenario.hit_tokens))

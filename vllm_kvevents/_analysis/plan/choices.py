@@ -5,8 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
+import msgspec
+
+from ..._cache.layout import EngineDescription
 from ..._errors import UserError
 from ..accounting.accountant import MAX_STREAMS
+from .engines import doubles_in_8_bits, other_connectors, tier_block_bytes
 from .on_scheduler import Tried
 from .setups import CACHE_AWARE, RECORDED, ROUND_ROBIN, ROUTINGS, UNLIMITED, Setup, scaled
 from .workload import Workload
@@ -27,7 +31,6 @@ MAX_SCENARIOS = 256
 _LEAST_BLOCKS = 2  # vLLM keeps one back
 _NEW_TIER_FACTOR = 4
 _ROUTER = "a router that follows the caches, and a less even load"
-_MEMORY = "GPU memory: larger GPUs, or a cache in 8 bits"
 _TIER = "CPU memory, and the time that a load takes"
 _SERVERS = "twice the GPUs"
 
@@ -142,8 +145,8 @@ def asked_setups(question: Question, workload: Workload, tried: Sequence[Tried])
     base = workload.today or ONE_UNLIMITED_SERVER
     combinations = itertools.product(
         _or_todays(question.servers),
-        _or_todays(_in_blocks(question.blocks, workload, may_be_zero=False)),
-        _or_todays(_in_blocks(question.offload_blocks, workload, may_be_zero=True)),
+        _or_todays(_in_blocks(question.blocks, workload, is_tier=False)),
+        _or_todays(_in_blocks(question.offload_blocks, workload, is_tier=True)),
         _or_todays(question.routing),
         tried or [Tried()],
     )
@@ -162,15 +165,48 @@ def asked_setups(question: Question, workload: Workload, tried: Sequence[Tried])
     return setups
 
 
+def question_warnings(question: Question, workload: Workload) -> Iterator[str]:
+    """Where the question may not mean what it seems to."""
+    has_bytes = any(size.unit == "bytes" for size in question.offload_blocks)
+    if has_bytes and tier_bytes_per_token(workload) is None:
+        yield (
+            "the engines do not say how many copies of a block their GPUs would keep in a CPU "
+            "tier, so its bytes are read as those of one copy. Upgrade their plugin"
+        )
+    tried = " ".join(question.flags).replace("_", "-")
+    sets_connector = "--kv-offloading-size" in tried or "--kv-transfer-config" in tried
+    if sets_connector and (names := other_connectors(workload.engines)):
+        yield (
+            "--kv-offloading-size and --kv-transfer-config replace the servers' "
+            f"{' and '.join(names)}, and vLLM gives no error. Two connectors need a MultiConnector"
+        )
+
+
+def described_engines(workload: Workload) -> list[EngineDescription]:
+    """The workload's engines. One that does not give a block's bytes gets the workload's."""
+    block_bytes = round((workload.bytes_per_token or 0) * workload.block_size)
+    return [
+        msgspec.structs.replace(engine, block_bytes=engine.block_bytes or block_bytes)
+        for engine in workload.engines
+    ]
+
+
+def tier_bytes_per_token(workload: Workload) -> float | None:
+    """The memory that a token takes in one engine's CPU tier. None if that cannot be known."""
+    sizes = [tier_block_bytes(engine) or 0 for engine in described_engines(workload)]
+    return max(sizes) / workload.block_size if sizes and all(sizes) else None
+
+
 def _or_todays(values: Sequence[T]) -> Sequence[T | None]:
     return values or [None]
 
 
-def _in_blocks(sizes: Sequence[Size], workload: Workload, *, may_be_zero: bool) -> list[int]:
+def _in_blocks(sizes: Sequence[Size], workload: Workload, *, is_tier: bool) -> list[int]:
+    token_bytes = (tier_bytes_per_token(workload) if is_tier else None) or workload.bytes_per_token
     found = []
     for size in sizes:
-        blocks = size.in_blocks(workload.block_size, workload.bytes_per_token)
-        if blocks < _LEAST_BLOCKS and not (may_be_zero and size.amount == 0):
+        blocks = size.in_blocks(workload.block_size, token_bytes)
+        if blocks < _LEAST_BLOCKS and not (is_tier and size.amount == 0):
             raise UserError(
                 f"{size.text} is less than {_LEAST_BLOCKS} blocks of {workload.block_size} tokens. "
                 "A comma separates sizes, so write 1200 and not 1,200"
@@ -187,13 +223,22 @@ class Option(NamedTuple):
     setup: Setup
 
 
-def likely_changes(today: Setup, *, knows_tier: bool) -> Iterator[Option]:
+def _cost_of_memory(engines: Sequence[EngineDescription]) -> str:
+    if doubles_in_8_bits(engines):
+        return "GPU memory: larger GPUs, or a cache in 8 bits"
+    return "GPU memory: larger GPUs"
+
+
+def likely_changes(
+    today: Setup, engines: Sequence[EngineDescription], *, knows_tier: bool
+) -> Iterator[Option]:
     """Single changes of routing or hardware. A tier with unknown rules keeps its size."""
     is_sized = UNLIMITED not in today.blocks
     if today.servers > 1:
         yield Option("cache-aware routing", _ROUTER, today.changed(routing=CACHE_AWARE))
     if is_sized:
-        yield Option("twice the memory", _MEMORY, today._replace(blocks=scaled(today.blocks, 2)))
+        doubled = today._replace(blocks=scaled(today.blocks, 2))
+        yield Option("twice the memory", _cost_of_memory(engines), doubled)
     if is_sized and not any(today.offload_blocks):
         tier = today._replace(offload_blocks=scaled(today.blocks, _NEW_TIER_FACTOR))
         yield Option(f"a CPU tier of {_NEW_TIER_FACTOR} times the GPU cache", _TIER, tier)
@@ -206,11 +251,12 @@ def likely_changes(today: Setup, *, knows_tier: bool) -> Iterator[Option]:
     yield Option("twice the servers, round-robin", _SERVERS, more_servers)
 
 
-def likely_pairs(today: Setup) -> Iterator[Option]:
+def likely_pairs(today: Setup, engines: Sequence[EngineDescription]) -> Iterator[Option]:
     """Cache-aware routing together with more hardware."""
     routed = today.changed(routing=CACHE_AWARE)
     if today.servers > 1 and UNLIMITED not in today.blocks:
         larger = routed._replace(blocks=scaled(today.blocks, 2))
-        yield Option("cache-aware routing and twice the memory", f"a router, and {_MEMORY}", larger)
+        cost = f"a router, and {_cost_of_memory(engines)}"
+        yield Option("cache-aware routing and twice the memory", cost, larger)
     more = routed.changed(servers=2 * today.servers)
     yield Option("cache-aware routing and twice the servers", f"a router, and {_SERVERS}", more)

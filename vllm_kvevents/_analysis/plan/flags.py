@@ -5,10 +5,20 @@ import math
 import shlex
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from ..._cache.layout import OFFLOADING, EngineDescription
-from .engines import ADMISSION_WINDOW, MAMBA, RETENTION, WINDOW, cpu_tier
+from ..._cache.layout import MULTI_CONNECTOR, OFFLOADING, EngineDescription
+from .engines import (
+    ADMISSION_WINDOW,
+    MAMBA,
+    RETENTION,
+    WINDOW,
+    connectors_of,
+    cpu_tier,
+    has_no_connector,
+    other_connectors,
+)
 from .setups import Flags
 from .workload import Workload
 
@@ -18,6 +28,7 @@ _WINDOWS_IN_AN_INTERVAL = (2, 8)
 _LEAST_ADMISSION_WINDOW = 32
 _MOST_ADMISSION_WINDOW = 128  # each step looks every request in it up
 _LEAST_QUEUED_SHARE = 0.05
+_EXTRA_CONFIG = "kv_connector_extra_config"
 _TIER_FILTERS = ("access_mode", "store_threshold", "store_trigger")
 
 # What a choice costs, and ways to make it. Only the best of those is ranked.
@@ -47,7 +58,45 @@ def likely_flags(workload: Workload) -> Iterator[Choice]:
         yield "a further prefill step and Mamba state at each fork", [_flag(_SHARED_CHECKPOINT)]
     if engine.settings.get(ADMISSION_WINDOW) == 0 and engine.settings.get("policy") == "fcfs":
         yield from _admission(workload)
-    yield from _tier_options(engine)
+    yield from _tier_options(workload.engines)
+
+
+def as_json(config: dict[str, Any]) -> str:
+    """A flag's JSON value, as one word."""
+    return json.dumps(config, separators=(",", ":"))
+
+
+def new_tier(gibibytes: int) -> dict[str, Any]:
+    """The `--kv-transfer-config` of vLLM's CPU tier with its defaults."""
+    size = {"cpu_bytes_to_use": gibibytes << 30}
+    return {"kv_connector": OFFLOADING, "kv_role": "kv_both", _EXTRA_CONFIG: size}
+
+
+def flag_to_add_tier(engines: Sequence[EngineDescription], gibibytes: int) -> str | None:
+    """A flag that adds a CPU tier to each engine and keeps all else. None if none is known to."""
+    if has_no_connector(engines):
+        backends = [engine.settings.get("kv_offloading_backend", "native") for engine in engines]
+        if all(backend == "native" for backend in backends):
+            return _flag("kv_offloading_size", gibibytes)
+        return _flag("kv_transfer_config", as_json(new_tier(gibibytes)))
+    today = _common_config(engines)
+    has_size_flag = any(engine.settings.get("kv_offloading_size") is not None for engine in engines)
+    # --kv-offloading-size would put its own connector in the place of a MultiConnector.
+    if today is None or has_size_flag or not other_connectors(engines):
+        return None
+    # The scheduler reads such settings as the failure policy from the outer config.
+    parts = {"connectors": [today, new_tier(gibibytes)]}
+    both = today | {"kv_connector": MULTI_CONNECTOR, _EXTRA_CONFIG: parts}
+    return _flag("kv_transfer_config", as_json(both))
+
+
+def _common_config(engines: Sequence[EngineDescription]) -> dict[str, Any] | None:
+    """The `--kv-transfer-config` of all engines, if it is the same, and is known in full."""
+    configs = []
+    for engine in engines:
+        connectors = connectors_of(engine) or []
+        configs.append(connectors[0].config if len(connectors) == 1 else None)
+    return configs[0] if configs and all(each == configs[0] for each in configs) else None
 
 
 def _flag(setting: str, *values: object) -> str:
@@ -91,19 +140,17 @@ def _queue_lengths(workload: Workload) -> Iterator[int]:
             yield earlier - bisect_left(admissions, arrived + 1e-6)
 
 
-def _tier_options(engine: EngineDescription) -> Iterator[Choice]:
-    tier = cpu_tier(engine)
-    if tier is None or tier.name != OFFLOADING:
+def _tier_options(engines: Sequence[EngineDescription]) -> Iterator[Choice]:
+    """The flag replaces today's, so it is given only if it can repeat all of today's config."""
+    tier = cpu_tier(engines[-1])
+    today = _common_config(engines)
+    if tier is None or tier.name != OFFLOADING or today is None:
         return
     open_tier = {name: value for name, value in tier.options.items() if name not in _TIER_FILTERS}
     choices = [open_tier] if set(tier.unusual_options()).intersection(_TIER_FILTERS) else []
     if tier.options.get("offload_prompt_only", True):
         choices.append(open_tier | {"offload_prompt_only": False})
-    configs = (
-        {"kv_connector": OFFLOADING, "kv_role": "kv_both", "kv_connector_extra_config": options}
-        for options in choices
-    )
-    # With other connectors beside it, this flag would take them away.
-    if choices and len(engine.settings["connectors"]) == 1:
-        flags = [_flag("kv_transfer_config", json.dumps(config)) for config in configs]
+    if choices:
+        configs = (today | {_EXTRA_CONFIG: options} for options in choices)
+        flags = [_flag("kv_transfer_config", as_json(config)) for config in configs]
         yield "more copies from the GPU to the CPU", flags

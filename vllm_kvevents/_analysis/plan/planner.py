@@ -8,8 +8,11 @@ from .choices import (
     Option,
     Question,
     asked_setups,
+    described_engines,
     likely_changes,
     likely_pairs,
+    question_warnings,
+    tier_bytes_per_token,
 )
 from .curves import curves_through, ladder
 from .engines import SANDBOX_LAYOUTS, sandbox_engine
@@ -68,6 +71,7 @@ def plan_from(
     tried = [scenarios.read_flags(text) for text in question.flags]
     asked = asked_setups(question, workload, tried) if any(question) else []
     plan = _without_replays(workload)
+    plan.warnings += question_warnings(question, workload)
     if scenarios.obstacle:
         plan.doubts.append(scenarios.obstacle)
         return plan
@@ -104,6 +108,7 @@ def _choose_engine(workload: Workload, layout: str | None) -> None:
         block_bytes = round((workload.bytes_per_token or 0) * workload.block_size)
         workload.engines = [sandbox_engine(layout or "full", workload.block_size, block_bytes)]
         workload.read_as += [f"served one at a time by the {layout} layout"] if layout else []
+    workload.engines = described_engines(workload)
 
 
 def _without_replays(workload: Workload) -> Plan:
@@ -127,6 +132,7 @@ def _without_replays(workload: Workload) -> Plan:
         warnings=list(workload.warnings),
         model=workload.model,
         cache_groups=len(workload.engines[-1].managers) if workload.engines else 1,
+        tier_bytes_per_token=tier_bytes_per_token(workload),
     )
 
 
@@ -162,10 +168,11 @@ def _rank_likely_changes(plan: Plan, scenarios: Scenarios, today: Setup) -> None
     has_room = (
         plan.ceiling_hit_tokens - (plan.observed_hit_tokens or 0) >= LEAST_GAIN_POINTS * point
     )
-    singles = [[each] for each in likely_changes(today, knows_tier=scenarios.knows_tier)]
+    engines = scenarios.workload.engines
+    singles = [[each] for each in likely_changes(today, engines, knows_tier=scenarios.knows_tier)]
     if has_room and not plan.doubts and (plan.today is None or plan.today.filled):
         singles += _flag_options(scenarios, today)
-    pairs = list(likely_pairs(today))
+    pairs = list(likely_pairs(today, engines))
     options = [] if plan.doubts else [*(each for ways in singles for each in ways), *pairs]
     replayed = scenarios.replay([today, *(option.setup for option in options)])
     if not scenarios.model:

@@ -64,6 +64,8 @@ class Plan(msgspec.Struct):
         model: whose servers it is about.
         cache_groups: a request takes blocks in each. A hybrid model has several.
         other_models: no cache serves two models, so each further one has a plan of its own.
+        tier_bytes_per_token: what a token takes in one engine's CPU tier, for all of its GPUs.
+            `bytes_per_token` is what it takes on one GPU.
     """
 
     read_as: list[str]
@@ -84,3 +86,4 @@ class Plan(msgspec.Struct):
     model: str | None = None
     cache_groups: int = 1
     other_models: "list[Plan]" = []
+    tier_bytes_per_token: float | None = None

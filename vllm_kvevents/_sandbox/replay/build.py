@@ -36,6 +36,7 @@ def build_scheduler(
     blocks: int,
     offload_blocks: int,
     longest: int,
+    has_tier_today: bool = False,
     watch: Callable[[Any], None] = lambda config: None,
 ) -> Any:
     """A scheduler that sends no events. It raises whatever vLLM does for settings that it refuses.
@@ -46,6 +47,7 @@ def build_scheduler(
         blocks: the size of its pool, in the recorded engine's blocks.
         offload_blocks: that of its CPU tier.
         longest: the tokens of the longest request.
+        has_tier_today: if that tier is not vLLM's own, vLLM's own stands in for it.
         watch: is given the scheduler's and the cache's config before the scheduler reads them.
     """
     managers, blocks_in_one = _managers(engine, tried)
@@ -53,7 +55,9 @@ def build_scheduler(
     watch(config.scheduler_config)
     watch(config.cache_config)
     if offload_blocks:
-        tier = tried.get("kv_transfer_config") or cpu_tier(engine) or _stand_in_tier(engine)
+        # Most other connectors keep replies too. A tier that is added has vLLM's defaults.
+        stand_in = Tier(OFFLOADING, {"offload_prompt_only": not has_tier_today})
+        tier = tried.get("kv_transfer_config") or cpu_tier(engine) or stand_in
         config.kv_transfer_config = _transfer_config(tier, offload_blocks // blocks_in_one)
     groups = [_group(index, each, config) for index, each in enumerate(managers)]
     sizes = [group.block_size for group in groups if group.prefix_cacheable]
@@ -61,6 +65,11 @@ def build_scheduler(
     config.cache_config.num_gpu_blocks = max(2, blocks // blocks_in_one)
     layout = _cache_config(groups, config)
     block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(layout, config)
+    # EngineCore sets these two. Without them, a CPU tier keeps no prompt's partial last block.
+    layout.hash_block_size = hash_size
+    layout.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
+        layout, config, block_size, hash_size
+    )
     return config.scheduler_config.get_scheduler_cls()(
         vllm_config=config,
         kv_cache_config=layout,
@@ -161,12 +170,6 @@ def _add_speculation(config: Any, settings: Mapping[str, Any]) -> None:
     )
     recorded = {name: int(settings[name]) for name in DRAFT_SETTINGS}
     config.__class__ = type("RecordedConfig", (configs.VllmConfig,), recorded)
-
-
-def _stand_in_tier(engine: EngineDescription) -> Tier:
-    """vLLM's own with its defaults. In place of another connector, it keeps replies as most do."""
-    options = {"offload_prompt_only": False} if engine.settings.get("connectors") else {}
-    return Tier(OFFLOADING, options)
 
 
 def _transfer_config(tier: Tier, blocks: int) -> Any:

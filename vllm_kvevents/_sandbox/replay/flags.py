@@ -2,8 +2,6 @@
 
 import argparse
 import inspect
-import json
-import mmap
 import re
 import shlex
 from functools import cache
@@ -16,11 +14,12 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.sched import scheduler as scheduler_module
 from vllm.v1.request import Request
 
-from ..._analysis.plan.engines import FULL, MAMBA, WINDOW, Tier, cpu_tier
-from ..._analysis.plan.flags import as_text, as_words
+from ..._analysis.plan.engines import FULL, MAMBA, WINDOW, Tier, cpu_tier, tier_block_bytes
+from ..._analysis.plan.flags import as_json, as_text, as_words
 from ..._analysis.plan.on_scheduler import Tried
 from ..._analysis.plan.setups import Flags
 from ..._cache.layout import OFFLOADING, SIMPLE_OFFLOAD, EngineDescription
+from ..._engine.vllm_internals import given_fields
 from ..._errors import UserError
 from .build import build_scheduler, fields_of
 from .stepping import NEVER, SteppedScheduler
@@ -99,7 +98,7 @@ def _parse(words: list[str]) -> dict[str, Any]:
     given = {name: value for name, value in values.items() if value is not _UNSET}
     if transfer := given.get("kv_transfer_config"):
         given["kv_transfer_config"] = Tier(
-            transfer.kv_connector, transfer.kv_connector_extra_config
+            transfer.kv_connector, transfer.kv_connector_extra_config, config=given_fields(transfer)
         )
     return given
 
@@ -115,10 +114,7 @@ def _is_todays(name: str, value: Any, engine: EngineDescription) -> bool:
 
 def _as_text(value: Any) -> str:
     if isinstance(value, Tier):
-        config = {"kv_connector": value.name, "kv_role": "kv_both"}
-        return json.dumps(
-            config | {"kv_connector_extra_config": value.options}, separators=(",", ":")
-        )
+        return as_json(value.config or {})
     return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
 
 
@@ -182,13 +178,16 @@ def _offload_blocks(given: dict[str, Any], engine: EngineDescription) -> int | N
         memory = given["kv_offloading_size"] * (1 << 30)
     if memory is None and "kv_transfer_config" in given:
         raise UserError("--kv-transfer-config needs `cpu_bytes_to_use` in its extra config")
-    if memory is None or memory == todays_bytes:
+    if memory is None or (today and (tier.name, memory) == (today.name, todays_bytes)):
         return None
-    if today and todays_bytes:
-        return int(float(memory) * today.blocks / todays_bytes)
-    size = _block_bytes(engine, "a CPU tier") * engine.settings.get("world_size", 1)
-    padding = -size % mmap.PAGESIZE if tier.name == OFFLOADING else 0
-    return int(float(memory) // (size + padding))
+    size = tier_block_bytes(engine, tier.name)
+    if size is None:
+        _block_bytes(engine, "a CPU tier")
+        raise UserError(
+            "the engines do not say how many copies of a block their GPUs would keep in a CPU "
+            "tier. Upgrade their plugin, or give the size in blocks with --offload-blocks"
+        )
+    return int(float(memory) / size)
 
 
 def _settings_read(engine: EngineDescription, tried: Tried) -> set[str]:

@@ -132,6 +132,7 @@ class _Batch:
         if tried.get("max_model_len", self._longest) < self._longest - 1:
             return _Done(error=f"--max-model-len would refuse {self._longest - 1:,} tokens")
         is_as_recorded = workload.today is not None and workload.today.servers == setup.servers
+        has_tier = workload.today is not None and any(workload.today.offload_blocks)
 
         def start(server: int) -> SteppedScheduler:
             scheduler: Any = build_scheduler(
@@ -140,6 +141,7 @@ class _Batch:
                 blocks=self._usable(setup.blocks[server], setup),
                 offload_blocks=self._usable(setup.offload_blocks[server], setup),
                 longest=self._longest,
+                has_tier_today=has_tier,
             )
             return SteppedScheduler(scheduler, skips=self._skips)
 
