@@ -20,8 +20,10 @@ def show(line: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", nargs="+", help="server URLs or ZMQ endpoints")
+    args = parser.parse_args()
+    # A hybrid model repeats its tokens in each KV cache group, so each group has its own totals.
     totals: defaultdict[int, Counter[str]] = defaultdict(Counter)
-    with Subscriber(parser.parse_args().sources, tokens=False) as subscriber:
+    with Subscriber(args.sources, tokens=False) as subscriber:
         show("listening")
         for update in subscriber:
             if not isinstance(update, Batch):
@@ -29,8 +31,8 @@ def main() -> None:
                 continue
             for event in update.batch.events:
                 if isinstance(event, BlockStored):
-                    origin, blocks = str(event.origin or "UNLABELLED"), len(event.block_hashes)
-                    # A hybrid model repeats its tokens in each group, so each has its totals.
+                    origin = str(event.origin or "UNLABELLED")
+                    blocks = len(event.block_hashes)
                     tokens = totals[event.group_idx or 0]
                     tokens[origin] += blocks * event.block_size
                     show(f"{origin} {blocks} blocks for {event.request_id} | tokens {dict(tokens)}")
@@ -38,7 +40,7 @@ def main() -> None:
                     show("CLEARED")
                 elif event.block_hashes:
                     show(f"REMOVED {len(event.block_hashes)} blocks")
-                elif event.ending is not None:  # with no hashes, it only carries a record
+                elif event.ending is not None:  # a removal of no hashes only carries a record
                     show(f"ENDED {event.request_id} after {event.ending.output_tokens} tokens")
 
 

@@ -25,8 +25,8 @@ if _typing.TYPE_CHECKING:
     from ._subscribe.subscriber import AsyncSubscriber, Subscriber
 else:
     # Every vLLM process imports this package for its entry point and needs none of the exports,
-    # so each is imported at its first use. A type checker must not see `__getattr__`, or it
-    # would accept any name.
+    # so each export is imported at its first use. A type checker must not see `__getattr__`, or
+    # the checker would accept any name.
     _MODULES = {
         "AsyncSubscriber": "._subscribe.subscriber",
         "CacheGroup": "._cache.layout",

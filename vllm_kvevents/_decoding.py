@@ -1,4 +1,8 @@
-"""The machinery behind `schema.decode`. It is given the schema's classes, and imports none."""
+"""The machinery behind `schema.decode`. The schema passes in its classes, so none is imported.
+
+A batch in vLLM's present form is decoded in one call to msgspec. Any other batch takes the slow
+path, which goes event by event and rewrites each other dialect into the present form, a map.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar, get_args
@@ -6,10 +10,12 @@ from typing import Any, Generic, NamedTuple, TypeVar, get_args
 import msgspec
 from msgspec import Raw, msgpack
 
+# Limits. Once decoded, a crafted payload would take many times its size in memory.
+
 MAX_PAYLOAD_BYTES = 64 << 20
 MAX_EVENTS = 1 << 20
 MAX_UNREADABLE_EVENTS = 1 << 16
-# An empty list is one byte on the wire and sixty in memory, and the collector walks each.
+# An empty list is one byte on the wire and sixty in memory, and the garbage collector visits each.
 MAX_NESTED_LISTS = 1 << 21
 _MAX_EXTRA_KEY_DEPTH = 8
 
@@ -20,7 +26,7 @@ class DecodeError(ValueError):
     __module__ = "vllm_kvevents.schema"
 
 
-def check_event_count(count: int) -> None:
+def _check_event_count(count: int) -> None:
     """Refuse a batch of too many events."""
     if count > MAX_EVENTS:
         raise DecodeError(f"batch of {count} events is over the {MAX_EVENTS} limit")
@@ -30,16 +36,19 @@ def check_extra_key_depth(extra_keys: list[Any]) -> None:
     """Refuse keys that are nested so deeply that printing or hashing them could overflow."""
     level = extra_keys
     for _ in range(_MAX_EXTRA_KEY_DEPTH):
-        level = [
-            inner
-            for value in level
-            if isinstance(value, tuple | list | dict)
-            for inner in (value.items() if isinstance(value, dict) else value)
-        ]
-        if not level:
+        next_level: list[Any] = []
+        for value in level:
+            if isinstance(value, tuple | list):
+                next_level += value
+            elif isinstance(value, dict):
+                next_level += value.items()
+        if not next_level:
             return
+        level = next_level
     raise ValueError(f"extra_keys are nested too deeply: the limit is {_MAX_EXTRA_KEY_DEPTH}")
 
+
+# Headers: what the first bytes of a MessagePack value say, read without decoding the value.
 
 Encoded = bytes | bytearray | memoryview | Raw
 
@@ -58,7 +67,7 @@ class ArrayHeader(NamedTuple):
     start: int
 
 
-def array_header(value: Encoded) -> ArrayHeader | None:
+def _array_header(value: Encoded) -> ArrayHeader | None:
     """The header of an array, or None if the value is something else."""
     data = memoryview(value)
     if not data:
@@ -87,22 +96,28 @@ def is_flat_array(value: Encoded) -> bool:
     return len(data) == start or data[start] not in _CONTAINER_MARKERS
 
 
-def is_short_map(value: Encoded) -> bool:
+def _is_short_map(value: Encoded) -> bool:
     """Whether the value is a map of at most 15 entries."""
     return len(value) > 0 and memoryview(value)[0] in _SHORT_MAPS
 
 
-def is_binary(value: Encoded) -> bool:
+def _is_binary(value: Encoded) -> bool:
     """Whether the value is a string of bytes."""
     return memoryview(value)[0] in _BINARY
 
 
-def most_containers(value: Encoded) -> int:
-    """At least as many as the arrays and maps in it: other values may hold their marker bytes."""
+def _most_containers(value: Encoded) -> int:
+    """An upper bound on the arrays and maps in the value.
+
+    This counts marker bytes, and other kinds of value may contain the same bytes.
+    """
     return len(value) - len(bytes(value).translate(None, _CONTAINER_MARKERS))
 
 
-# Arrays were last sent by vLLM 0.23. Positions past the fields of that release are unknown.
+# Dialects: the other forms of an event that are on the wire.
+
+# The number of fields in an event that comes as an array. vLLM 0.23 was the last release to send
+# arrays, so the meaning of any later position is unknown.
 _ARRAY_LENGTHS = {"BlockStored": 11, "BlockRemoved": 3, "AllBlocksCleared": 0}
 _NIL = Raw(msgpack.encode(None))
 
@@ -118,7 +133,7 @@ class _ArrayTag(msgspec.Struct, array_like=True):
 
 
 class Dialects:
-    """Splits events into their fields, by the names that `event_classes` declare."""
+    """Splits events into their fields, using the field names that `event_classes` declare."""
 
     def __init__(self, event_classes: Iterable[type[msgspec.Struct]]) -> None:
         self._map_decoders = {}
@@ -132,26 +147,31 @@ class Dialects:
 
     def split(self, event: Raw) -> tuple[str, Fields | None]:
         """The event's type, and its fields still encoded. An unknown type has no fields."""
-        if is_binary(event):  # llm-d's file store packs each event a second time
+        if _is_binary(event):  # llm-d's file store packs each event a second time
             event = Raw(msgpack.decode(event, type=bytes))
-        is_array = array_header(event) is not None
-        tag: _ArrayTag | _MapTag = msgpack.decode(event, type=_ArrayTag if is_array else _MapTag)
-        decoder = (self._array_decoders if is_array else self._map_decoders).get(tag.type)
+        is_array = _array_header(event) is not None
+        tag: _ArrayTag | _MapTag
+        if is_array:
+            tag = msgpack.decode(event, type=_ArrayTag)
+            decoder = self._array_decoders.get(tag.type)
+        else:
+            tag = msgpack.decode(event, type=_MapTag)
+            decoder = self._map_decoders.get(tag.type)
         if decoder is None:
             return tag.type, None
         fields = msgspec.structs.asdict(decoder.decode(event))
-        if is_array and is_short_map(fields.get("lora_name", b"")):
+        if is_array and _is_short_map(fields.get("lora_name", b"")):
             del fields["lora_name"]  # SGLang puts a map of its own in that position
         return tag.type, {name: value for name, value in fields.items() if len(value)}
 
 
-def has_paired_tokens(fields: Fields) -> bool:
-    """Whether a store's tokens are lists themselves, as SGLang's are with EAGLE."""
+def _has_paired_tokens(fields: Fields) -> bool:
+    """Whether a store's token ids come in pairs, as SGLang sends them with EAGLE."""
     tokens = fields.get("token_ids", _NIL)
-    return array_header(tokens) is not None and not is_flat_array(tokens)
+    return _array_header(tokens) is not None and not is_flat_array(tokens)
 
 
-def as_vllm_map(fields: Fields) -> bytes:
+def _as_vllm_map(fields: Fields) -> bytes:
     """The event as vLLM would have encoded it."""
     rewritten: dict[str, Any] = dict(fields)
     # Mooncake's master sends nil where vLLM's connectors send no tokens and a size of 0.
@@ -159,13 +179,16 @@ def as_vllm_map(fields: Fields) -> bytes:
         rewritten["token_ids"] = []
     if fields.get("block_size") == _NIL:
         rewritten["block_size"] = 0
-    if has_paired_tokens(fields):
+    if _has_paired_tokens(fields):
         rewritten.update(_unpaired(fields))
     return msgpack.encode(rewritten)
 
 
 def _unpaired(fields: Fields) -> dict[str, Any]:
-    """Each pair is a token and the next one, so a block's last pair ends with its lookahead."""
+    """The `token_ids` and `lookahead_token_ids` of a store whose tokens come in pairs.
+
+    A pair is a token and the next token, so a block's last pair ends with the block's lookahead.
+    """
     try:
         pairs = msgpack.decode(fields["token_ids"], type=list[tuple[int, int]])
     except msgspec.ValidationError as error:
@@ -179,12 +202,14 @@ def _unpaired(fields: Fields) -> dict[str, Any]:
 
 
 def _field_decoder(name: str, fields: Iterable[str], *, array_like: bool) -> "msgpack.Decoder[Any]":
-    """A decoder that leaves each field encoded, and a missing one empty."""
+    """A decoder that leaves each field encoded. A missing field becomes an empty `Raw`."""
     declared = [(field, Raw, Raw()) for field in fields]
     return msgpack.Decoder(msgspec.defstruct(name, declared, array_like=array_like))
 
 
-# How the name of an unreadable event starts, in a batch's `unknown_events`.
+# The decoder.
+
+# In a batch's `unknown_events`, the entry for an unreadable event starts with this prefix.
 UNREADABLE = "unreadable: "
 
 Payload = bytes | bytearray | memoryview
@@ -205,10 +230,10 @@ class BatchDecoder(Generic[BatchT]):
 
     Args:
         batch_class: the struct of a batch.
-        event_union: the union of the structs of its events.
+        event_union: the union of the event structs.
         fast_path: decodes a whole batch, in place of msgspec's decoder for `batch_class`.
-        skip_unreadable: name an unreadable event in `unknown_events`, and keep the others.
-            Otherwise it fails its batch.
+        skip_unreadable: list an unreadable event in `unknown_events`, and keep the other events.
+            If False, one unreadable event fails the whole batch.
     """
 
     def __init__(
@@ -226,7 +251,7 @@ class BatchDecoder(Generic[BatchT]):
         self._max_unreadable = MAX_UNREADABLE_EVENTS if skip_unreadable else 0
 
     def decode(self, payload: Payload) -> BatchT:
-        """The batch in `payload`. Whatever is wrong with it, this raises only `DecodeError`."""
+        """The batch in `payload`. A bad payload raises `DecodeError`, and never another error."""
         if len(payload) > MAX_PAYLOAD_BYTES:
             raise DecodeError(
                 f"payload of {len(payload)} bytes is over the {MAX_PAYLOAD_BYTES} limit"
@@ -238,7 +263,7 @@ class BatchDecoder(Generic[BatchT]):
                 batch: BatchT = self._fast_path(payload)
             except (msgspec.DecodeError, UnicodeDecodeError):
                 return self._decode_event_by_event(payload)
-            check_event_count(len(batch.events))  # type: ignore[attr-defined]
+            _check_event_count(len(batch.events))  # type: ignore[attr-defined]
             return batch
         except RecursionError:
             raise DecodeError("payload is nested too deeply") from None
@@ -248,7 +273,7 @@ class BatchDecoder(Generic[BatchT]):
             raise DecodeError(_cause(error)) from None
 
     def _decode_event_by_event(self, payload: Payload) -> BatchT:
-        """The slow path: for other dialects, unknown types, huge batches and exact messages."""
+        """The slow path, for other dialects, unknown types, huge batches and precise errors."""
         raw = msgpack.decode(payload, type=_RawBatch)
         events = []
         unknown = []
@@ -263,7 +288,7 @@ class BatchDecoder(Generic[BatchT]):
                 num_lists += _most_lists(fields)
                 if num_lists > MAX_NESTED_LISTS:
                     break
-                events.append(self._decode_event(as_vllm_map(fields)))
+                events.append(self._decode_event(_as_vllm_map(fields)))
             except _BAD_INPUT as error:
                 num_unreadable += 1
                 if num_unreadable > self._max_unreadable:
@@ -279,13 +304,13 @@ class BatchDecoder(Generic[BatchT]):
 
 
 def _may_hold_too_many_lists(payload: Payload) -> bool:
-    return most_containers(payload) > MAX_NESTED_LISTS
+    return _most_containers(payload) > MAX_NESTED_LISTS
 
 
 def _split_events(events: Raw) -> list[Raw]:
-    header = array_header(events)
+    header = _array_header(events)
     if header is not None:
-        check_event_count(header.length)
+        _check_event_count(header.length)
     try:
         return msgpack.decode(events, type=list[Raw])
     except msgspec.ValidationError as error:
@@ -293,12 +318,13 @@ def _split_events(events: Raw) -> list[Raw]:
 
 
 def _most_lists(fields: Fields) -> int:
-    """At least as many lists as decoding the event would make."""
-    count = most_containers(fields.get("extra_keys", b""))
-    count += most_containers(fields.get("lookahead_token_ids", b""))
-    if has_paired_tokens(fields):
-        pairs = array_header(fields["token_ids"])
-        count += pairs.length if pairs else 0
+    """An upper bound on the nested lists that decoding the event would make."""
+    count = _most_containers(fields.get("extra_keys", b""))
+    count += _most_containers(fields.get("lookahead_token_ids", b""))
+    if _has_paired_tokens(fields):
+        pairs = _array_header(fields["token_ids"])
+        if pairs:
+            count += pairs.length
     return count
 
 

@@ -4,11 +4,11 @@ from importlib.util import find_spec
 
 
 class UserError(Exception):
-    """A problem that the user can mend. Commands print its message with no traceback."""
+    """A problem that the user can fix. Commands print its message with no traceback."""
 
 
 def require(module: str, *, extra: str) -> None:
-    """Raise a `UserError` unless `module` is installed. `extra` is the extra that has it."""
+    """Raise a `UserError` unless `module` is installed. `extra` is the extra that installs it."""
     if find_spec(module) is None:
         raise UserError(
             f"this needs {module}, which is not installed. Install this package with its "

@@ -1,7 +1,9 @@
-"""A subscriber's decoders. Unlike `schema.decode`, they lose only an unreadable event itself.
+"""The decoders of the subscriber, the relay and the snapshot worker.
 
-Most of a payload is token ids, so two of them skip those: msgspec makes no objects for what is
-inside a `Raw` value.
+Where `schema.decode` fails a whole batch, these decoders leave out only the unreadable event.
+
+Most of a payload is token ids, so two of the decoders skip the token ids. They declare the field
+as `Raw`, and msgspec makes no objects for the inside of a `Raw` value.
 """
 
 from collections.abc import Callable
@@ -19,7 +21,7 @@ class _StoredWithoutTokens(BlockStored, tag="BlockStored"):
     lookahead_token_ids: Raw = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
-        # Structs of different classes are never equal, so this becomes a plain `BlockStored`.
+        # Structs of different classes are never equal, so turn into a plain `BlockStored`.
         self.__class__ = BlockStored  # type: ignore[assignment]
         self.token_ids = []  # type: ignore[assignment]
         self.lookahead_token_ids = None  # type: ignore[assignment]
@@ -52,7 +54,7 @@ def _decoder(batch_class: type[KVEventBatch]) -> Decode:
 
 
 decode_with_tokens = _decoder(KVEventBatch)
-# These two are for passing events on: `token_ids` may still be encoded, and is then unchecked.
+# The next two are for forwarding events. They may leave `token_ids` encoded and unchecked.
 decode_with_raw_tokens = _decoder(_BatchWithRawTokens)
 decode_event_with_raw_tokens: Callable[[Raw], Event] = msgpack.Decoder(_RawTokensEvent).decode
 _decode_skipping_tokens = _decoder(_BatchWithoutTokens)
@@ -63,7 +65,7 @@ def decode_without_tokens(payload: Payload) -> KVEventBatch:
     batch = _decode_skipping_tokens(payload)
     if isinstance(batch, _BatchWithoutTokens):
         return KVEventBatch(batch.ts, batch.events, batch.data_parallel_rank, batch.publisher_id)  # type: ignore[arg-type]
-    for event in batch.events:  # the slow path has decoded their tokens
+    for event in batch.events:  # from the slow path, which does decode the tokens
         if isinstance(event, BlockStored):
             event.token_ids = []
             event.lookahead_token_ids = None

@@ -14,25 +14,27 @@ def printable(text: str) -> str:
 
 def label(event: BlockStored) -> str:
     """The store's origin and promotion, such as "PROMOTED/LOADED"."""
-    return "/".join(filter(None, (event.origin or "UNLABELLED", event.promotion)))
+    origin = event.origin or "UNLABELLED"
+    return f"{origin}/{event.promotion}" if event.promotion else str(origin)
 
 
 def is_about_blocks(event: Event) -> bool:
-    """False if it only carries one of the engine's records."""
-    return not (
-        isinstance(event, BlockRemoved) and (event.request_id or event.cached or event.engine)
-    )
+    """False if the event only carries one of the engine's records."""
+    if not isinstance(event, BlockRemoved):
+        return True
+    return not (event.request_id or event.cached or event.engine)
 
 
 def describe(event: Event) -> str:
-    """One line for an event, in columns that line up with the next one's."""
+    """One line for an event, in columns of fixed width."""
     if not isinstance(event, BlockStored | BlockRemoved):
         return "CLEARED"
     health = reported_health(event) if isinstance(event, BlockRemoved) else None
     if health is not None:
         return f"{'HEALTH':<17} the publisher says that what it sends is {health}"
     count = len(event.block_hashes)
-    blocks = f"{count:>5} block{' ' if count == 1 else 's'}"
+    noun = "block" if count == 1 else "blocks"
+    blocks = f"{count:>5} {noun:<6}"
     place = event.medium or "GPU"
     if event.group_idx:
         place += f" group {event.group_idx}"

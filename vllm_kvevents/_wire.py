@@ -19,7 +19,7 @@ def pack_seq(seq: int) -> bytes:
 
 
 def unpack_seq(frame: bytes) -> int | None:
-    """The sequence number in a frame, or None if it is no such frame."""
+    """The sequence number in a frame, or None if the frame has the wrong length."""
     return int.from_bytes(frame, signed=True) if len(frame) == 8 else None
 
 
@@ -30,12 +30,16 @@ def for_rank(endpoint: str, rank: int) -> str:
     if not endpoint.startswith("tcp://"):
         return f"{endpoint}_dp{rank}"
     address, _, port = endpoint.rpartition(":")
-    return f"{address}:{int(port) + rank}" if port.isdigit() and int(port) else endpoint
+    if not port.isdigit() or int(port) == 0:
+        return endpoint
+    return f"{address}:{int(port) + rank}"
 
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 Context: TypeAlias = "zmq.Context[Socket]"
 
+# pyzmq's multipart helpers spend several times longer on checks and enums than on the message.
+# So this module calls pyzmq's backend directly, with plain integers as flags.
 _RCVMORE = zmq.RCVMORE
 _POLLIN = int(zmq.POLLIN)
 _DONTWAIT = int(zmq.DONTWAIT)
@@ -60,21 +64,24 @@ def new_socket(context: Context, kind: int, options: Mapping[Any, int | bytes]) 
 def attach(socket: Socket, endpoint: str, *, bind: bool, patience: float = 0) -> Socket:
     """Bind or connect. On failure, close the socket and raise OSError with the cause.
 
-    ZMQ closes in the background, so an address's last owner may need `patience` to let go.
+    ZMQ closes sockets in the background, so an address can stay in use for a moment after its
+    last owner has closed it. Such an address is tried again for up to `patience` seconds.
     """
     socket.ipv6 = "[" in endpoint
     deadline = time.monotonic() + patience
     while True:
         try:
-            (socket.bind if bind else socket.connect)(endpoint)
+            if bind:
+                socket.bind(endpoint)
+            else:
+                socket.connect(endpoint)
             return socket
         except zmq.ZMQError as error:
             if error.errno != zmq.EADDRINUSE or time.monotonic() >= deadline:
                 socket.close()
                 cause = zmq.strerror(error.errno or 0)
-                raise OSError(
-                    f"cannot {'bind' if bind else 'connect to'} {endpoint}: {cause}"
-                ) from None
+                verb = "bind" if bind else "connect to"
+                raise OSError(f"cannot {verb} {endpoint}: {cause}") from None
             time.sleep(0.05)
 
 
@@ -86,7 +93,7 @@ def send(socket: Socket, *parts: bytes) -> None:
 
 
 def send_shared(socket: Socket, *parts: bytes) -> None:
-    """`send` without a copy of the last part, so that peers that do not read share its bytes."""
+    """Like `send`, but the last part is not copied. The queues of slow peers then share it."""
     for part in parts[:-1]:
         _send(socket, part, _SNDMORE)
     _send(socket, parts[-1], 0, copy=False)

@@ -18,11 +18,11 @@ class RecordingError(ValueError):
 
 
 class Recording:
-    """A recording. Each iteration reads it from its start, one record at a time.
+    """A recording. Each iteration reads from the start, one record at a time.
 
     A file that is cut short gives every update before that point. After damage, each stream gets
     a `Gap` and reading goes on. `flaws` then says what is wrong. A file that is still growing is
-    read as far as it went when it was opened.
+    read up to the size that it had when it was opened.
 
     Example:
         mirror = CacheMirror()
@@ -50,16 +50,17 @@ class Recording:
 
     @property
     def has_tokens(self) -> bool:
-        """Whether it was recorded with `--tokens`. If not, its hashes are under a key too."""
+        """Whether `record` ran with `--tokens`. If not, a key also hides the block hashes."""
         return all(file.has_tokens for file in self._series.files)
 
     @property
     def flaws(self) -> list[str]:
-        """Why the last whole iteration gave less than the recorder got, if it did."""
-        flaws = [
-            f"{path}: {flaw}" if self._is_folder else flaw for path, flaw in self._series.flaws
-        ]
-        return [*self._inputs.flaws, *flaws, *different_keys(self._series.files)]
+        """Why the last complete iteration gave fewer updates than the recorder got, if it did."""
+        flaws = list(self._inputs.flaws)
+        for path, flaw in self._series.flaws:
+            flaws.append(f"{path}: {flaw}" if self._is_folder else flaw)
+        flaws += different_keys(self._series.files)
+        return flaws
 
     def __iter__(self) -> Iterator[Update]:
         """Yield each update in the order of its arrival, with replayed batches merged by time."""

@@ -54,31 +54,31 @@ _PROMOTIONS: dict[str, Promotion] = {promotion.value: promotion for promotion in
 class Admission(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A request was given its blocks: at first, or again after a preemption or a failed load.
 
-    One that is `readmitted` says only what its prompt and its hit now are.
+    A `readmitted` admission states only the request's present prompt and hit.
 
     Attributes:
-        prompt_tokens: the length of its prompt. After a preemption, that includes what it had
-            generated.
-        hit_tokens: those that are reused or to be loaded, as vLLM counts them. Version 0.1 of the
-            plugin left it out unless it reported the request's reuse.
+        prompt_tokens: the length of the prompt. After a preemption, this includes the tokens that
+            the request had generated.
+        hit_tokens: the tokens that are reused or to be loaded, as vLLM counts them. Version 0.1
+            of the plugin sent this field only if it reported the request's reuse.
         arrived_at: when the server received the request, in Unix seconds.
-        queue_seconds: the time from then until this admission.
-        readmitted: it had been preempted.
+        queue_seconds: the time from `arrived_at` until this admission.
+        readmitted: the request had been preempted.
         reads_cache: False for a request that never hits, such as one with `prompt_logprobs`.
-        unstored_prompt_tokens: from version 0.1 alone, the prompts of other requests that had
-            ended without a store.
+        unstored_prompt_tokens: the prompt tokens of other requests that had ended without a
+            store. Only version 0.1 sent this field.
         loaded_tokens: the part of the hit that a connector is to load.
-        decodes: a prefill server has computed its prompt.
+        decodes: a prefill server has computed the prompt.
         call: the id that all requests of the client's call share, on every server.
         model: the name under which the model is served.
-        session_id: as the client gave it.
+        session_id: the session id that the client gave.
         tag: the request's `kvevents_tag`.
-        adapter: the name of its LoRA adapter.
-        group: the KV cache group that the next four are about.
-        block_size: the tokens in that group's blocks. It is 0 from version 0.1.
-        blocks: the prompt's full blocks.
-        landmarks: the hashes of a few of those, from the first to the last.
-        hit_hash: that of the last full block that was reused.
+        adapter: the name of the request's LoRA adapter.
+        group: the KV cache group that the next four fields describe.
+        block_size: the tokens in each block of that group. It is 0 if version 0.1 sent the event.
+        blocks: the number of full blocks in the prompt.
+        landmarks: the hashes of a few of the prompt's full blocks, from the first to the last.
+        hit_hash: the hash of the last full block that was reused.
     """
 
     prompt_tokens: int
@@ -106,12 +106,12 @@ class Ending(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A request is over. It may never have been admitted.
 
     Attributes:
-        prompt_tokens: the length of its prompt, with any input that it streamed later.
-        output_tokens: that of its reply.
-        ended_at: when, in Unix seconds.
-        reason: vLLM's, such as "stop", "length", "abort" or "error".
-        first_token_at: when its first token was sampled, if one was.
-        loaded_tokens: how much of its first admission's load really arrived.
+        prompt_tokens: the length of the prompt, with any input that the request streamed later.
+        output_tokens: the length of the reply.
+        ended_at: when the request ended, in Unix seconds.
+        reason: vLLM's finish reason, such as "stop", "length", "abort" or "error".
+        first_token_at: when the first token was sampled, or None if no token was.
+        loaded_tokens: the tokens that a connector really loaded for the first admission.
     """
 
     prompt_tokens: int
@@ -127,7 +127,7 @@ class Cached(msgspec.Struct, frozen=True, gc=False):
 
     Attributes:
         blocks: the distinct hashes of each group, added up.
-        copies: their physical copies.
+        copies: the number of physical copies of those hashes.
         is_only_tier: the engine sends events of no other tier.
     """
 
@@ -166,7 +166,7 @@ class BlockStored(_Event):
         request_id: the engine's id of the request behind the event.
         load_seconds: the time from admission until an asynchronous load was ready.
         layout: on a store that starts a prompt, what decides the engine's hits, as JSON.
-        admission: on the first store that an admission makes, the facts of it.
+        admission: the request's admission, on the first store that the admission makes.
     """
 
     block_hashes: list[BlockHash]
@@ -213,16 +213,16 @@ class BlockStored(_Event):
 class BlockRemoved(_Event):
     """One physical copy of each of these hashes left the cache.
 
-    With no hashes, it only carries one of the engine's records. The other fields mean the same as
-    those of `BlockStored`.
+    A removal with no hashes only carries one of the engine's records, in the fields listed here.
+    The other fields mean the same as in `BlockStored`.
 
     Attributes:
-        request_id: the request that the next three are about.
-        admission: one that made no store in its step.
+        request_id: the request that `admission`, `more_input` and `ending` describe.
+        admission: an admission that made no store in its step.
         more_input: the start and the end, in tokens, of further input that the request streamed.
-        ending: its end.
-        engine: what the engine says of itself, as JSON.
-        cached: the count of its pool.
+        ending: the request's end.
+        engine: the engine's description of itself, as JSON.
+        cached: the count of the blocks in the engine's GPU pool.
     """
 
     block_hashes: list[BlockHash]
@@ -249,7 +249,7 @@ class KVEventBatch(msgspec.Struct, array_like=True, omit_defaults=True, dict=Tru
     """Events of one scheduler step, in order.
 
     Attributes:
-        ts: when the engine published them, in Unix seconds by its own clock.
+        ts: when the engine published the batch, in Unix seconds by its own clock.
         events: the events.
         data_parallel_rank: the rank of the engine.
         publisher_id: 16 bytes that are new at each start, from an engine that serves snapshots.

@@ -1,4 +1,4 @@
-"""What a subscriber yields: each stream's batches, and a notice for all else that befalls it."""
+"""What a subscriber yields: each stream's batches, and notices of all else that happens."""
 
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class StreamId(NamedTuple):
     Attributes:
         source: the URL or endpoint as it was given, without any password.
         rank: the data-parallel rank.
-        topic: the ZMQ topic of its messages.
+        topic: the ZMQ topic of the stream's messages.
     """
 
     source: str
@@ -34,17 +34,19 @@ class StreamId(NamedTuple):
     topic: str = ""
 
     def __str__(self) -> str:
-        return f"{self.source} rank {self.rank}" + (f" topic {self.topic}" if self.topic else "")
+        name = f"{self.source} rank {self.rank}"
+        return f"{name} topic {self.topic}" if self.topic else name
 
 
 class Batch(msgspec.Struct, frozen=True):
     """The next batch of a stream. Batches come in order and once. Heartbeats are left out.
 
     Attributes:
-        stream: the engine that sent it.
-        seq: its sequence number.
-        batch: its events.
-        key_id: it comes from a recording that stores its hashes under the key with this name.
+        stream: the engine that sent the batch.
+        seq: the batch's sequence number.
+        batch: the events.
+        key_id: empty, unless the batch comes from a recording that hides its hashes under a key.
+            Then this is the key's name.
     """
 
     stream: StreamId
@@ -57,12 +59,12 @@ class Snapshot(msgspec.Struct, frozen=True):
     """The whole cache, in place of missed batches. It replaces all that was known of the stream.
 
     Attributes:
-        stream: the engine whose cache it is.
-        seq: the last batch that it covers, or -1 if the engine had sent none.
-        batches: events that lead from an empty cache to this one. They are not new work.
-        carried: it starts a file of a longer recording. It has every hash, but no tokens, and
-            does not say which block follows which.
-        joined: the engine was running before it was followed, so nothing was lost.
+        stream: the engine that holds the cache.
+        seq: the last batch that the snapshot covers, or -1 if the engine had sent none.
+        batches: events that build this cache from an empty one. They are not new work.
+        carried: the snapshot starts a file of a longer recording. Such a snapshot has every hash,
+            but no tokens, and does not say which block follows which.
+        joined: the engine was running before the subscriber followed it, so nothing was lost.
         key_id: as in `Batch`.
     """
 
@@ -78,12 +80,12 @@ class Gap(msgspec.Struct, frozen=True):
     """Batches are lost for good, so any block that was known may be gone.
 
     Attributes:
-        stream: the engine that sent them.
-        missed: how many, or None if that is unknown.
-        reason: why they cannot be had.
-        left: the stream has left the fleet, so forget it. `missed` is then 0 if it was in step
-            to the end. If it ever comes back, it starts over as a new stream.
-        joined: nothing was lost. The engine had sent those batches before it was followed.
+        stream: the engine that sent the batches.
+        missed: the number of lost batches, or None if the number is unknown.
+        reason: why the batches cannot be recovered.
+        left: the stream has left the fleet, so forget it. `missed` is then 0 if the stream was in
+            step to the end. A stream that comes back starts over as a new stream.
+        joined: nothing was lost. The engine sent the batches before the subscriber followed it.
     """
 
     stream: StreamId
@@ -107,12 +109,12 @@ class Stale(msgspec.Struct, frozen=True):
 
 
 class Synced(msgspec.Struct, frozen=True):
-    """A stream has caught up with its engine. A new stream is stale until its first one.
+    """A stream has caught up with its engine. A new stream is stale until its first `Synced`.
 
     Attributes:
         stream: the stream.
-        cache_unknown: its engine is idle and has no replay, so what it holds is not known. If its
-            next batch is number 0, it held nothing.
+        cache_unknown: the engine is idle and has no replay, so the contents of its cache are not
+            known. If the next batch is number 0, the cache was empty.
     """
 
     stream: StreamId
@@ -120,13 +122,13 @@ class Synced(msgspec.Struct, frozen=True):
 
 
 class Trouble(msgspec.Struct, frozen=True):
-    """A source gives nothing, or gives what cannot be used.
+    """A source sends nothing, or sends messages that cannot be used.
 
     Attributes:
         source: the source's address, as in `StreamId`.
         reason: the likely cause.
-        settled: the source needs no attention, whatever was said of it before. It has left the
-            fleet, repeats another source, or can be reached again.
+        settled: any earlier trouble is over, and the source needs no attention. The source has
+            left the fleet, repeats another source, or can be reached again.
     """
 
     source: str

@@ -18,36 +18,41 @@ class TierId(NamedTuple):
 
 
 def tier_key(event: BlockStored | BlockRemoved) -> tuple[str, int, str | None]:
-    """Where an event applies, as a tuple that equals its `TierId` and is quicker to make.
+    """The tier that an event applies to, as a plain tuple. It equals the slower `TierId`.
 
-    Some engines name neither medium nor group.
+    Some engines name neither medium nor group. Their events apply to group 0 of the GPU.
     """
     return event.medium or GPU, event.group_idx or 0, event.ownership
 
 
 class Copies:
-    """A multiset of hashes. Nearly all have one copy, so whole events are set operations."""
+    """A multiset of hashes.
+
+    Nearly every hash has one copy, so a whole event can usually be applied as one set operation.
+    """
 
     __slots__ = ("extra", "hashes", "num_extra")
 
     def __init__(self) -> None:
         self.hashes: set[BlockHash] = set()
-        self.extra: dict[BlockHash, int] = {}  # copies beyond the first
-        self.num_extra = 0  # their sum
+        self.extra: dict[BlockHash, int] = {}  # each hash's copies beyond the first
+        self.num_extra = 0  # the sum of the counts in `extra`
 
     def count(self, block_hash: BlockHash) -> int:
         """How many copies the hash has."""
-        return 1 + self.extra.get(block_hash, 0) if block_hash in self.hashes else 0
+        if block_hash not in self.hashes:
+            return 0
+        return 1 + self.extra.get(block_hash, 0)
 
     def add(self, hashes: list[BlockHash]) -> list[BlockHash]:
-        """Add one copy of each hash. Returns those that had none."""
+        """Add one copy of each hash. Returns the hashes that had no copy before."""
         held = self.hashes
         if held.isdisjoint(hashes):
             size = len(held)
             held.update(hashes)
             if len(held) - size == len(hashes):
                 return hashes
-            held.difference_update(hashes)  # a hash is named twice, so go one by one
+            held.difference_update(hashes)  # a hash is named twice: undo, and go one by one
         gained = []
         for block_hash in hashes:
             if block_hash in held:
@@ -59,7 +64,7 @@ class Copies:
         return gained
 
     def add_missing(self, hashes: Sequence[BlockHash]) -> list[BlockHash]:
-        """Add one copy of each hash that has none, and return those."""
+        """Add one copy of each hash that has no copy. Returns the hashes that were added."""
         held = self.hashes
         if held.issuperset(hashes):
             return []
@@ -68,7 +73,7 @@ class Copies:
         return gained
 
     def remove(self, hashes: Sequence[BlockHash]) -> bool:
-        """Take one copy of each hash away. Returns whether each had one."""
+        """Take one copy of each hash away. Returns whether every hash had a copy."""
         held = self.hashes
         extra = self.extra
         if not extra or extra.keys().isdisjoint(hashes):
@@ -78,23 +83,26 @@ class Copies:
         all_held = True
         for block_hash in hashes:
             num_extra = extra.pop(block_hash, 0)
-            self.num_extra -= num_extra > 0
-            if num_extra > 1:
-                extra[block_hash] = num_extra - 1
-            elif num_extra == 0:
-                all_held &= block_hash in held
-                held.discard(block_hash)
+            if num_extra:
+                self.num_extra -= 1
+                if num_extra > 1:
+                    extra[block_hash] = num_extra - 1
+            elif block_hash in held:
+                held.remove(block_hash)
+            else:
+                all_held = False
         return all_held
 
     def remove_and_list(self, hashes: list[BlockHash]) -> tuple[bool, list[BlockHash]]:
-        """`remove`, which also returns the hashes that lost their last copy."""
+        """Like `remove`, but also returns the hashes that lost their last copy."""
         held = self.hashes
         were_held = hashes if held.issuperset(hashes) else list(filter(held.__contains__, hashes))
         size = len(held)
         all_held = self.remove(hashes)
         if size - len(held) == len(were_held):
             return all_held, were_held
-        return all_held, [each for each in dict.fromkeys(were_held) if each not in held]
+        lost = [block_hash for block_hash in dict.fromkeys(were_held) if block_hash not in held]
+        return all_held, lost
 
     def covers(self, other: "Copies") -> bool:
         """Whether every hash has at least as many copies here as in `other`."""
@@ -103,14 +111,14 @@ class Copies:
         )
 
     def beyond(self, other: "Copies") -> list[BlockHash]:
-        """The copies that are here and not in `other`, one item for each."""
+        """The copies that are here and not in `other`. A hash is listed once for each copy."""
         surplus = list(self.hashes - other.hashes)
         for block_hash, count in self.extra.items():
             surplus += [block_hash] * (count - other.extra.get(block_hash, 0))
         return surplus
 
     def copy(self) -> "Copies":
-        """The same copies, unaffected by later changes to these."""
+        """An independent multiset with the same contents."""
         other = Copies()
         other.hashes = self.hashes.copy()
         other.extra = self.extra.copy()

@@ -1,8 +1,10 @@
-"""The caches of many streams, and an index of which of them hold each hash."""
+"""The caches of many streams, and an index of which streams hold each hash.
+
+Each stream has a bit, and a set of streams is the integer in which their bits are set.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
-from itertools import count, filterfalse
 from operator import or_
 from typing import Any
 
@@ -11,19 +13,19 @@ from ..updates import StreamId
 from .copies import Copies, TierId
 from .stream_cache import CacheListener, StreamCache
 
-# Up to this many streams, asking each costs less than keeping an index.
+# Up to this many streams, asking each stream costs less than keeping an index.
 _MAX_UNINDEXED_STREAMS = 4
 
-# For each tier and hash, a bit for each stream that holds it.
+# For each tier and hash, the set of streams that hold the hash.
 _Index = dict[TierId, dict[BlockHash, int]]
 
 
 class FleetCaches:
-    """Streams' caches. Updates go to each cache itself, and the index follows them."""
+    """The cache of each stream. Apply updates to the caches: the index listens to them."""
 
     def __init__(self) -> None:
         self.caches: dict[StreamId, StreamCache] = {}
-        self.bits: dict[StreamId, int] = {}  # a set of streams is the sum of their bits
+        self.bits: dict[StreamId, int] = {}
         self._streams: dict[int, StreamId] = {}  # stream n has bit n
         self._all_bits = 0
         self._index: _Index | None = None
@@ -32,7 +34,9 @@ class FleetCaches:
         """Take in the cache of a stream that is new to the fleet."""
         self.caches[stream] = cache
         # The number of a stream that left is used again, so that the index's integers stay short.
-        number = next(filterfalse(self._streams.__contains__, count()))
+        number = 0
+        while number in self._streams:
+            number += 1
         self._streams[number] = stream
         self.bits[stream] = 1 << number
         self._all_bits |= 1 << number
@@ -40,30 +44,36 @@ class FleetCaches:
             cache.listeners.append(_Indexer(self._index, number, cache))
         elif len(self._streams) > _MAX_UNINDEXED_STREAMS:
             self._index = {}
-            for number, each in self._streams.items():
-                self.caches[each].listeners.append(_Indexer(self._index, number, self.caches[each]))
+            for member_number, member in self._streams.items():
+                member_cache = self.caches[member]
+                member_cache.listeners.append(_Indexer(self._index, member_number, member_cache))
 
     def remove(self, stream: StreamId) -> None:
-        """Let a stream go. Its cache is emptied, and the index no longer follows it."""
+        """Remove a stream from the fleet and the index, and empty its cache."""
         cache = self.caches.pop(stream)
         self._all_bits ^= self.bits.pop(stream)
         cache.start_anew()
-        cache.listeners = [each for each in cache.listeners if not isinstance(each, _Indexer)]
-        self._streams = {number: each for number, each in self._streams.items() if each != stream}
+        cache.listeners = [
+            listener for listener in cache.listeners if not isinstance(listener, _Indexer)
+        ]
+        self._streams = {
+            number: member for number, member in self._streams.items() if member != stream
+        }
 
     def candidates(self, hashes: Sequence[BlockHash]) -> Iterable[StreamId]:
-        """The streams worth asking for `hashes`.
+        """The streams that may hold one of `hashes`. No other stream does.
 
-        No other stream holds any of them. In a large fleet, each of these does.
+        In a fleet that is large enough for an index, every candidate does hold one of the hashes.
         """
         if self._index is None:
             return self._streams.values()
         return self._streams_of(self._holders(self._index, hashes))
 
     def candidates_while_wanted(self, wanted: set[BlockHash], but: StreamId) -> Iterator[StreamId]:
-        """`candidates` other than `but`, for a caller that takes hashes out of `wanted` meanwhile.
+        """The candidates other than `but`, for a caller that removes found hashes from `wanted`.
 
-        A prefix that a whole fleet holds then costs no more than one that a single stream does.
+        A stream is skipped once it holds none of the hashes that are still wanted. So a prefix
+        that the whole fleet holds costs no more than a prefix that a single stream holds.
         """
         if self._index is None:
             yield from (stream for stream in self._streams.values() if stream != but)
@@ -82,9 +92,11 @@ class FleetCaches:
 
     @staticmethod
     def _holders(index: _Index, hashes: Iterable[BlockHash]) -> int:
+        """The set of streams that hold any of `hashes`, in any tier."""
         holders = 0
         for bits in index.values():
-            holders = reduce(or_, set(filter(None, map(bits.get, hashes))), holders)
+            distinct_sets = set(filter(None, map(bits.get, hashes)))
+            holders = reduce(or_, distinct_sets, holders)
         return holders
 
     def cache_of(self, bit: int) -> StreamCache:
@@ -92,9 +104,9 @@ class FleetCaches:
         return self.caches[self._streams[bit.bit_length() - 1]]
 
     def holders_in(self, tiers: Sequence[TierId]) -> Callable[[Any], int | None]:
-        """A function that gives the bits of the streams that hold a hash in any of `tiers`.
+        """A function from a hash to the set of streams that hold the hash in any of `tiers`.
 
-        It is good until the next update.
+        The function is valid until the next update.
         """
         if self._index is None:
             held = [
@@ -116,8 +128,8 @@ class FleetCaches:
     def leading_blocks(
         self, hashes: Iterable[BlockHash], tiers: Sequence[TierId]
     ) -> dict[StreamId, int]:
-        """For each stream, how many of `hashes` it holds in `tiers` before the first it lacks."""
-        ending_at = {}
+        """For each stream, the number of leading `hashes` that it holds in `tiers`."""
+        ending_at = {}  # for each length, the set of streams whose prefix ends there
         streams = self._all_bits
         length = 0
         for holding in map(self.holders_in(tiers), hashes):
@@ -130,8 +142,8 @@ class FleetCaches:
                     break
             length += 1
         ending_at[length] = ending_at.get(length, 0) | streams
-        # Most streams end alike, and those are filled in at once.
-        commonest = max(ending_at, key=lambda each: ending_at[each].bit_count())
+        # Most streams have the same length, so give every stream that length and fix the rest.
+        commonest = max(ending_at, key=lambda length: ending_at[length].bit_count())
         lengths = dict.fromkeys(self.bits, commonest)
         del ending_at[commonest]
         for length, ending in ending_at.items():
@@ -144,7 +156,7 @@ class FleetCaches:
 
 
 def each_engine(engines: int) -> Iterator[int]:
-    """Each bit of a set of engines."""
+    """Yield the bit of each engine in a set of engines."""
     while engines:
         lowest = engines & -engines
         yield lowest
@@ -167,7 +179,7 @@ def _ask_each_index(indexes: list[dict[BlockHash, int]], block_hash: BlockHash) 
 
 
 class _Indexer(CacheListener):
-    """Keeps one stream's bit in the index, starting with what its cache holds now."""
+    """Keeps one stream's bit up to date in the index, starting from the cache's contents."""
 
     def __init__(self, index: _Index, number: int, cache: StreamCache) -> None:
         self._index = index
@@ -197,7 +209,7 @@ class _Indexer(CacheListener):
         bits = self._index.setdefault(tier, {})
         bit = self._bit
         for block_hash in hashes:
-            # Most hashes have one holder, and all of those share the object `bit`.
+            # Most hashes have one holder. Their entries share one `int` object, to save memory.
             holders = bits.setdefault(block_hash, bit)
             if holders is not bit:
                 bits[block_hash] = holders | bit

@@ -28,11 +28,11 @@ class HashScheme:
     """How an engine hashes its blocks.
 
     Attributes:
-        block_size: the tokens that each hash adds to the one before. That is the engine's
-            block size, or its `--prefix-match-unit` if it has one.
-        algorithm: its `--prefix-caching-hash-algo`: "sha256", "sha256_cbor", "xxhash" or
-            "xxhash_cbor".
-        seed: its `PYTHONHASHSEED`, if that is set.
+        block_size: the tokens that each hash adds to the hash before it. This is the engine's
+            block size, or the engine's `--prefix-match-unit` if that is set.
+        algorithm: the engine's `--prefix-caching-hash-algo`: "sha256", "sha256_cbor", "xxhash"
+            or "xxhash_cbor".
+        seed: the engine's `PYTHONHASHSEED`, if that is set.
         lookahead: the tokens after a block that its hash covers, with speculative decoding.
         as_bytes: hashes are whole digests, as with `VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES=0`.
 
@@ -82,15 +82,17 @@ def block_hashes(
         ValueError: only one of `lora_name` and `lora_path` is given.
         ImportError: the algorithm needs the `xxhash` package, which is not installed.
     """
-    chain = HashChain(checked_tokens(token_ids), scheme, cache_salt, adapter(lora_name, lora_path))
+    tokens = checked_tokens(token_ids)
+    chain = HashChain(tokens, scheme, cache_salt, adapter(lora_name, lora_path))
     return chain.first(chain.length)
 
 
 def checked_tokens(token_ids: Sequence[int]) -> Sequence[int]:
-    """The token ids as plain integers. Those of numpy or torch would hash differently."""
+    """The token ids as plain integers. numpy's and torch's integers would hash differently."""
     if hasattr(token_ids, "tolist"):
         token_ids = token_ids.tolist()
     try:
+        # The sum is a quick test of every item: it is a plain `int` only if all the items are.
         if isinstance(token_ids, list | tuple | range) and type(sum(token_ids)) is int:
             return token_ids
         if not isinstance(token_ids, str | bytes):
@@ -114,11 +116,18 @@ def adapter(name: str | None, path: str | None) -> tuple[str, str] | None:
 def root_hash(algorithm: str, seed: str) -> int:
     """The parent of every first block, as an integer hash."""
     encode, digest = _steps(algorithm)
-    return int.from_bytes(digest(encode(seed, _PICKLE_PROTOCOL)).digest()[-_INT_HASH_BYTES:])
+    root = digest(encode(seed, _PICKLE_PROTOCOL)).digest()
+    return int.from_bytes(root[-_INT_HASH_BYTES:])
 
 
 class HashChain:
-    """The hashes of one prompt, made only as far as they are asked for."""
+    """The hashes of one prompt, computed only as far as they are asked for.
+
+    Attributes:
+        num_tokens: the length of the prompt.
+        unit: the tokens that each hash adds to the hash before it.
+        length: the number of hashes in the whole chain, computed or not.
+    """
 
     def __init__(
         self,
@@ -129,7 +138,7 @@ class HashChain:
     ) -> None:
         self.num_tokens = len(tokens)
         self.unit = scheme.block_size
-        self.length = max(0, len(tokens) - scheme.lookahead) // self.unit  # of the whole chain
+        self.length = max(0, len(tokens) - scheme.lookahead) // self.unit
         self._tokens = tokens
         self._scheme = scheme
         self._encode, self._digest = _steps(scheme.algorithm)
@@ -141,7 +150,7 @@ class HashChain:
         self._keys = tuple(lora_keys) or None
 
     def at(self, num_tokens: int) -> BlockHash | None:
-        """The hash of the prompt's first `num_tokens`, or None if it has no such hash."""
+        """The hash of the prompt's first `num_tokens`, or None if the chain is too short."""
         count = num_tokens // self.unit
         if count > self.length:
             return None
@@ -149,7 +158,7 @@ class HashChain:
         return self._hashes[count - 1]
 
     def in_batches(self, start: int, limit: int, size: int) -> Iterator[list[BlockHash]]:
-        """The hashes of the entries of `size` tokens that lie between `start` and `limit`."""
+        """Yield the hashes of the blocks of `size` tokens that lie between `start` and `limit`."""
         stride = size // self.unit
         done = start // self.unit
         last = min(limit // self.unit, self.length)
@@ -167,11 +176,12 @@ class HashChain:
         return self._hashes[:count]
 
     def _extend(self, count: int) -> None:
+        """Compute hashes until there are at least `count`."""
         done = len(self._hashes)
         if count <= done:
             return
-        stretch = iter(self._tokens[done * self.unit : count * self.unit])
-        blocks = zip(*[stretch] * self.unit, strict=True)  # tuples of `unit` tokens
+        tokens = iter(self._tokens[done * self.unit : count * self.unit])
+        blocks = zip(*[tokens] * self.unit, strict=True)  # tuples of `unit` tokens
         encode = self._encode
         digest = self._digest
         parent = self._parent
@@ -183,10 +193,12 @@ class HashChain:
         if self._scheme.as_bytes:
             self._hashes += digests
         else:
-            skipped = len(parent) - _INT_HASH_BYTES
-            self._hashes += struct.unpack(">" + f"{skipped}xQ" * len(digests), b"".join(digests))
+            # The integer hash is a digest's last 8 bytes. One call converts all the digests.
+            digest_format = f"{len(parent) - _INT_HASH_BYTES}xQ"
+            self._hashes += struct.unpack(">" + digest_format * len(digests), b"".join(digests))
 
     def _extra_keys(self, start: int, end: int) -> list[Any]:
+        """For each of the blocks `start` to `end`, what its hash covers besides its tokens."""
         keys: list[Any] = [self._keys] * (end - start)
         if start == 0:
             keys[0] = self._first_keys
@@ -199,7 +211,7 @@ class HashChain:
 
 
 def _steps(algorithm: str) -> tuple[Callable[[Any, int], bytes], Callable[[bytes], Any]]:
-    """How a value becomes bytes, and how those become a hash object."""
+    """The algorithm's two functions: from a value to bytes, and from bytes to a hash object."""
     encode = _canonical_cbor if algorithm.endswith("_cbor") else pickle.dumps
     if algorithm.startswith("sha256"):
         return encode, hashlib.sha256
@@ -210,16 +222,22 @@ def _steps(algorithm: str) -> tuple[Callable[[Any, int], bytes], Callable[[bytes
 
 
 def _canonical_cbor(value: Any, pickle_protocol: int) -> bytes:
-    """Takes the arguments of `pickle.dumps`, so that the usual algorithm needs no wrapper."""
+    """Encode as CBOR. The signature is that of `pickle.dumps`, so that pickle needs no wrapper."""
     return cbor2.dumps(value, canonical=True)
 
 
 def _fresh(text: str) -> str:
-    """A copy. Pickle shortens an object that it meets twice, and a server's strings are apart."""
+    """An equal string that is a new object.
+
+    Pickle writes a back reference for an object that it meets twice, which changes the hash. In
+    a server, the salt and the adapter's name and path are always separate objects.
+    """
     return (text + " ")[:-1]
 
 
-# No event gives PYTHONHASHSEED away, but guides and images set it to one of these.
+# The search for an engine's scheme.
+
+# No event reveals PYTHONHASHSEED, but guides and container images set it to one of these values.
 _USUAL_SEEDS = (DEFAULT_SEED, "0", "42", "1", "123", "1234")
 
 
@@ -229,19 +247,22 @@ class FirstBlock:
 
     block_hash: BlockHash
     block_size: int
-    tokens: Sequence[int] = field(repr=False)  # the block's, and then its lookahead
+    tokens: Sequence[int] = field(repr=False)  # the block's tokens, and then its lookahead
     salt: str | None = field(repr=False)
 
     @classmethod
     def of(cls, event: BlockStored) -> Self | None:
-        """The sample in a store that starts a prompt, if it has one."""
+        """The first block of a store that starts a prompt. None if it lacks tokens or has media."""
         size = event.block_size
         if not event.token_ids or len(event.token_ids) != size * len(event.block_hashes):
             return None
-        keys = (event.extra_keys[0] if event.extra_keys else None) or ()
+        keys: tuple[Any, ...] = ()
+        if event.extra_keys:
+            keys = event.extra_keys[0] or ()
         if event.lora_name is not None:
-            keys = keys[1:]
-        if len(keys) > 1 or not all(isinstance(key, str) for key in keys):  # it has media
+            keys = keys[1:]  # the first key names the adapter
+        # A text prompt has at most one key left, its salt. Any other key stands for media.
+        if len(keys) > 1 or not all(isinstance(key, str) for key in keys):
             return None
         lookahead = event.lookahead_token_ids[0] if event.lookahead_token_ids else []
         salt = keys[0] if keys else None
@@ -249,7 +270,7 @@ class FirstBlock:
 
     @property
     def lookahead(self) -> int:
-        """The tokens after the block that its hash covers."""
+        """The number of tokens after the block that the block's hash covers."""
         return len(self.tokens) - self.block_size
 
     def fits(self, scheme: HashScheme, lora: tuple[str, str] | None = None) -> bool:
@@ -264,7 +285,7 @@ def scheme_of_sample(
     stated: HashScheme | None,
     lora: tuple[str, str] | None,
 ) -> HashScheme | None:
-    """The first scheme with one of these block sizes that fits the sample."""
+    """The first scheme that reproduces the sample's hash. `units` are the block sizes to try."""
     as_bytes = isinstance(sample.block_hash, bytes)
     for algorithm, seed in _candidates(stated):
         for unit in units:
@@ -275,16 +296,21 @@ def scheme_of_sample(
 
 
 def algorithm_and_seed(root: int, stated: HashScheme | None) -> tuple[str, str] | None:
-    """Those that give an engine's root hash."""
-    return next((each for each in _candidates(stated) if root_hash(*each) == root), None)
+    """The algorithm and the seed that give an engine's root hash, or None if none does."""
+    for algorithm, seed in _candidates(stated):
+        if root_hash(algorithm, seed) == root:
+            return algorithm, seed
+    return None
 
 
 def _candidates(stated: HashScheme | None) -> Iterator[tuple[str, str]]:
+    """Yield each installed algorithm with each likely seed. The stated seed comes first."""
     usable = []
     for algorithm in ALGORITHMS:
         with contextlib.suppress(ImportError):
             root_hash(algorithm, DEFAULT_SEED)
             usable.append(algorithm)
-    for seed in [stated.seed, *_USUAL_SEEDS] if stated else _USUAL_SEEDS:
+    seeds = (stated.seed, *_USUAL_SEEDS) if stated else _USUAL_SEEDS
+    for seed in seeds:
         for algorithm in usable:
             yield algorithm, seed

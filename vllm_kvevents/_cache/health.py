@@ -9,33 +9,34 @@ class Health(StrEnum):
     """How far a mirror of one stream can be trusted."""
 
     EXACT = "exact"
-    """It equals the engine's cache as of the last batch."""
+    """The mirror equals the engine's cache as of the last batch."""
     PARTIAL = "partial"
-    """Events were lost. What it holds is resident, but more may be."""
+    """Events were lost. Every block in the mirror is resident, but the engine may hold more."""
     STALE = "stale"
-    """The stream is silent, behind or being repaired. What it holds may be out of date."""
+    """The stream is silent, behind or being repaired. The mirror may be out of date."""
 
 
-# The type of an event in a snapshot of a partial cache. No decoder knows it, which makes every
-# mirror of that snapshot partial too.
+# A snapshot of a partial cache includes an event of this type. No decoder knows the type, so every
+# mirror that takes the snapshot becomes partial too.
 EARLIER_LOSS = "kvevents:earlier-loss"
 
 _BY_MEDIUM: dict[str | None, Health] = {f"kvevents:{health}": health for health in Health}
 # The bytes of "kv:exact", "kv:parti" and "kv:stale". No block has one of these hashes.
 _HASHES = {health: int.from_bytes(f"kv:{health}".encode()[:8]) for health in Health}
-_BY_HASH: dict[BlockHash, Health] = {each: health for health, each in _HASHES.items()}
+_BY_HASH: dict[BlockHash, Health] = {value: health for health, value in _HASHES.items()}
 
 
 def health_report(health: Health) -> BlockRemoved:
-    """The event by which a publisher states the health of what it sends, until its next one.
+    """The event by which a publisher states the health of its stream, until its next report.
 
-    It is a removal of no blocks, because routers refuse a batch with an unknown event or key.
+    The report is a removal of no blocks, because routers refuse a batch with an unknown event
+    type or key.
     """
     return BlockRemoved([], f"kvevents:{health}")
 
 
 def health_report_for_routers(health: Health) -> BlockRemoved:
-    """The same as the removal of a block that no cache has, since vllm-router needs a hash."""
+    """A report that vllm-router accepts. It needs a hash, so this removes one that no cache has."""
     return BlockRemoved([_HASHES[health]], "GPU")
 
 

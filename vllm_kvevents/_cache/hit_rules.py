@@ -1,7 +1,8 @@
-"""vLLM's rules for the longest local hit and for a load, for many engines at once.
+"""vLLM's rules for the longest local hit and for a load, applied to many engines at once.
 
-A set of engines is an integer with a bit for each, so a block costs one step however many hold
-it. Positions are in tokens, and an entry (a block or an offloaded chunk) is named by its end.
+A set of engines is an integer with a bit for each engine, so a block costs one step however many
+engines hold it. Positions are in tokens. An entry is a block or an offloaded chunk, and is named
+by the position of its end.
 """
 
 from collections import defaultdict
@@ -27,9 +28,9 @@ from .layout import (
     Layout,
 )
 
-# The engines that hold a hash. None stands for none.
+# Gives the set of engines that hold a hash. A result of None is the empty set.
 Holders = Callable[[BlockHash | None], int | None]
-# The engines that end at each length.
+# For each length, the set of engines whose hit has that length.
 ByLength = dict[int, int]
 
 
@@ -38,11 +39,19 @@ class Reach(Enum):
 
     ALL = auto()  # full attention
     WINDOW = auto()  # the last `span` entries. A Mamba checkpoint is a window of one
-    CHUNK = auto()  # those since the last multiple of `span` tokens
+    CHUNK = auto()  # the entries since the last multiple of `span` tokens
 
 
 class Need(NamedTuple):
-    """What one group asks of a hit."""
+    """What one KV cache group must have cached for a hit.
+
+    Attributes:
+        holders: gives the engines that hold a hash in this group.
+        entry_size: the tokens in each of the group's entries.
+        reach: which entries the group needs.
+        span: the size of the window in entries, or of the attention chunk in tokens.
+        held_back: the tokens past the hit that must be cached too.
+    """
 
     holders: Holders
     entry_size: int
@@ -65,57 +74,81 @@ class HitSearch(NamedTuple):
 
 
 def hit_limit(layout: Layout, prompt_tokens: int) -> int:
-    """No local hit passes this token, since a prompt's last is computed for its logits."""
+    """The longest possible local hit. A prompt's last token is always computed, for its logits."""
     return max(0, prompt_tokens - layout.computed_tail)
 
 
 def hit_on_prefix(layout: Layout, prompt_tokens: int, shared_tokens: int) -> int:
-    """What `longest_hits` gives if every group has kept all of a prefix that the prompt shares."""
+    """The hit of a prompt whose first `shared_tokens` are cached in every group.
+
+    `longest_hits` gives the same length, but needs the hashes.
+    """
     found = min(shared_tokens - layout.lookahead, prompt_tokens - 1)
-    usable = max(0, found - max(group.held_back for group in layout.groups))
+    held_back = max(group.held_back for group in layout.groups)
+    usable = max(0, found - held_back)
     end = min(usable, hit_limit(layout, prompt_tokens))
     return end - end % layout.hit_unit
 
 
 def longest_hits(needs: Sequence[Need], search: HitSearch, engines: int) -> ByLength:
     """Each engine's longest hit that meets every need, or `search.start` if there is none."""
+    reached = _full_attention_hits(needs, search, engines)
+    windows = [need for need in needs if need.reach is not Reach.ALL]
+    if windows:
+        hits = _window_hits(windows, search, reached, engines)
+    else:
+        hits = {length: ending for length, ending in reached.items() if length > search.start}
+    without_hit = engines
+    for ending in hits.values():
+        without_hit ^= ending
+    if without_hit:
+        hits[search.start] = without_hit
+    return hits
+
+
+def _full_attention_hits(needs: Sequence[Need], search: HitSearch, engines: int) -> ByLength:
+    """Each engine's longest hit if only the full-attention groups counted."""
     reached = {search.limit - search.limit % search.step: engines}
     for need in _join_full_attention(needs):
         narrowed: ByLength = defaultdict(int)
-        for limit, some in reached.items():
-            for end, ending in _follow(need, search, limit, some):
+        for limit, reaching in reached.items():
+            for end, ending in _follow(need, search, limit, reaching):
                 length = min(end - need.held_back, limit)
                 narrowed[length - length % search.step] |= ending
         reached = narrowed
+    return reached
 
-    windows = [need for need in needs if need.reach is not Reach.ALL]
+
+def _window_hits(
+    windows: Sequence[Need], search: HitSearch, reached: ByLength, engines: int
+) -> ByLength:
+    """Shorten each hit in `reached` until the engine also holds every window that ends there.
+
+    An engine with no such length is left out.
+    """
     hits: ByLength = {}
     unsettled = engines
-    if windows:
-        waiting = 0  # the unsettled engines whose full attention reaches this far
-        for length in range(max(reached), search.start, -search.step):
-            waiting |= reached.get(length, 0)
-            served = waiting
-            for need in windows:
-                served = served and _holding_window(need, search, length, served)
+    waiting = 0  # the unsettled engines whose full attention reaches `length`
+    for length in range(max(reached), search.start, -search.step):
+        waiting |= reached.get(length, 0)
+        served = waiting
+        for need in windows:
             if served:
-                hits[length] = served
-                waiting ^= served
-                unsettled ^= served
-                if not unsettled:
-                    break
-    else:
-        for length, ending in reached.items():
-            if length > search.start:
-                hits[length] = ending
-                unsettled ^= ending
-    if unsettled:
-        hits[search.start] = unsettled
+                served = _holding_window(need, search, length, served)
+        if served:
+            hits[length] = served
+            waiting ^= served
+            unsettled ^= served
+            if not unsettled:
+                break
     return hits
 
 
 def _join_full_attention(needs: Sequence[Need]) -> list[Need]:
-    """vLLM looks groups of one block size up together, so a partial entry must be in all."""
+    """One need for each block size among the full-attention groups.
+
+    vLLM looks up groups of one block size together, so a partial entry must be in all of them.
+    """
     joined: dict[tuple[int, int], Need] = {}
     for need in needs:
         if need.reach is Reach.ALL:
@@ -131,7 +164,7 @@ def _both(first: Holders, second: Holders) -> Holders:
 
 
 def _follow(need: Need, search: HitSearch, limit: int, engines: int) -> Iterator[tuple[int, int]]:
-    """Yield where each engine's unbroken run of entries ends. It stops when nobody is left."""
+    """Yield each position where an unbroken run of entries ends, and the engines that end there."""
     size = need.entry_size
     if need.held_back:
         limit = min(limit + need.held_back, search.horizon)
@@ -152,7 +185,10 @@ def _follow(need: Need, search: HitSearch, limit: int, engines: int) -> Iterator
 def _with_partial_entry(
     need: Need, search: HitSearch, position: int, limit: int, engines: int
 ) -> Iterator[tuple[int, int]]:
-    """Add to a run of full blocks the longest entry that ends inside the next one."""
+    """Yield as `_follow` does, for engines whose run of full blocks ends at `position`.
+
+    An engine's run goes on to its longest partial entry that ends inside the next block.
+    """
     if search.step < need.entry_size:
         last = min(position + need.entry_size - 1, limit)
         for end in range(last - last % search.step, position, -search.step):
@@ -165,7 +201,7 @@ def _with_partial_entry(
 
 
 def _holding_window(need: Need, search: HitSearch, length: int, engines: int) -> int:
-    """Those of the engines that hold what this group needs for a hit of `length`."""
+    """The subset of `engines` that hold what this group needs for a hit of `length`."""
     last = length + need.held_back
     if need.held_back and last > search.horizon:
         return 0
@@ -180,18 +216,27 @@ def _holding_window(need: Need, search: HitSearch, length: int, engines: int) ->
     return engines
 
 
-# The engines that hold a hash in any of some tiers.
+# A whole prediction: the local hit, and then a load from an offload tier.
+
+# Gives the `Holders` for a list of tiers. An engine holds a hash if any of the tiers does.
 HoldersIn = Callable[[Sequence[TierId]], Holders]
 ByMedium = tuple[tuple[str, int], ...]
 
 
 class PredictedHit(NamedTuple):
-    """Tokens that are not computed, by medium. With a `doubt`, there may be more."""
+    """The tokens of a prompt that an engine would not compute.
+
+    Attributes:
+        local: the tokens that hit in the engine's own pool, by medium.
+        loaded: the tokens that a connector would load, by medium.
+        doubt: why the real hit may be longer, if it may.
+        may_load: the doubt holds even if no block is known to be cached.
+    """
 
     local: ByMedium
     loaded: ByMedium
     doubt: str | None = None
-    may_load: bool = False  # the doubt holds even if no block is known to be cached
+    may_load: bool = False
 
 
 def has_rule(group: CacheGroup) -> bool:
@@ -206,7 +251,7 @@ class Prediction:
 
     Args:
         chain: the prompt's hashes.
-        layout: each of its groups must have a rule.
+        layout: the engines' layout. `has_rule` must hold for each group.
         offload_tiers: the engines' tiers outside their block pools.
         holders_in: says which engines hold a hash.
     """
@@ -224,7 +269,7 @@ class Prediction:
         self._holders_in = holders_in
         has_tier = bool(offload_tiers) or layout.offload == SHARED_TIER
         self._may_load = has_tier and layout.offload != WRITE_ONLY
-        self._last_token = max(0, chain.num_tokens - 1)  # it is always computed, for its logits
+        self._last_token = max(0, chain.num_tokens - 1)  # always computed, for its logits
 
     def hits(self, engines: int) -> Iterator[tuple[PredictedHit, int]]:
         """Yield each distinct hit, with the engines that would give it."""
@@ -234,19 +279,21 @@ class Prediction:
             for group in groups
         ]
         limit = hit_limit(self._layout, self._chain.num_tokens)
-        for local, some in longest_hits(needs, self._pool_search(0, limit), engines).items():
+        local_hits = longest_hits(needs, self._pool_search(0, limit), engines)
+        for local, subset in local_hits.items():
             if self._may_load:
-                yield from self._with_loads(local, some)
+                yield from self._with_loads(local, subset)
             else:
-                yield self._hit(local), some
+                yield self._hit(local), subset
 
     def _hit(self, local: int, end: int = 0) -> PredictedHit:
-        """A hit of `local` tokens that a load takes on to `end`, less what is computed again."""
+        """A hit of `local` tokens that a load extends to `end`, less the replayed tokens."""
         total = max(0, max(local, end) - self._layout.replayed_tokens)
         local = min(local, total)
+        pool_medium = self._layout.groups[0].medium
         return PredictedHit(
-            ((self._layout.groups[0].medium, local),) if local else (),
-            ((CPU, total - local),) if total > local else (),
+            local=((pool_medium, local),) if local else (),
+            loaded=((CPU, total - local),) if total > local else (),
         )
 
     def _pool_search(self, start: int, limit: int) -> HitSearch:
@@ -255,6 +302,7 @@ class Prediction:
         return HitSearch(self._chain, start, limit, self._layout.hit_unit, horizon)
 
     def _with_loads(self, local: int, engines: int) -> Iterator[tuple[PredictedHit, int]]:
+        """Yield as `hits` does, for engines whose local hit is `local` tokens."""
         layout = self._layout
         start = local - local % layout.common_block  # a load takes the place of a partial entry
         doubt = _doubt_about_loads(layout, start)
@@ -265,10 +313,11 @@ class Prediction:
             yield self._hit(local), engines ^ doubtful
             return
         load = self._load_chunks if layout.offload == OFFLOADING else self._load_blocks
-        for end, some in load(start, engines).items():
+        for end, subset in load(start, engines).items():
             if layout.replayed_tokens:
                 end -= end % layout.common_block
-            yield self._hit(start, end) if end > local else self._hit(local), some
+            hit = self._hit(start, end) if end > local else self._hit(local)
+            yield hit, subset
 
     def _load_blocks(self, start: int, engines: int) -> dict[int, int]:
         """`SimpleCPUOffloadConnector` looks the rest of the prompt up as the GPU pool would."""
@@ -286,13 +335,14 @@ class Prediction:
         limit = self._last_token if has_mamba else self._chain.num_tokens
         search = HitSearch(self._chain, start, limit, size, limit)
         loads: dict[int, int] = {}
-        for end, some in longest_hits(needs, search, engines).items():
+        for end, subset in longest_hits(needs, search, engines).items():
             # Bounded replay computes the last token again in any case.
             is_whole = self._layout.replayed_tokens and not has_window
             usable = end if is_whole else min(end, self._last_token)
-            fills_a_chunk = (usable if has_window else end) - start >= size
+            counted_end = usable if has_window else end
+            fills_a_chunk = counted_end - start >= size
             length = usable if fills_a_chunk else start
-            loads[length] = loads.get(length, 0) | some
+            loads[length] = loads.get(length, 0) | subset
         return loads
 
     def _entry_size(self) -> int:
@@ -302,15 +352,17 @@ class Prediction:
         return self._holders_in([tier for tier in self._offload_tiers if tier.group == group.index])
 
     def _holding_any(self, start: int, engines: int) -> int:
-        """Those of the engines that have offloaded any of the prompt after `start`."""
+        """The subset of `engines` that have offloaded any block of the prompt after `start`."""
         holders = self._holders_in(self._offload_tiers)
         holding = 0
-        for block_hash in self._chain.first(self._chain.length)[start // self._chain.unit :]:
+        hashes = self._chain.first(self._chain.length)
+        for block_hash in hashes[start // self._chain.unit :]:
             holding |= holders(block_hash) or 0
         return engines & holding
 
 
 def _pool_need(group: CacheGroup, holders: Holders) -> Need:
+    """What the group needs for a hit in a block pool."""
     size = group.block_size
     if group.kind == MAMBA:
         return Need(holders, size, Reach.WINDOW, 1)
@@ -324,6 +376,7 @@ def _pool_need(group: CacheGroup, holders: Holders) -> Need:
 
 
 def _chunk_need(group: CacheGroup, holders: Holders, size: int) -> Need:
+    """What the group needs for a load by `OffloadingConnector`, whose chunks have `size` tokens."""
     if group.kind == MAMBA:
         return Need(holders, size, Reach.WINDOW, 1)
     if group.window is None or group.kind in FULL_KINDS:
@@ -336,7 +389,7 @@ def _divide_up(tokens: int, size: int) -> int:
 
 
 def _doubt_about_loads(layout: Layout, start: int) -> str | None:
-    """Why the connector's rule for a load from `start` cannot be followed, if it cannot."""
+    """Why a load from `start` cannot be predicted for this connector. None if it can."""
     groups = layout.groups
     if layout.offload == SOME_CPU_TIER:
         return "its events do not say whether its CPU tier is read, or how"

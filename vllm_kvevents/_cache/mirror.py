@@ -23,11 +23,11 @@ class Match(NamedTuple):
     """What one engine would do with a prompt that came now.
 
     Attributes:
-        tokens: the prompt's tokens that it would not compute, local hits and loads together.
-            None if the mirror cannot tell.
-        by_medium: how many of those come from each medium, such as {"GPU": 32, "CPU": 64}.
-            If `tokens` is None, this is the part that is certain.
-        health: that of the stream. If it is stale, the answer is as of its last batch.
+        tokens: the prompt's tokens that the engine would not compute, local hits and loads
+            together. None if the mirror cannot tell.
+        by_medium: how many of those tokens come from each medium, such as {"GPU": 32, "CPU": 64}.
+            If `tokens` is None, this is the part of the hit that is certain.
+        health: the stream's health. For a stale stream, the answer is as of its last batch.
         reason: why `tokens` is None.
     """
 
@@ -38,7 +38,7 @@ class Match(NamedTuple):
 
 
 class _MatchQuery(NamedTuple):
-    """All of a request that its hashes cover."""
+    """The parts of a request that its block hashes depend on."""
 
     tokens: Sequence[int]
     salt: str | None
@@ -46,14 +46,19 @@ class _MatchQuery(NamedTuple):
     has_media: bool
 
 
-def match_all(
+def _match_all(
     fleet: FleetCaches, facts: Mapping[StreamId, EngineFacts], prompt: _MatchQuery
 ) -> dict[StreamId, Match]:
-    """Engines that are alike are asked together, and each scheme hashes the prompt once."""
+    """Each stream's match for a prompt.
+
+    Engines with the same model are asked together, and each scheme hashes the prompt once.
+    """
     bits = fleet.bits
-    alike: defaultdict[EngineModel | str, int] = defaultdict(int)
+    # The set of engines for each model. A string in place of a model says why there is none.
+    engines_by_model: defaultdict[EngineModel | str, int] = defaultdict(int)
     for stream, bit in bits.items():
-        alike[_MEDIA if prompt.has_media else facts[stream].model(prompt.lora)] |= bit
+        model = _MEDIA if prompt.has_media else facts[stream].model(prompt.lora)
+        engines_by_model[model] |= bit
 
     exact = Health.EXACT
     not_exact = 0
@@ -62,20 +67,23 @@ def match_all(
             not_exact |= bits[stream]
 
     matches: dict[int, Match] = {}
-    for hit, engines in _hits(fleet, alike, prompt):
+    for hit, engines in _hits(fleet, engines_by_model, prompt):
         certain = _by_medium(hit)
         usual = Match(sum(certain.values()), certain, exact)
         for bit in each_engine(engines):
-            is_usual = hit.doubt is None and not bit & not_exact
-            matches[bit] = usual if is_usual else _qualified(usual, hit, fleet.cache_of(bit))
+            if hit.doubt is None and not bit & not_exact:
+                matches[bit] = usual
+            else:
+                matches[bit] = _qualified(usual, hit, fleet.cache_of(bit))
     return {stream: matches[bit] for stream, bit in bits.items()}
 
 
 def _hits(
-    fleet: FleetCaches, alike: Mapping[EngineModel | str, int], prompt: _MatchQuery
+    fleet: FleetCaches, engines_by_model: Mapping[EngineModel | str, int], prompt: _MatchQuery
 ) -> Iterator[tuple[PredictedHit, int]]:
+    """Yield each distinct hit, with the set of engines that would give it."""
     chains: dict[HashScheme, HashChain] = {}
-    for model, engines in alike.items():
+    for model, engines in engines_by_model.items():
         if isinstance(model, str):
             yield PredictedHit((), (), model), engines
             continue
@@ -87,18 +95,24 @@ def _hits(
 def _predict(
     fleet: FleetCaches, model: EngineModel, chain: HashChain, engines: int
 ) -> Iterator[tuple[PredictedHit, int]]:
+    """Yield as `_hits` does, for the engines of one model.
+
+    The first layout gives the shortest hits. Where another layout differs, the hit is in doubt.
+    """
     first, *others = (
         Prediction(chain, layout, model.offload_tiers, fleet.holders_in)
         for layout in model.guesses.layouts
     )
-    for hit, some in first.hits(engines):
-        agreeing = some
+    for hit, hitting in first.hits(engines):
+        agreeing = hitting
         for other in others:
             if agreeing:
-                agreeing = sum(same for its_hit, same in other.hits(agreeing) if its_hit == hit)
+                other_hits = other.hits(agreeing)
+                agreeing = sum(subset for other_hit, subset in other_hits if other_hit == hit)
         yield hit, agreeing
-        if agreeing != some:
-            yield hit._replace(loaded=(), doubt=hit.doubt or model.guesses.doubt), some ^ agreeing
+        if agreeing != hitting:
+            doubt = hit.doubt or model.guesses.doubt
+            yield hit._replace(loaded=(), doubt=doubt), hitting ^ agreeing
 
 
 def _by_medium(hit: PredictedHit) -> dict[str, int]:
@@ -124,7 +138,7 @@ class Location(NamedTuple):
     """A place where a block is resident.
 
     Attributes:
-        stream: the engine that holds it.
+        stream: the engine that holds the block.
         medium: such as "GPU" or "CPU".
         group: the KV cache group.
         copies: the number of physical copies there.
@@ -150,8 +164,8 @@ class CacheMirror:
         max_unremoved_tokens: the bound on each offload tier that has never sent a removal,
             with each block counted as at least 16 tokens. Past it, the tier's oldest blocks
             are forgotten and the stream becomes partial.
-        scheme: how the engines hash, for those whose events do not reveal it. It is checked
-            against the events wherever they allow.
+        scheme: how the engines hash, for engines whose events do not reveal their scheme. The
+            mirror checks the scheme against the events wherever it can.
     """
 
     def __init__(
@@ -201,7 +215,7 @@ class CacheMirror:
         return list(self._caches)
 
     def health(self, stream: StreamId) -> Health:
-        """How far the mirror of `stream` can be trusted. One that it has not heard of is stale."""
+        """How far the mirror of `stream` can be trusted. An unknown stream is stale."""
         cache = self._caches.get(stream)
         return Health.STALE if cache is None else cache.health
 
@@ -221,8 +235,8 @@ class CacheMirror:
             cache_salt: the request's salt.
             lora_name: the name of the request's LoRA adapter.
             lora_path: where the engines loaded that adapter from. The hashes cover it too.
-            has_media: the request has images, audio or prompt embeddings. Their hashes are out
-                of reach, so each match then says that it cannot tell.
+            has_media: the request has images, audio or prompt embeddings. Their hashes cannot be
+                made from token ids, so the `tokens` of each match is then None.
 
         Raises:
             TypeError: the token ids are not integers.
@@ -230,7 +244,7 @@ class CacheMirror:
         """
         lora = adapter(lora_name, lora_path)
         prompt = _MatchQuery(checked_tokens(token_ids), cache_salt, lora, has_media)
-        return match_all(self._fleet, self._facts, prompt)
+        return _match_all(self._fleet, self._facts, prompt)
 
     def groups(self, stream: StreamId) -> list[CacheGroup]:
         """The kind and block size of each KV cache group of `stream`, as far as they are known."""

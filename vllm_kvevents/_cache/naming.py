@@ -7,8 +7,8 @@ from bisect import bisect_left
 MAX_NAME_BYTES = 128
 _DIGEST_CHARS = 16
 
-# vLLM puts a sample's index before a call's id. After it come a prompt's index or a beam's step,
-# and eight random digits.
+# vLLM makes a request's id from the id of the client's call. In front it puts the sample's index.
+# Behind it puts the prompt's index or the beam's step, and then eight random hex digits.
 _SAMPLE = re.compile(r"^\d+_(?=.)|(?:-[0-9a-f]{16,32}-beam-\d+)?(?:-[0-9a-f]{8})?$")
 _PROMPT = re.compile(r"(cmpl-.+)-\d+|(chatcmpl-.+)_\d+", re.DOTALL)
 
@@ -17,7 +17,10 @@ _LANDMARKS = [1, 2, 3, *(step << power for power in range(40) for step in (4, 5,
 
 
 def bounded(name: str, limit: int = MAX_NAME_BYTES) -> str:
-    """`name`, or its start and a digest if it has over `limit` bytes. Different names stay so."""
+    """`name`, or its start and a digest if it has over `limit` bytes.
+
+    The digest keeps different names different.
+    """
     if len(name) <= limit and name.isascii():
         return name
     # A lone surrogate would make a whole batch fail to encode.
@@ -29,15 +32,22 @@ def bounded(name: str, limit: int = MAX_NAME_BYTES) -> str:
 
 
 def call_of(request_id: str) -> str:
-    """The id that a client's call has on every server, from that of one of its requests."""
+    """The id of the client's call that a request belongs to. It is the same on every server."""
     call = _SAMPLE.sub("", request_id)
     numbered = _PROMPT.fullmatch(call)
-    return numbered[1] or numbered[2] if numbered else call
+    if numbered is None:
+        return call
+    return numbered[1] or numbered[2]
 
 
 def landmark_depths(blocks: int) -> list[int]:
-    """The blocks of a prompt, counted from 1, whose hashes its record gives. The last is one.
+    """The positions, counted from 1, of the prompt's blocks whose hashes an admission gives.
 
-    They show which prompts start alike, to a subscriber that has not seen their stores.
+    The last block is always among these landmarks. They show which prompts start alike, even to
+    a subscriber that has not seen the prompts' stores.
     """
-    return [*_LANDMARKS[: bisect_left(_LANDMARKS, blocks)], blocks] if blocks else []
+    if not blocks:
+        return []
+    depths = _LANDMARKS[: bisect_left(_LANDMARKS, blocks)]
+    depths.append(blocks)
+    return depths

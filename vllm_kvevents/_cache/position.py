@@ -1,4 +1,4 @@
-"""How far a stream has got, so that its batches can be told from those of a later process."""
+"""How far a stream has got, which tells a repeated batch from a batch of a later process."""
 
 import msgspec
 
@@ -8,12 +8,12 @@ _MAX_DEPARTED = 4096
 
 
 class Position(msgspec.Struct, frozen=True, gc=False):
-    """The last batch of a stream that was taken.
+    """The last batch that was taken from a stream.
 
     Attributes:
-        seq: its sequence number.
-        ts: its time by the engine's clock. For a snapshot, that is when the snapshot was made.
-        publisher_id: the process that sent it, if that names itself.
+        seq: the batch's sequence number.
+        ts: the batch's time by the engine's clock. For a snapshot, when the snapshot was made.
+        publisher_id: the id of the process that sent the batch, if the process sends an id.
     """
 
     seq: int
@@ -21,7 +21,7 @@ class Position(msgspec.Struct, frozen=True, gc=False):
     publisher_id: bytes | None
 
     def covers(self, update: Batch) -> bool:
-        """Whether the batch was sent by the same process, and no later than this one."""
+        """Whether the batch was sent by the same process, and no later than this position."""
         batch = update.batch
         if batch.publisher_id != self.publisher_id or update.seq > self.seq:
             return False
@@ -37,14 +37,16 @@ def position_after(update: Update, before: Position | None) -> Position | None:
             return None
         if update.batches:
             return Position(update.seq, update.batches[-1].ts, update.batches[-1].publisher_id)
-        return before and msgspec.structs.replace(before, seq=update.seq)
+        if before is None:
+            return None
+        return msgspec.structs.replace(before, seq=update.seq)
     return None if isinstance(update, Restarted) else before
 
 
 class Repeats:
     """Spots the batches that a server replays when it comes back after leaving the fleet.
 
-    A mirror needs them to know the cache again, but they must not be counted a second time.
+    A mirror needs these batches to know the cache again, but they must not be counted twice.
     """
 
     def __init__(self) -> None:
@@ -52,7 +54,7 @@ class Repeats:
         self._departed: dict[StreamId, Position] = {}  # the oldest first
 
     def is_repeat(self, update: Update) -> bool:
-        """Take the next update, and say whether it is such a batch."""
+        """Take the next update, and say whether it is a batch that was already seen."""
         if isinstance(update, Trouble):
             return False
         stream = update.stream
@@ -69,13 +71,17 @@ class Repeats:
     def _note_departure(self, stream: StreamId) -> None:
         position = self._present.pop(stream, None)
         if position is not None:
-            self._departed.setdefault(stream, position)  # if it is there, it had got further
+            # An earlier departure is still listed only if the stream had got further by then.
+            self._departed.setdefault(stream, position)
         if len(self._departed) > _MAX_DEPARTED:
-            del self._departed[next(iter(self._departed))]
+            oldest = next(iter(self._departed))
+            del self._departed[oldest]
 
 
 class Backlog:
-    """Spots the batches of live streams that only tell what the caches hold, and are no new work.
+    """Spots the batches of live streams that are not new work, and only show what is cached.
+
+    A batch is backlog if it is a repeat, or if the engine sent it before counting began.
 
     Args:
         started: when counting began, in Unix seconds.
@@ -87,7 +93,7 @@ class Backlog:
         self._caught_up: set[StreamId] = set()
 
     def has(self, update: Update) -> bool:
-        """Take the next update, and say whether it is such a batch."""
+        """Take the next update, and say whether it is a batch of the backlog."""
         if self._repeats.is_repeat(update):
             return True
         if isinstance(update, Batch):

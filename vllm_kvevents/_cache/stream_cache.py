@@ -11,8 +11,8 @@ from .copies import GPU, Copies, TierId, tier_key
 from .health import EARLIER_LOSS, Health, reported_health
 
 DEFAULT_MAX_BLOCKS = 50_000_000
-# Some connectors announce stores and never a removal. Until an offload tier has sent one, it
-# keeps only its latest stores: this many tokens, with each block counted as at least 16.
+# Some connectors announce stores and never a removal. Until an offload tier has sent a removal,
+# only its latest stores are kept: this many tokens, with each block counted as at least 16.
 DEFAULT_MAX_UNREMOVED_TOKENS = 16_000_000
 _LEAST_BLOCK_TOKENS = 16
 _MAX_TIERS = 1024
@@ -22,9 +22,9 @@ StreamUpdate = Batch | Snapshot | Gap | Restarted | Stale | Synced
 
 
 class CacheListener:
-    """Each method is called just after its change, and before the next event is applied.
+    """Is told of each change to a cache, just after the change and before the next event.
 
-    They do nothing until they are overridden. They must not change the lists that they get.
+    The methods do nothing unless they are overridden. They must not change their arguments.
     """
 
     def stored(self, event: BlockStored, tier: TierId, gained: list[BlockHash]) -> None:
@@ -34,7 +34,7 @@ class CacheListener:
         """A removal was applied. `lost` are the hashes that lost their last copy."""
 
     def forgot(self, tier: TierId, lost: list[BlockHash]) -> None:
-        """A tier that never sends removals passed its bound, and `lost` were its oldest."""
+        """A tier that never sends removals passed its bound, and dropped its oldest hashes."""
 
     def cleared(self, lost: Mapping[TierId, Copies]) -> None:
         """`AllBlocksCleared` emptied the GPU tiers, which held `lost`."""
@@ -60,14 +60,21 @@ class FactCollector(Protocol):
 
 
 class TierCache(Copies):
-    """The copies in one tier."""
+    """The copies in one tier.
+
+    Attributes:
+        tier: the tier's id.
+        arrivals: the hash of each copy, in the order of the stores. None for a GPU tier, and for
+            any tier that has sent a removal.
+        has_forgotten: the tier has passed its bound at least once.
+        largest_block: the largest block size among the tier's stores.
+    """
 
     __slots__ = ("arrivals", "has_forgotten", "largest_block", "tier")
 
     def __init__(self, tier: TierId) -> None:
         super().__init__()
         self.tier = tier
-        # Each copy in the order of its store, for as long as the tier has sent no removal.
         self.arrivals: deque[BlockHash] | None = None if tier.medium == GPU else deque()
         self.has_forgotten = False
         self.largest_block = 0
@@ -78,7 +85,7 @@ class StreamCache:
 
     Args:
         listeners: are told of every change.
-        facts: is shown the stores that it can learn from.
+        facts: is shown the stores that may reveal something about the engine.
         max_blocks: past this many hashes, the cache is emptied and no longer exact.
         max_unremoved_tokens: the bound on an offload tier that has never sent a removal.
     """
@@ -98,9 +105,11 @@ class StreamCache:
         self._facts = facts
         self._max_blocks = max_blocks
         self._max_unremoved_tokens = max_unremoved_tokens
-        self._may_be_empty = False  # if the next batch is the engine's first
-        self._may_hold_more = False  # than the engine, since events were left out
-        self._room = max_blocks  # how many more stores certainly fit
+        # The cache is unknown, but was empty if the next batch is the engine's first.
+        self._may_be_empty = False
+        # Events were left out, so `tiers` may hold blocks that the engine has removed.
+        self._may_hold_more = False
+        self._room = max_blocks  # how many more hashes certainly fit
 
     @property
     def health(self) -> Health:
@@ -114,7 +123,7 @@ class StreamCache:
         return sum(len(copies.hashes) for copies in self.tiers.values())
 
     def blocks_by_medium_and_group(self) -> dict[tuple[str, int], int]:
-        """The distinct hashes in each (medium, group) that has any, whoever owns them."""
+        """The number of distinct hashes in each (medium, group) that has any, over all owners."""
         held: dict[tuple[str, int], set[BlockHash]] = {}
         for tier, copies in self.tiers.items():
             place = (tier.medium, tier.group)
@@ -131,7 +140,8 @@ class StreamCache:
         elif isinstance(update, Snapshot):
             self.start_anew()
             for batch in update.batches:
-                self.apply_batch(batch, live=update.carried)  # a carry's removals are true
+                # A carried snapshot has removals only for tiers that really send removals.
+                self.apply_batch(batch, live=update.carried)
         elif isinstance(update, Restarted):
             self.start_anew()
         elif isinstance(update, Gap) and update.joined:
@@ -145,8 +155,8 @@ class StreamCache:
                 self._may_be_empty = True
 
     def apply_batch(self, batch: KVEventBatch, *, live: bool = True) -> None:
-        """Apply a batch's events in order. One that is not `live` is part of a snapshot."""
-        if batch.unknown_events:  # they may have moved blocks
+        """Apply a batch's events in order. `live` is False for a batch of a snapshot."""
+        if batch.unknown_events:  # an unknown event may have stored or removed blocks
             self._note_left_out(batch.unknown_events)
         for event in batch.events:
             if isinstance(event, BlockStored):
@@ -193,7 +203,7 @@ class StreamCache:
             self._forget_oldest(copies, copies.arrivals, event.block_size)
 
     def _remove(self, event: BlockRemoved, live: bool) -> None:
-        if len(event.block_hashes) < 2:
+        if len(event.block_hashes) < 2:  # may be a health report or one of the engine's records
             health = reported_health(event)
             if health is not None or not event.block_hashes:
                 self._take_report(health)
@@ -206,7 +216,8 @@ class StreamCache:
         copies = self.tiers.get(key) or self._open(TierId(*key))
         if copies is None:
             return
-        if live:  # a snapshot's removals are of its own making
+        # A snapshot makes up removals, so only a live removal shows that the tier sends them.
+        if live:
             copies.arrivals = None
         if self.listeners:
             all_held, lost = copies.remove_and_list(event.block_hashes)
@@ -225,7 +236,7 @@ class StreamCache:
             listener.cleared(lost)
 
     def _open(self, tier: TierId) -> TierCache | None:
-        """A new tier, or None if its events cannot be kept."""
+        """Add a tier. Returns None if there are too many tiers, or the tier's name is too long."""
         name_length = len(tier.medium) + len(tier.ownership or "")
         if len(self.tiers) >= _MAX_TIERS or name_length > _MAX_TIER_NAME:
             self._lose_track("events of too many or too long-named tiers were left out")
@@ -236,6 +247,7 @@ class StreamCache:
     def _forget_oldest(
         self, copies: TierCache, arrivals: deque[BlockHash], block_size: int
     ) -> None:
+        """Keep a tier that has never sent a removal within its bound."""
         limit = self._max_unremoved_tokens // max(block_size, _LEAST_BLOCK_TOKENS)
         if len(arrivals) <= limit:
             return
@@ -256,21 +268,27 @@ class StreamCache:
             self.forget_all(f"its blocks were forgotten, with over {self._max_blocks:,} resident")
 
     def _check_count(self, engine: Cached) -> None:
-        """A cache that can only lack blocks is whole once it has as many as the engine."""
-        blocks = copies = 0
+        """Compare the GPU tiers with the engine's own count.
+
+        A cache that holds no block too many is complete once it has as many as the engine.
+        """
+        blocks = 0
+        copies = 0
         for tier, held in self.tiers.items():
             if tier.medium == GPU:
                 blocks += len(held.hashes)
                 copies += len(held.hashes) + held.num_extra
         if (blocks, copies) == (engine.blocks, engine.copies):
-            self.complete |= engine.is_only_tier and not self._may_hold_more
+            if engine.is_only_tier and not self._may_hold_more:
+                self.complete = True
         elif blocks > engine.blocks or copies > engine.copies:
             self.forget_all("its engine holds fewer blocks than its events add up to")
         elif self.complete:
             self._lose_track("its engine holds more blocks than its events add up to")
 
     def _note_left_out(self, names: Sequence[str]) -> None:
-        self._may_hold_more |= list(names) != [EARLIER_LOSS]
+        if list(names) != [EARLIER_LOSS]:
+            self._may_hold_more = True
         if any(name.startswith(UNREADABLE) for name in names):
             self._lose_track("events that could not be read were left out")
         elif EARLIER_LOSS in names:

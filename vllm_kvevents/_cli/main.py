@@ -13,8 +13,8 @@ from .._errors import UserError
 from .._subscribe.addresses import without_passwords
 from .._text import printable
 
-# Each is a module with `configure(parser)` and `run(args)`, which returns the exit status. Its
-# docstring is the command's help text.
+# Each command is a module with `configure(parser)` and `run(args)`. `run` returns the exit status.
+# The module's docstring is the command's help text.
 _COMMANDS = (
     "check",
     "demo",
@@ -34,8 +34,9 @@ _COMMANDS = (
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command in `argv`, or else in `sys.argv`, and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
-    # Importing every command takes longer than some of them run.
-    parser = _build_parser(argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS)
+    # Importing every command takes longer than some commands run, so import only the one named.
+    names_a_command = bool(argv) and argv[0] in _COMMANDS
+    parser = _build_parser(argv[:1] if names_a_command else _COMMANDS)
     args, unrecognized = parser.parse_known_args(argv)
     if args.command == "sandbox":
         args.serve_flags = unrecognized
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # Unwind as for Ctrl-C, so that child processes are stopped and files are closed.
     for signum in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(signum) is signal.SIG_DFL:  # nohup stays in force
+        if signal.getsignal(signum) is signal.SIG_DFL:  # leave a signal that nohup ignores
             signal.signal(signum, signal.default_int_handler)
     try:
         return int(_module(args.command).run(args))
@@ -53,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as in `| head`. Python would complain again when it flushes.
+    except BrokenPipeError:  # as with `| head`
+        # Send the rest to /dev/null, or Python's flush at exit would fail in the same way.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except OSError as error:  # such as a folder that cannot be searched, or too long a name
@@ -75,7 +77,8 @@ def _build_parser(names: Sequence[str]) -> argparse.ArgumentParser:
     for name in names:
         module = _module(name)
         summary = (module.__doc__ or "").splitlines()[0]
-        module.configure(
-            commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
+        command_parser = commands.add_parser(
+            name, help=summary, description=module.__doc__, allow_abbrev=False
         )
+        module.configure(command_parser)
     return parser

@@ -1,4 +1,4 @@
-"""Messages and progress on standard error. What cannot be written is lost, and ends nothing."""
+"""Messages and progress on standard error. A message that cannot be written is dropped."""
 
 import contextlib
 import io
@@ -23,9 +23,10 @@ def note(text: str) -> None:
 
 
 class _NonBlockingLog:
-    """`note` for a command that has to keep up with its engines.
+    """Like `note`, for a command that has to keep up with its engines.
 
-    If nobody reads the log, it waits once. Then it drops lines, and later says how many.
+    If nobody reads standard error, the log waits once, for `_PATIENCE_MS`. After that it drops
+    lines without waiting. The next line that gets through says how many were dropped.
     """
 
     def __init__(self) -> None:
@@ -33,9 +34,11 @@ class _NonBlockingLog:
 
     def __call__(self, text: str) -> None:
         lost = f"{self._lost:,} lines of this log could not be written\n" if self._lost else ""
-        # A pipe that has any room takes this many bytes without blocking.
-        line = printable(text).encode()[: select.PIPE_BUF - len(lost) - 1].decode(errors="ignore")
-        if _has_room(0 if self._lost else _PATIENCE_MS) and _write(f"{lost}{line}\n"):
+        # A pipe that has any room takes PIPE_BUF bytes without blocking.
+        max_bytes = select.PIPE_BUF - len(lost) - 1
+        line = printable(text).encode()[:max_bytes].decode(errors="ignore")
+        patience_ms = 0 if self._lost else _PATIENCE_MS
+        if _has_room(patience_ms) and _write(f"{lost}{line}\n"):
             self._lost = 0
         else:
             self._lost += 1
@@ -60,28 +63,28 @@ def _has_room(patience_ms: int) -> bool:
 
 
 def _write(text: str) -> bool:
-    """Returns whether it was written."""
-    if sys.stderr is None:  # the process was started with it closed
+    """Write to standard error, and return whether that worked."""
+    if sys.stderr is None:  # the process was started with standard error closed
         return False
     descriptor = _descriptor()
     try:
         if descriptor is None:
             sys.stderr.write(text)
             return True
-        # Past Python's buffer, whose failure to flush would spoil the exit status.
+        # Bypass Python's buffer. If flushing the buffer failed, the exit status would change.
         rest = text.encode(sys.stderr.encoding, errors="backslashreplace")
         while rest:
-            rest = rest[os.write(descriptor, rest) :]
+            written = os.write(descriptor, rest)
+            rest = rest[written:]
     except (OSError, ValueError):
         return False
     return True
 
 
 class ProgressLine:
-    """Call it with the fraction done. A fraction below the last one starts another pass.
+    """Shows progress. Call it with the fraction done. A lower fraction starts another pass.
 
-    On a terminal it rewrites one line, and erases it at the end. Elsewhere it adds a line each
-    time.
+    On a terminal, one line is rewritten and at the end erased. Elsewhere each report is a line.
 
     Args:
         activity: The word that the line starts with, such as "reading".
@@ -112,8 +115,10 @@ class ProgressLine:
         if now < self._next_print_at:
             return
         self._has_printed = True
-        which_pass = f", pass {self._pass_number}" if self._pass_number > 1 else ""
-        activity = self._later if self._later and which_pass else self._activity + which_pass
+        if self._pass_number == 1:
+            activity = self._activity
+        else:
+            activity = self._later or f"{self._activity}, pass {self._pass_number}"
         line = f"{activity}: {fraction_done:.0%}"
         if self._on_terminal:
             self._next_print_at = now + _TERMINAL_INTERVAL_SECONDS

@@ -21,16 +21,14 @@ def add_source_arguments(
     Args:
         parser: The command's parser.
         many: Whether the command takes more than one source.
-        files: Those that may stand in for the sources. This only changes the help.
+        files: The kinds of file that may stand in for the sources. This only changes the help.
     """
-    parser.add_argument(
-        "sources",
-        metavar="SOURCE",
-        nargs="+" if many else 1,
-        help="a server's URL or HOST:PORT, whose ranks are discovered, or a ZMQ endpoint"
-        + (f". {DNS}NAME:PORT and {FILE}PATH follow a changing fleet" if many else "")
-        + (f". Or {files}" if files else ""),
-    )
+    source_help = "a server's URL or HOST:PORT, whose ranks are discovered, or a ZMQ endpoint"
+    if many:
+        source_help += f". {DNS}NAME:PORT and {FILE}PATH follow a changing fleet"
+    if files:
+        source_help += f". Or {files}"
+    parser.add_argument("sources", metavar="SOURCE", nargs="+" if many else 1, help=source_help)
     group = parser.add_argument_group("source options")
     for name in ("replay", "snapshot"):
         group.add_argument(
@@ -52,7 +50,7 @@ def add_source_arguments(
 
 
 def parse_sources(args: argparse.Namespace) -> list[Source]:
-    """One `Source` for each SOURCE. The nth `--replay` or `--snapshot` belongs to the nth."""
+    """One `Source` for each SOURCE. The nth `--replay` or `--snapshot` goes with the nth SOURCE."""
     addresses = [address for text in args.sources for address in split_addresses(text)]
     count = len(addresses)
     if count == 0:

@@ -92,14 +92,17 @@ def _updates(args: argparse.Namespace) -> Iterator[Update]:
 
 
 def _lacks_origin(event: Event) -> bool:
-    # A connector's own stores never have one.
+    # A connector's own stores never have an origin, so only GPU stores count.
     return isinstance(event, BlockStored) and event.origin is None and event.medium in (None, "GPU")
 
 
 def _passes_filters(event: Event, args: argparse.Namespace) -> bool:
     if args.origin and getattr(event, "origin", None) not in args.origin:
         return False
-    return not args.request or args.request in (getattr(event, "request_id", None) or "")
+    if not args.request:
+        return True
+    request_id = getattr(event, "request_id", None) or ""
+    return args.request in request_id
 
 
 def _text_line(update: Batch, event: Event) -> str:
@@ -118,10 +121,11 @@ def _json_line(update: Batch, event: Event, tokens: bool) -> str:
     }
     head = {"type": event.__struct_config__.tag, **update.stream._asdict(), "seq": update.seq}
     # ASCII only, so that no control character reaches a terminal.
-    return json.dumps({**head, "ts": update.batch.ts, **fields}, default=_as_text)
+    return json.dumps({**head, "ts": update.batch.ts, **fields}, default=_as_json_value)
 
 
-def _as_text(value: object) -> object:
+def _as_json_value(value: object) -> object:
+    """A value that `json` cannot encode, in a form that it can."""
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
     return value.hex() if isinstance(value, bytes) else str(value)
