@@ -1,4 +1,4 @@
-"""Addresses as people type them. No message from here repeats a password."""
+"""Addresses as people type them. No error message from this module repeats a password."""
 
 import contextlib
 import ipaddress
@@ -12,7 +12,7 @@ FILE = "file:"
 
 _SCHEME = re.compile(r"[a-z][a-z0-9+]*://", re.IGNORECASE)
 _NAMES_A_PATH = re.compile(r"file:(?!\d+$)|ipc://|inproc://", re.IGNORECASE)
-# `user:password@`, where the password is not a port. It may hold commas, spaces and slashes.
+# `user:password@`, but not `host:port`. The password may hold commas, spaces and slashes.
 _LOGIN = r"[^\s,@/:\[]*:(?!//|\d+[\s,/?#])(?:(?!://)[^@])*@"
 _NETWORK_ADDRESS = re.compile(rf"(?:{_SCHEME.pattern})?(?:{_LOGIN})?[^\s,]+", re.IGNORECASE)
 # A path may hold spaces and commas, so it ends only at a comma that another address follows.
@@ -26,7 +26,7 @@ _PASTED_ROUTE = re.compile(
 
 
 class Tidied(NamedTuple):
-    """An address, and the `user:password` that was taken out of it."""
+    """An address without its login, and the login as `user:password`."""
 
     address: str
     login: str | None = None
@@ -56,17 +56,22 @@ def tidy(typed: str, default_scheme: str) -> Tidied:
         return Tidied(path_scheme[0].lower() + text[path_scheme.end() :].strip())
     text = _without_inner_spaces(text)
     written_scheme = _SCHEME.match(text)
-    scheme = written_scheme[0].lower() if written_scheme else f"{default_scheme}://"
-    login, rest = _split_login(text[written_scheme.end() :] if written_scheme else text)
+    if written_scheme:
+        scheme = written_scheme[0].lower()
+        text = text[written_scheme.end() :]
+    else:
+        scheme = f"{default_scheme}://"
+    login, rest = _split_login(text)
     if "http" in scheme:
-        rest = _PASTED_ROUTE.sub("", re.split(r"[?#]", rest)[0])
+        without_query = re.split(r"[?#]", rest)[0]
+        rest = _PASTED_ROUTE.sub("", without_query)
     if not written_scheme and not re.match(r"[^/]+:\d+(/|$)", rest):
         return Tidied(rest, login)  # not host:port, so there is no telling what was meant
     return Tidied(scheme + rest, login)
 
 
 def identity(address: str) -> str:
-    """What all the spellings of a tidied address have in common, with no name looked up."""
+    """A key that is equal for all spellings of a tidied address. No host name is looked up."""
     if address.startswith(FILE):
         return FILE + os.path.abspath(file_path(address))
     if address.startswith("ipc://") and not address.startswith("ipc://@"):
@@ -83,7 +88,7 @@ def identity(address: str) -> str:
 
 
 def without_passwords(message: str) -> str:
-    """The message without the login of any URL, for one that repeats what a user typed."""
+    """The message without the login of any URL. Use it on messages that repeat a user's input."""
     return re.sub(r"(?i)(https?:/+)\S*@", r"\1", message)
 
 
@@ -98,20 +103,21 @@ def file_path(address: str) -> str:
 
 
 def with_brackets(host: str) -> str:
-    """The host as an address needs it: in brackets if it is an IPv6 number."""
+    """The host as written in an address: an IPv6 address goes in brackets."""
     return f"[{host}]" if ":" in host else host
 
 
 def _without_inner_spaces(text: str) -> str:
     """Drop the spaces beside the colons of the first host and port."""
-    return re.sub(
-        r"^(?:([\w+]+) *:// *)?([^\s,:/@]+) *: *(?=\d)",
-        lambda found: (f"{found[1]}://" if found[1] else "") + f"{found[2]}:",
-        text,
-    )
+    found = re.match(r"(?:([\w+]+) *:// *)?([^\s,:/@]+) *: *(?=\d)", text)
+    if found is None:
+        return text
+    scheme = f"{found[1]}://" if found[1] else ""
+    return f"{scheme}{found[2]}:{text[found.end() :]}"
 
 
 def _split_login(text: str) -> tuple[str | None, str]:
+    """The `user:password`, if any, and the rest of an address that has no scheme."""
     login, at_sign, rest = text.rpartition("@")
     if not at_sign or re.match(r"[^:@]*[/?#]", login):  # any @ is in the path or the query
         return None, text

@@ -20,8 +20,8 @@ from .link import EndpointLink
 from .shared import PER_STREAM, SharedState
 from .source import Source, check_endpoint
 
-# vLLM's default endpoint would publish every prompt on all interfaces, at a port that only one
-# server of a host can have. With port 0, vLLM binds a free port of VLLM_HOST_IP.
+# vLLM's default endpoint would publish every prompt on all interfaces, and at a fixed port, which
+# only one server on a host can bind. With port 0, vLLM binds a free port of VLLM_HOST_IP.
 HOW_TO_TURN_EVENTS_ON = (
     "start vLLM with VLLM_HOST_IP=127.0.0.1 and --kv-events-config "
     """'{"enable_kv_cache_events": true, "endpoint": "tcp://*:0", """
@@ -45,6 +45,8 @@ class EventsOffError(DiscoveryError):
 
 
 class _Rank(msgspec.Struct):
+    """One rank in the reply of /kv_event_sources."""
+
     endpoint: str
     enable_kv_cache_events: bool = True
     publisher: str | None = "zmq"
@@ -54,7 +56,7 @@ class _Rank(msgspec.Struct):
 
 
 def discover(server: Source, timeout: float) -> dict[int, Source]:
-    """Each rank's endpoints and exact topic. Blocks, so it belongs on a thread."""
+    """Each rank's endpoints and exact topic. This call blocks, so make it on another thread."""
     ranks = {
         number: rank
         for number, rank in _fetch_ranks(server, timeout).items()
@@ -100,7 +102,7 @@ def _fetch_ranks(server: Source, timeout: float) -> dict[int, _Rank]:
         credentials = authorization(server)
     except ValueError as error:
         raise DiscoveryError(str(error)) from None
-    # No text of the reply goes into a message, since a gateway may repeat the credentials in it.
+    # No error message quotes the reply, since a gateway's reply may repeat the credentials.
     try:
         reply = fetch(url, credentials, timeout, _MAX_REPLY_BYTES)
     except TimeoutError:
@@ -125,9 +127,9 @@ def _fetch_ranks(server: Source, timeout: float) -> dict[int, _Rank]:
 
 
 def _resolve(endpoint: str, server_host: str) -> str:
-    """Put the server's host in place of a wildcard, as a number.
+    """Replace a wildcard in the endpoint with the IP address of the server's host.
 
-    ZMQ would look a name up on the one thread that carries every source's messages.
+    Given a host name, ZMQ would look it up on the one thread that carries every source's messages.
     """
     host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
     if not endpoint.startswith("tcp://") or host not in _WILDCARDS:
@@ -135,21 +137,26 @@ def _resolve(endpoint: str, server_host: str) -> str:
     found = socket.getaddrinfo(server_host, None, type=socket.SOCK_STREAM)
     # vLLM's `*` is IPv4 only.
     preferred = socket.AF_INET6 if "::" in host else socket.AF_INET
-    *_, address = min(found, key=lambda info: (info[0] != preferred, info[4]))
-    return f"tcp://{with_brackets(str(address[0]))}:{port}"
+    in_preferred = [info for info in found if info[0] == preferred]
+    socket_address = min(info[4] for info in in_preferred or found)
+    return f"tcp://{with_brackets(str(socket_address[0]))}:{port}"
 
 
-# In timeouts. A connected server is still asked now and then, since ranks can be added.
+# The time between two look-ups of a server, as a multiple of the subscriber's timeout. A connected
+# server is still asked now and then, since ranks can be added.
 _WHILE_BROKEN = 0.2
 _WHILE_CONNECTED = 6
-_STREAMS_AT_FULL_RATE = 64  # each of a larger fleet is asked more rarely, at the same cost in all
-_LEAST_SHARE_OF_WAIT = 0.8  # each server has its own, so that a fleet is not asked all at once
+# In a fleet of more streams than this, each server is asked more rarely, so the total cost is flat.
+_STREAMS_AT_FULL_RATE = 64
+# Each server waits a random share of the time, so that a fleet is not asked all at once.
+_LEAST_SHARE_OF_WAIT = 0.8
 
 
 class ServerWatch:
     """Asks a server for its ranks now and then, and opens, moves and closes links to match.
 
-    Its caller reserves the descriptors of one rank. `server` may be given a new login.
+    The caller reserves the file descriptors of the first rank, and the watch those of any further
+    rank. The caller may replace `server` to change the login.
     """
 
     def __init__(self, server: Source, shared: SharedState) -> None:
@@ -157,11 +164,12 @@ class ServerWatch:
         self._shared = shared
         self._links: dict[StreamId, EndpointLink] = {}
         self._dropped: set[StreamId] = set()
-        self._further_ranks = 0  # for which descriptors are reserved
+        self._further_ranks = 0  # the ranks for which this watch has reserved descriptors
         self._lookup: Future[dict[int, Source]] | None = None
         self._looked_at = -math.inf
         self._while_connected = _WHILE_CONNECTED * random.uniform(_LEAST_SHARE_OF_WAIT, 1)
-        self._broken: set[StreamId] = set()  # since the server last named their endpoints
+        # The streams whose connections broke since the last successful look-up.
+        self._broken: set[StreamId] = set()
         self._last_trouble: str | None = None
         self._repeated_source: str | None = None
         shared.agenda.add(self)
@@ -176,9 +184,11 @@ class ServerWatch:
             self._looked_at = now
             self._take(lookup, now)
         connected = self._links and all(link.connected for link in self._links.values())
-        is_whole = connected and not (self._broken or self._last_trouble)
-        stretch = max(1, len(self._shared.links) / _STREAMS_AT_FULL_RATE)
-        wait = stretch * self._while_connected if is_whole else _WHILE_BROKEN
+        if connected and not self._broken and not self._last_trouble:
+            stretch = max(1, len(self._shared.links) / _STREAMS_AT_FULL_RATE)
+            wait = stretch * self._while_connected
+        else:
+            wait = _WHILE_BROKEN
         due_at = self._looked_at + wait * self._shared.timeout
         if now < due_at:
             self._shared.agenda.run_by(self, due_at)
@@ -187,10 +197,10 @@ class ServerWatch:
             self._lookup = self._shared.agenda.run_after(self, look_up)
 
     def is_gone(self, now: float) -> bool:
-        """Whether the server cannot be asked, and none of its engines is heard."""
-        return self._last_trouble is not None and all(
-            link.is_gone(now) for link in self._links.values()
-        )
+        """Whether the last look-up failed, and every engine of the server is gone too."""
+        if self._last_trouble is None:
+            return False
+        return all(link.is_gone(now) for link in self._links.values())
 
     def leave(self, reason: str) -> None:
         """Stop for good, and say that each stream has left."""
@@ -210,6 +220,7 @@ class ServerWatch:
             self._doubt_broken_links()
 
     def _follow(self, ranks: dict[int, Source], now: float) -> None:
+        """Open, move and close links to match the ranks that a look-up found."""
         name = self.server.address
         wanted = {}
         repeated_source = None
@@ -240,7 +251,7 @@ class ServerWatch:
             self._links[stream] = EndpointLink(
                 stream.source, source, self._shared, now, stream, on_break
             )
-            if stream in self._dropped:  # it is followed from its start again
+            if stream in self._dropped:  # the new link follows the stream from its start
                 self._dropped.remove(stream)
                 self._shared.emit(Restarted(stream))
             return
@@ -253,7 +264,10 @@ class ServerWatch:
                 raise
 
     def _other_source_at(self, source: Source) -> str | None:
-        """Another source that already gets this engine's messages: its server by another name."""
+        """The name of another source that already follows this endpoint and topic, if any.
+
+        That happens when one server is given under two names.
+        """
         for link in self._shared.links.get(identity(source.address), ()):
             is_other = link.name != self.server.address and not link.is_doubted
             if is_other and source.topic.startswith(link.source.topic):
@@ -261,7 +275,7 @@ class ServerWatch:
         return None
 
     def _doubt_broken_links(self) -> None:
-        """The server is silent, so the addresses that it lost may have gone to another one."""
+        """After a failed look-up, drop each broken link whose endpoint another server now has."""
         for stream in self._broken & self._links.keys():
             link = self._links[stream]
             link.is_doubted = True

@@ -1,4 +1,8 @@
-"""HTTP requests to a server or its gateway, with credentials. No message repeats a secret."""
+"""HTTP requests to a server, with the credentials that a gateway in front of it may want.
+
+A request has one deadline. urllib is not used, because its timeout starts anew with each byte
+that arrives. No error message from this module repeats a secret.
+"""
 
 import base64
 import functools
@@ -38,7 +42,7 @@ def authorization(server: Source) -> str | None:
 
 
 def cause_of_status(status: int, *, sent_credentials: bool) -> str:
-    """The likely reason why a server or its gateway gave this status, and not the reply."""
+    """The likely reason why a server or its gateway answered with this error status."""
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         if sent_credentials:
             return "The token or password was refused"
@@ -63,7 +67,7 @@ def _read_token(path: str) -> str:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             return file.read(_MAX_TOKEN_BYTES + 1)
     except OSError as error:
-        # The path is left out, because people do put the token itself in its place.
+        # The path is left out, because people do give the token itself as the path.
         raise ValueError(f"cannot read the bearer token's file: {error.strerror}") from None
 
 
@@ -99,10 +103,11 @@ def fetch(
         http.client.HTTPException: the reply is not HTTP.
     """
     deadline = time.monotonic() + timeout
-    origin = urlsplit(url)[:2]
+    origin = urlsplit(url)[:2]  # the scheme, host and port
     for _ in range(_MAX_REDIRECTS):
-        is_trusted = authorization and urlsplit(url)[:2] == origin
-        headers = {"Authorization": authorization or ""} if is_trusted else {}
+        headers = {}
+        if authorization and urlsplit(url)[:2] == origin:
+            headers["Authorization"] = authorization
         reply = _fetch_once(url, headers, json, deadline, max_bytes)
         if reply.status not in _REDIRECTS or reply.location is None:
             break
@@ -127,7 +132,8 @@ def _fetch_once(
         headers = {**headers, "Connection": "close"}
         if json is not None:
             headers["Content-Type"] = "application/json"
-        connection.request("GET" if json is None else "POST", target, json, headers)
+        method = "GET" if json is None else "POST"
+        connection.request(method, target, json, headers)
         reader: Any = _DeadlineReader(connection.sock, deadline)
         with http.client.HTTPResponse(reader) as response:
             # A ZMQ port sends a few bytes and then waits, so its first line would never end.

@@ -33,7 +33,7 @@ _DISCONNECTED = zmq.Event.DISCONNECTED.to_bytes(2, sys.byteorder)
 _MOST_EVENTS = 64
 
 
-def monitored(socket: Socket, address: str, *, bind: bool) -> Socket:
+def _attach_with_monitor(socket: Socket, address: str, *, bind: bool) -> Socket:
     """Bind or connect `socket`, and return its monitor. On an OSError, both are closed."""
     try:
         monitor = socket.get_monitor_socket(_CONNECTION_EVENTS, f"inproc://{uuid.uuid4()}")
@@ -48,7 +48,7 @@ def monitored(socket: Socket, address: str, *, bind: bool) -> Socket:
     return monitor
 
 
-def is_connection(event: bytes) -> bool:
+def _is_connection(event: bytes) -> bool:
     """Whether a monitor's event says that a connection was made, and not that it broke."""
     return event[:2] != _DISCONNECTED
 
@@ -56,34 +56,37 @@ def is_connection(event: bytes) -> bool:
 class Pings:
     """A second connection, which subscribes to nothing and carries only ZMQ's own pings.
 
-    On the live connection, a ping would wait behind unread batches, and its time-out would then
-    break a connection that had lost nothing.
+    Where an engine has no replay endpoint, only pings tell an idle publisher from one that is
+    frozen or cut off. On the live connection, a ping would wait behind unread batches, and its
+    time-out would then break a connection that had lost nothing.
 
     Args:
         socket: a new SUB socket.
-        address: the publisher's.
-        timeout: the subscriber's, in seconds.
+        address: the publisher's endpoint.
+        timeout: the subscriber's timeout, in seconds.
     """
 
     def __init__(self, socket: Socket, address: str, timeout: float) -> None:
-        socket.set(zmq.HEARTBEAT_IVL, max(1, int(1000 * timeout / 5)))
-        socket.set(zmq.HEARTBEAT_TIMEOUT, max(1, int(1000 * timeout / 5)))
+        interval_ms = max(1, int(1000 * timeout / 5))
+        socket.set(zmq.HEARTBEAT_IVL, interval_ms)
+        socket.set(zmq.HEARTBEAT_TIMEOUT, interval_ms)
         self.socket = socket
-        self.monitor = monitored(socket, address, bind=False)
+        self.monitor = _attach_with_monitor(socket, address, bind=False)
         self._are_answered = False
 
     def were_answered(self) -> bool:
         """Whether the publisher has answered at any time since the last call."""
         answered = self._are_answered
         for event, _address in receive(self.monitor, _MOST_EVENTS, sys.maxsize):
-            self._are_answered = is_connection(event)
-            answered |= self._are_answered
+            self._are_answered = _is_connection(event)
+            if self._are_answered:
+                answered = True
         return answered
 
 
 MAX_STREAMS = 1024
 _MAX_TOPIC_BYTES = 1024
-# A busy link hands over after this much, so that it cannot hold up the others.
+# A link reads at most this much in one turn, so that a busy link cannot hold up the others.
 _TURN_MESSAGES = 64
 _TURN_BYTES = 4 << 20
 _OPTIONS = {
@@ -100,11 +103,11 @@ class EndpointLink:
     """One live endpoint, with its replay and snapshot endpoints if it has them.
 
     Args:
-        name: the source as the user gave it, for updates to name.
+        name: the source as the user gave it. Updates carry this name.
         source: the endpoints.
         shared: what the subscriber's links have in common.
         now: the time, from a monotonic clock.
-        stream: the stream on the endpoint, if discovery has told.
+        stream: the stream on the endpoint, if discovery has named it.
         on_break: is called when the live connection breaks.
     """
 
@@ -119,55 +122,61 @@ class EndpointLink:
     ) -> None:
         self.name = name
         self.connected = False
-        self.is_doubted = False  # the endpoint may no longer be that of the source
+        self.is_doubted = False  # the endpoint may now belong to another server
         self._shared = shared
         self._on_break = on_break
         self._pumped_at = now
-        # When nothing was left to read: as of its last turn, and as of the turn before that.
+        # The last time at which the live socket had nothing left to read. The first value is from
+        # after this link's last turn, and the second from before that turn.
         self._drained_at = now
         self._drained_before_turn_at = now
-        self._reported: set[str] = set()
-        self._asking: Socket | None = None
-        self._request: RepairRequest | None = None
+        self._reported: set[str] = set()  # the kinds of trouble, each of which is reported once
+        self._request_socket: Socket | None = None  # for replays and snapshots
+        self._request: RepairRequest | None = None  # the last request that was sent
+        # The endpoint of `_request_socket`, if no more replies can come on that socket.
         self._reusable_endpoint: str | None = None
         self._opened_at = now
         self._is_joining = now <= shared.joining_until
         self._has_connected = False
         self._pings: Pings | None = None
         self._open(source)
-        # A replay or snapshot endpoint serves one engine. Without one, many engines may share
-        # the link, and each rank and topic gets a tracker.
-        self._only: Tracker | None = None
+        # A replay or snapshot endpoint serves one engine, so such a link has a sole tracker. Any
+        # other link may be shared by many engines, and each rank and topic gets a tracker.
+        self._sole_tracker: Tracker | None = None
         self._trackers: dict[tuple[int, str], Tracker] = {}
         if stream is not None or source.replay or source.snapshot:
-            self._only = self._trackers[0, ""] = self._new_tracker(now, stream)
+            self._sole_tracker = self._new_tracker(now, stream)
+            self._trackers[0, ""] = self._sole_tracker
 
     def streams(self) -> list[StreamId]:
         """The streams that are known to be on this link."""
         return [tracker.stream for tracker in self._trackers.values() if tracker.stream]
 
     def gone_streams(self, now: float) -> list[StreamId]:
-        """Those of the streams whose engines are gone, and not merely idle."""
-        trackers = self._trackers.values()
-        return [each.stream for each in trackers if each.stream and each.engine_is_gone(now)]
+        """The streams whose engines are gone, and not merely idle."""
+        return [
+            tracker.stream
+            for tracker in self._trackers.values()
+            if tracker.stream and tracker.engine_is_gone(now)
+        ]
 
     def is_gone(self, now: float) -> bool:
         """Whether no engine is at the other end."""
         return not self.connected or bool(self.gone_streams(now))
 
     def current_as_of(self, has_taken_all: bool) -> float:
-        """The time up to which the consumer has all that came over this link.
+        """The time up to which the consumer has taken every message of this link.
 
         Args:
             has_taken_all: whether the consumer has taken what the last turn read.
         """
         turn_at = self._shared.agenda.turn_at
-        if self._pumped_at < turn_at:  # that turn had nothing for it
+        if self._pumped_at < turn_at:  # the agenda's last turn found nothing for this link
             return turn_at
         return self._drained_at if has_taken_all else self._drained_before_turn_at
 
     def move(self, source: Source, now: float) -> None:
-        """Go on with the same stream at other endpoints."""
+        """Continue the same stream at other endpoints."""
         self.close()
         self._open(source)
         self._opened_at = now
@@ -189,7 +198,7 @@ class EndpointLink:
         """Close the sockets."""
         agenda = self._shared.agenda
         agenda.remove(self)
-        self._close_asking()
+        self._close_request_socket()
         if self._live.closed:
             return
         self._live.disable_monitor()
@@ -206,12 +215,16 @@ class EndpointLink:
 
     def pump(self, signalled: Container[Socket] | None, now: float) -> None:
         """Take one turn's worth of what has arrived, and send what the tracker asks for."""
-        if self._asking is not None and (signalled is None or self._asking in signalled):
-            self._on_replies(self._receive(self._asking), now)
-        arrived = self._receive(self._live) if signalled is None or self._live in signalled else []
+        if self._request_socket is not None and (
+            signalled is None or self._request_socket in signalled
+        ):
+            self._on_replies(self._receive(self._request_socket), now)
+        arrived: list[list[bytes]] = []
+        if signalled is None or self._live in signalled:
+            arrived = self._receive(self._live)
         self._note_backlog(_fills_a_turn(arrived), now)
-        # Read after the messages and acted on before them: if any of them came over a new
-        # connection, the end of the old one is known by now.
+        # The monitor is read after the messages are received, and before they are handled. If a
+        # message came over a new connection, the end of the old connection is then known first.
         if arrived or signalled is None or self._monitor in signalled:
             self._read_monitor(now, has_unread=bool(arrived))
         for message in arrived:
@@ -227,15 +240,18 @@ class EndpointLink:
             if now - self._opened_at > self._shared.timeout:
                 self._on_no_connection(now)
             due_at = min(due_at, self._opened_at + self._shared.timeout)
-        if self._only is not None and self._only.request is not self._request:
-            self._send(self._only.request)
+        if self._sole_tracker is not None and self._sole_tracker.request is not self._request:
+            self._send(self._sole_tracker.request)
         self._shared.agenda.run_by(self, due_at)
 
     def _answers_pings(self) -> bool:
         if self._snapshot_endpoint is not None:
-            return False
-        # An engine that connects to us cannot be pinged. TCP's keepalive watches it.
-        return (self._pings is None or self._pings.were_answered()) and self.connected
+            return False  # replies to requests show that the engine is alive
+        if self._pings is None:
+            # An engine that connects to us cannot be pinged. TCP's keepalive watches it.
+            return self.connected
+        were_answered = self._pings.were_answered()
+        return were_answered and self.connected
 
     def _receive(self, socket: Socket) -> list[list[bytes]]:
         messages = receive(socket, _TURN_MESSAGES, _TURN_BYTES)
@@ -244,7 +260,8 @@ class EndpointLink:
         return messages
 
     def _note_backlog(self, has_backlog: bool, now: float) -> None:
-        if self._drained_at == self._pumped_at:  # and every turn since found nothing for it
+        if self._drained_at == self._pumped_at:
+            # The link's last turn emptied the socket, and no turn since then found a message.
             self._drained_at = max(self._drained_at, self._shared.agenda.previous_turn_at)
         self._drained_before_turn_at = self._drained_at
         self._pumped_at = now
@@ -266,11 +283,13 @@ class EndpointLink:
 
     @property
     def _snapshot_endpoint(self) -> str | None:
-        # vLLM's discovery has no field for it, so our engines answer on the replay socket too.
+        # vLLM's discovery has no field for a snapshot endpoint, so the plugin also serves
+        # snapshots on the replay socket.
         return self.source.snapshot or self.source.replay
 
     def _new_socket(self, kind: int, endpoint: str) -> Socket:
-        in_process = endpoint.startswith("inproc://")  # its publisher is in the global context
+        # An inproc publisher can be reached only from its own context, which is the global one.
+        in_process = endpoint.startswith("inproc://")
         context = zmq.Context.instance() if in_process else self._shared.context
         return new_socket(context, kind, _OPTIONS)
 
@@ -286,17 +305,17 @@ class EndpointLink:
 
     def _open(self, source: Source) -> None:
         for endpoint in filter(None, (source.replay, source.snapshot)):
-            self._dealer(endpoint).close()  # refuse a bad one now
-        # Topics are filtered here and not by ZMQ, so that a wrong one can be named.
+            self._dealer(endpoint).close()  # raises now if the endpoint is bad
+        # Topics are filtered here and not by ZMQ, so that a wrong topic can be reported.
         live = self._new_socket(zmq.SUB, source.address)
         live.subscribe(b"")
-        if source.replay or source.snapshot:  # a late connection then loses nothing
+        if source.replay or source.snapshot:  # then reconnecting late loses nothing
             live.set(zmq.RECONNECT_IVL_MAX, self._longest_reconnect_ms)
-        monitor = monitored(live, source.address, bind=source.bind)
+        monitor = _attach_with_monitor(live, source.address, bind=source.bind)
         self._live = live
         self._monitor = monitor
         self.source = source
-        self.connected = source.address.startswith("inproc://")  # which has no such events
+        self.connected = source.address.startswith("inproc://")  # no monitor event will say so
         self._identity = identity(source.address)
         self._shared.links.setdefault(self._identity, []).append(self)
         self._shared.agenda.add(self)
@@ -319,7 +338,7 @@ class EndpointLink:
 
     def _read_monitor(self, now: float, *, has_unread: bool) -> None:
         for event, _address in self._receive(self._monitor):
-            self.connected = is_connection(event)
+            self.connected = _is_connection(event)
             self._opened_at = now
             if self.connected:
                 self._on_connection(now)
@@ -331,11 +350,11 @@ class EndpointLink:
     def _on_connection(self, now: float) -> None:
         if "connection" in self._reported:
             self._reported.remove("connection")
-            if not self._has_connected:  # the engine came up later, so all its work is wanted
+            if not self._has_connected:  # the engine started after us, so a missed batch is a loss
                 self._is_joining = False
                 for tracker in self._trackers.values():
                     tracker.is_joining = False
-            if not self._trackers:  # no stream will say that it is in step
+            if not self._trackers:  # no `Synced` will come to say that the trouble is over
                 self._shared.settle(self.name, "it is up")
         self._has_connected = True
 
@@ -367,17 +386,19 @@ class EndpointLink:
             return self._discard("stray", "a message is not (topic, sequence number, payload)")
         topic = parts[0].decode(errors="backslashreplace")
         message = self._decode(seq, parts[2], topic, now, replayed=False)
-        tracker = None if message is None else self._tracker_for(message, now)
-        if message is not None and tracker is not None:
+        if message is None:
+            return
+        tracker = self._tracker_for(message, now)
+        if tracker is not None:
             tracker.live(message, now)
 
     def _tracker_for(self, message: Message, now: float) -> Tracker | None:
         rank = message.batch.data_parallel_rank
-        only = self._only
-        if only is not None:
-            if only.stream is None or rank in (None, only.stream.rank):
-                return only
-            self._discard("stray", f"batches of rank {rank} arrive among those of {only.stream}")
+        sole = self._sole_tracker
+        if sole is not None:
+            if sole.stream is None or rank in (None, sole.stream.rank):
+                return sole
+            self._discard("stray", f"batches of rank {rank} arrive among those of {sole.stream}")
             return None
         key = rank or 0, message.topic
         if key not in self._trackers:
@@ -400,8 +421,8 @@ class EndpointLink:
             return Message(seq, self._decode_batch(payload), checksum, len(payload), topic)
         except DecodeError as error:
             self._discard("undecodable", f"a batch cannot be decoded: {error}")
-            for (_, its_topic), tracker in self._trackers.items():
-                if tracker is self._only or its_topic == topic:
+            for (_, tracker_topic), tracker in self._trackers.items():
+                if tracker is self._sole_tracker or tracker_topic == topic:
                     tracker.unreadable(seq, checksum, str(error), now, replayed=replayed)
             return None
 
@@ -417,31 +438,32 @@ class EndpointLink:
     def _send(self, request: RepairRequest | None) -> None:
         is_snapshot = request is not None and request.start is None
         endpoint = self._snapshot_endpoint if is_snapshot else self.source.replay
-        # Replies carry no request id, so a socket with some still to come is never used again.
+        # Replies carry no request id, so never reuse a socket on which replies may still come.
         if endpoint != self._reusable_endpoint:
-            self._close_asking()
+            self._close_request_socket()
         self._request = request
-        if request is not None and endpoint is not None:
-            self._reusable_endpoint = None
-            body = SNAPSHOT_REQUEST if is_snapshot else pack_seq(request.start or 0)
-            try:
-                if self._asking is None:
-                    self._asking = self._dealer(endpoint)
-                    self._shared.agenda.watch(self._asking, self)
-                self._shared.agenda.run_next_turn(self)
-                self._asking.send_multipart((b"", body), zmq.DONTWAIT)
-            except (OSError, zmq.Again) as error:  # the request will time out
-                self._report("request", f"cannot ask {endpoint}: {error}")
+        if request is None or endpoint is None:
+            return
+        self._reusable_endpoint = None
+        body = SNAPSHOT_REQUEST if request.start is None else pack_seq(request.start)
+        try:
+            if self._request_socket is None:
+                self._request_socket = self._dealer(endpoint)
+                self._shared.agenda.watch(self._request_socket, self)
+            self._shared.agenda.run_next_turn(self)
+            self._request_socket.send_multipart((b"", body), zmq.DONTWAIT)
+        except (OSError, zmq.Again) as error:  # the request will time out
+            self._report("request", f"cannot ask {endpoint}: {error}")
 
-    def _close_asking(self) -> None:
-        if self._asking is not None:
-            self._shared.agenda.close_socket(self._asking)
-        self._asking = None
+    def _close_request_socket(self) -> None:
+        if self._request_socket is not None:
+            self._shared.agenda.close_socket(self._request_socket)
+        self._request_socket = None
         self._request = None
         self._reusable_endpoint = None
 
     def _on_replies(self, replies: list[list[bytes]], now: float) -> None:
-        tracker = self._only
+        tracker = self._sole_tracker
         request = self._request
         for _delimiter, *parts in replies:
             if tracker is None or request is None or tracker.request is not request:
@@ -456,10 +478,12 @@ class EndpointLink:
         seq = unpack_seq(parts[-2]) if len(parts) in (2, 3) else None
         if seq is None or seq < -1:
             return self._discard("stray", "a replay reply has the wrong frames")
-        if seq == -1:
+        if seq == -1:  # the end marker
             self._reusable_endpoint = self.source.replay
             return tracker.replay_ended(now)
-        topic = parts[0].decode(errors="backslashreplace") if len(parts) == 3 else self.source.topic
+        topic = self.source.topic
+        if len(parts) == 3:
+            topic = parts[0].decode(errors="backslashreplace")
         message = self._decode(seq, parts[-1], topic, now, replayed=True)
         if message is not None and self._tracker_for(message, now) is tracker:
             tracker.replayed(message, now)

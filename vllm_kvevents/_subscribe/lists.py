@@ -1,4 +1,4 @@
-"""Reads the servers of a `dns+http://` or `file:` source again and again, and says who is in it."""
+"""Reads a `dns+http://` or `file:` source again and again, and reports the servers it lists."""
 
 import json
 import math
@@ -29,11 +29,11 @@ _MAX_INTERVAL_SECONDS = 2.0
 
 
 class ListError(Exception):
-    """The list cannot be had just now. The message names the cause."""
+    """The list cannot be read just now. The message names the cause."""
 
 
 class NoAddressError(ListError):
-    """The name has no address: it is wrong, its DNS server errs, or no server is left."""
+    """The name has no address: the name is wrong, its DNS server errs, or no server is left."""
 
 
 class _TargetGroup(msgspec.Struct):
@@ -44,7 +44,10 @@ class _TargetGroup(msgspec.Struct):
 
 
 def read_list(source: Source, known: Collection[str]) -> list[Source]:
-    """The list's servers. `known` are the addresses that it had before."""
+    """The servers that a list names now.
+
+    `known` are the addresses of the last reading. They show whether a file's last line is cut.
+    """
     try:
         if source.address.startswith(DNS):
             return _look_up(source)
@@ -107,7 +110,8 @@ def _from_file_sd(source: Source, text: str) -> list[Source]:
     for group in groups:
         scheme = (group.labels or {}).get("__scheme__", "http")
         for target in group.targets or ():
-            members.append(_member(source, target if "://" in target else f"{scheme}://{target}"))
+            address = target if "://" in target else f"{scheme}://{target}"
+            members.append(_member(source, address))
     return members
 
 
@@ -119,7 +123,8 @@ def _from_lines(source: Source, text: str) -> list[Source]:
         if re.match(r"---|\s*-\s", line):
             raise ListError("the file is YAML. Write file_sd as JSON, or one source to a line")
         try:
-            members += [_member(source, each) for each in split_addresses(_COMMENT.sub("", line))]
+            for address in split_addresses(_COMMENT.sub("", line)):
+                members.append(_member(source, address))
         except ValueError as error:
             raise ListError(f"line {number}: {error}") from None
         _check_count(len(members))
@@ -134,6 +139,7 @@ def _member(source: Source, typed: str) -> Source:
     replay = source.replay
     snapshot = source.snapshot
     if not (is_url(address) or is_list(address)):
+        # A ZMQ endpoint is not discovered, so put its host in place of each wildcard here.
         host = address.rpartition(":")[0] if address.startswith("tcp://") else "tcp://*"
         replay = replay and replay.replace("tcp://*", host)
         snapshot = snapshot and snapshot.replace("tcp://*", host)
@@ -143,6 +149,7 @@ def _member(source: Source, typed: str) -> Source:
 
 
 def _is_cut_from(address: str, whole: str) -> bool:
+    """Whether `address` is `whole` cut short, and not just another spelling of it."""
     return whole.startswith(address) and whole.removeprefix(address) not in ("/", "/v1")
 
 
@@ -152,12 +159,14 @@ def _check_count(count: int) -> None:
 
 
 class ListWatch:
-    """A server joins when a reading has it, and leaves when two readings in a row lack it.
+    """Reads one list at intervals, and passes on its servers whenever they change.
+
+    A server joins when one reading lists it, and leaves when two readings in a row do not.
 
     Args:
         source: the `dns+http://` or `file:` source.
         shared: what the subscriber's links and watches have in common.
-        set_members: is given the servers to follow. It may raise OSError or ValueError.
+        set_members: is called with the servers to follow, and may raise OSError or ValueError.
         is_gone: tells whether a server that is followed no longer answers.
     """
 
@@ -208,8 +217,11 @@ class ListWatch:
         try:
             listed = reading.result()
         except NoAddressError as error:
-            # A service that is scaled to zero has no address either, and its servers must go.
-            self._last_reading = [each for each in self._last_reading if not self._is_gone(each)]
+            # The DNS server may be at fault, or the service may be scaled to zero. So keep the
+            # servers that still answer, and let the others go.
+            self._last_reading = [
+                server for server in self._last_reading if not self._is_gone(server)
+            ]
             self._pass_on(self._last_reading)
             self._keep_list(str(error))
             return
@@ -227,7 +239,7 @@ class ListWatch:
             self._shared.settle(self._source.address, f"it lists {_sources(len(listed))} now")
 
     def _pass_on(self, members: list[Source]) -> str | None:
-        """Returns why some of them cannot be followed, if that is so."""
+        """Pass on changed members. Returns why some cannot be followed, or None if all can."""
         if members != self._members:
             self._members = None
             try:

@@ -11,18 +11,23 @@ from .._cache.position import Position
 from .._fast_decoders import Decode
 from .._wire import Context
 from ..updates import Stale, StreamId, Synced, Update
-from .link import EndpointLink
 from .roster import Roster
 from .shared import SharedState
 from .source import Source
 
 
 class Inbox:
-    """A queue of updates that also says when the consumer is behind."""
+    """The queue of updates for the consumer. It also says when the consumer is behind.
+
+    A consumer that falls behind its sockets gets batches in perfect order, only late. So a stream
+    whose link was last read to its end over `timeout` seconds ago is stale until the consumer
+    catches up. This rule needs no engine's clock.
+    """
 
     def __init__(self) -> None:
         self._updates: deque[Update] = deque()
-        self._synced: set[StreamId] = set()  # by their trackers' notices that have been taken
+        # The streams that are in step, going by the trackers' notices that have left the queue.
+        self._synced: set[StreamId] = set()
         self._behind: set[StreamId] = set()
         self._urgent: deque[Stale | Synced] = deque()  # these go before any update
         self.put = self._updates.append
@@ -50,9 +55,12 @@ class Inbox:
         return list(iter(self.take, None))
 
     def set_behind(self, streams: Iterable[StreamId], reason: str) -> None:
-        """The consumer is behind on these streams, and on no other once the queue is empty."""
+        """Set the streams that the consumer is behind on.
+
+        A stream that was behind, and is not in `streams`, catches up only once the queue is empty.
+        """
         behind = set(streams)
-        if self._updates:  # a stream that has left is not among `streams`, and may be in here
+        if self._updates:  # a stream that has left is not in `streams`, but may have updates here
             behind |= self._behind
         for stream in sorted((behind - self._behind) & self._synced):
             self._urgent.append(Stale(stream, reason))
@@ -62,20 +70,20 @@ class Inbox:
 
 
 _MAX_SOCKETS = 32_000  # up to six to a stream. ZMQ's default would stop at 255 streams.
-# Waking up costs more than a heartbeat does, so those of a large idle fleet are read in bunches.
+# Waking up costs more than reading a heartbeat, so a large idle fleet is read in bunches.
 _LARGE_FLEET = 32
 _IDLE_AFTER_SECONDS = 1.0
 _REST_SECONDS = 0.05
 
 
 class Receiver:
-    """Each turn reads what has arrived into `inbox`. Empty that before the next turn.
+    """Each turn reads what has arrived into `inbox`. Empty the inbox before the next turn.
 
     Args:
         sources: the servers, endpoints and lists to follow. `roster` can change them.
         decode: turns a payload into a batch.
         timeout: seconds until a silent stream is stale, or a replay has failed.
-        positions: where an earlier subscriber stopped. These streams go on from there.
+        positions: where an earlier subscriber stopped. These streams resume from there.
     """
 
     def __init__(
@@ -114,13 +122,13 @@ class Receiver:
     def close(self) -> None:
         """Close the sockets."""
         self.closed = True
-        for link in self._links():
+        for link in self._shared.all_links():
             link.close()
         self.agenda.close()
         self._shared.context.destroy(linger=0)
 
     def check_open(self) -> None:
-        """Raise ValueError if it has been closed."""
+        """Raise ValueError if the receiver has been closed."""
         if self.closed:
             raise ValueError("the subscriber is closed")
 
@@ -135,7 +143,7 @@ class Receiver:
             self._last_update_at = self.agenda.turn_at
 
     def rest(self, wait: float) -> float:
-        """For how much of a wait to let messages gather, without looking at the sockets."""
+        """The part of `wait` to sleep through without looking at the sockets. Usually 0."""
         is_idle = self.agenda.turn_at - self._last_update_at > _IDLE_AFTER_SECONDS
         if is_idle and len(self._shared.links) > _LARGE_FLEET and not self.agenda.has_work:
             return min(wait, _REST_SECONDS)
@@ -155,7 +163,7 @@ class Receiver:
             return
         behind: list[StreamId] = []
         oldest = now
-        for link in self._links():
+        for link in self._shared.all_links():
             current_as_of = link.current_as_of(has_taken_all)
             if now - current_as_of > self._timeout:
                 behind += link.streams()
@@ -167,7 +175,4 @@ class Receiver:
 
     def gone_streams(self, now: float) -> set[StreamId]:
         """The streams whose engines are gone, and not merely idle."""
-        return {stream for link in self._links() for stream in link.gone_streams(now)}
-
-    def _links(self) -> list[EndpointLink]:
-        return [link for links in self._shared.links.values() for link in links]
+        return {stream for link in self._shared.all_links() for stream in link.gone_streams(now)}

@@ -1,4 +1,4 @@
-"""Which sources are followed: each once, for as long as the caller or a list names it."""
+"""The sources that are followed. Each is followed once, while the caller or a list names it."""
 
 import time
 from collections.abc import Iterable
@@ -13,7 +13,8 @@ from .lists import ListWatch
 from .shared import PER_STREAM, SharedState
 from .source import Source, is_list, is_url
 
-_CALLER = ""  # stands where a list's address would
+_CALLER = ""  # in `named_by`, stands for the subscriber's caller
+# How long a new source may take to answer, as a multiple of the subscriber's timeout.
 _RESUME_TIMEOUTS = 2
 
 
@@ -21,7 +22,7 @@ _RESUME_TIMEOUTS = 2
 class _FollowedSource:
     source: Source
     follower: EndpointLink | ServerWatch | ListWatch
-    named_by: set[str]
+    named_by: set[str]  # the address of each list that names the source, and perhaps `_CALLER`
 
 
 class Roster:
@@ -29,15 +30,18 @@ class Roster:
 
     def __init__(self, shared: SharedState) -> None:
         self._shared = shared
-        self._entries: dict[str, _FollowedSource] = {}  # under the identities of their addresses
-        # A stream that goes on from an earlier subscriber keeps its name, however it is spelt now.
-        self._earlier_names = {identity(each.source): each.source for each in shared.positions}
+        self._entries: dict[str, _FollowedSource] = {}  # by the identity of the address
+        # A stream that continues from an earlier subscriber keeps the name that it had there, even
+        # if its source is now spelt differently.
+        self._earlier_names = {
+            identity(stream.source): stream.source for stream in shared.positions
+        }
         self._resume_until = time.monotonic() + _RESUME_TIMEOUTS * shared.timeout
         if shared.positions:
             shared.agenda.add(self)
 
     def add(self, sources: Iterable[Source]) -> None:
-        """Follow those of the sources that are not followed yet. On an error, none is added."""
+        """Follow each source that is not followed yet. On an error, no source is added."""
         wanted: dict[str, Source] = {}
         for source in sources:
             key = identity(source.address)
@@ -52,17 +56,17 @@ class Roster:
                 wanted[key] = replace(first, login=source.login)
         self._check_descriptors(wanted)
         self._shared.joining_until = time.monotonic() + _RESUME_TIMEOUTS * self._shared.timeout
-        is_new = [key for key in wanted if not self._is_named_by(key, _CALLER)]
+        new_keys = [key for key in wanted if not self._is_named_by(key, _CALLER)]
         try:
             for key, source in wanted.items():
                 self._claim(key, source, _CALLER)
         except BaseException:
-            for key in is_new:
+            for key in new_keys:
                 self._release(key, _CALLER)
             raise
 
     def remove(self, sources: Iterable[Source]) -> None:
-        """Take back what `add` did. On an error, none is removed."""
+        """Undo `add` for each source. On an error, no source is removed."""
         addresses = {identity(source.address): source.address for source in sources}
         for key, address in addresses.items():
             if key not in self._entries:
@@ -80,18 +84,19 @@ class Roster:
     def server_at(self, address: str) -> Source | None:
         """The server that is followed under this URL, with its login. Any thread may ask."""
         entry = self._entries.get(identity(address))
-        return entry.follower.server if entry and isinstance(entry.follower, ServerWatch) else None
+        if entry is None or not isinstance(entry.follower, ServerWatch):
+            return None
+        return entry.follower.server
 
     def pump(self, signalled: object, now: float) -> None:
         """Let go of the earlier subscriber's streams that have turned out to be gone."""
         shared = self._shared
         followers = [entry.follower for entry in self._entries.values()]
-        lists_are_read = all(
-            each.has_been_read for each in followers if isinstance(each, ListWatch)
-        )
+        lists = [follower for follower in followers if isinstance(follower, ListWatch)]
+        lists_are_read = all(watch.has_been_read for watch in lists)
         if now >= self._resume_until and lists_are_read:
-            links = [link for each in shared.links.values() for link in each]
-            heard = {link.name for link in links if link.streams()}
+            # If a source has shown its streams and a stream has not resumed, that stream is gone.
+            heard = {link.name for link in shared.all_links() if link.streams()}
             for stream in list(shared.positions):
                 if identity(stream.source) not in self._entries or stream.source in heard:
                     del shared.positions[stream]
@@ -100,7 +105,7 @@ class Roster:
             shared.agenda.run_by(self, now + shared.timeout)
 
     def _set_members(self, list_address: str, members: list[Source]) -> None:
-        """Follow all of a list's servers that can be. Then raise the first error, if any."""
+        """Follow as many of a list's servers as possible. Then raise the first error, if any."""
         wanted: dict[str, Source] = {}
         for member in members:
             wanted.setdefault(identity(member.address), member)
@@ -133,6 +138,7 @@ class Roster:
         self._shared.descriptors.check(sum(map(_descriptors, new)))
 
     def _claim(self, key: str, source: Source, named_by: str) -> None:
+        """Note that `named_by` names the source, and start following the source if it is new."""
         entry = self._entries.get(key)
         if entry is None:
             source = replace(source, address=self._earlier_names.get(key, source.address))
@@ -157,6 +163,7 @@ class Roster:
             raise
 
     def _release(self, key: str, named_by: str) -> None:
+        """Undo `_claim`, and stop following the source if nothing else names it."""
         if not self._is_named_by(key, named_by):
             return
         entry = self._entries[key]

@@ -1,4 +1,4 @@
-"""What all the links and watches of one subscriber have in common."""
+"""What the links and watches of a subscriber share: an agenda and a budget of open files."""
 
 import contextlib
 import heapq
@@ -27,32 +27,35 @@ class Task(Protocol):
     """Something that reads sockets or keeps time."""
 
     def pump(self, signalled: Container[Socket] | None, now: float) -> None:
-        """Do what is due. Only `signalled` sockets can have news, or any if it is None."""
+        """Do what is due. Only the `signalled` sockets can have messages. None means any socket."""
 
 
 class Agenda:
-    """Runs a task when one of its sockets signals, its time comes or its look-up ends.
+    """Runs a task when one of its sockets signals, its timer expires or its look-up ends.
+
+    Idle tasks add nothing to the cost of a turn.
 
     ZMQ signals a socket's descriptor once, and not for as long as messages wait. A task that
     leaves messages unread, or that sends or connects, must therefore call `run_next_turn`.
-    Times are looked at only when a wait ends, so keep the waits short.
+    Timers are checked only when a wait ends, so keep the waits short.
     """
 
     def __init__(self) -> None:
         self.turn_at = time.monotonic()
         self.previous_turn_at = self.turn_at
         self._selector = selectors.DefaultSelector()
-        self._due_at: dict[Task, float] = {}  # of every task, with infinity for no time
-        self._timers: list[tuple[float, int, Task]] = []  # a heap. `_due_at` overrules it
+        self._due_at: dict[Task, float] = {}  # has every task. Infinity means no timer
+        # A heap. A timer whose time differs from the task's `_due_at` is outdated, and is skipped.
+        self._timers: list[tuple[float, int, Task]] = []
         self._tie_breaker = itertools.count()
-        self._next_turn: deque[Task] = deque()  # other threads append to it too
+        self._next_turn: deque[Task] = deque()  # look-up threads append to this too
 
     def fileno(self) -> int:
         """A descriptor that is readable when a socket has signalled."""
         return self._selector.fileno()
 
     def close(self) -> None:
-        """Close that descriptor."""
+        """Close the descriptor that `fileno` gives."""
         self._selector.close()
 
     @property
@@ -61,7 +64,7 @@ class Agenda:
         return bool(self._next_turn)
 
     def add(self, task: Task) -> None:
-        """Take a task on, and run it in the next turn."""
+        """Add a task, and run it in the next turn."""
         self._due_at[task] = math.inf
         self.run_next_turn(task)
 
@@ -85,13 +88,13 @@ class Agenda:
         self._next_turn.append(task)
 
     def run_by(self, task: Task, when: float) -> None:
-        """Run the task at this time, unless it has asked for an earlier one."""
+        """Run the task at the time `when`, unless the task already has an earlier timer."""
         if when < self._due_at.get(task, -math.inf):
             self._due_at[task] = when
             heapq.heappush(self._timers, (when, next(self._tie_breaker), task))
 
     def run_after(self, task: Task, look_up: Callable[[], T]) -> Future[T]:
-        """Call `look_up` on a thread, and run the task once it has ended."""
+        """Call `look_up` on a new thread, and run the task once the call has returned."""
         future: Future[T] = Future()
         future.add_done_callback(lambda _: self.run_next_turn(task))
 
@@ -135,14 +138,14 @@ class Agenda:
             self._next_turn.extend(work)  # what an exception, such as Ctrl-C, has left undone
 
 
-# ZMQ takes one for each socket and one for each connection. The monitor is a pair of sockets.
-# So the live connection takes four, and pings take as many again. Replays take fewer.
+# File descriptors. ZMQ takes one for each socket and one for each connection, and a monitor is a
+# pair of sockets. So the live connection takes four, and pings four more. Replays take fewer.
 PER_STREAM = 8
 _SPARE = 48  # for ZMQ's threads, look-ups, and the program's own files
 
 
 class Descriptors:
-    """Counts what one subscriber has reserved, and raises the soft limit to fit."""
+    """Counts the file descriptors that one subscriber needs, and raises the soft limit to fit."""
 
     def __init__(self) -> None:
         self._needed = _SPARE
@@ -168,7 +171,7 @@ class Descriptors:
             )
 
     def reserve(self, count: int) -> None:
-        """Count `count` more, or raise OSError as `check` does. A negative count gives back."""
+        """Reserve `count` more, or raise OSError as `check` does. A negative count releases."""
         if count > 0:
             self.check(count)
         self._needed += count
@@ -180,12 +183,20 @@ if TYPE_CHECKING:
 
 @dataclass
 class SharedState:
-    """Its fields are for any of them to use.
+    """The state that all links and watches of one subscriber read and write.
 
     Attributes:
-        positions: where an earlier subscriber stopped, for each stream that has yet to go on.
-        links: the open links, under the identity of their live endpoint.
-        joining_until: a link that opens by this time is to an engine that was there already.
+        context: the ZMQ context of the sockets.
+        emit: is called with each update for the consumer.
+        decode: turns a payload into a batch.
+        timeout: the subscriber's timeout, in seconds.
+        discarded: the number of unusable messages, by kind.
+        positions: where an earlier subscriber stopped, for each stream that has not resumed yet.
+        agenda: runs the links and watches.
+        descriptors: the budget of open files.
+        links: the open links, by the identity of their live endpoint.
+        joining_until: a link that opens by this time is taken to join an engine that was already
+            running. The batches that such an engine sent earlier are not reported as lost.
     """
 
     context: Context
@@ -199,6 +210,10 @@ class SharedState:
     links: dict[str, list["EndpointLink"]] = field(default_factory=dict)
     joining_until: float = 0.0
     _troubled: set[str] = field(default_factory=set)
+
+    def all_links(self) -> list["EndpointLink"]:
+        """Every open link."""
+        return [link for links in self.links.values() for link in links]
 
     def report(self, source: str, reason: str) -> None:
         """Say that a source has trouble."""

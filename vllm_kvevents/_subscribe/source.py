@@ -17,14 +17,16 @@ class Source:
 
     Attributes:
         address: an http(s) URL or `host:port`; a tcp, ipc or inproc endpoint; or a list, which
-            is `dns+http://NAME:PORT` or `file:PATH`. A list's servers take its other attributes.
-        replay: the engine's replay endpoint. With a URL, it replaces the discovered one, and
-            rank n adds n to its port. A `*` in it then stands for the server's host.
-        snapshot: the engine's snapshot endpoint, likewise.
+            is `dns+http://NAME:PORT` or `file:PATH`. The other attributes of a list apply to each
+            of its servers.
+        replay: the engine's replay endpoint. With a URL, this replaces the discovered endpoint.
+            Rank n then adds n to the port, and a `*` stands for the server's host.
+        snapshot: the engine's snapshot endpoint, with the same rules as `replay`.
         topic: keep only the messages whose topic starts with this.
         bind: bind the endpoint, for an engine that connects to its subscriber.
-        bearer_token_file: holds the token for a server behind a gateway. It is read at each use.
-        login: `user:password` for such a server. One that is in the URL is moved here.
+        bearer_token_file: a file with the token for a server behind a gateway. The file is read
+            at each use.
+        login: `user:password` for a server behind a gateway. A login in the URL is moved here.
 
     Raises:
         ValueError: an address is malformed.
@@ -61,9 +63,14 @@ Sources = str | Source | Iterable[str | Source]
 
 def as_sources(given: Sources) -> list[Source]:
     """A `Source` for each address. One text may hold several, with commas between them."""
+    if isinstance(given, str | Source):
+        given = [given]
     sources: list[Source] = []
-    for each in [given] if isinstance(given, str | Source) else given:
-        sources += map(Source, split_addresses(each)) if isinstance(each, str) else [each]
+    for item in given:
+        if isinstance(item, str):
+            sources += map(Source, split_addresses(item))
+        else:
+            sources.append(item)
     return sources
 
 
@@ -76,7 +83,7 @@ def distinct_addresses(sources: Iterable[Source]) -> list[str]:
 
 
 def is_url(address: str) -> bool:
-    """Whether the address is one server's, and not a ZMQ endpoint or a list."""
+    """Whether the address is the URL of one server, and not a ZMQ endpoint or a list."""
     return address.startswith(("http://", "https://"))
 
 
@@ -86,7 +93,7 @@ def is_list(address: str) -> bool:
 
 
 def check_endpoint(endpoint: str, *, binding: bool, expected: str = "a ZMQ endpoint") -> None:
-    """Raise ValueError unless a socket could be bound, or else connected, to `endpoint`."""
+    """Raise ValueError unless a socket could bind `endpoint`, or if not `binding`, connect."""
     scheme, _, address = endpoint.partition("://")
     if scheme not in ("tcp", "ipc", "inproc") or not address:
         raise ValueError(f"{endpoint!r} is not {expected}, such as tcp://127.0.0.1:5557")
@@ -113,7 +120,7 @@ def _check_url(address: str) -> None:
         url = urlsplit(address)
         port = url.port
     except ValueError:
-        # What stands in the place of the port may be a password that lacks its host.
+        # Leave the bad port out of the message. In `http://user:password`, it is a password.
         up_to_port = address.rpartition(":")[0] if address.count(":") > 1 else address
         raise ValueError(
             f"the address that starts with {up_to_port!r} needs a host and a port up to 65535"

@@ -31,11 +31,11 @@ class _BaseSubscriber:
         """Follow `sources`. This never waits for them: they may come up later.
 
         Args:
-            sources: server URLs, ZMQ endpoints, lists of servers or `Source`s. One that is given
-                twice, in any spelling, is followed once. Leave it out to start with none.
+            sources: server URLs, ZMQ endpoints, lists of servers or `Source`s. A source that is
+                given twice, in any spelling, is followed once. Omit this to start with no source.
             tokens: False leaves each store's `token_ids` empty, which is faster and private.
             timeout: seconds until a stream that is silent, or that the consumer is behind on,
-                is stale. It is also how long a replay may stall.
+                is stale. A replay may stall for equally long.
 
         Raises:
             ValueError: an address is malformed.
@@ -53,7 +53,7 @@ class _BaseSubscriber:
         return Receiver(sources, decode, timeout)
 
     def add(self, sources: Sources) -> None:
-        """Follow more sources. One that is followed already stays as it is.
+        """Follow more sources. A source that is already followed stays as it is.
 
         Raises:
             ValueError: an address is malformed, or is followed with other options.
@@ -88,7 +88,7 @@ class _BaseSubscriber:
 
 
 def _waits(timeout: float | None) -> Iterator[float]:
-    """The seconds of each poll until `timeout` is over. There is always one."""
+    """Yield the seconds to wait in each poll until `timeout` is over. There is at least one."""
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     while True:
         yield max(0, min(_TICK_SECONDS, deadline - time.monotonic()))
@@ -99,7 +99,8 @@ def _waits(timeout: float | None) -> Iterator[float]:
 class Subscriber(_BaseSubscriber):
     """Follows engines' KV cache events, and repairs or reports every loss.
 
-    It works only while `receive` runs, on the caller's thread. It is not thread-safe.
+    The subscriber has no thread of its own, and works only while `receive` runs. It is not
+    thread-safe.
 
     Example:
         with Subscriber("http://127.0.0.1:8000", tokens=False) as subscriber:
@@ -138,10 +139,10 @@ class Subscriber(_BaseSubscriber):
 
 
 class RecordersSubscriber(Subscriber):
-    """A subscriber whose streams go on from where an earlier one stopped.
+    """A subscriber whose streams resume where an earlier subscriber stopped.
 
-    For the streams in `positions`, it yields what the earlier one would have yielded next. Those
-    that are no longer among the sources leave.
+    For each stream in `positions`, the first update is the one that the earlier subscriber would
+    have yielded next. A stream that is no longer among the sources leaves.
     """
 
     def __init__(
@@ -154,7 +155,7 @@ class RecordersSubscriber(Subscriber):
         return Receiver(sources, decode, timeout, self._positions)
 
     def servers(self) -> list[Source]:
-        """The servers that are followed by their URLs now, those of lists included."""
+        """The servers that are now followed by their URLs, including the members of lists."""
         return self._receiver.roster.servers()
 
     def metrics_of(self, source: str) -> str | None:
@@ -216,10 +217,11 @@ class AsyncSubscriber(_BaseSubscriber):
 
 
 class AsyncTurns:
-    """`Receiver.turn` for one task at a time.
+    """Runs `Receiver.turn` from asyncio's loop, for one task at a time.
 
-    To watch the receiver's descriptor, Linux goes through all of the sockets behind it. The loop
-    therefore keeps watching between turns, until a signal finds that nobody waits.
+    Starting to watch the receiver's descriptor is slow, because Linux goes through all the sockets
+    behind it. The loop therefore keeps watching between turns, until the descriptor signals while
+    no task waits.
     """
 
     def __init__(self, receiver: Receiver) -> None:
@@ -233,7 +235,7 @@ class AsyncTurns:
         receiver = self._receiver
         rest = receiver.rest(wait)
         if receiver.closed or receiver.agenda.has_work or wait <= 0 or rest:
-            await asyncio.sleep(rest)  # even for 0: a busy stream would starve other tasks
+            await asyncio.sleep(rest)  # even for 0, or a busy stream would starve other tasks
             if not receiver.closed:
                 receiver.turn(0)
             return
@@ -250,7 +252,7 @@ class AsyncTurns:
             timer.cancel()
 
     def close(self) -> None:
-        """End any wait. Call it before the receiver is closed, and its descriptor is reused."""
+        """End any wait. Call this before closing the receiver, whose descriptor may be reused."""
         self._stop_watching()
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
@@ -273,6 +275,8 @@ class AsyncTurns:
         self._watching = None
 
 
+# Following a subscriber for a while, or until Ctrl-C.
+
 _WAIT_SECONDS = 0.1
 DRAIN_SECONDS = 1.0
 
@@ -280,25 +284,35 @@ DRAIN_SECONDS = 1.0
 def until_interrupted(
     subscriber: Subscriber, seconds: float | None, signals: list[int]
 ) -> Iterator[Update | None]:
-    """Yield updates until the time is over or a signal comes, and then those that have arrived.
+    """Yield updates until `seconds` are over or `signals` is not empty.
 
-    None is yielded whenever nothing has arrived for a moment.
+    The updates that have arrived by then follow. None is yielded whenever nothing has arrived for
+    a moment.
     """
     deadline = time.monotonic() + (seconds or math.inf)
     while not signals and time.monotonic() < deadline:
         yield subscriber.receive(_WAIT_SECONDS)
     deadline = time.monotonic() + DRAIN_SECONDS
-    while time.monotonic() < deadline and (update := subscriber.receive(_WAIT_SECONDS)):
+    while time.monotonic() < deadline:
+        update = subscriber.receive(_WAIT_SECONDS)
+        if update is None:
+            return
         yield update
 
 
 @contextlib.contextmanager
 def noting_signals() -> Iterator[list[int]]:
-    """Signals that would raise `KeyboardInterrupt` only go into the list, and cut no work short."""
+    """Yield a list that collects the signals that would otherwise raise `KeyboardInterrupt`.
+
+    No work is then cut short. Only the main thread can set handlers, so in any other thread the
+    list stays empty.
+    """
     signals: list[int] = []
-    is_main_thread = threading.current_thread() is threading.main_thread()
+    if threading.current_thread() is not threading.main_thread():
+        yield signals
+        return
     with contextlib.ExitStack() as stack:
-        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main_thread else ():
+        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(signum) is signal.default_int_handler:
                 signal.signal(signum, lambda number, frame: signals.append(number))
                 stack.callback(signal.signal, signum, signal.default_int_handler)

@@ -1,7 +1,7 @@
-"""Keeps one stream in order and whole, or says that it is not. It does no I/O.
+"""Keeps one stream in order and whole, or says that it is not. No I/O.
 
-A live message is trusted only if it is the very next one. Anything else is held back while the
-engine's replay or snapshot socket, which always speaks for the running process, settles it.
+A live message is trusted only if it is the very next one. Any other message is held back while
+the tracker asks the engine for a replay or a snapshot. Those always come from the running process.
 """
 
 import math
@@ -13,17 +13,19 @@ from ..schema import KVEventBatch
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Update
 from .tracker_state import HeldMessages, Message, ProcessIdentity, RepairRequest
 
+# A probe is a routine replay, which shows whether the last batch was lost or the engine restarted.
 _PROBES_PER_TIMEOUT = 5
+# These two are multiples of the subscriber's timeout.
 _SNAPSHOT_TIMEOUTS = 6  # a snapshot is one large message, with no sign of progress
 _GONE_TIMEOUTS = 2
 
 
 class _ReplayStatus(Enum):
-    """What the replay endpoint has shown of itself."""
+    """Whether the replay endpoint works, as far as is known."""
 
     UNTRIED = auto()
     WORKS = auto()
-    NEVER_WORKED = auto()  # it does not answer, or the engine keeps no batches
+    NEVER_WORKED = auto()  # the endpoint does not answer, or the engine keeps no batches
     STOPPED_WORKING = auto()
 
     @property
@@ -44,8 +46,8 @@ class _ReplayStatus(Enum):
 class Tracker:
     """The state of one stream. Each method takes the time, from any monotonic clock.
 
-    `request` is the one request that should be under way. When it changes, the caller drops
-    whatever is still to come of the last one.
+    `request` is the one request that should be under way. When `request` changes, the caller sends
+    the new request, and drops any replies to the old one that are still to come.
 
     Args:
         source: the name of the stream's source.
@@ -53,10 +55,10 @@ class Tracker:
         now: the time.
         timeout: seconds until a silent stream is stale, or a replay has failed.
         has_replay: whether there is an endpoint to ask for replays.
-        has_snapshot: whether there is one to ask for snapshots.
-        stream: the stream's id. If it is not given, the first batch names it.
-        positions: where an earlier subscriber stopped. The stream's is taken out of it.
-        is_joining: the engine was there from the first, so its earlier batches are no loss.
+        has_snapshot: whether there is an endpoint to ask for snapshots.
+        stream: the stream's id. If it is not given, the first batch names the stream.
+        positions: where an earlier subscriber stopped. The tracker removes its stream's entry.
+        is_joining: the engine ran before the subscriber did, so its earlier batches are no loss.
     """
 
     def __init__(
@@ -84,13 +86,14 @@ class Tracker:
         self._process = ProcessIdentity()
         self._held = HeldMessages()
         self._replay = _ReplayStatus.UNTRIED
-        self._synced = False  # whether the last of its `Synced` and `Stale` was `Synced`
-        self._has_gap = False  # one was reported, and no snapshot or restart has closed it
-        self._heard_at = now
-        self._answered_at = -math.inf  # a ping
-        self._connected_at = math.inf
+        self._synced = False  # whether a `Synced` was emitted, and no `Stale` since
+        self._has_gap = False  # a gap was reported, and no snapshot or restart has closed it
+        self._heard_at = now  # the last message or reply
+        self._answered_at = -math.inf  # the last answer to a ping
+        self._connected_at = math.inf  # since when pings have been answered
         self._disconnected_at = -math.inf
-        self._saw_its_end = False  # the connection broke with no batch of the process unread
+        # The connection broke when every batch had been read, so a restart has lost no batch.
+        self._saw_process_end = False
         self._next_probe_at = now
         self._next_snapshot_at = now
         self._positions = {} if positions is None else positions
@@ -122,16 +125,17 @@ class Tracker:
     def answered(self, now: float) -> None:
         """The live connection is up, and its other end answers pings."""
         if self.stream is None or self._process.publisher_id is not None:
-            return  # heartbeats say more
+            return  # an engine with a publisher id sends heartbeats, which say more than pings
         self._answered_at = now
         self._connected_at = min(self._connected_at, now)
         if self._synced or now < self._idle_at():
             return
-        if self._process.connection_broke and not self._saw_its_end and not self._has_gap:
+        if self._process.connection_broke and not self._saw_process_end and not self._has_gap:
             self._report_gap(None, "the engine may have worked meanwhile, and no replay can tell")
         self._heard_at = now
         self._synced = True
-        self._emit(Synced(self.stream, self._process.connection_broke or not self._next_seq))
+        cache_unknown = self._process.connection_broke or self._next_seq == 0
+        self._emit(Synced(self.stream, cache_unknown))
 
     def disconnected(self, now: float, *, has_unread: bool = False) -> None:
         """The live connection broke. Call this before any message of the next connection.
@@ -140,14 +144,15 @@ class Tracker:
             now: the time.
             has_unread: messages are waiting, and some may have come before the break.
         """
-        self._saw_its_end |= self._synced and not has_unread and not self._process.connection_broke
+        if self._synced and not has_unread and not self._process.connection_broke:
+            self._saw_process_end = True
         self._connected_at = math.inf
         self._disconnected_at = now
         self._process.connection_broke = self._next_seq > 0
         self._replay = self._replay.given_another_chance()
         self._next_snapshot_at = now
         self._mark_stale("the connection broke")
-        # A request that was under way has probably gone with it.
+        # A request that was under way was probably lost with the connection.
         if self.has_replay and (self._process.publisher_id is None or self._blocked):
             self._ask_replay(now, "the connection broke")
         elif self._blocked:
@@ -160,7 +165,7 @@ class Tracker:
             return
         self._name_stream(message, now)
         if self.request is not request:
-            return  # the stream goes on from an earlier subscriber's position
+            return  # naming the stream resumed it from an earlier position, with a new request
         self._process.recognise(message)
         known_checksum = self._process.checksum_of(message.seq)
         contradicts = known_checksum is not None and known_checksum != message.checksum
@@ -183,7 +188,8 @@ class Tracker:
         waiting_since = self._held.waiting_since
         held_before_asking = waiting_since is not None and waiting_since <= request.sent_at
         if not request.answered and (self._next_seq or held_before_asking):
-            # It lacks a batch that was sent: it keeps none, or it is a new process's.
+            # The replay was empty, though the engine has sent a batch. Either the engine keeps
+            # no batches, or a new process answered.
             if not (self._replay.has_worked or self._process.connection_broke):
                 self._replay = self._replay.given_up()
                 self._release_held(now)
@@ -281,6 +287,7 @@ class Tracker:
     # Messages
 
     def _take(self, message: Message, arrived_at: float, now: float) -> None:
+        """Deliver a live message, hold it back for a repair, or drop it as a duplicate."""
         self._name_stream(message, now)
         if self._blocked:
             self._held.add(message, arrived_at)
@@ -289,10 +296,10 @@ class Tracker:
         if process.adopt(message.batch.publisher_id):
             self._restart()
         has_id = process.publisher_id is not None
-        if message.seq < self._next_seq and (
-            has_id or process.checksum_of(message.seq) == message.checksum
-        ):
-            return  # a duplicate
+        if message.seq < self._next_seq:
+            is_duplicate = has_id or process.checksum_of(message.seq) == message.checksum
+            if is_duplicate:
+                return
         doubtful = not has_id and (process.connection_broke or process.is_older(message))
         if message.seq != self._next_seq or doubtful:
             if self._ask_for_repair(now):
@@ -325,13 +332,16 @@ class Tracker:
         self._process.note_verified(message.seq)
 
     def _go_on_without_repair(self, message: Message) -> bool:
-        """Report what an unexpected message implies. False if it should be dropped."""
+        """Report the gap or restart that an unexpected message implies.
+
+        Returns False if the message should be dropped.
+        """
         process = self._process
         is_older = process.is_older(message)
         if message.seq < self._next_seq:
             never_seen = process.checksum_of(message.seq) is None
             if is_older and never_seen and not process.connection_broke:
-                return False  # late for a gap that was reported
+                return False  # a late batch from a gap that was already reported
             self._restart()
         if message.seq > self._next_seq:
             why = "the replay endpoint fails" if self.has_replay else "there is no replay endpoint"
@@ -346,7 +356,7 @@ class Tracker:
         self._process.note_delivered(message, self._next_seq)
         self._next_seq = message.seq + 1
         self.is_joining = False
-        self._saw_its_end = False
+        self._saw_process_end = False
         if self.stream is not None and (batch.events or batch.unknown_events):
             self._emit(Batch(self.stream, message.seq, batch))
 
@@ -364,7 +374,7 @@ class Tracker:
             self._resume(now)
 
     def _resume(self, now: float) -> None:
-        """Go on from an earlier subscriber's position, as after a broken connection."""
+        """Continue from an earlier subscriber's position, as after a broken connection."""
         if self.stream not in self._positions:
             return
         position = self._positions.pop(self.stream)
@@ -389,7 +399,8 @@ class Tracker:
     def _probe_due_at(self) -> float:
         if self._process.has_unverified_batches or not self._synced:
             return self._next_probe_at
-        # Heartbeats show a lost last batch. Without them, only asking does.
+        # The next heartbeat shows that the last batch was lost. Without heartbeats, only a probe
+        # does, so probes are more frequent.
         has_heartbeats = self._process.publisher_id is not None
         interval = self._timeout if has_heartbeats else self._timeout / _PROBES_PER_TIMEOUT
         return max(self._next_probe_at, self._heard_at + interval)
@@ -399,7 +410,7 @@ class Tracker:
         return self.has_snapshot and has_id and now >= self._next_snapshot_at
 
     def _ask_for_repair(self, now: float) -> bool:
-        """Ask for a replay or else a snapshot. False if neither can be had."""
+        """Ask for a replay or else a snapshot. Returns False if neither is available."""
         if self._can_replay:
             self._ask_replay(now, "batches are missing")
         elif self._can_snapshot(now):
@@ -407,14 +418,17 @@ class Tracker:
         return self._blocked
 
     def _ask_replay(self, now: float, trouble: str | None = None) -> None:
-        """With no `trouble` this is a routine check, and live messages do not wait for it."""
+        """Ask for a replay. With no `trouble` this is a probe, and live messages do not wait."""
         start = self._process.replay_start(self._next_seq)
-        self.request = RepairRequest(start, trouble is not None, now, now + self._timeout)
+        self.request = RepairRequest(
+            start, blocking=trouble is not None, sent_at=now, deadline=now + self._timeout
+        )
         if trouble is not None:
             self._mark_stale(trouble)
 
     def _ask_snapshot(self, now: float) -> None:
-        self.request = RepairRequest(None, True, now, now + self._timeout * _SNAPSHOT_TIMEOUTS)
+        deadline = now + self._timeout * _SNAPSHOT_TIMEOUTS
+        self.request = RepairRequest(start=None, blocking=True, sent_at=now, deadline=deadline)
         self._mark_stale("waiting for a snapshot")
 
     def _note_reply(self, now: float) -> RepairRequest | None:
@@ -427,8 +441,8 @@ class Tracker:
         return request
 
     def _caught_up(self, request: RepairRequest, now: float) -> None:
-        # The answer covers all that this process had sent when it was asked. What arrived
-        # before then is therefore either delivered by now or from an earlier process.
+        # The answer covers every batch that the process had sent when it was asked. A message
+        # that arrived before the request is therefore already delivered, or from an older process.
         self._release_held(now, arrived_after=request.sent_at)
         if not self._blocked:
             self._mark_synced()
@@ -441,7 +455,8 @@ class Tracker:
         waiting_since = self._held.waiting_since
         if waiting_since is None:
             return
-        # An engine that is down says nothing at all. Give up only on one that is talking.
+        # An engine that is down sends nothing at all, and may come back. Give up on replays only
+        # if the engine has been sending live messages for a whole timeout.
         if request.advanced or now - waiting_since < self._timeout:
             self._ask_replay(now, "the replay endpoint does not answer")
         else:
@@ -452,7 +467,7 @@ class Tracker:
 
     def _restart(self) -> None:
         self._mark_stale("the engine restarted")
-        if self._next_seq and not self._saw_its_end:
+        if self._next_seq and not self._saw_process_end:
             self._report_gap(None, "the engine restarted unseen, so its last work may be missing")
         self._process.note_restart()
         self._next_seq = 0
@@ -465,7 +480,8 @@ class Tracker:
         self._process.forget_batches()
         self._has_gap = True
         if self.stream is not None:
-            self._emit(Gap(self.stream, missed, reason, joined=self.is_joining and bool(missed)))
+            joined = self.is_joining and bool(missed)
+            self._emit(Gap(self.stream, missed, reason, joined=joined))
         self.is_joining = False
 
     def _mark_stale(self, reason: str) -> None:
@@ -475,7 +491,7 @@ class Tracker:
             self._emit(Stale(self.stream, reason))
 
     def _mark_synced(self) -> None:
-        self._saw_its_end = False
+        self._saw_process_end = False
         if not self._synced and self.stream is not None:
             self._synced = True
             self._emit(Synced(self.stream))

@@ -24,15 +24,25 @@ class Message(NamedTuple):
 
 @dataclass(eq=False)
 class RepairRequest:
-    """A replay from `start`, or a snapshot if that is None. The tracker's caller sends it."""
+    """A request for a replay or a snapshot. The tracker makes it, and the link sends it.
+
+    Attributes:
+        start: the first batch to replay, or None for a snapshot.
+        blocking: live messages wait until the request is answered.
+        sent_at: when the request was made.
+        deadline: when the request fails, unless a reply comes first.
+        answered: a reply other than the end marker has come.
+        same_process: the replies are known to come from the process of the delivered batches.
+        advanced: a reply has been delivered as a new batch.
+    """
 
     start: int | None
-    blocking: bool  # live messages wait for its answer
+    blocking: bool
     sent_at: float
     deadline: float
-    answered: bool = False  # a reply other than the end marker has come
-    same_process: bool = False  # the replies are known to continue what was delivered
-    advanced: bool = False  # a reply has been delivered
+    answered: bool = False
+    same_process: bool = False
+    advanced: bool = False
 
 
 class Held(NamedTuple):
@@ -45,7 +55,7 @@ class Held(NamedTuple):
 class HeldMessages:
     """Live messages that wait for a repair. Past a bound, the oldest are dropped.
 
-    What is dropped shows as a gap later, and is repaired like any other.
+    Dropped messages show up as a gap later, which is repaired like any other gap.
     """
 
     def __init__(self) -> None:
@@ -54,7 +64,7 @@ class HeldMessages:
 
     @property
     def waiting_since(self) -> float | None:
-        """When the first message came, even if it has been dropped. None if none waits."""
+        """When the wait began, even if the first message was dropped. None if no message waits."""
         return self._held[0].arrived_at if self._held else None
 
     def add(self, message: Message, arrived_at: float) -> None:
@@ -68,7 +78,7 @@ class HeldMessages:
             held[0] = Held(dropped.arrived_at, held[0].message)
 
     def take_all(self) -> deque[Held]:
-        """The messages in their order. None is held any more."""
+        """Remove and return all the messages, oldest first."""
         held = self._held
         self._held = deque()
         self._bytes = 0
@@ -87,18 +97,26 @@ class _SeqRange(NamedTuple):
 
 
 class ProcessIdentity:
-    """What is known of the process behind one stream."""
+    """Tells whether a batch comes from the same process as the stream's earlier batches.
+
+    An engine with snapshots names itself in each batch. A stock engine does not, and its sequence
+    starts at 0 with each process. Then the only proof is a replay that repeats a delivered batch.
+    """
 
     def __init__(self) -> None:
         self.publisher_id: bytes | None = None
-        self.connection_broke = False  # and nothing since has shown who is at the other end
+        # The connection broke, and nothing since has shown which process is at the other end.
+        self.connection_broke = False
         self._last_ts: float | None = None
-        # Of consecutive batches. Every stream fills this within hours, so it has to be compact.
+        # The checksums of the latest consecutive batches. Every stream fills the array within
+        # hours, so it has to be compact.
         self._checksums = array("I")
         self._first_checksum_seq = 0
-        # From the batch before the first pause to the one after the last: a restart may hide here.
+        # The batches among which a restart may hide: from the batch before the first unverified
+        # pause to the batch after the last pause.
         self._unverified: _SeqRange | None = None
-        self._resumed_from: Position | None = None  # its checksum is not known
+        # An earlier subscriber's last batch, whose checksum is not known.
+        self._resumed_from: Position | None = None
 
     @property
     def has_unverified_batches(self) -> bool:
@@ -106,7 +124,7 @@ class ProcessIdentity:
         return self._unverified is not None
 
     def adopt(self, publisher_id: bytes | None) -> bool:
-        """Take the id. Returns whether the batches so far came from another process."""
+        """Take a batch's publisher id. Returns whether the earlier batches had another id."""
         knew_a_process = self._last_ts is not None or self.publisher_id is not None
         changed = knew_a_process and publisher_id != self.publisher_id
         self.publisher_id = publisher_id
@@ -120,12 +138,18 @@ class ProcessIdentity:
         self._resumed_from = position
 
     def recognise(self, message: Message) -> None:
-        """If this has the number of the earlier subscriber's last batch, judge it by its time."""
+        """If the message has the number of the earlier subscriber's last batch, compare the two.
+
+        That batch's checksum is not known, so the times are compared. If they differ, a checksum
+        that cannot match is noted, and the tracker then sees a restart.
+        """
         position = self._resumed_from
-        if position is not None and message.seq == position.seq:
-            self._resumed_from = None
-            is_same = position.publisher_id is not None or message.batch.ts == position.ts
-            self.note_checksum(message.seq, message.checksum if is_same else message.checksum ^ 1)
+        if position is None or message.seq != position.seq:
+            return
+        self._resumed_from = None
+        is_same = position.publisher_id is not None or message.batch.ts == position.ts
+        checksum = message.checksum if is_same else message.checksum ^ 1
+        self.note_checksum(message.seq, checksum)
 
     def checksum_of(self, seq: int) -> int | None:
         """The checksum of a delivered batch, if it is remembered."""
@@ -141,13 +165,13 @@ class ProcessIdentity:
         return self._last_ts is None or abs(message.batch.ts - self._last_ts) >= _PAUSE_SECONDS
 
     def may_have_changed(self, message: Message) -> bool:
-        """Whether another process may have sent this batch than the ones delivered."""
+        """Whether this batch may come from another process than the delivered batches did."""
         if self.publisher_id is not None:
             return False
         return self.connection_broke or self.has_unverified_batches or self.follows_a_pause(message)
 
     def replay_start(self, next_seq: int) -> int:
-        """Where a replay must start to show that the process is the same: a batch or more early."""
+        """Where a replay must start. It repeats delivered batches, which prove the process."""
         if self._unverified is not None:
             return max(self._unverified.first, next_seq - _MAX_CHECKSUMS)
         return max(0, next_seq - 1)
@@ -162,7 +186,7 @@ class ProcessIdentity:
         self.note_checksum(message.seq, message.checksum)
 
     def note_checksum(self, seq: int, checksum: int) -> None:
-        """Remember what was sent under a number."""
+        """Remember the checksum of batch `seq`. A jump in the numbers drops the earlier ones."""
         checksums = self._checksums
         if seq != self._first_checksum_seq + len(checksums):
             del checksums[:]
@@ -175,10 +199,12 @@ class ProcessIdentity:
     def note_verified(self, seq: int) -> None:
         """A replay has confirmed the batches up to `seq`."""
         span = self._unverified
-        if span is not None:
-            self._unverified = (
-                None if seq >= span.last else _SeqRange(max(span.first, seq), span.last)
-            )
+        if span is None:
+            return
+        if seq >= span.last:
+            self._unverified = None
+        else:
+            self._unverified = _SeqRange(max(span.first, seq), span.last)
 
     def forget_batches(self) -> None:
         """The batches so far no longer matter, after a gap or a snapshot."""
