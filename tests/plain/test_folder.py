@@ -14,7 +14,7 @@ from tests.plain.made_up import COMMAND, A, B, batch, every_cause, new, offloade
 from tests.plain.test_damage import flipped
 from vllm_kvevents import CacheMirror
 from vllm_kvevents._errors import UserError
-from vllm_kvevents._recording import reader
+from vllm_kvevents._recording import reader, series
 from vllm_kvevents._recording.folder import FolderWriter, Limits
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.recording import Recording
@@ -110,9 +110,10 @@ def test_every_reader_takes_a_folder_or_its_files_in_any_order(cli, tmp_path, cl
             assert cli.text(command, *inputs) == cli.text(command, whole)
 
 
-def test_an_hour_out_of_a_week_reads_little_more_than_that_hour(cli, tmp_path, clock, monkeypatch):
+def test_an_hour_out_of_a_week_reads_only_a_few_turnovers_more(cli, tmp_path, clock, monkeypatch):
     write_steadily(tmp_path, clock, 7 * 24 * 12, 300, Limits())
     assert len(files(tmp_path)) > 600
+    monkeypatch.setattr(series, "_LEAST_EARLIER_BLOCKS", 0)
     read = reader.Recording.read
     were_read = []
 
@@ -128,7 +129,7 @@ def test_an_hour_out_of_a_week_reads_little_more_than_that_hour(cli, tmp_path, c
         assert report["origins"]["new"]["blocks"] == 12
         assert report["streams"][0]["tiers"][0]["resident_blocks"] == 5
         assert "Earlier files" in " ".join(report["notes"])
-        assert len(were_read) <= 7
+        assert len(set(were_read)) <= 6 + 14  # 8 times the 5 resident blocks, at 3 in a file
     assert "needs its date" in cli.error("report", tmp_path, "--since", "14:30")
 
 

@@ -16,8 +16,6 @@ from .reader import Recorded, Recording
 from .records import Capacity
 from .series import Inputs, Series, different_keys
 
-_FILE_BYTES_PER_BLOCK = 32
-
 
 class Window(NamedTuple):
     """The part of a recording that counts. None leaves that side open."""
@@ -52,13 +50,15 @@ class Excerpt:
     """Each iteration yields all updates up to the window's end. Afterwards `flaws` is set.
 
     Several files are merged by time, and a batch that is in more than one is given once. Of a
-    recorder's series of files, only those that reach into the window or its `history` are read.
+    recorder's series of files, only those that reach into the window are read, and as many before
+    them as `Series.files_within` finds to matter.
 
     Args:
         paths: the recordings, or folders of them.
         window: the part that counts.
         progress: is given the fraction read.
-        history: about how many blocks before the window the reader will remember.
+        history: about how many blocks before the window the reader will remember. With 0, no
+            earlier file is read.
     """
 
     def __init__(
@@ -76,9 +76,8 @@ class Excerpt:
         self._series = self._inputs.series
         self._started = min(series.files[0].started for series in self._series)
         self._since, self._until = self._resolve(window)
-        earlier_bytes = history * _FILE_BYTES_PER_BLOCK
         self._files = [
-            series.files_within(self._since, self._until, earlier_bytes) for series in self._series
+            series.files_within(self._since, self._until, history) for series in self._series
         ]
         self._recordings += (file for files in self._files for file in files)
         self._size = sum(recording.size for recording in self._recordings)

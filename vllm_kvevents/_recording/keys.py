@@ -1,7 +1,8 @@
 """The key under which a recording without tokens stores its hashes.
 
 vLLM's hashes are not secret, so anyone who had them could confirm a guess at a prompt. Under a
-key they still tell which blocks are the same, and nothing else.
+key they still tell which blocks are the same. So someone who can also send requests to a
+recorded server can confirm a guess, by finding the guess's blocks in another request.
 """
 
 import hashlib

@@ -8,9 +8,15 @@ from pathlib import Path
 
 from .._errors import UserError
 from ..updates import Gap, Stale, StreamId
+from .block_counts import count_blocks
 from .reader import Recorded, Recording
 
 SUFFIX = ".kvev"
+# How many stored blocks to look back over, besides the reader's own history. A replay of larger
+# caches has to fill those before the window, so it needs a multiple of what today's caches hold.
+_CACHE_TURNOVERS = 8
+_MAX_TURNOVER_BLOCKS = 10_000_000
+_LEAST_EARLIER_BLOCKS = 250_000  # these are read quickly, and make a small fleet's answers exact
 
 
 class Series:
@@ -30,11 +36,11 @@ class Series:
         times = (file.batch_times[1] for file in reversed(self.files))
         return next(filter(math.isfinite, times), self.files[0].started)
 
-    def files_within(self, since: float, until: float, earlier_bytes: int) -> Sequence[Recording]:
+    def files_within(self, since: float, until: float, history: int) -> Sequence[Recording]:
         """The files that may hold a batch from between these times. There is always one.
 
-        About `earlier_bytes` of those before them are added, because a carry says neither what
-        was evicted nor what the prompts were.
+        Unless `history` is 0, earlier files that store at least that many blocks are added,
+        because a carry says neither what was evicted nor what the prompts were.
         """
         first = 0
         last = len(self.files) - 1
@@ -42,10 +48,23 @@ class Series:
             first += 1
         while last > first and self.files[last].started > until < self._earliest_time(last):
             last -= 1
-        while first and earlier_bytes > 0 and _leads_to(*self.files[first - 1 : first + 1]):
-            first -= 1
-            earlier_bytes -= self.files[first].size
+        if history:
+            first = self._look_back(first, history)
         return self.files[first : last + 1]
+
+    def _look_back(self, first: int, history: int) -> int:
+        """The index of the file to start from, so that enough blocks come before file `first`."""
+        wanted = max(history, _LEAST_EARLIER_BLOCKS)
+        stored = 0
+        while first and stored < wanted and _leads_to(self.files[first - 1], self.files[first]):
+            try:
+                blocks = count_blocks(self.files[first - 1])
+            except UserError:  # retention may have deleted it
+                break
+            first -= 1
+            stored += blocks.stored
+            wanted = max(wanted, min(_CACHE_TURNOVERS * blocks.held, _MAX_TURNOVER_BLOCKS))
+        return first
 
     def _earliest_time(self, index: int) -> float:
         """A file may have batches from long before its own start, since engines replay them."""
