@@ -140,7 +140,7 @@ def test_text_is_shown_only_with_a_tokenizer_and_stays_text(cli, recording):
     assert "- this one: `Today is [Friday]. 0001" in text
     assert "- earlier: `` Today is [<img src=x onerror=alert(1)>\\x1b[2J" in text
     assert "\x1b" not in text
-    assert "cannot load a tokenizer.json" in cli.error(
+    assert "cannot load a tokenizer" in cli.error(
         "explain", path, "second", "--tokenizer", path.parent
     )
 

@@ -22,6 +22,8 @@ _CHAT_FIELDS = (
     "chat_template_kwargs",
     "reasoning_effort",
     "response_format",
+    "tool_choice",
+    "parallel_tool_calls",
     "add_generation_prompt",
     "continue_final_message",
 )
@@ -66,6 +68,8 @@ class Call(Facts):
     chat_template_kwargs: Json | None = None
     reasoning_effort: str | None = None
     response_format: Json | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     # These show that it is of a kind that cannot be rendered.

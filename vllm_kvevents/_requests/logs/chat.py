@@ -53,16 +53,22 @@ def with_reasoning(message: Json) -> Json:
     return message
 
 
-def template_arguments(request: Json) -> Json:
-    """The keywords for `apply_chat_template`. A request's own fields win over its extra ones."""
+def template_keywords(request: Json) -> Json:
+    """The request's `chat_template_kwargs`, with the fields that vLLM merges into them."""
     arguments = dict(request.get("chat_template_kwargs") or {})
-    if "chat_template" in request or arguments.keys() & {"chat_template", "tokenize"}:
-        raise ValueError("it brings its own chat template, which only a server may apply")
     for key in ("add_generation_prompt", "continue_final_message", "documents", "reasoning_effort"):
         if key in request:
             arguments[key] = request[key]
     if "reasoning_effort" in request:
         arguments.setdefault("enable_thinking", request["reasoning_effort"] != "none")
+    return arguments
+
+
+def template_arguments(request: Json) -> Json:
+    """The keywords for `apply_chat_template`."""
+    arguments = template_keywords(request)
+    if "chat_template" in request or arguments.keys() & {"chat_template", "tokenize"}:
+        raise ValueError("it brings its own chat template, which only a server may apply")
     arguments = {key: value for key, value in arguments.items() if value not in (None, "auto")}
     return {"tools": list(map(_tool, request.get("tools", ()))) or None, **arguments}
 

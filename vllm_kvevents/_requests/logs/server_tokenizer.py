@@ -1,6 +1,13 @@
-"""The tokenizer of a vLLM server, over HTTP."""
+"""The tokenizer of a vLLM server, over HTTP.
+
+/tokenize ignores some fields of a chat request, and more of them in older releases. The server's
+render route ignores none, but exists only under `--enable-scale-out`.
+"""
 
 import http.client
+import json
+import re
+from functools import cached_property
 from http import HTTPStatus
 from typing import TypeVar
 
@@ -12,7 +19,7 @@ from ..._subscribe import http_client
 from ..._subscribe.addresses import server_root
 from ..._subscribe.http_client import authorization, cause_of_status
 from ..._subscribe.source import Source
-from .chat import Json
+from .chat import Json, template_keywords
 
 _TIMEOUT_SECONDS = 120
 _MAX_REPLY_BYTES = 1 << 27
@@ -21,12 +28,22 @@ _REFUSALS = (
     HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
     HTTPStatus.UNPROCESSABLE_ENTITY,
 )
+_RENDER_ROUTE = "/v1/chat/completions/render"
+# The first release whose /tokenize has each of these.
+_HARMONY_SINCE = (0, 33)
+_RESPONSE_FORMAT_SINCE = (0, 34)
+_EFFORT_AND_DOCUMENTS_SINCE = (0, 35)
+_HARMONY_TOKENS = ("<|start|>", "<|channel|>", "<|message|>")  # of gpt-oss's format
 
 T = TypeVar("T")
 
 
 class _Tokenized(msgspec.Struct):
     tokens: list[int]
+
+
+class _Rendered(msgspec.Struct):
+    token_ids: list[int]
 
 
 class _Detokenized(msgspec.Struct):
@@ -51,15 +68,69 @@ class ServerTokenizer:
 
     def tokenize(self, request: Json) -> list[int]:
         """The tokens of a `prompt` or of `messages`. ValueError if the server refuses this one."""
-        reply = self._fetch("/tokenize", msgspec.json.encode(request))
-        if reply.status in _REFUSALS:
-            raise ValueError(f"the server refuses it with HTTP {reply.status}")
-        return self._read("/tokenize", reply, _Tokenized).tokens
+        if "messages" not in request:
+            return self._tokenize(request)
+        ignored = self._ignored_fields(request)
+        if (ignored or self._lacks_harmony) and self._has_render_route:
+            return self._post(_RENDER_ROUTE, request, _Rendered).token_ids
+        if self._lacks_harmony:
+            raise _cannot_render("does not render gpt-oss as its chat route does")
+        if self._release < _EFFORT_AND_DOCUMENTS_SINCE:
+            request = {**request, "chat_template_kwargs": template_keywords(request)}
+        if not request.get("tools"):  # older releases would give the template an empty list
+            request = {**request, "tools": None}
+        tokens = self._tokenize(request)
+        if ignored:
+            # The few renderers that use these fields also take them as the template's keywords.
+            keywords = {**request.get("chat_template_kwargs", {}), **ignored}
+            if self._tokenize({**request, "chat_template_kwargs": keywords}) != tokens:
+                raise _cannot_render(f"ignores {' and '.join(ignored)}, and its model does not")
+        return tokens
 
     def detokenize(self, token_ids: list[int]) -> str:
         """Their text, with any special tokens."""
         reply = self._fetch("/detokenize", msgspec.json.encode({"tokens": token_ids}))
         return self._read("/detokenize", reply, _Detokenized).prompt
+
+    def _ignored_fields(self, request: Json) -> Json:
+        """The request's fields that /tokenize drops, and that can change a prompt."""
+        ignored = {}
+        if "response_format" in request and self._release < _RESPONSE_FORMAT_SINCE:
+            ignored["response_format"] = request["response_format"]
+        if request.get("tools") and request.get("tool_choice", "auto") != "auto":
+            ignored["tool_choice"] = request["tool_choice"]
+        if request.get("tools") and request.get("parallel_tool_calls") is False:
+            ignored["parallel_tool_calls"] = False
+        return ignored
+
+    @cached_property
+    def _release(self) -> tuple[int, int]:
+        """A server that does not give its release is taken to be old."""
+        found = re.search(rb'"version":\s*"(\d{1,9})\.(\d{1,9})', self._fetch("/version").body)
+        return (int(found[1]), int(found[2])) if found else (0, 0)
+
+    @cached_property
+    def _lacks_harmony(self) -> bool:
+        """Whether the server has gpt-oss, and its /tokenize would apply the unused template."""
+        if self._release >= _HARMONY_SINCE:
+            return False
+        probe = {"prompt": "".join(_HARMONY_TOKENS), "add_special_tokens": False}
+        return len(self._tokenize(probe)) == len(_HARMONY_TOKENS)
+
+    @cached_property
+    def _has_render_route(self) -> bool:
+        probe = {"messages": [{"role": "user", "content": "?"}]}
+        status = self._fetch(_RENDER_ROUTE, json.dumps(probe).encode()).status
+        return status == HTTPStatus.OK or status in _REFUSALS
+
+    def _tokenize(self, request: Json) -> list[int]:
+        return self._post("/tokenize", request, _Tokenized).tokens
+
+    def _post(self, path: str, request: Json, kind: type[T]) -> T:
+        reply = self._fetch(path, json.dumps(request).encode())
+        if reply.status in _REFUSALS:
+            raise ValueError(f"the server refuses it with HTTP {reply.status}")
+        return self._read(path, reply, kind)
 
     def _fetch(self, path: str, body: bytes | None = None) -> http_client.HttpReply:
         try:
@@ -79,3 +150,10 @@ class ServerTokenizer:
             return msgspec.json.decode(reply.body, type=kind)
         except (msgspec.DecodeError, ValueError):
             raise UserError(f"--tokenizer: the reply of {path} is not vLLM's") from None
+
+
+def _cannot_render(problem: str) -> UserError:
+    return UserError(
+        f"--tokenizer: the real prompts cannot be had from this server. Its /tokenize {problem}. "
+        "Give a server that runs with --enable-scale-out, or log each prompt's token ids"
+    )

@@ -1,18 +1,19 @@
-"""Turns a request's text into tokens, with `transformers` or on a vLLM server."""
+"""Turns text into tokens and back, with `transformers` or on a vLLM server."""
 
+import contextlib
+import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol
 
 from ..._errors import UserError, require
 from ..._text import printable
 from . import chat
 from .chat import Json
 
-if TYPE_CHECKING:
-    from .server_tokenizer import ServerTokenizer
-
 _MAX_CAUSE_CHARS = 200
+_TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt")
 
 
 class Tokenizer(Protocol):
@@ -21,47 +22,89 @@ class Tokenizer(Protocol):
     def tokenize(self, request: Json) -> list[int]:
         """As vLLM's /tokenize, for a `prompt` or for `messages`. ValueError if it is refused."""
 
+    def detokenize(self, token_ids: list[int]) -> str:
+        """The tokens' text, with any special tokens."""
+
     def block_size(self) -> int | None:
         """That of its engine, if it has one and that says."""
 
 
 def open_tokenizer(name: str) -> Tokenizer:
-    """That of a vLLM server's URL, of a model's folder, or of a model on Hugging Face."""
-    return server_tokenizer(name) or _Model(name)
+    """The tokenizer of a vLLM server's URL, a model's folder, a file or a Hugging Face name.
+
+    A model's tokenizer is loaded again only if another was opened since, or if its files changed.
+    """
+    if name.lower().startswith(("http://", "https://")):
+        from .server_tokenizer import ServerTokenizer  # HTTP is slow to import
+
+        return ServerTokenizer(name)
+    return _cached_model(name, _file_versions(Path(name).expanduser()))
 
 
-def server_tokenizer(name: str) -> "ServerTokenizer | None":
-    """That of the vLLM server at this URL, if it is one."""
-    if not name.lower().startswith(("http://", "https://")):
-        return None
-    from .server_tokenizer import ServerTokenizer  # HTTP is slow to import
+@functools.lru_cache(maxsize=1)
+def _cached_model(name: str, file_versions: frozenset[tuple[str, int, int]]) -> "_Model":
+    return _Model(name)
 
-    return ServerTokenizer(name)
+
+def _file_versions(path: Path) -> frozenset[tuple[str, int, int]]:
+    """The path, size and time of each file in the tokenizer's folder."""
+    versions = set()
+    with contextlib.suppress(OSError):  # loading names the cause, and a hub's model has no folder
+        for entry in os.scandir((path.parent if path.is_file() else path).resolve()):
+            if entry.is_file() and entry.name.endswith(_TOKENIZER_SUFFIXES):
+                versions.add((entry.path, entry.stat().st_size, entry.stat().st_mtime_ns))
+    return frozenset(versions)
+
+
+def _load(name: str) -> Any:
+    """The model's own tokenizer class, or else its tokenizer.json. No code of the model's runs."""
+    require("transformers", extra="tokenizer")
+    require("jinja2", extra="tokenizer")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it asks for torch
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    path = Path(name).expanduser()
+    if name.startswith((".", "/", "~")) and not os.path.exists(path):
+        raise UserError(f"cannot load a tokenizer from {name}: there is no such folder or file")
+    is_file = os.path.isfile(path)
+    source = str(path.parent if is_file else path) if os.path.exists(path) else name
+    file = path if is_file else path / "tokenizer.json"
+    loaders: list[Callable[[], Any]] = [
+        lambda: AutoTokenizer.from_pretrained(source, trust_remote_code=False),
+        lambda: PreTrainedTokenizerFast.from_pretrained(source),
+        lambda: PreTrainedTokenizerFast(tokenizer_file=str(file)),
+    ]
+    if is_file and path.name != "tokenizer.json":  # the folder's tokenizer may be another one
+        loaders.insert(0, loaders.pop())
+    causes = []
+    for load in loaders:
+        try:
+            tokenizer = load()
+        except Exception as error:  # the library raises nothing narrower
+            causes.append(_cause(error))
+            continue
+        # From a config.json alone, the library makes a tokenizer that has only special tokens.
+        if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1:
+            return tokenizer
+        causes.append("it has no vocabulary")
+    raise UserError(f"cannot load a tokenizer from {name}: {causes[0]}")
 
 
 class _Model:
     def __init__(self, name: str) -> None:
-        require("transformers", extra="tokenizer")
-        require("jinja2", extra="tokenizer")
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it asks for torch
-        from transformers import AutoTokenizer
-
         self._name = name
         self._takes_parts: dict[str, bool] = {}  # by template
-        path = Path(name).expanduser()
-        if name.startswith((".", "/", "~")) and not path.exists():
-            raise UserError(f"cannot load a tokenizer from {name}: there is no such folder")
-        source = str(path.parent if path.is_file() else path) if path.exists() else name
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        except Exception as error:  # the library raises nothing narrower
-            raise UserError(f"cannot load a tokenizer from {name}: {_cause(error)}") from None
+        self._tokenizer = _load(name)
+
+    def detokenize(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
 
     def block_size(self) -> None:
         return None
 
     def tokenize(self, request: Json) -> list[int]:
         text = self._render(request) if "messages" in request else request["prompt"]
+        text.encode()  # a tool call's arguments can give a lone surrogate, which is a ValueError
         encoded = self._tokenizer(text, add_special_tokens=request["add_special_tokens"])
         return list(encoded["input_ids"])
 
