@@ -30,6 +30,12 @@ def full(block_size, **group_args):
     return _group("FullAttention", _attention(block_size), **group_args)
 
 
+def mla(block_size):
+    if BY_MANAGER:
+        return _group("FullAttention", _attention(block_size), spec="MLAAttentionSpec")
+    return _group("MLAAttention", _attention(block_size))
+
+
 def sharded(block_size):
     """Full attention whose blocks are spread over the decode context parallel ranks."""
     group = full(block_size)

@@ -1,15 +1,23 @@
 """vllm-router in front of two sandbox servers, with and without relays."""
 
 import contextlib
+import itertools
 import re
 import sys
 import time
 import urllib.request
+from functools import partial
 from pathlib import Path
 
 import pytest
+import zmq
+from msgspec import msgpack
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
+from tests.harness.engine import Engine
+from tests.harness.groups import chunked, full, mamba, mla, sliding
 from tests.server.helpers import Process, complete, endpoint, eventually, flags, relay
 from tests.sockets.network import Publisher, loopback
 from vllm_kvevents._sandbox.server import SandboxServer, free_port
@@ -44,6 +52,15 @@ class Router(Process):
             return True
 
     post = SandboxServer.post
+
+    def known_tokens(self, prompt):
+        """How many of the prompt's first tokens the router believes to be cached."""
+        complete(self, prompt)
+        line = re.sub(r"\x1b\[\d+m", "", self.expect("KV prefix decision"))  # without colours
+        return int(re.search(r"credited_prefix_tokens=(\d+)", line)[1])
+
+    def knows(self, prompt, num_tokens):
+        return self.known_tokens(prompt) >= num_tokens
 
     def rejections(self):
         return [line for line in self.lines if re.search("kv_index.*(decode|reject)", line)]
@@ -112,7 +129,7 @@ def test_joining_late_it_knows_every_prompt(use, servers, is_named, serves_repla
 
 
 def test_it_accepts_all_that_the_relay_sends_it(use, servers, tmp_path):
-    """It refuses `lookahead_token_ids`, and indexes no salt, window or placeholder."""
+    """Of stock vLLM's keys, the router refuses only `lookahead_token_ids`."""
     engine = use(Publisher(f"ipc://{tmp_path}/live"))
     store = BlockStored([1], None, [7] * 16, 16, None, "GPU", None, [None], 0, "full_attention")
     store.locality = "LOCAL"
@@ -137,3 +154,95 @@ def test_it_accepts_all_that_the_relay_sends_it(use, servers, tmp_path):
     as_it_came, for_this_router = rejected
     assert "lookahead_token_ids" in as_it_came
     assert for_this_router == ""
+
+
+# The groups, the engine's other options, and the prompts' length. The labelled stream has only the
+# tokens of stored blocks, so each layout without full attention has to store its prompts' starts.
+LAYOUTS = {
+    "full": ([full(16)], {}, 100),
+    "MLA": ([mla(16)], {}, 100),
+    "window": ([sliding(16, 128)], {}, 100),
+    "window that keeps all": ([sliding(16, 32)], {"retention": None}, 100),
+    "chunked": ([chunked(16, 128)], {}, 100),
+    "Mamba": ([mamba(16)], {}, 20),
+    "full, window": ([full(16), sliding(16, 32)], {}, 100),
+    "two windows, full": ([sliding(16, 32), sliding(16, 48), full(16)], {}, 100),
+    "chunked, full": ([chunked(16, 64), full(16)], {}, 100),
+    "Mamba, MLA": ([mamba(16), mla(16)], {}, 100),
+    "full, Mamba, partial blocks": ([full(16), mamba(16)], {"hash_size": 4}, 100),
+}
+IMAGE = MultiModalFeatureSpec(None, "image", "cat", PlaceholderRange(17, 3))
+REQUESTS = [
+    {},
+    {"cache_salt": "pepper"},
+    {"mm_features": [IMAGE]},
+    {"lora_request": LoRARequest("poet", 3, "poet")},
+]
+_first_tokens = itertools.count(0, 200)
+
+
+class StockRouter(Router):
+    """A router that is sent the payloads of stock engines, byte for byte."""
+
+    def __init__(self, url):
+        self._socket = zmq.Context.instance().socket(zmq.XPUB)
+        self._socket.rcvtimeo, self._socket.linger = 60_000, 0
+        self._socket.bind(source := loopback())
+        self._numbers = itertools.count()
+        super().__init__({url: source})
+        self._socket.recv()  # the subscription
+
+    def take(self, payloads):
+        """Send the payloads, and wait until the router has read them all."""
+        for payload in [*payloads, msgpack.encode([0.0, [], 0])]:
+            seq = next(self._numbers)
+            self._socket.send_multipart([b"", seq.to_bytes(8), payload])
+        self.expect(f"m{seq}\n")  # the end of its line "live sequence advanced"
+
+    def __exit__(self, *exc_info):
+        self._socket.close()
+        super().__exit__(*exc_info)
+
+
+@pytest.fixture(scope="module")
+def two_routers(servers):
+    """The worker only answers the routers' requests. The events come from other engines."""
+    output = loopback()
+    with StockRouter(servers[0].url) as stock, Router({servers[0].url: output}) as relayed:
+        yield stock, relayed, output
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_it_knows_every_prompt_that_it_would_know_from_stock_vllm(
+    use, two_routers, tmp_path, layout
+):
+    stock_router, router, output = two_routers
+    groups, options, length = LAYOUTS[layout]
+    live, replay = f"ipc://{tmp_path}/live", f"ipc://{tmp_path}/replay"
+    publisher = {"endpoint": live, "replay_endpoint": replay}
+    engine = use(Engine(groups, blocks=256, publisher=publisher, **options))
+    stock = use(Engine(groups, blocks=256, stock=True, **options))
+
+    def serve():
+        """One prompt of each kind, on both engines."""
+        prompts = []
+        for keys in REQUESTS:
+            first = next(_first_tokens)
+            prompts.append(range(first, first + length))
+            engine.run(prompts[-1], **keys)
+            stock.run(prompts[-1], **keys)
+        return prompts
+
+    def compare(prompts):
+        stock_router.take(stock.payloads)
+        stock.payloads.clear()
+        eventually(lambda: router.known_tokens(prompts[0]), length // 16 * 16, seconds=10)
+        for prompt in prompts:
+            from_stock = stock_router.known_tokens(prompt)
+            eventually(partial(router.knows, prompt, from_stock), True, seconds=10)
+
+    announced = serve()
+    use(relay(live, output, "--replay", replay, "--router", "vllm-router")).expect("in step")
+    compare(announced)
+    compare(serve())  # these are forwarded live
+    assert router.rejections() == []

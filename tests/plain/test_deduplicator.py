@@ -13,7 +13,7 @@ from vllm_kvevents.schema import (
     BlockStored,
     KVEventBatch,
 )
-from vllm_kvevents.updates import Batch, Gap, StreamId
+from vllm_kvevents.updates import Batch, Gap, Restarted, StreamId
 
 STREAM = StreamId("engine")
 
@@ -114,15 +114,28 @@ def test_lookahead_is_dropped_for_a_router_that_rejects_it():
     assert "lookahead_token_ids" not in reduce(Deduplicator(ROUTERS["vllm-router"]), store)[0]
 
 
-def test_vllm_router_gets_no_store_that_would_make_it_drop_the_batch():
-    plain = BlockStored([1], None, [5, 6], 2, kv_cache_spec_kind="full_attention")
-    others = [
-        BlockStored([2], None, [5, 6], 2, extra_keys=[("salt",)]),
-        BlockStored([3], 1, [5], 1),
-        BlockStored([1], None, [], 0, medium="CPU"),
-        BlockStored([1], None, [5, 6], 2, group_idx=1, kv_cache_spec_kind="mamba"),
-        BlockRemoved([1], group_idx=1),
-    ]
+def test_vllm_router_gets_the_first_full_attention_group_as_group_0():
+    def store(block_hash, group, kind):
+        return BlockStored([block_hash], None, [5], 1, group_idx=group, kv_cache_spec_kind=kind)
+
+    def summary(events):
+        return [(e["type"], e.get("block_hashes"), e.get("group_idx")) for e in events]
+
     relay = Deduplicator(ROUTERS["vllm-router"])
-    assert [event["block_hashes"] for event in reduce(relay, plain, *others)] == [[1]]
-    assert len(relay.announcement()) == 1
+    window, whole = store(1, 0, "sliding_window"), store(2, 1, "mla_attention")
+    assert summary(reduce(relay, window, whole, store(3, 2, "full_attention"))) == [
+        ("BlockStored", [1], 0),
+        ("BlockRemoved", [1], 0),  # the relay now knows of a better group
+        ("BlockStored", [2], 0),
+    ]
+    no_group = BlockStored([4], None, [5], 1, medium="CPU")
+    assert summary(reduce(relay, store(2, 0, "sliding_window"), no_group)) == [
+        ("BlockStored", [4], None)
+    ]
+    announced = map(msgpack.decode, relay.announcement())
+    assert summary(announced) == [("BlockStored", [2], 0), ("BlockStored", [4], None)]
+    removed = [BlockRemoved([2], group_idx=group) for group in (0, 1)]
+    assert summary(reduce(relay, *removed)) == [("BlockRemoved", [2], 0)]
+
+    relay.reduce(Restarted(STREAM))
+    assert summary(reduce(relay, window)) == [("BlockStored", [1], 0)]

@@ -13,7 +13,7 @@ from .._cache.copies import GPU, Copies, TierId
 from .._cache.stream_cache import CacheListener, StreamCache, StreamUpdate
 from .._fast_decoders import decode_event_with_raw_tokens
 from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
-from .routers import ANY_ROUTER, RouterNeeds, is_plain
+from .routers import ANY_ROUTER, IndexedGroup, RouterNeeds
 from .snapshot_store import SnapshotStore
 from .stock_events import CLEARED, StockStored, encode, stock_removal, stock_store
 from .stores import in_batches, removals, slice_store, token_list
@@ -33,7 +33,7 @@ class Deduplicator(CacheListener):
         # It has the stores that were passed on.
         self.store = SnapshotStore(self.cache, one_copy=True, compact=False)
         self._needs = needs
-        self._hidden_tiers: set[TierId] = set()  # of kinds that the router would reject
+        self._indexed_group = IndexedGroup()
         self._output: list[Raw] = []
 
     def reduce(self, update: StreamUpdate) -> list[Raw]:
@@ -44,12 +44,12 @@ class Deduplicator(CacheListener):
 
     def withdrawal(self) -> list[Raw]:
         """Events that withdraw every announced block."""
-        return _withdrawal(self.cache.tiers)
+        return self._withdrawal(self.cache.tiers)
 
     def announcement(self) -> list[Raw]:
         """Events that take a router from empty to the present state."""
         # A snapshot may store a hash twice and remove it once, which a set cannot follow.
-        again = _Announcer(self._needs)
+        again = _Announcer(self._needs, self._indexed_group)
         for encoded in in_batches(self.store.state().events()):
             events = list(map(decode_event_with_raw_tokens, encoded))
             again.cache.apply_batch(KVEventBatch(0, events), live=False)
@@ -58,6 +58,11 @@ class Deduplicator(CacheListener):
     def stored(self, event: BlockStored, tier: TierId, gained: list[BlockHash]) -> None:
         if not gained:
             return
+        if self._needs.reads_only_group_0:
+            for dropped in self._indexed_group.note_store(event, tier):
+                if dropped in self.cache.tiers:
+                    hashes = list(self.cache.tiers[dropped].hashes)
+                    self._output += removals(dropped._replace(group=0), hashes)
         stock = stock_store(event)
         if not self._needs.accepts_lookahead:
             stock.lookahead_token_ids = None
@@ -66,39 +71,54 @@ class Deduplicator(CacheListener):
             self._pass_on(tier, part)
 
     def removed(self, event: BlockRemoved, tier: TierId, lost: list[BlockHash]) -> None:
-        if lost and tier not in self._hidden_tiers:
-            self._output.append(encode(stock_removal(event, lost)))
+        if lost:
+            self._send(tier, stock_removal(event, lost))
 
     def forgot(self, tier: TierId, lost: list[BlockHash]) -> None:
-        self._output += removals(tier, lost)
+        self._output += self._removals(tier, lost)
 
     def cleared(self, lost: Mapping[TierId, Copies]) -> None:
         if any(copies.hashes for copies in self.cache.tiers.values()):
             # Dynamo and llm-d would take a clear to mean the offload tiers as well.
             for tier, copies in lost.items():
-                self._output += removals(tier, list(copies.hashes))
+                self._output += self._removals(tier, list(copies.hashes))
         else:
             self._output.append(CLEARED)
 
     def started_over(self, lost: Mapping[TierId, Copies]) -> None:
-        self._output += _withdrawal(lost)
+        self._output += self._withdrawal(lost)
         self.store.clear()
+        self._indexed_group = IndexedGroup()  # the engine may now serve another model
 
     def _pass_on(self, tier: TierId, store: BlockStored) -> None:
         encoded = encode(store)
-        if self._is_accepted(tier, store):
-            self._output.append(encoded)
+        self._send(tier, store, encoded)
         self.store.retain_store(tier, store, encoded)
 
-    def _is_accepted(self, tier: TierId, store: BlockStored) -> bool:
-        if not self._needs.plain_stores_only:
-            return True
-        if store.kv_cache_spec_kind not in (None, "full_attention"):
-            self._hidden_tiers.add(tier)  # its removals would take full attention's blocks
-        is_partial = (
-            tier in self.cache.tiers and store.block_size < self.cache.tiers[tier].largest_block
-        )
-        return tier not in self._hidden_tiers and not is_partial and is_plain(store)
+    def _send(
+        self, tier: TierId, event: BlockStored | BlockRemoved, encoded: Raw | None = None
+    ) -> None:
+        """Add an event to the output. `encoded` saves encoding the event a second time."""
+        if not self._indexed_group.includes(tier):
+            return
+        if self._needs.reads_only_group_0 and tier.group != 0:
+            encoded = encode(msgspec.structs.replace(event, group_idx=0))
+        self._output.append(encoded or encode(event))
+
+    def _removals(self, tier: TierId, hashes: list[BlockHash]) -> list[Raw]:
+        if not self._indexed_group.includes(tier):
+            return []
+        if self._needs.reads_only_group_0:
+            tier = tier._replace(group=0)
+        return removals(tier, hashes)
+
+    def _withdrawal(self, tiers: Mapping[TierId, Copies]) -> list[Raw]:
+        """Some routers keep their offload tiers through a clear, so name the offloaded blocks."""
+        events = []
+        for tier, copies in tiers.items():
+            if tier.medium != GPU:
+                events += self._removals(tier, list(copies.hashes))
+        return [*events, CLEARED]
 
     def take_output(self) -> list[Raw]:
         """The events that stand for all that the cache has applied since the last call."""
@@ -110,18 +130,12 @@ class Deduplicator(CacheListener):
 class _Announcer(Deduplicator):
     """Reduces one announcement, and so need not keep its stores."""
 
+    def __init__(self, needs: RouterNeeds, indexed_group: IndexedGroup) -> None:
+        super().__init__(needs)
+        self._indexed_group = indexed_group
+
     def _pass_on(self, tier: TierId, store: BlockStored) -> None:
-        if self._is_accepted(tier, store):
-            self._output.append(encode(store))
-
-
-def _withdrawal(tiers: Mapping[TierId, Copies]) -> list[Raw]:
-    """Some routers keep their offload tiers through a clear, so those blocks are named."""
-    events = []
-    for tier, copies in tiers.items():
-        if tier.medium != GPU:
-            events += removals(tier, list(copies.hashes))
-    return [*events, CLEARED]
+        self._send(tier, store)
 
 
 def _split(store: StockStored, gained: list[BlockHash]) -> list[StockStored]:
