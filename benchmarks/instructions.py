@@ -11,10 +11,19 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .workloads import Work, decode_heavy, mooncake, weka
+from .workloads import (
+    BLOCK_SIZES,
+    DECODE_CACHE_TOKENS,
+    TRACE_CACHE_TOKENS,
+    Work,
+    decode_heavy,
+    mooncake,
+    weka,
+)
 
 _FOLDER = "KVEVENTS_COUNTS"  # is set once this runs under valgrind
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -25,7 +34,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def count(work: Callable[[], Iterator[Work]], blocks: int) -> dict[str, int]:
+def count(work: Callable[[], Iterator[Work]], cache_tokens: int, block_size: int) -> dict[str, int]:
     """Each variant runs in a fork, and valgrind counts all of its threads."""
     from tests.harness.engine import Engine
     from tests.harness.groups import full
@@ -34,8 +43,9 @@ def count(work: Callable[[], Iterator[Work]], blocks: int) -> dict[str, int]:
 
     # Every fork has every engine, so that all pay alike for building them.
     def serve(name: str) -> None:
+        blocks = cache_tokens // block_size
         engines = {
-            each: Engine([full(16)], blocks=blocks, listen=False, **SHAPE, **options)
+            each: Engine([full(block_size)], blocks=blocks, listen=False, **SHAPE, **options)
             for each, options in VARIANTS.items()
         }
         engine = engines[name]
@@ -76,6 +86,7 @@ def main() -> None:
     parser.add_argument("trace", type=Path, help="a trace in Mooncake's format")
     parser.add_argument("--requests", type=int, default=400, help="how many of its first rows")
     parser.add_argument("--agent", type=Path, help="a coding agent's trace in Weka's format")
+    parser.add_argument("--block-sizes", type=int, nargs="+", default=BLOCK_SIZES)
     args = parser.parse_args()
     if _FOLDER not in os.environ:
         with tempfile.TemporaryDirectory() as folder:
@@ -84,10 +95,14 @@ def main() -> None:
             variables = {**os.environ, _FOLDER: folder, "PYTHONHASHSEED": "0"}
             sys.exit(os.spawnvpe(os.P_WAIT, "valgrind", words, variables))
     logging.disable(logging.WARNING)
-    report("trace", count(lambda: mooncake(args.trace, args.requests), 40_000))
-    if args.agent:
-        report("coding agent", count(lambda: weka(args.agent), 40_000))
-    report("decode-heavy", count(lambda: decode_heavy(args.requests // 4), 4000))
+    trace = partial(mooncake, args.trace, args.requests)
+    decoding = partial(decode_heavy, args.requests // 4)
+    for size in args.block_sizes:
+        print(f"blocks of {size} tokens", flush=True)
+        report("trace", count(trace, TRACE_CACHE_TOKENS, size))
+        if args.agent:
+            report("coding agent", count(partial(weka, args.agent), TRACE_CACHE_TOKENS, size))
+        report("decode-heavy", count(decoding, DECODE_CACHE_TOKENS, size))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,15 @@ from tests.harness.engine import Engine
 from tests.harness.groups import full
 
 from .stream import SHAPE, top_up
-from .workloads import Work, decode_heavy, mooncake, weka
+from .workloads import (
+    BLOCK_SIZES,
+    DECODE_CACHE_TOKENS,
+    TRACE_CACHE_TOKENS,
+    Work,
+    decode_heavy,
+    mooncake,
+    weka,
+)
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "events off": dict(events=False),
@@ -36,7 +44,9 @@ STEPS_PER_TURN = 16
 HELPER = "its snapshot process"
 
 
-def measure(work: Iterator[Work], blocks: int) -> tuple[Counter[str], Counter[str]]:
+def measure(
+    work: Iterator[Work], cache_tokens: int, block_size: int
+) -> tuple[Counter[str], Counter[str]]:
     """CPU seconds and bytes sent, by variant.
 
     Each variant has a process of its own, with its own heap and bytecode caches. They take
@@ -46,7 +56,8 @@ def measure(work: Iterator[Work], blocks: int) -> tuple[Counter[str], Counter[st
     pipes = {}
     for name, options in VARIANTS.items():
         pipes[name], theirs = fork.Pipe()
-        fork.Process(target=_serve, args=(theirs, work, blocks, options), daemon=True).start()
+        arguments = (theirs, work, cache_tokens // block_size, block_size, options)
+        fork.Process(target=_serve, args=arguments, daemon=True).start()
         theirs.close()
         pipes[name].recv()
     seconds: Counter[str] = Counter()
@@ -64,8 +75,10 @@ def measure(work: Iterator[Work], blocks: int) -> tuple[Counter[str], Counter[st
     return seconds, sent
 
 
-def _serve(pipe: Connection, work: Iterator[Work], blocks: int, options: dict[str, Any]) -> None:
-    with Engine([full(16)], blocks=blocks, **SHAPE, **options) as engine:
+def _serve(
+    pipe: Connection, work: Iterator[Work], blocks: int, block_size: int, options: dict[str, Any]
+) -> None:
+    with Engine([full(block_size)], blocks=blocks, **SHAPE, **options) as engine:
         gc.collect()
         gc.freeze()  # as the engine does after start-up
         helpers = psutil.Process().children()
@@ -109,14 +122,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="a trace in Mooncake's format")
     parser.add_argument("--requests", type=int, default=2000, help="how many of its first rows")
-    parser.add_argument("--blocks", type=int, default=40_000, help="the pool's size for the trace")
+    parser.add_argument(
+        "--cache-tokens",
+        type=int,
+        default=TRACE_CACHE_TOKENS,
+        help="the pool's size for the traces",
+    )
+    parser.add_argument("--block-sizes", type=int, nargs="+", default=BLOCK_SIZES)
     parser.add_argument("--agent", type=Path, help="a coding agent's trace in Weka's format")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
-    report("trace", *measure(mooncake(args.trace, args.requests), args.blocks))
-    if args.agent:
-        report("coding agent", *measure(weka(args.agent), args.blocks))
-    report("decode-heavy", *measure(decode_heavy(args.requests // 4), blocks=4000))
+    for size in args.block_sizes:
+        print(f"\nblocks of {size} tokens")
+        report("trace", *measure(mooncake(args.trace, args.requests), args.cache_tokens, size))
+        if args.agent:
+            report("coding agent", *measure(weka(args.agent), args.cache_tokens, size))
+        decoding = decode_heavy(args.requests // 4)
+        report("decode-heavy", *measure(decoding, DECODE_CACHE_TOKENS, size))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,9 @@ import numpy as np
 Work = tuple[list[int], int]
 
 VOCABULARY = 150_000
+BLOCK_SIZES = (64, 16)  # the defaults of vLLM 0.36 and of vLLM 0.32
+TRACE_CACHE_TOKENS = 640_000
+DECODE_CACHE_TOKENS = 64_000
 _TOKENS_PER_ID = 512
 _TAIL_SEEDS = 1 << 40
 
