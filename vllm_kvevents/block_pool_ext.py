@@ -35,7 +35,7 @@ _FULL_ARGUMENTS = (
     *_GROUP,
     "block_mask",
 )
-_PARTIAL_ARGUMENTS = ("request", "block", "num_tokens", *_GROUP)
+_PARTIAL_ARGUMENTS = ("request", "block", "num_tokens", "kv_cache_group_id", "block_size")
 _HIT_ARGUMENTS = ("request", "num_cached_blocks", *_GROUP)
 
 
@@ -110,7 +110,7 @@ class OriginBlockPool(BlockPool):
         """Cache part of a block as vLLM does, and queue a store from the block's start."""
         if self._labelling:
             try:
-                request, block, end, size, group_id, replaces = self._read_partial(args, kwargs)
+                request, block, end, group_id, size, replaces = self._read_partial(args, kwargs)
                 # Replaced contents are no promotion.
                 was_cached = block.block_hash is not None and not replaces
             except Exception:
@@ -135,7 +135,7 @@ class OriginBlockPool(BlockPool):
         if not self._labelling:
             return
         try:
-            read = argument_reader(BlockPool, "emit_cached_block_events", *_HIT_ARGUMENTS)
+            read = argument_reader(self, "emit_cached_block_events", *_HIT_ARGUMENTS)
             request, num_blocks, size, group_id = read(args, kwargs)
             blocks = [
                 self._cached_block(request, end, group_id) or self.null_block
@@ -183,9 +183,9 @@ class OriginBlockPool(BlockPool):
         """Set up a new or upgraded pool. `queue_pools` are all the pools on its event queue."""
         require(self, "cached_block_hash_to_block", "hash_block_size", "kv_event_queue", "medium")
         check_event_fields(OriginBlockStored)
-        self._read_full = argument_reader(BlockPool, "cache_full_blocks", *_FULL_ARGUMENTS)
+        self._read_full = argument_reader(self, "cache_full_blocks", *_FULL_ARGUMENTS)
         self._read_partial = argument_reader(
-            BlockPool, "cache_partial_block", *_PARTIAL_ARGUMENTS, replace_existing_hashes=False
+            self, "cache_partial_block", *_PARTIAL_ARGUMENTS, replace_existing_hashes=False
         )
         self._labelling = self.enable_kv_cache_events
         self._reuse_has_tokens = reuse_has_tokens
@@ -276,7 +276,10 @@ class OriginBlockPool(BlockPool):
         event.request_id = wire_id(request)
         description = self._description
         if description is not None and (start == 0 or description.on_every_store):
-            event.layout = description.layout
+            try:
+                event.layout = description.layout
+            except Exception:
+                self._fallback.skip_record()
         if label is LOADED:
             load = current_load(request)
             event.load_seconds = None if load is None else load.seconds

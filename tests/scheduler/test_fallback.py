@@ -1,10 +1,12 @@
-"""A fault in the labelling costs the labels, and nothing else."""
+"""A fault in the labelling costs only the labels, and a fault in a record only that record."""
 
 import sys
+from importlib import import_module
 
+import numpy as np
 import pytest
 
-from tests.harness.connectors import scripted
+from tests.harness.connectors import Load, scripted
 from tests.harness.engine import STREAM
 from tests.harness.groups import full, mamba
 from tests.harness.producer import LabellingPool
@@ -62,6 +64,34 @@ def test_the_engine_serves_on_with_stock_events(start, log, monkeypatch, fault):
     resident = {block_hash for _, _, block_hash in engine.resident()}
     assert sum(mirror.blocks(STREAM).values()) > 0
     assert all(block_hash in resident for block_hash in announced(engine) if block_hash in mirror)
+
+
+RECORDS = import_module(REQUEST_NOTES.__name__.replace("request_notes", "records"))
+RECORD_FAULTS = {
+    "admission": (RECORDS, "landmark_depths", fail),
+    "ending": (RECORDS._Reporter, "_queue", fail),
+    "count": (RECORDS, "monotonic", fail),
+    "engine": (RECORDS.Description, "engine", property(fail)),
+    "layout": (RECORDS.Description, "layout", property(fail)),
+}
+
+
+@pytest.mark.parametrize("fault", RECORD_FAULTS)
+def test_a_fault_in_the_records_leaves_the_labels(start, log, monkeypatch, fault):
+    engine = start([full(4)], connector=scripted(), settings={"report_reuse": "all"})
+    with monkeypatch.context() as patch:
+        patch.setattr(*RECORD_FAULTS[fault])
+        events = engine.run(range(9)) + engine.run(range(21), loads=[Load(16)])
+    assert [event.origin for event in events] == ["NEW", "REUSED", "PROMOTED", "NEW"]
+    assert [line.partition(",")[0] for line in log[1:]] == ["ERROR kvevents left a record out"]
+    assert engine.run(range(100, 109))[0].admission.prompt_tokens == 9
+    assert engine.mirror().health(STREAM) is Health.EXACT
+
+
+def test_a_connector_that_counts_in_numpy_spoils_no_batch(start):
+    engine = start([full(4)], connector=scripted())
+    (store, _) = engine.run(range(13), loads=[Load(np.int64(8))])
+    assert (store.origin, store.admission.loaded_tokens) == ("PROMOTED", 8)
 
 
 def announced(engine):

@@ -62,20 +62,20 @@ def _start(scheduler: Any, settings: Settings) -> None:
     has_own_labels = "origin" in BlockStored.__struct_fields__ and not _IS_THE_PATCH
     description = Description(scheduler)
     fallback = Fallback(scheduler.kv_cache_manager.block_pool)
-    hooks = Hooks(fallback)
+    hooks = Hooks(on_fault=fallback.take)
     try:
         watch_loads(scheduler, hooks)
         if not has_own_labels:
-            label_events(scheduler, settings, description, hooks)
+            label_events(scheduler, settings, description, fallback, hooks)
         improve_publishing(scheduler, settings, hooks)
     except Exception:
         fallback.undo()
         hooks.remove()
         raise
 
-    hooks = Hooks(fallback)
+    hooks = Hooks(on_fault=fallback.skip_record)
     try:
-        report_requests(scheduler, description, hooks)
+        report_requests(scheduler, description, fallback, hooks)
         if has_own_labels:
             name_stores(scheduler, hooks)
     except Exception as error:  # the labels can do without

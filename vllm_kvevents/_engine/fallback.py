@@ -21,6 +21,7 @@ class Fallback:
         self.taken = False
         self.undo_steps: list[Callable[[], None]] = []
         self._pool = pool
+        self._has_skipped_a_record = False
 
     def take(self) -> None:
         """Call this while handling an exception. Only the first call does anything."""
@@ -35,6 +36,15 @@ class Fallback:
             report = BlockRemoved(block_hashes=[], medium=health_report(Health.PARTIAL).medium)
             self._pool.kv_event_queue.append(report)
         self.undo()
+
+    def skip_record(self) -> None:
+        """Call this while handling an exception in a record. The labels do not need records."""
+        if not self._has_skipped_a_record:
+            self._has_skipped_a_record = True
+            logger.exception(
+                "kvevents left a record out, and will not log further ones. Events are still "
+                "labelled, but reports may lack requests. Please report this."
+            )
 
     def undo(self) -> None:
         """Make every pool send stock events again."""

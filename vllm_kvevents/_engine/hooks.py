@@ -5,19 +5,20 @@ Setting a hook up is also the check that this vLLM has that method and those arg
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:  # it imports vLLM
-    from .fallback import Fallback
+from typing import Any
 
 # Takes a call's `args` and `kwargs`, and gives the values of some of its arguments.
 ArgumentReader = Callable[[tuple[Any, ...], Mapping[str, Any]], tuple[Any, ...]]
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_EMPTY = inspect.Parameter.empty
 _ABSENT = object()
+
+_Parameters = Mapping[str, inspect.Parameter]
 
 
 class MismatchError(Exception):
@@ -32,41 +33,44 @@ def require(owner: Any, *names: str) -> None:
 
 
 def argument_reader(owner: Any, name: str, *wanted: str, **optional: Any) -> ArgumentReader:
-    """Reads arguments by name, wherever they stand in the signature of one of vLLM's methods.
+    """Make a function that picks arguments out of a call to one of vLLM's methods.
+
+    A subclass or a decorator may wrap the method in any signature. vLLM still makes its calls for
+    its own signature, so that signature gives each argument's position and default.
 
     Args:
-        owner: the object or the class that has the method.
+        owner: the object that has the method.
         name: the method's name.
-        wanted: arguments that the method must take.
-        optional: arguments that only some releases have, with the value for the others.
+        wanted: arguments that the method must take, in vLLM's order.
+        optional: further arguments, each with its value where vLLM's signature gives none.
 
     Raises:
         MismatchError: the method or a wanted argument is missing.
     """
     require(owner, name)
-    parameters = list(inspect.signature(getattr(owner, name)).parameters.values())
-    if isinstance(owner, type):
-        del parameters[:1]  # self
-    named = [each for each in parameters if each.kind not in _VARIADIC]
-    order = [each.name for each in named]
-    missing = [each for each in wanted if each not in order]
-    if len(named) < len(parameters):  # someone's wrapper, which does not say what it passes on
-        order += missing
-    elif missing:
-        raise MismatchError(f"this vLLM's {_full_name(owner, name)} takes no `{missing[0]}`")
-    defaults = optional | {each.name: each.default for each in named}
-    defaults = {
-        key: value for key, value in defaults.items() if value is not inspect.Parameter.empty
-    }
+    definitions = _definitions(owner, name)
+    original = next((each for each in definitions if set(wanted) <= each.keys()), None)
+    if original is not None:
+        order = _positional_names(original)
+        given = {key: each.default for key, each in original.items()}
+        defaults = optional | {key: value for key, value in given.items() if value is not _EMPTY}
+    elif any(each.kind in _VARIADIC for each in definitions[0].values()):
+        # Another plugin has replaced vLLM's method with a wrapper that hides the signature.
+        order = [*wanted, *optional]
+        defaults = optional
+    else:
+        missing = next(each for each in wanted if each not in definitions[0])
+        raise MismatchError(f"this vLLM's {_full_name(owner, name)} takes no `{missing}`")
+    vllm_names = _renamed_parameters(definitions, order)
     pick = _picker(*wanted, *optional)
 
     def read(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-        if not args and len(kwargs) >= len(wanted):
-            try:
-                return pick(kwargs)  # how vLLM makes the calls that are frequent
-            except KeyError:
-                pass
-        return pick({**defaults, **dict(zip(order, args, strict=False)), **kwargs})
+        arguments = defaults | dict(zip(order, args, strict=False))
+        for new_name, vllm_name in vllm_names.items():
+            if new_name in kwargs:
+                arguments[vllm_name] = kwargs[new_name]
+        arguments.update(kwargs)
+        return pick(arguments)
 
     return read
 
@@ -75,11 +79,11 @@ class Hooks:
     """Changes to the objects of one scheduler, which `remove` takes back.
 
     Args:
-        fallback: is taken if an observer raises.
+        on_fault: is called while an observer's exception is being handled.
     """
 
-    def __init__(self, fallback: "Fallback") -> None:
-        self.fallback = fallback
+    def __init__(self, on_fault: Callable[[], None]) -> None:
+        self.on_fault = on_fault
         self._replaced: list[tuple[Any, str, Any]] = []
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
@@ -128,16 +132,40 @@ class Hooks:
                 setattr(owner, name, old)
 
     def _observe(self, owner: Any, name: str, observer: Callable[..., None]) -> Callable[..., None]:
-        read = argument_reader(owner, name, *inspect.signature(observer).parameters)
-        fallback = self.fallback
+        parameters = inspect.signature(observer).parameters.values()
+        wanted = [each.name for each in parameters if each.default is _EMPTY]
+        optional = {each.name: each.default for each in parameters if each.default is not _EMPTY}
+        read = argument_reader(owner, name, *wanted, **optional)
 
         def observe(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
             try:
                 observer(*read(args, kwargs))
             except Exception:
-                fallback.take()
+                self.on_fault()
 
         return observe
+
+
+def _definitions(owner: Any, name: str) -> list[_Parameters]:
+    """The parameters of each definition of a method, from the base class's to the last override."""
+    kind = type(owner)
+    classes = [each for each in reversed(kind.__mro__) if name in vars(each)]
+    methods = [vars(each)[name].__get__(owner, kind) for each in classes]
+    return [inspect.signature(method).parameters for method in (*methods, getattr(owner, name))]
+
+
+def _positional_names(parameters: _Parameters) -> list[str]:
+    return [name for name, each in parameters.items() if each.kind in _POSITIONAL]
+
+
+def _renamed_parameters(definitions: Sequence[_Parameters], order: list[str]) -> dict[str, str]:
+    """Map each parameter that an override has renamed to vLLM's name for that position."""
+    vllm_names = {}
+    for parameters in definitions:
+        for new_name, vllm_name in zip(_positional_names(parameters), order, strict=False):
+            if new_name not in order and vllm_name not in parameters:
+                vllm_names[new_name] = vllm_name
+    return vllm_names
 
 
 def _picker(*names: str) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
@@ -147,5 +175,6 @@ def _picker(*names: str) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
 
 
 def _full_name(owner: Any, name: str) -> str:
-    kind = owner if isinstance(owner, type) else type(owner)
-    return f"{kind.__name__}.{name}"
+    """`Class.name`, with the base class that defines the attribute if there is one."""
+    definers = (kind for kind in reversed(type(owner).__mro__) if name in vars(kind))
+    return f"{next(definers, type(owner)).__name__}.{name}"

@@ -10,12 +10,13 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from ..block_pool_ext import OriginBlockPool, report_hit, start_labelling
 from . import vllm_internals
 from .describe import Description
+from .fallback import Fallback
 from .hooks import Hooks, MismatchError
 from .settings import Settings
 
 
 def label_events(
-    scheduler: Any, settings: Settings, description: Description, hooks: Hooks
+    scheduler: Any, settings: Settings, description: Description, fallback: Fallback, hooks: Hooks
 ) -> None:
     """Upgrade the scheduler's own pools in place, and report the hits of its admissions.
 
@@ -29,7 +30,7 @@ def label_events(
         hooks.replace(pool, "emit_cached_block_events", lambda *args, **kwargs: None)
         kind: type = type(pool)
         hooks.replace(pool, "__class__", _labelling_class(kind))
-    start_labelling(pools, hooks.fallback, description, settings.report_reuse != "hashes")
+    start_labelling(pools, fallback, description, settings.report_reuse != "hashes")
     for pool in pools:
         # Changing the class leaves CPython with a kind of __dict__ that slows every attribute.
         pool.__dict__ = dict(vars(pool).items())

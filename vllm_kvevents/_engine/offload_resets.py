@@ -5,14 +5,13 @@ which means the GPU tier. Neither offers a list of its blocks, so what they anno
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, KVCacheEvent
 
 from .._cache.copies import Copies
 from . import vllm_internals
-from .fallback import Fallback
 from .hooks import Hooks
 
 # Growing one set of a million hashes would hold up a step, so they are spread over many.
@@ -26,21 +25,23 @@ def announce_offload_resets(scheduler: Any, hooks: Hooks) -> None:
     for connector in vllm_internals.connectors(scheduler):
         if vllm_internals.is_a(connector, "OffloadingConnector"):
             # Its secondary tiers, on storage or with an owner, outlive a reset.
-            tier = _OffloadTier(connector, hooks.fallback, medium="CPU")
+            tier = _OffloadTier(connector, hooks.on_fault, medium="CPU")
             hooks.replace(connector, "take_events", tier.take_events)
             hooks.replace(connector, "reset_cache", tier.reset_cache)
         elif vllm_internals.is_a(connector, "SimpleCPUOffloadConnector"):
-            tier = _OffloadTier(connector, hooks.fallback)
+            tier = _OffloadTier(connector, hooks.on_fault)
             hooks.replace(connector, "take_events", tier.take_events)
 
 
 class _OffloadTier:
     """Stands in for a connector's methods. With a `medium`, a reset empties only that one."""
 
-    def __init__(self, connector: Any, fallback: Fallback, medium: str | None = None) -> None:
+    def __init__(
+        self, connector: Any, on_fault: Callable[[], None], medium: str | None = None
+    ) -> None:
         self._take_events = connector.take_events
         self._reset_cache = connector.reset_cache
-        self._fallback = fallback
+        self._on_fault = on_fault
         self._medium = medium
         self._announced: defaultdict[tuple[_Place, int], Copies] = defaultdict(Copies)
         self._pending: list[KVCacheEvent] = []
@@ -74,7 +75,7 @@ class _OffloadTier:
                 if isinstance(event, BlockStored | BlockRemoved):
                     self._count(event)
             except Exception:
-                self._fallback.take()
+                self._on_fault()
         return passed_on
 
     def _count(self, event: BlockStored | BlockRemoved) -> None:
@@ -97,5 +98,5 @@ class _OffloadTier:
                 if gone
             ]
         except Exception:
-            self._fallback.take()
+            self._on_fault()
             return []

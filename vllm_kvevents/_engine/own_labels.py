@@ -41,7 +41,7 @@ def name_stores(scheduler: Any, hooks: Hooks) -> None:
                     sign = 1 if isinstance(event, BlockStored) else -1
                     gpu_pool.num_copies += sign * len(event.block_hashes)
         except Exception:
-            hooks.fallback.take()
+            hooks.on_fault()
         return events
 
     gpu_pool.num_copies = 0

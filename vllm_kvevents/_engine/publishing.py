@@ -75,12 +75,12 @@ def _split_large_batches(scheduler: Any, hooks: Hooks) -> None:
             return publish(batch, *args, **kwargs)  # a step of decoding, which is not worth a look
         parts = [batch]
         try:
-            pool.has_long_events = hooks.fallback.taken
+            pool.has_long_events = not getattr(pool, "_labelling", False)
             if _estimated_bytes(batch.events) > MAX_BATCH_BYTES:
                 replace = msgspec.structs.replace
                 parts = [replace(batch, events=some) for some in _split(batch.events)]
         except Exception:
-            hooks.fallback.take()
+            hooks.on_fault()
         for part in parts:
             publish(part, *args, **kwargs)
 

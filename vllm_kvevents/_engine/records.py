@@ -20,6 +20,7 @@ from vllm.v1.request import Request
 from .._cache.naming import bounded, call_of, landmark_depths
 from . import vllm_internals
 from .describe import Description
+from .fallback import Fallback
 from .hooks import Hooks, require
 from .request_notes import Load, current_load, was_prefilled_elsewhere, wire_id
 from .wire_fields import HashConverter
@@ -50,11 +51,13 @@ class _Progress:
     first_token_at: float | None = None
 
 
-def report_requests(scheduler: Any, description: Description, hooks: Hooks) -> None:
+def report_requests(
+    scheduler: Any, description: Description, fallback: Fallback, hooks: Hooks
+) -> None:
     """Put the records among the events of a scheduler whose stores name their requests."""
     manager = scheduler.kv_cache_manager
     require(manager, "prefix_cache_lookup_enabled", "take_events")
-    reporter = _Reporter(scheduler, description, hooks)
+    reporter = _Reporter(scheduler, description, fallback)
     hooks.before(manager, "record_prefix_cache_stats", reporter.admitted)
     hooks.before(scheduler, "_update_request_as_session", reporter.got_more_input)
     hooks.after(scheduler, "_free_request", reporter.ended)
@@ -65,12 +68,12 @@ def report_requests(scheduler: Any, description: Description, hooks: Hooks) -> N
 class _Reporter:
     """Observers of one scheduler. Their parameters have the names of vLLM's."""
 
-    def __init__(self, scheduler: Any, description: Description, hooks: Hooks) -> None:
+    def __init__(self, scheduler: Any, description: Description, fallback: Fallback) -> None:
         self._manager = scheduler.kv_cache_manager
         self._pool = self._manager.block_pool
         self._take_events = self._manager.take_events
         self._description = description
-        self._fallback = hooks.fallback
+        self._fallback = fallback
         self._hashes = HashConverter()
         self._group = vllm_internals.counted_group(scheduler)
         self._block_size = vllm_internals.groups(scheduler)[self._group].block_size
@@ -83,8 +86,8 @@ class _Reporter:
 
     def admitted(self, request: Request, num_hits: int) -> None:
         load = current_load(request)
-        loaded = load.end - load.start if load else 0
-        admission = {"prompt_tokens": request.num_tokens, "hit_tokens": num_hits + loaded}
+        loaded = load.num_tokens if load else 0
+        admission = {"prompt_tokens": request.num_tokens, "hit_tokens": int(num_hits) + loaded}
         admission["block_size"] = self._block_size
         optional = {
             "loaded_tokens": loaded,
@@ -118,9 +121,9 @@ class _Reporter:
             progress.input_tokens += added
         self._queue(session, more_input=(start, start + added))
 
-    def ended(self, request: Request, delay_free_blocks: bool) -> None:
-        progress = self._note_first_token(request) or _Progress(request.num_tokens, None)
+    def ended(self, request: Request, delay_free_blocks: bool = False) -> None:
         self._before_first_token.pop(request, None)
+        progress = self._note_first_token(request) or _Progress(request.num_tokens, None)
         ending = {
             "prompt_tokens": progress.input_tokens,
             "output_tokens": max(0, request.num_tokens - progress.input_tokens),
@@ -132,7 +135,7 @@ class _Reporter:
         load = progress.first_load
         is_under_way = delay_free_blocks and load is current_load(request)
         if load and not is_under_way:
-            ending["loaded_tokens"] = load.end - load.start
+            ending["loaded_tokens"] = load.num_tokens
         self._queue(request, ending=ending)
         self._count_is_due = True
 
@@ -149,7 +152,7 @@ class _Reporter:
             if events and (self._count_is_due or monotonic() >= self._repeat_at):
                 self._add_count(events)
         except Exception:
-            self._fallback.take()
+            self._fallback.skip_record()
         return events
 
     def _who_asks(self, request: Request) -> dict[str, Any]:
@@ -191,7 +194,7 @@ class _Reporter:
         progress: _Progress | None = getattr(request, "_kvevents_progress", None)
         if request.num_output_tokens and progress and progress.first_token_at is None:
             progress.first_token_at = time.time()
-            del self._before_first_token[request]
+            self._before_first_token.pop(request, None)
         return progress
 
     def _queue(self, request: Request, **fields: Any) -> None:
@@ -208,8 +211,8 @@ class _Reporter:
         record.cached = {"blocks": blocks, "copies": copies, "is_only_tier": self._is_only_tier}
         self._count_is_due = False
         if now >= self._repeat_at:
-            record.engine = self._description.engine
             self._repeat_at = now + _REPEAT_SECONDS
             self._admissions_until_repeat = _REPEAT_ADMISSIONS
+            record.engine = self._description.engine
         if not self._fallback.taken:
             events.append(record)

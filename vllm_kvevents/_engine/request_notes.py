@@ -26,6 +26,11 @@ class Load:
     is_handed_over: bool  # by the call's prefill server
     seconds: float | None = None
 
+    @property
+    def num_tokens(self) -> int:
+        """A plain `int`. A connector may count in numpy's, which would spoil a whole batch."""
+        return int(self.end - self.start)
+
     def cut_back(self, end: int) -> None:
         """Nothing from this token on has arrived. The engine computes the rest."""
         self.end = max(self.start, min(self.end, end))
