@@ -61,6 +61,10 @@ def test_a_row_that_lost_only_its_line_break_is_read(read, lines):
     assert read(lines[0][:-1] + lines[1] + lines[2][:-1]) == ("abc", 0, "")
 
 
+def test_a_comma_may_follow_a_row(read, lines):
+    assert read(lines[0] + lines[1][:-1] + b",\n" + lines[2]) == ("abc", 0, "")
+
+
 def test_a_file_may_start_within_a_row(read, lines):
     for start in range(1, len(lines[0]) - 1):
         assert read(b"".join(lines)[start:])[:2] == ("bc", 1), start

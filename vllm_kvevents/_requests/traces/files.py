@@ -105,7 +105,7 @@ def _rows(
         if text is None:
             yield Unreadable(place, f"it is over {MAX_LINE_CHARS:,} characters long")
             continue
-        yield from _rows_of_line(place, text.strip())
+        yield from _rows_of_line(place, text.strip().removesuffix(","))
         if number % _ROWS_BETWEEN_PROGRESS == 0 or len(text) > 1 << 20:
             progress(fraction_read())
 
