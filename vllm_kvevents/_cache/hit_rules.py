@@ -291,10 +291,9 @@ class Prediction:
         total = max(0, max(local, end) - self._layout.replayed_tokens)
         local = min(local, total)
         pool_medium = self._layout.groups[0].medium
-        return PredictedHit(
-            local=((pool_medium, local),) if local else (),
-            loaded=((CPU, total - local),) if total > local else (),
-        )
+        in_pool = ((pool_medium, local),) if local else ()
+        loaded = ((CPU, total - local),) if total > local else ()
+        return PredictedHit(in_pool, loaded)
 
     def _pool_search(self, start: int, limit: int) -> HitSearch:
         is_hybrid = len(self._layout.groups) > 1
