@@ -170,6 +170,24 @@ def test_a_late_start_and_a_server_that_is_scaled_away_are_no_loss(tmp_path):
     assert (check.unseen, check.gate.passed) == ([], True)
 
 
+def test_a_recording_that_is_cut_short_is_partial(saved):
+    path = saved(stamped(60, fields=0))
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2])
+    assert "no end mark" in analysis.check(path, since="all").unseen[0]
+    path.write_bytes(whole[: len(whole) // 2] + b"\xff" * len(whole))
+    assert analysis.check(path, since="all", min_hit_rate=50).gate.passed is None
+
+
+def test_a_folder_that_is_still_growing_can_be_healthy(tmp_path):
+    (tmp_path / "folder").mkdir()
+    path = record(tmp_path / "folder" / "r.kvev", stamped(20, fields=0).updates, tokens=True)
+    path.write_bytes(path.read_bytes()[:-1])
+    check = analysis.check(path.parent, since="all")
+    assert check.verdict.startswith("This is healthy")
+    assert any("no end mark" in note for note in check.notes)
+
+
 def test_a_rank_that_sent_nothing_is_named(tmp_path):
     with RecordingWriter(tmp_path / "r", tokens=True) as writer:
         for rank in (0, 1):

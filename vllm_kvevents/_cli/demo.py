@@ -123,7 +123,7 @@ def _check(server: SandboxServer, opening: str) -> str:
             server.post("/v1/chat/completions", body)
             sent_at.append(time.monotonic())
         if time.monotonic() > sent_at[-1] + _CATCH_UP_SECONDS:
-            watch.stop()
+            watch.end_as_planned()
 
     watch = Watch([Source(server.url)], _MOST_WATCH_SECONDS, send_and_then_stop)
     evidence = Evidence(watch, DEFAULT_HISTORY, open_tokenizer(server.url), for_replays=True)

@@ -69,6 +69,7 @@ class Excerpt:
         history: int = 0,
     ) -> None:
         self.name = ", ".join(map(str, paths))
+        self._paths = paths
         self._window = window
         self._progress = progress
         self._recordings: list[Recording] = []  # those that the window needs
@@ -113,13 +114,28 @@ class Excerpt:
         flaws = list(self._inputs.flaws)
         for series in self._series:
             for path, flaw in series.flaws:
-                flaws.append(flaw if str(path) == self.name else f"{path}: {flaw}")
+                flaws.append(self._with_path(path, flaw))
         flaws += different_keys(self._recordings)
         if self._missed_all and self._window == FROM_START:
             flaws.append("all of its batches are from before its start. `--since all` counts those")
         elif self._missed_all:
             flaws.append("all of the recording's batches are outside the chosen time")
         return flaws
+
+    @property
+    def harmless_flaws(self) -> list[str]:
+        """The flaws of a folder's undamaged files, such as that the last file is still growing."""
+        in_folders = (file for file in self._recordings if file.path not in self._paths)
+        undamaged = (file for file in in_folders if not file.is_damaged)
+        return [self._with_path(file.path, flaw) for file in undamaged for flaw in file.flaws]
+
+    @property
+    def unread_share(self) -> float:
+        """The share of the files' bytes that the last iteration passed over as damaged."""
+        return sum(file.unread_bytes for file in self._recordings) / max(1, self._size)
+
+    def _with_path(self, path: Path, flaw: str) -> str:
+        return flaw if str(path) == self.name else f"{path}: {flaw}"
 
     def __iter__(self) -> Iterator[Item]:
         has_begun = self._window.since in (None, START, ALL)

@@ -130,6 +130,11 @@ class Recording:
         return flaws
 
     @property
+    def unread_bytes(self) -> int:
+        """How many bytes of the file the last reading passed over as damaged."""
+        return sum((damage.end or self.size) - damage.start for damage in self._damage)
+
+    @property
     def flaws_but_for_its_end(self) -> list[str]:
         """`flaws`, for a file that need not have an end mark."""
         flaws = list(map(self._describe, self._damage))

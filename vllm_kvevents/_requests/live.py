@@ -63,6 +63,11 @@ class Watch:
         """End the iteration, as Ctrl-C does."""
         self._stops[:] = [0]
 
+    def end_as_planned(self) -> None:
+        """End the iteration now, because the caller knows that the traffic is over."""
+        self.planned_seconds = self.seconds
+        self.stop()
+
     def __iter__(self) -> Iterator[Item]:
         started_at = time.time()
         if self._is_silent:

@@ -86,7 +86,8 @@ def advise(
         check.notes = notes
         return plans
     is_a_server = not isinstance(source, UnlimitedEngine)
-    if check.unseen and is_a_server and evidence.requests < LEAST_REQUESTS:
+    lacks_requests = is_a_server and evidence.requests < LEAST_REQUESTS and not evidence.is_stock
+    if check.unseen and lacks_requests and (standing.is_enough or not evidence.requests):
         check.verdict = "The events show too little of the traffic to rank changes."
     elif not standing.is_enough:
         check.verdict = _too_little(check, evidence)

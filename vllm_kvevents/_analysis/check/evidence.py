@@ -71,7 +71,9 @@ class Evidence:
                 builder.add(update, counts)
                 self._stop_if_full(max(builder.fullness(), stock.requests / MAX_REQUESTS))
         self.summary = accounts.finish(source.flaws)
-        self.missing_work = [*source.flaws, *accounts.missing_work()]
+        harmless = source.harmless_flaws if isinstance(source, Excerpt) else []
+        losses = (flaw for flaw in source.flaws if flaw not in harmless)
+        self.missing_work = [*losses, *accounts.missing_work()]
         self.is_stock = bool(stock.streams)
         if builder is not None and not self.is_stock:
             self._take_workloads(builder)

@@ -33,7 +33,7 @@ def missing_share(evidence: Evidence) -> float:
         ranks = [(each.address, rank) for each in source.servers for rank in each.first.endpoints]
         lost = evidence.coverage.missing_share(ranks, source.ended_at)
         return 1 - (1 - lost) * _watched_share(source)
-    return evidence.coverage.missing_share(source.capacities)
+    return max(evidence.coverage.missing_share(source.capacities), source.unread_share)
 
 
 def missing_share_of_counters(watch: Watch, evidence: Evidence) -> float:
