@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 
-from vllm_kvevents._recording.reader import Recording
+from vllm_kvevents._recording.reader import RecordingFile
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.schema import BlockStored, decode
 from vllm_kvevents.updates import Batch, StreamId, Synced
@@ -106,10 +106,10 @@ def repeat_recording(source: Path, target: Path, times: int) -> None:
             fields["cached"] = None
         return msgspec.structs.replace(event, **fields)
 
-    span = max(update.batch.ts for update in Recording(source) if isinstance(update, Batch))
+    span = max(update.batch.ts for update in RecordingFile(source) if isinstance(update, Batch))
     with RecordingWriter(target) as writer:
         for turn in range(times):
-            for update in Recording(source):
+            for update in RecordingFile(source):
                 if isinstance(update, Batch):
                     update.batch.ts += turn * span
                     update.batch.events = [changed(e, turn) for e in update.batch.events]

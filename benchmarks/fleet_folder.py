@@ -13,7 +13,7 @@ from unittest import mock
 
 import psutil
 
-from vllm_kvevents._recording.folder import FolderWriter, Limits
+from vllm_kvevents._recording.folder import FolderLimits, FolderWriter
 from vllm_kvevents.schema import BlockRemoved, BlockStored, KVEventBatch
 from vllm_kvevents.updates import Batch, StreamId, Synced
 
@@ -47,7 +47,7 @@ def write_hours(folder: Path, hours: int) -> None:
     now = float(START)
     with (
         mock.patch.multiple(time, time=lambda: now, monotonic=lambda: now),
-        FolderWriter(folder, Limits()) as writer,
+        FolderWriter(folder, FolderLimits()) as writer,
     ):
         for stream in streams:
             writer.write(Synced(stream))
@@ -80,7 +80,7 @@ def an_hour_of_a_week(folder: Path) -> None:
 def a_large_fleet(folder: Path, servers: int = 256, blocks: int = 20_000) -> None:
     streams = [StreamId(f"http://server-{number}:8000") for number in range(servers)]
     pick = random.Random(0)
-    with FolderWriter(folder, Limits()) as writer:
+    with FolderWriter(folder, FolderLimits()) as writer:
         for stream in streams:
             hashes = [pick.getrandbits(64) for _ in range(blocks)]
             store = BlockStored(hashes, None, [], 16, origin="NEW")

@@ -22,7 +22,7 @@ from benchmarks.accounting import SCALE, repeat_recording
 from tests.harness.engine import SAMPLED_TOKEN, Engine
 from tests.harness.groups import full, sliding
 from vllm_kvevents._analysis.plan.from_recording import WorkloadBuilder
-from vllm_kvevents._recording.reader import Recording
+from vllm_kvevents._recording.reader import RecordingFile
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents._sandbox.replay.schedulers import LocalSchedulers
 from vllm_kvevents.schema import decode
@@ -79,7 +79,7 @@ def serve(count: int, at_once: int, recording: Path | None) -> float:
 def replay_seconds(recording: Path) -> tuple[float, float]:
     """The CPU seconds of one replay of the recorded setup, and its error in points."""
     builder = WorkloadBuilder()
-    for update in Recording(recording):
+    for update in RecordingFile(recording):
         builder.add(update)
     (workload,) = builder.finish({})
     before = sum(psutil.Process().cpu_times()[:4])

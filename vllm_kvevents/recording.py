@@ -40,7 +40,7 @@ class Recording:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         try:
-            self._inputs = Inputs([Path(path)], partial(reader.Recording, snapshot_tokens=True))
+            self._inputs = Inputs([Path(path)], partial(reader.RecordingFile, snapshot_tokens=True))
         except UserError as error:
             raise RecordingError(str(error)) from None
         self._is_folder = os.path.isdir(path)

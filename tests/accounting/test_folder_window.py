@@ -7,7 +7,7 @@ import pytest
 
 from tests.accounting import fleet
 from vllm_kvevents._recording import series
-from vllm_kvevents._recording.folder import FolderWriter, Limits
+from vllm_kvevents._recording.folder import FolderLimits, FolderWriter
 from vllm_kvevents._recording.records import Capacity
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.updates import Synced
@@ -33,7 +33,7 @@ def recordings(request, batches, tmp_path, monkeypatch):
         patched.setattr(os, "fsync", lambda descriptor: None)
         patched.setattr(time, "time", lambda: batches[0].batch.ts - 1)
         with (
-            FolderWriter(tmp_path / "folder", Limits(), tokens=request.param) as folder,
+            FolderWriter(tmp_path / "folder", FolderLimits(), tokens=request.param) as folder,
             RecordingWriter(tmp_path / "file", tokens=request.param) as file,
         ):
             for writer in (folder, file):

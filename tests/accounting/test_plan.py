@@ -9,7 +9,7 @@ import pytest
 from tests.accounting.fleet import Call, Settings, chats, serve
 from vllm_kvevents import analysis
 from vllm_kvevents._analysis.accounting.accountant import Accountant
-from vllm_kvevents._recording.reader import Recording
+from vllm_kvevents._recording.reader import RecordingFile
 from vllm_kvevents._report.metrics import Exporter
 
 CALLS = chats(0, 70, steps_between=6, pause=120)
@@ -99,7 +99,7 @@ def test_reuse_reports_change_no_answer(cli, tmp_path):
     def answers(report_reuse):
         path = run(TIERED, report_reuse).record(tmp_path / report_reuse)
         exporter = Exporter(Accountant(), ())
-        for update in Recording(path):
+        for update in RecordingFile(path):
             exporter.apply(update)
         return [
             cli.json("report", path, "--parquet", tmp_path / "table"),

@@ -16,7 +16,7 @@ from tests.harness.workload import Alone, Workload
 from tests.plain.made_up import A, B, record
 from tests.scheduler.test_laws import MAY_OVERDRAW, SCENARIOS
 from vllm_kvevents import CacheMirror, Health, analysis
-from vllm_kvevents._recording.folder import FolderWriter, Limits
+from vllm_kvevents._recording.folder import FolderLimits, FolderWriter
 from vllm_kvevents._recording.keys import HashKey
 from vllm_kvevents.schema import decode
 from vllm_kvevents.updates import Batch, Gap, Synced
@@ -252,7 +252,7 @@ def test_an_hour_of_a_folder_is_that_hour_of_one_file(tmp_path, monkeypatch, tok
     now[0] = 1.8e9
     everything = updates(engine.payloads)
     file = record(tmp_path / "file", copy.deepcopy(everything), tokens=tokens)
-    with FolderWriter(tmp_path / "folder", Limits(), tokens=tokens) as writer:
+    with FolderWriter(tmp_path / "folder", FolderLimits(), tokens=tokens) as writer:
         for update in everything:
             now[0] = update.batch.ts if isinstance(update, Batch) else now[0]
             writer.write(update)

@@ -15,7 +15,7 @@ from tests.plain.test_damage import flipped
 from vllm_kvevents import CacheMirror
 from vllm_kvevents._errors import UserError
 from vllm_kvevents._recording import reader, series
-from vllm_kvevents._recording.folder import FolderWriter, Limits
+from vllm_kvevents._recording.folder import FolderLimits, FolderWriter
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.recording import Recording
 from vllm_kvevents.updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced
@@ -80,7 +80,7 @@ def random_updates(pick):
 
 def test_each_file_alone_leads_to_the_same_caches_as_all_up_to_it(tmp_path):
     updates = list(random_updates(random.Random(0)))
-    with FolderWriter(tmp_path, Limits()) as writer:
+    with FolderWriter(tmp_path, FolderLimits()) as writer:
         for number, update in enumerate(updates):
             if number and number % 20 == 0:
                 writer.rotate()
@@ -98,7 +98,7 @@ def test_every_reader_takes_a_folder_or_its_files_in_any_order(cli, tmp_path, cl
     clock.now = 50
     whole = record(tmp_path / "whole", every_cause())
     folder = tmp_path / "folder"
-    with FolderWriter(folder, Limits()) as writer:
+    with FolderWriter(folder, FolderLimits()) as writer:
         for update in every_cause():
             writer.write(update)
             writer.rotate()
@@ -111,17 +111,17 @@ def test_every_reader_takes_a_folder_or_its_files_in_any_order(cli, tmp_path, cl
 
 
 def test_an_hour_out_of_a_week_reads_only_a_few_turnovers_more(cli, tmp_path, clock, monkeypatch):
-    write_steadily(tmp_path, clock, 7 * 24 * 12, 300, Limits())
+    write_steadily(tmp_path, clock, 7 * 24 * 12, 300, FolderLimits())
     assert len(files(tmp_path)) > 600
     monkeypatch.setattr(series, "_LEAST_EARLIER_BLOCKS", 0)
-    read = reader.Recording.read
+    read = reader.RecordingFile.read
     were_read = []
 
     def noted(recording, *args, **options):
         were_read.append(recording.path)
         return read(recording, *args, **options)
 
-    monkeypatch.setattr(reader.Recording, "read", noted)
+    monkeypatch.setattr(reader.RecordingFile, "read", noted)
     since = START + 50 * HOUR + 1
     for window in (["--since", since, "--until", since + HOUR], ["--since", "59m"]):
         were_read.clear()
@@ -136,8 +136,8 @@ def test_an_hour_out_of_a_week_reads_only_a_few_turnovers_more(cli, tmp_path, cl
 def test_retention_deletes_only_the_recorders_own_files(tmp_path, clock):
     other = tmp_path / "other"
     folder = tmp_path / "folder"
-    write_steadily(other, clock, 1, 1, Limits())
-    write_steadily(folder, clock, 1, 1, Limits())
+    write_steadily(other, clock, 1, 1, FolderLimits())
+    write_steadily(folder, clock, 1, 1, FolderLimits())
     (first,) = files(folder)
     strangers = [
         shutil.copy(files(other)[0], folder),
@@ -146,28 +146,28 @@ def test_retention_deletes_only_the_recorders_own_files(tmp_path, clock):
     ]
     for path in (first, *strangers):
         os.utime(path, (START, START))
-    write_steadily(folder, clock, 100, 60, Limits(file_seconds=600, keep_seconds=1800))
+    write_steadily(folder, clock, 100, 60, FolderLimits(file_seconds=600, keep_seconds=1800))
     assert all(map(os.path.exists, strangers))
     assert not first.exists()
     assert len(files(folder)) == 2 + 5  # the current file, and those ended 0 to 30 minutes ago
 
 
 def test_a_folder_keeps_to_its_size(tmp_path, clock):
-    write_steadily(tmp_path, clock, 1000, 0, Limits(keep_bytes=10_000))
+    write_steadily(tmp_path, clock, 1000, 0, FolderLimits(keep_bytes=10_000))
     assert 8000 < sum(path.stat().st_size for path in files(tmp_path)) < 10_100
     assert state(Recording(tmp_path)) != state([])
     assert [each.seq for each in Recording(tmp_path) if isinstance(each, Batch)][-1] == 999
 
 
 def test_two_recorders_cannot_share_a_folder(use, tmp_path):
-    use(FolderWriter(tmp_path, Limits()))
+    use(FolderWriter(tmp_path, FolderLimits()))
     with pytest.raises(UserError, match="another recorder"):
-        FolderWriter(tmp_path, Limits())
+        FolderWriter(tmp_path, FolderLimits())
 
 
 @pytest.mark.parametrize("fault", ["missing", "empty", "cut", "flipped"])
 def test_a_bad_file_costs_only_itself(cli, tmp_path, clock, fault):
-    write_steadily(tmp_path, clock, 39, 1, Limits(file_seconds=10))
+    write_steadily(tmp_path, clock, 39, 1, FolderLimits(file_seconds=10))
     path = files(tmp_path)[1]
     data = path.read_bytes()
     path.write_bytes(
@@ -184,18 +184,18 @@ def test_a_bad_file_costs_only_itself(cli, tmp_path, clock, fault):
 
 
 def test_a_recorder_goes_on_from_the_file_before_a_damaged_one(tmp_path):
-    with FolderWriter(tmp_path, Limits()) as writer:
+    with FolderWriter(tmp_path, FolderLimits()) as writer:
         writer.write(batch(new(1), seq=7))
         writer.write(batch(new(2), on=B, seq=8))
         writer.rotate()
     path = files(tmp_path)[-1]
     path.write_bytes(flipped(path.read_bytes(), path.stat().st_size // 2))
-    with FolderWriter(tmp_path, Limits()) as writer:
+    with FolderWriter(tmp_path, FolderLimits()) as writer:
         assert {stream: at.seq for stream, at in writer.positions.items()} == {A: 7, B: 8}
 
 
 def test_a_carry_holds_no_prompt_and_names_no_request(tmp_path):
-    with FolderWriter(tmp_path, Limits(), tokens=True) as writer:
+    with FolderWriter(tmp_path, FolderLimits(), tokens=True) as writer:
         writer.write(batch(new(1, tokens=[4242], request="private", extra_keys=[("salt",)])))
         writer.rotate()
     (carried,) = Recording(files(tmp_path)[-1])
@@ -229,7 +229,7 @@ def test_a_window_has_the_same_totals_as_in_one_file(
         )
     skew = {"a slow clock": -300, "a fast clock": 300}.get(lateness, 0)
     with (
-        FolderWriter(tmp_path / "folder", Limits(file_seconds=60)) as folder,
+        FolderWriter(tmp_path / "folder", FolderLimits(file_seconds=60)) as folder,
         RecordingWriter(tmp_path / "file") as file,
     ):
         waiting = []

@@ -10,7 +10,7 @@ from tests.plain.made_up import A, B, batch, every_cause, new, record, removed
 from vllm_kvevents import CacheMirror, HashScheme, Health, block_hashes
 from vllm_kvevents._cache.health import health_report_for_routers
 from vllm_kvevents._errors import UserError
-from vllm_kvevents._recording.folder import FolderWriter, Limits
+from vllm_kvevents._recording.folder import FolderLimits, FolderWriter
 from vllm_kvevents._recording.keys import KEY_VARIABLE, HashKey, find_key
 from vllm_kvevents.recording import Recording
 from vllm_kvevents.schema import Admission, BlockRemoved
@@ -79,7 +79,7 @@ def test_the_figures_are_the_same_and_the_files_are_the_owners_alone(cli, tmp_pa
     for prefix in (*plain["prefixes"], *keyed["prefixes"]):
         del prefix["first_block"]
     assert keyed == plain
-    with FolderWriter(tmp_path / "folder", Limits(), key=KEY) as writer:
+    with FolderWriter(tmp_path / "folder", FolderLimits(), key=KEY) as writer:
         writer.write(Synced(A))
     files = [path, tmp_path / "plain", tmp_path / "table", *(tmp_path / "folder").iterdir()]
     assert (set(map(mode, files)), mode(tmp_path / "folder")) == ({0o600}, 0o700)
@@ -109,10 +109,10 @@ def test_files_with_different_keys_say_so(cli, tmp_path, second_key):
 
 @pytest.mark.parametrize(("first_key", "health"), [(None, "exact"), (OTHER_KEY, "partial")])
 def test_a_folder_goes_on_under_a_new_key(cli, tmp_path, first_key, health):
-    with FolderWriter(tmp_path, Limits(), key=first_key) as writer:
+    with FolderWriter(tmp_path, FolderLimits(), key=first_key) as writer:
         writer.write(Synced(A))
         writer.write(batch(new(1, 2)))
-    with FolderWriter(tmp_path, Limits(), key=KEY) as writer:
+    with FolderWriter(tmp_path, FolderLimits(), key=KEY) as writer:
         writer.write(Synced(A))
         writer.write(batch(removed(2), new(3), seq=1, at=1))
     assert not hashes_in(max(tmp_path.glob("*.kvev"))) & {1, 2, 3}

@@ -15,7 +15,7 @@ from tests.plain.made_up import COMMAND, A, B, batch, every_cause, new, record
 from tests.server.helpers import Process
 from vllm_kvevents._errors import UserError
 from vllm_kvevents._recording import reader, writer
-from vllm_kvevents._recording.reader import Recording
+from vllm_kvevents._recording.reader import RecordingFile
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.schema import decode
 from vllm_kvevents.updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble
@@ -37,7 +37,7 @@ EVERY_TYPE = [
 def read(path, data=None):
     if data is not None:
         path.write_bytes(data)
-    recording = Recording(path)
+    recording = RecordingFile(path)
     return list(recording), " ".join(recording.flaws)
 
 

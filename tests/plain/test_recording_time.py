@@ -12,7 +12,7 @@ from vllm_kvevents import Source
 from vllm_kvevents._recording import ordering
 from vllm_kvevents._recording.capacities import CapacityWatch, parse_capacities
 from vllm_kvevents._recording.moments import parse_moment
-from vllm_kvevents._recording.reader import Recording
+from vllm_kvevents._recording.reader import RecordingFile
 from vllm_kvevents._recording.records import Capacity
 from vllm_kvevents._subscribe.discovery import fetch_metrics
 from vllm_kvevents.updates import Gap, Snapshot, StreamId, Synced
@@ -63,8 +63,8 @@ REPLAYS = [
 
 def test_replays_are_merged_by_time_and_each_stream_keeps_its_order(cli, save):
     path = save(REPLAYS)
-    assert list(Recording(path)) == [REPLAYS[index] for index in (3, 4, 0, 5, 1, 2, 6, 7)]
-    assert [each.replayed for each in Recording(path).read()].count(True) == 3
+    assert list(RecordingFile(path)) == [REPLAYS[index] for index in (3, 4, 0, 5, 1, 2, 6, 7)]
+    assert [each.replayed for each in RecordingFile(path).read()].count(True) == 3
     assert blocks(cli.json("report", path)) == dict(new=2, reused=1, cold=2)
     report = cli.json("report", path, "--since", "all")
     assert blocks(report) == dict(new=4, reused=1, other_server=1, cold=3)
@@ -74,7 +74,7 @@ def test_replays_are_merged_by_time_and_each_stream_keeps_its_order(cli, save):
 
 
 def test_the_writer_marks_replays_and_the_reader_finds_those_of_older_files(cli, save, tmp_path):
-    written = [placed.record for placed in Recording(save(REPLAYS))._whole_records()]
+    written = [placed.record for placed in RecordingFile(save(REPLAYS))._whole_records()]
     marks = [each.replayed for each in written if each.type == "batch"]
     assert marks == [True, False, True, True, False]
     frames = [
@@ -88,12 +88,12 @@ def test_the_writer_marks_replays_and_the_reader_finds_those_of_older_files(cli,
 def test_a_replay_never_parts_a_snapshot(save):
     snapshots = [Snapshot(each, 0, [at(-1, new(n)).batch]) for n, each in enumerate((A, B))]
     updates = [*snapshots, at(-5, new(7), on=B), at(-9, new(8))]
-    assert list(Recording(save(updates))) == updates
+    assert list(RecordingFile(save(updates))) == updates
 
 
 def test_replays_too_large_to_merge_are_read_whole_and_flagged(save, monkeypatch):
     monkeypatch.setattr(ordering, "MAX_REPLAY_BYTES", 1000)
-    recording = Recording(save(REPLAYS))
+    recording = RecordingFile(save(REPLAYS))
     assert len(list(recording)) == len(REPLAYS)
     assert "could not all be merged" in recording.flaws[0]
 

@@ -15,7 +15,7 @@ from tests.plain.made_up import COMMAND, summary_of
 from tests.plain.scraping import eventually, sums
 from tests.server.helpers import Process, complete, flags
 from tests.server.terminal import Terminal
-from vllm_kvevents._recording.reader import Recording
+from vllm_kvevents._recording.reader import RecordingFile
 from vllm_kvevents._sandbox.server import SandboxServer
 from vllm_kvevents.updates import Batch
 
@@ -91,7 +91,10 @@ def run(tmp_path_factory):
 
         def new_blocks():
             return {
-                *(summary_of(*Recording(path)).origins["new"].blocks for path in (file, killed)),
+                *(
+                    summary_of(*RecordingFile(path)).origins["new"].blocks
+                    for path in (file, killed)
+                ),
                 sums(metrics, "kvevents_blocks_total", "origin")["new"],
                 figures(top.screen()).get("new", [0])[0],
             }
@@ -210,7 +213,9 @@ def test_a_killed_recorder_loses_nothing(cli, run):
 
 def test_only_the_recording_that_asked_has_tokens(run):
     def first_tokens(path):
-        return next(u for u in Recording(path) if isinstance(u, Batch)).batch.events[0].token_ids
+        return (
+            next(u for u in RecordingFile(path) if isinstance(u, Batch)).batch.events[0].token_ids
+        )
 
     assert (first_tokens(run.file), first_tokens(run.killed)) == ([], list(range(64)))
 

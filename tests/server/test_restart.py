@@ -7,7 +7,7 @@ import pytest
 from tests.server.helpers import Process, complete, flags, serve
 from tests.sockets.network import Follower
 from vllm_kvevents import Health, Subscriber
-from vllm_kvevents._recording.reader import Recording
+from vllm_kvevents._recording.reader import RecordingFile
 from vllm_kvevents._sandbox.server import free_port
 from vllm_kvevents.updates import Gap, Restarted, Snapshot, StreamId
 
@@ -29,7 +29,7 @@ def recorded_sizes(server, path):
     with Process([sys.executable, "-m", "vllm_kvevents", "record", server.url, "-o", path]) as run:
         run.expect("in step")
         run.expect("in step")
-    recording = Recording(path)
+    recording = RecordingFile(path)
     list(recording)
     return {rank: capacity.blocks for (_, rank), capacity in recording.capacities.items()}
 

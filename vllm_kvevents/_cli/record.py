@@ -9,7 +9,7 @@ from pathlib import Path
 from .._analysis.plan.choices import parse_bytes
 from .._errors import UserError
 from .._recording.capacities import CapacityWatch
-from .._recording.folder import FolderWriter, Limits
+from .._recording.folder import FolderLimits, FolderWriter
 from .._recording.keys import KEY_VARIABLE, find_key
 from .._recording.moments import parse_duration
 from .._recording.renaming import EarlierNames
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     """Record until interrupted, and then say how much was written."""
     sources = parse_sources(args)
     path = Path(args.output)
-    limits = Limits(args.rotate_every, args.rotate_size, args.keep_for, args.keep_size)
+    limits = FolderLimits(args.rotate_every, args.rotate_size, args.keep_for, args.keep_size)
     is_folder = any(limits) or args.output.endswith("/") or os.path.isdir(path)
     if args.tokens and args.key_file:
         raise UserError("--key-file is for a recording without --tokens")

@@ -12,7 +12,7 @@ from .._errors import UserError
 from ..updates import Batch, StreamId, Synced, Trouble, Update
 from .merging import Merger
 from .moments import ALL, DAY_SECONDS, START, Moment
-from .reader import Recorded, Recording
+from .reader import Recorded, RecordingFile
 from .records import Capacity
 from .series import Inputs, Series, different_keys
 
@@ -72,8 +72,8 @@ class Excerpt:
         self._paths = paths
         self._window = window
         self._progress = progress
-        self._recordings: list[Recording] = []  # those that the window needs
-        self._inputs = Inputs(paths, partial(Recording, progress=self._note_progress))
+        self._recordings: list[RecordingFile] = []  # those that the window needs
+        self._inputs = Inputs(paths, partial(RecordingFile, progress=self._note_progress))
         self._series = self._inputs.series
         self._started = min(series.files[0].started for series in self._series)
         self._since, self._until = self._resolve(window)

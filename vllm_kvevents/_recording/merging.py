@@ -35,7 +35,7 @@ class Merger:
         """Yield the updates that one recorder of all those engines would have had."""
         numbered = (zip(repeat(number), reading) for number, reading in enumerate(readings))
         by_time = heapq.merge(*numbered, key=lambda pair: pair[1].time)
-        seams = _Seams()
+        seams = _Handovers()
         for number, recorded in self._looked_ahead(by_time):
             update = recorded.update
             if isinstance(update, Trouble):
@@ -98,7 +98,7 @@ class _Lead(NamedTuple):
     key_id: str
 
 
-class _Seams:
+class _Handovers:
     """Follows each stream from one recorder's updates over to another's."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 from msgspec import msgpack
 
-from .records import Record
+from .records import FileRecord
 
 # How long after a replay, by the recorder's clock, another is still expected.
 _HOLD_SECONDS = 30.0
@@ -19,7 +19,7 @@ _MAX_HELD_BYTES = 4 << 20
 MAX_REPLAY_BYTES = 256 << 20
 _RECORD_OVERHEAD_BYTES = 400
 
-_Stream = tuple[str, int, str]
+_StreamKey = tuple[str, int, str]
 
 
 class _BatchHead(msgspec.Struct, array_like=True):
@@ -29,7 +29,7 @@ class _BatchHead(msgspec.Struct, array_like=True):
 _decode_head = msgpack.Decoder(_BatchHead).decode
 
 
-def batch_time(record: Record) -> float:
+def batch_time(record: FileRecord) -> float:
     """When the engine sent a record's batch. If that is unreadable, when it was recorded."""
     try:
         return _decode_head(record.payload).ts
@@ -40,7 +40,7 @@ def batch_time(record: Record) -> float:
 class Placed(msgspec.Struct, gc=False):
     """A record, with its place in the file and in time."""
 
-    record: Record
+    record: FileRecord
     offset: int
     time: float = 0.0
     size: int = 0  # of the memory that it takes
@@ -57,8 +57,8 @@ class ReplayMerger:
         self._started = float("-inf")
         self._now = float("-inf")
         self._last_replay_at = float("-inf")
-        self._in_step: set[_Stream] = set()
-        self._snapshot_at: dict[_Stream, float] = {}
+        self._in_step: set[_StreamKey] = set()
+        self._snapshot_at: dict[_StreamKey, float] = {}
 
     def merge(self, records: Iterable[Placed]) -> Iterator[Placed]:
         """Yield the same records in the order of their `time`, which this sets."""
@@ -105,7 +105,7 @@ class ReplayMerger:
         self._held.append(placed)
         self._held_bytes += placed.size
 
-    def _place_replayed(self, placed: Placed, stream: _Stream) -> None:
+    def _place_replayed(self, placed: Placed, stream: _StreamKey) -> None:
         sent_at = batch_time(placed.record)
         if sent_at < self._started:
             placed.record.replayed = True  # the first recorders did not mark these
@@ -117,7 +117,7 @@ class ReplayMerger:
             self._last_replay_at = self._now
 
     def _sort(self) -> None:
-        next_time: dict[_Stream, float] = {}
+        next_time: dict[_StreamKey, float] = {}
         for placed in reversed(self._held):  # a batch takes along what precedes it in its stream
             stream = _stream(placed.record)
             placed.time = min(placed.time, next_time.get(stream, placed.time))
@@ -126,10 +126,10 @@ class ReplayMerger:
         self._has_replay = False
 
 
-def _stream(record: Record) -> _Stream:
+def _stream(record: FileRecord) -> _StreamKey:
     return record.source, record.rank, record.topic
 
 
-def _size(record: Record) -> int:
+def _size(record: FileRecord) -> int:
     text = len(record.source) + len(record.topic) + len(record.reason) + len(record.type)
     return len(record.payload) + text + _RECORD_OVERHEAD_BYTES

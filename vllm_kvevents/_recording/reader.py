@@ -14,9 +14,9 @@ from .._errors import UserError
 from .._files import open_input
 from ..schema import KVEventBatch, decode
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble, Update
-from .frames import DAMAGE, Damage, FrameReader
 from .ordering import MAX_REPLAY_BYTES, Placed, ReplayMerger, batch_time
 from .records import (
+    DAMAGE,
     HEADER,
     MAGIC,
     MAX_SNAPSHOT_BATCHES,
@@ -24,7 +24,9 @@ from .records import (
     MAX_SNAPSHOT_ITEMS,
     VERSION,
     Capacity,
-    Record,
+    Damage,
+    FileRecord,
+    FrameReader,
     num_items,
     without_prompt,
 )
@@ -79,7 +81,7 @@ class _SnapshotParts:
             raise ValueError("a snapshot is over the size limit")
 
 
-class Recording:
+class RecordingFile:
     """One file. Each iteration reads it from its start, and passes over any damage.
 
     Replayed batches are merged by time. Afterwards `flaws` says what could not be read.
@@ -215,7 +217,7 @@ class Recording:
             f"format {VERSION}. Upgrade vllm-kvevents"
         )
 
-    def _update(self, record: Record, parts: _SnapshotParts) -> Update | None:
+    def _update(self, record: FileRecord, parts: _SnapshotParts) -> Update | None:
         stream = StreamId(record.source, record.rank, record.topic)
         match record.type:
             case "batch":
@@ -283,21 +285,21 @@ class Recording:
         )
 
 
-def _is_a_join(record: Record, heard: set[tuple[str, int, str]]) -> bool:
+def _is_a_join(record: FileRecord, heard: set[tuple[str, int, str]]) -> bool:
     """Recorders before 0.2 did not say whether the batches that they lacked came before them."""
     lacks_batches = bool(record.missed) or (record.type == "snapshot" and not record.carried)
     return lacks_batches and (record.source, record.rank, record.topic) not in heard
 
 
-def _head_of(file: BinaryIO, size: int) -> Record:
+def _head_of(file: BinaryIO, size: int) -> FileRecord:
     """The start record, or else the first mark after damage, which repeats it."""
-    first = next((each for each in FrameReader(file, size) if isinstance(each, Record)), None)
-    return first if first and first.type in ("start", "mark") else Record("start", 0.0)
+    first = next((each for each in FrameReader(file, size) if isinstance(each, FileRecord)), None)
+    return first if first and first.type in ("start", "mark") else FileRecord("start", 0.0)
 
 
 def _states_our_format(file: BinaryIO) -> bool:
     first = next(iter(FrameReader(file, _MAX_START_BYTES)), None)
-    return isinstance(first, Record) and first.format == VERSION
+    return isinstance(first, FileRecord) and first.format == VERSION
 
 
 class Losses:
@@ -313,7 +315,7 @@ class Losses:
         self._has_damage = True
         self._owes_gaps = True
 
-    def around(self, record: Record) -> list[Record]:
+    def around(self, record: FileRecord) -> list[FileRecord]:
         """The record, after any gaps that have to come before it."""
         is_known = (record.source, record.rank, record.topic) in self._present
         if is_known and not (self._owes_gaps or record.left):
@@ -332,8 +334,11 @@ class Losses:
                 if self._has_damage and not _starts_a_stream(record):
                     lost.append(stream)
         reason = "the recording is damaged"
-        return [*(Record("gap", record.time, *stream, reason=reason) for stream in lost), record]
+        return [
+            *(FileRecord("gap", record.time, *stream, reason=reason) for stream in lost),
+            record,
+        ]
 
 
-def _starts_a_stream(record: Record) -> bool:
+def _starts_a_stream(record: FileRecord) -> bool:
     return record.type == "snapshot" or (record.type == "batch" and record.seq == 0)

@@ -1,9 +1,17 @@
-"""Format 1. It has been released: add to it only what its readers may ignore."""
+"""Format 1: its records, their frames, and the marks at which reading resumes after damage.
 
+The format has been released, so add to it only what its readers may ignore.
+"""
+
+import os
 import struct
-from typing import Annotated, Any
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated, Any, BinaryIO, NamedTuple
 
 import msgspec
+from msgspec import msgpack
 
 from ..schema import AllBlocksCleared, BlockStored, Event, KVEventBatch
 
@@ -35,7 +43,7 @@ class Capacity(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
     offload_blocks: _Size = 0
 
 
-class Record(msgspec.Struct, omit_defaults=True, gc=False):
+class FileRecord(msgspec.Struct, omit_defaults=True, gc=False):
     """One of every type. A field that a type does not use keeps its default."""
 
     type: str
@@ -77,3 +85,130 @@ def num_items(batch: KVEventBatch) -> int:
     """Its events and hashes. These bound the memory of a decoded batch, as its bytes do not."""
     hashes = (len(e.block_hashes) for e in batch.events if not isinstance(e, AllBlocksCleared))
     return len(batch.events) + len(batch.unknown_events) + sum(hashes)
+
+
+DAMAGE = (ValueError, msgspec.DecodeError, zlib.error, RecursionError)
+
+# A mark is not compressed, so its type can be searched for. Before that come the frame's head,
+# the five bytes that start a stored DEFLATE block, and the one that starts a map.
+_MARK = b"\xa4type\xa4mark"
+_BYTES_BEFORE_MARK = FRAME.size + 5 + 1
+_MAX_MARK_BYTES = 1024
+_SEARCH_BYTES = 1 << 20
+_END_OF_BODY = b"\x00\x00\xff\xff"  # what a sync flush writes
+_MAX_ENDS_TRIED = 16
+
+_decode_record = msgpack.Decoder(FileRecord).decode
+
+
+class Damage(NamedTuple):
+    """Bytes that cannot be read. `end` is where reading goes on, or None if it cannot."""
+
+    start: int
+    end: int | None
+    cause: str
+
+
+def frame(body: bytes) -> bytes:
+    """A compressed body, with its length and checksum before it."""
+    return FRAME.pack(len(body), zlib.crc32(body)) + body
+
+
+def mark_frame(mark: FileRecord) -> bytes:
+    """The frame of a mark. No later frame may refer to what came before it."""
+    stored = zlib.compressobj(0, wbits=RAW_DEFLATE)
+    plain = msgpack.encode(msgspec.to_builtins(mark))  # a dict gets the shortest kind of map
+    return frame(stored.compress(plain) + stored.flush(zlib.Z_SYNC_FLUSH))
+
+
+class FrameReader:
+    """Reads the first `size` bytes of a recording. `offset` is where the current frame starts."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self.offset = len(HEADER)
+        self._file = file
+        self._size = size
+
+    def __iter__(self) -> Iterator[FileRecord | Damage]:
+        """Yield the records and the damage. A last frame that is merely cut short is neither."""
+        while True:
+            try:
+                yield from self._records()
+                return
+            except DAMAGE as error:
+                mark = self._next_mark()
+                yield Damage(self.offset, mark, str(error))
+                if mark is None:
+                    return
+                self.offset = mark
+
+    def _records(self) -> Iterator[FileRecord]:
+        file = self._file
+        file.seek(self.offset)
+        inflate = zlib.decompressobj(RAW_DEFLATE)
+        while self.offset + FRAME.size <= self._size:
+            head = file.read(FRAME.size)
+            if len(head) < FRAME.size:
+                return  # the file has shrunk
+            length, checksum = FRAME.unpack(head)
+            if not 0 < length <= MAX_RECORD_BYTES:
+                raise ValueError(f"a record claims {length:,} bytes")
+            end = self.offset + FRAME.size + length
+            if end > self._size:
+                if _holds_a_whole_body(file.read(self._size - self.offset - FRAME.size), checksum):
+                    raise ValueError(f"a record claims {length:,} bytes")
+                return
+            body = file.read(length)
+            if zlib.crc32(body) != checksum:
+                raise ValueError("wrong checksum")
+            plain = inflate.decompress(body, MAX_RECORD_BYTES + 1)
+            if len(plain) > MAX_RECORD_BYTES:
+                raise ValueError(f"a record unpacks to over {MAX_RECORD_BYTES:,} bytes")
+            if inflate.unused_data:
+                raise ValueError("the compressed stream ends early")
+            record = _decode_record(plain)
+            yield record
+            self.offset = end
+            if record.type == "end":
+                if end < self._size:
+                    raise ValueError("data follows its end")
+                return
+
+    def _next_mark(self) -> int | None:
+        """The offset of the first whole mark after the current frame's start."""
+        descriptor = self._file.fileno()
+        start = self.offset + 1
+        piece = _MAX_MARK_BYTES  # it doubles, so that a near mark costs little
+        while start < self._size:
+            data = os.pread(descriptor, min(piece + _MAX_MARK_BYTES, self._size - start), start)
+            for found in _find_all(data, _MARK):
+                at = found - _BYTES_BEFORE_MARK
+                if at >= 0 and _starts_with_a_frame(data[at : at + _MAX_MARK_BYTES]):
+                    return start + at
+            start += piece
+            piece = min(2 * piece, _SEARCH_BYTES)
+        return None
+
+
+def _holds_a_whole_body(rest: bytes, checksum: int) -> bool:
+    """Whether a frame that runs past the end of the file has a wrong length, and was not cut."""
+    for found in islice(_find_all(rest, _END_OF_BODY), _MAX_ENDS_TRIED):
+        end = found + len(_END_OF_BODY)
+        if zlib.crc32(rest[:end]) == checksum or _starts_with_a_frame(rest[end:]):
+            return True
+    return False
+
+
+def _starts_with_a_frame(data: bytes) -> bool:
+    if len(data) < FRAME.size:
+        return False
+    length, checksum = FRAME.unpack_from(data)
+    body = data[FRAME.size : FRAME.size + length]
+    return bool(0 < length == len(body) and zlib.crc32(body) == checksum)
+
+
+def _find_all(data: bytes, wanted: bytes) -> Iterator[int]:
+    found = data.find(wanted)
+    while found >= 0:
+        yield found
+        found = data.find(wanted, found + 1)

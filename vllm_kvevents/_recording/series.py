@@ -2,14 +2,55 @@
 
 import math
 import os
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
+from .._cache.copies import GPU
 from .._errors import UserError
-from ..updates import Gap, Stale, StreamId
-from .block_counts import count_blocks
-from .reader import Recorded, Recording
+from ..schema import BlockStored, KVEventBatch
+from ..updates import Batch, Gap, Snapshot, Stale, StreamId
+from .reader import Recorded, RecordingFile
+
+_BlocksByTier = Counter[tuple[str, int]]  # by medium and KV cache group
+
+
+class BlockCounts(NamedTuple):
+    """Sums over the streams. Each stream counts only its tier and group with the most blocks.
+
+    Attributes:
+        held: the blocks in the caches at the file's start.
+        stored: the blocks that were computed or loaded during the file.
+    """
+
+    held: int
+    stored: int
+
+
+def count_blocks(file: RecordingFile) -> BlockCounts:
+    """Read the whole file, and count its blocks."""
+    held: defaultdict[StreamId, _BlocksByTier] = defaultdict(Counter)
+    stored: defaultdict[StreamId, _BlocksByTier] = defaultdict(Counter)
+    for update in file:
+        if isinstance(update, Batch):
+            _add_stores(stored[update.stream], update.batch)
+        elif isinstance(update, Snapshot) and update.carried:
+            for batch in update.batches:
+                _add_stores(held[update.stream], batch)
+    return BlockCounts(_total(held), _total(stored))
+
+
+def _add_stores(blocks: _BlocksByTier, batch: KVEventBatch) -> None:
+    for event in batch.events:
+        if isinstance(event, BlockStored) and event.origin != "REUSED":
+            blocks[event.medium or GPU, event.group_idx or 0] += len(event.block_hashes)
+
+
+def _total(by_stream: dict[StreamId, _BlocksByTier]) -> int:
+    return sum(max(blocks.values(), default=0) for blocks in by_stream.values())
+
 
 SUFFIX = ".kvev"
 # How many stored blocks to look back over, besides the reader's own history. A replay of larger
@@ -26,9 +67,9 @@ class Series:
         files: in their order. A recording that is in no folder is a series of one.
     """
 
-    def __init__(self, files: Sequence[Recording]) -> None:
+    def __init__(self, files: Sequence[RecordingFile]) -> None:
         self.files = files
-        self.files_read: list[Recording] = []
+        self.files_read: list[RecordingFile] = []
         self.flaws: list[tuple[Path, str]] = []
 
     def last_batch_time(self) -> float:
@@ -36,7 +77,7 @@ class Series:
         times = (file.batch_times[1] for file in reversed(self.files))
         return next(filter(math.isfinite, times), self.files[0].started)
 
-    def files_within(self, since: float, until: float, history: int) -> Sequence[Recording]:
+    def files_within(self, since: float, until: float, history: int) -> Sequence[RecordingFile]:
         """The files that may hold a batch from between these times. There is always one.
 
         Unless `history` is 0, earlier files that store at least that many blocks are added,
@@ -78,7 +119,7 @@ class Series:
         except UserError:  # retention may have deleted it
             return math.inf
 
-    def read(self, files: Sequence[Recording] = ()) -> Iterator[Recorded]:
+    def read(self, files: Sequence[RecordingFile] = ()) -> Iterator[Recorded]:
         """Yield the updates of some consecutive files, or else of all."""
         self.files_read = []
         self.flaws = []
@@ -101,7 +142,7 @@ class Series:
                 continue
             goes_on = self._note_flaws(file, following)
 
-    def _note_flaws(self, file: Recording, following: Recording | None) -> bool:
+    def _note_flaws(self, file: RecordingFile, following: RecordingFile | None) -> bool:
         """Returns whether the following file starts from the very state that this one left."""
         is_next = following is not None and following.head.number == file.head.number + 1
         was_taken_up = (
@@ -119,13 +160,13 @@ class Series:
         return False
 
 
-def _leads_to(file: Recording, following: Recording) -> bool:
+def _leads_to(file: RecordingFile, following: RecordingFile) -> bool:
     is_next = following.head.number == file.head.number + 1
     is_alike = (file.has_tokens, file.head.key_id) == (following.has_tokens, following.head.key_id)
     return is_next and is_alike and following.head.previous_size == file.size
 
 
-def different_keys(files: Sequence[Recording]) -> list[str]:
+def different_keys(files: Sequence[RecordingFile]) -> list[str]:
     """A flaw, if the files do not all store their hashes under one key."""
     by_key = {file.head.key_id: file for file in reversed(files)}
     if len(by_key) < 2:
@@ -153,9 +194,9 @@ class Inputs:
         open_file: opens one file.
     """
 
-    def __init__(self, paths: Sequence[Path], open_file: Callable[[Path], Recording]) -> None:
+    def __init__(self, paths: Sequence[Path], open_file: Callable[[Path], RecordingFile]) -> None:
         self.flaws: list[str] = []
-        by_series: dict[str, dict[int, Recording]] = {}
+        by_series: dict[str, dict[int, RecordingFile]] = {}
         for path in paths:
             for file in (
                 self._open_folder(path, open_file) if os.path.isdir(path) else [open_file(path)]
@@ -168,7 +209,9 @@ class Inputs:
             Series([files[number] for number in sorted(files)]) for files in by_series.values()
         ]
 
-    def _open_folder(self, folder: Path, open_file: Callable[[Path], Recording]) -> list[Recording]:
+    def _open_folder(
+        self, folder: Path, open_file: Callable[[Path], RecordingFile]
+    ) -> list[RecordingFile]:
         try:
             names = sorted(name for name in os.listdir(folder) if name.endswith(SUFFIX))
         except OSError as error:

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from .._errors import UserError
 from ..schema import KVEventBatch
 from ..updates import Batch, Gap, Notice, Restarted, Snapshot, StreamId, Synced, Trouble, Update
-from .frames import frame, mark_frame
 from .keys import HashKey
 from .records import (
     HEADER,
@@ -25,7 +24,9 @@ from .records import (
     RAW_DEFLATE,
     VERSION,
     Capacity,
-    Record,
+    FileRecord,
+    frame,
+    mark_frame,
     num_items,
     without_prompt,
 )
@@ -55,7 +56,7 @@ class RecordingWriter:
         *,
         tokens: bool = False,
         key: HashKey | None = None,
-        head: Record | None = None,
+        head: FileRecord | None = None,
     ) -> None:
         self.path = path
         self.updates = 0
@@ -66,7 +67,7 @@ class RecordingWriter:
         self.latest_time = self._started  # of any record, or of its batch by the engine's clock
         self.earliest_time = self._started
         self._head = replace(
-            head or Record("start", 0.0),
+            head or FileRecord("start", 0.0),
             time=self._started,
             tokens=tokens,
             format=VERSION,
@@ -210,12 +211,12 @@ class RecordingWriter:
         self._deflate = zlib.compressobj(0 if self._is_carrying else _LEVEL, wbits=RAW_DEFLATE)
 
     def _record(self, kind: str, stream: StreamId | None = None, **fields: Any) -> None:
-        record = Record(kind, time.time(), *(stream or ()), **fields)
+        record = FileRecord(kind, time.time(), *(stream or ()), **fields)
         record.carried |= self._is_carrying
         self.latest_time = max(self.latest_time, record.time)
         self._append_record(record)
 
-    def _append_record(self, record: Record) -> None:
+    def _append_record(self, record: FileRecord) -> None:
         plain = msgpack.encode(record)
         self._append(frame(self._deflate.compress(plain) + self._deflate.flush(zlib.Z_SYNC_FLUSH)))
 
