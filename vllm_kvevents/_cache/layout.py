@@ -1,7 +1,7 @@
 """What decides an engine's hits, besides the blocks that it holds.
 
-Stock events leave much of this unsaid. So the plugin sends it as JSON, in the `layout` field of
-each store that starts a prompt, and in the engine's description of itself.
+Stock events leave much of this layout unsaid. So the plugin sends the layout as JSON, in the
+`layout` field of each store that starts a prompt, and in the engine's description of itself.
 """
 
 import math
@@ -22,12 +22,12 @@ SPARSE_KINDS = (*SLIDING_KINDS, CHUNKED, MAMBA, "cross_attention")
 OFFLOADING = "OffloadingConnector"
 SIMPLE_OFFLOAD = "SimpleCPUOffloadConnector"
 MULTI_CONNECTOR = "MultiConnector"
-# These stand where a connector's name would.
-WRITE_ONLY = "write-only"
-SHARED_TIER = "shared"  # the tier outlives the engine or serves others, and may drop blocks unsaid
-SOME_CPU_TIER = "unknown"  # it uses the engine's hashes, and no more is known
+# Values of `Layout.offload` that stand in place of a connector's name.
+WRITE_ONLY = "write-only"  # the tier is never read
+SHARED_TIER = "shared"  # the tier outlives the engine or serves others, and drops blocks silently
+SOME_CPU_TIER = "unknown"  # the tier uses the engine's hashes, and no more is known
 
-# What a scheduler asks its `VllmConfig` about speculative decoding.
+# The attributes about speculative decoding that vLLM's scheduler reads from its `VllmConfig`.
 DRAFT_SETTINGS = (
     "num_lookahead_tokens",
     "num_prefill_lookahead_tokens",
@@ -43,18 +43,18 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
 
 
 class CacheGroup(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One of an engine's KV cache groups. A hit needs the consent of each.
+    """One of an engine's KV cache groups. A hit needs cached blocks in every group.
 
     Attributes:
-        index: its `group_idx` in events.
+        index: the group's `group_idx` in events.
         kind: such as "full_attention", "sliding_window" or "mamba". None if the engine does not
             say.
-        block_size: the tokens in each of its blocks.
-        window: the tokens in its sliding window or its attention chunk, if it has one and that
-            is known.
-        medium: where its blocks are.
-        held_back: tokens past a hit that must be cached too, and are computed again. Speculative
-            decoding does that without lookahead hashing.
+        block_size: the tokens in each of the group's blocks.
+        window: the tokens in the group's sliding window or attention chunk. None if the group has
+            neither, or the size is not known.
+        medium: where the group's blocks are.
+        held_back: the tokens past a hit that must be cached too, and are computed again.
+            Speculative decoding holds tokens back unless the hashes cover a lookahead.
     """
 
     index: int
@@ -66,7 +66,7 @@ class CacheGroup(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
-    """See "The layout field" in docs/events.md."""
+    """An engine's groups and its rules for a hit. See "The layout field" in docs/events.md."""
 
     groups: tuple[CacheGroup, ...]
     hash_unit: _Size
@@ -93,21 +93,21 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
 
 @lru_cache
 def plain_layout(block_size: int) -> Layout:
-    """That of one group of full attention, with no speculation."""
+    """The layout of a model with one full-attention group and no speculative decoding."""
     return Layout((CacheGroup(0, FULL_KINDS[0], block_size),), block_size, block_size)
 
 
 class GroupManager(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How vLLM manages one KV cache group, also one that no hit asks.
+    """How vLLM manages one KV cache group, even a group that takes no part in hits.
 
     Attributes:
-        name: that of the class.
-        block_size: the tokens in each of its blocks, on one rank.
-        params: the class's own settings, such as `sliding_window`.
-        is_sharded: decode context parallelism spreads its blocks over the ranks.
-        is_local: no connector transfers its blocks.
-        value_bits: the bits of each cached value, if all of its layers hold plain keys and values
-            of one size. Otherwise 0, and also if that is not known.
+        name: the name of vLLM's manager class.
+        block_size: the tokens in each of the group's blocks, on one rank.
+        params: the manager's own settings, such as `sliding_window`.
+        is_sharded: decode context parallelism spreads the group's blocks over the ranks.
+        is_local: no connector transfers the group's blocks.
+        value_bits: the bits of each cached value, if all the group's layers hold plain keys and
+            values of one size. 0 if they do not, or if the size is not known.
     """
 
     name: str
@@ -119,7 +119,7 @@ class GroupManager(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class EngineDescription(msgspec.Struct, frozen=True, omit_defaults=True):
-    """See "The engine's description" in docs/events.md."""
+    """What an engine says of itself. See "The engine's description" in docs/events.md."""
 
     model: str
     vllm: str
@@ -140,11 +140,15 @@ def read_layout(text: str) -> Layout | None:
 def read_description(text: str) -> EngineDescription | None:
     """The description in a record's `engine` field, or None if it cannot be used."""
     engine = _read(text, EngineDescription)
-    return engine if engine and (not engine.layout or engine.layout.is_consistent()) else None
+    if engine is None or (engine.layout and not engine.layout.is_consistent()):
+        return None
+    return engine
 
 
 def _read(text: str, kind: type[T]) -> T | None:
+    if len(text) > _MAX_TEXT:
+        return None
     try:
-        return msgspec.json.decode(text, type=kind) if len(text) <= _MAX_TEXT else None
+        return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, RecursionError):
         return None

@@ -17,8 +17,9 @@ def parse_capacities(metrics: str) -> dict[int, Capacity]:
     """Each rank's capacity, from the text of vLLM's /metrics. Ranks that lack one are left out."""
     caches = _series_by_rank(metrics, "vllm:cache_config_info")
     tiers = _series_by_rank(metrics, "vllm:kv_offload_config_info")
-    # The Rust frontend gives each rank's own blocks. It alone answers in OpenMetrics, unasked.
-    # The Python frontend puts the sum over its ranks in the series of each.
+    # The Rust frontend gives each rank's own blocks, and the Python frontend gives the sum over
+    # all ranks in every rank's series. Only the Rust frontend answers in OpenMetrics unasked, and
+    # that format ends in "# EOF".
     ranks_in_a_series = 1 if metrics.rstrip().endswith("# EOF") else len(caches)
     capacities = {}
     for rank, cache in caches.items():
@@ -36,16 +37,18 @@ def parse_capacities(metrics: str) -> dict[int, Capacity]:
 
 
 def _series_by_rank(metrics: str, name: str) -> dict[int, dict[str, str]]:
+    """The labels of the metric `name`, for each rank."""
     found: dict[int, dict[str, str]] = {}
     for line in metrics.splitlines():
         if line.startswith(name + "{"):
             labels = {key: value for key, value in _LABEL.findall(line[:65_536]) if value}
-            found.setdefault(_number(labels, "engine"), {}).update(labels)
+            rank = _number(labels, "engine")
+            found.setdefault(rank, {}).update(labels)
     return found
 
 
 def _number(labels: dict[str, str], name: str) -> int:
-    """The label's value, or 0 if it is absent or, like "None", no number."""
+    """The label's value, or 0 if the label is absent or is not a number, such as "None"."""
     value = labels.get(name, "")
     return int(value) if re.fullmatch("[0-9]{1,15}", value) else 0
 
@@ -60,13 +63,13 @@ class CapacityWatch:
     def __init__(self, metrics_of: Callable[[str], str | None]) -> None:
         self._metrics_of = metrics_of
         self._due_at: dict[str, float] = {}
-        self._has_worked: set[str] = set()
+        self._has_sent_a_batch: set[str] = set()
         self._asking: dict[str, threading.Thread] = {}
         self._answers: queue.SimpleQueue[tuple[str, dict[int, Capacity]]] = queue.SimpleQueue()
         self._known: dict[str, dict[int, Capacity]] = {}
 
     def note(self, update: Update) -> None:
-        """Ask the update's server if it is new or has restarted, and then now and again."""
+        """Ask the update's server if that is due: at first, after a restart, and each minute."""
         if isinstance(update, Gap) and update.left:
             self._forget(update.stream.source)
         if not isinstance(update, Batch | Synced | Restarted):
@@ -74,8 +77,9 @@ class CapacityWatch:
         source = update.stream.source
         if isinstance(update, Restarted):
             self._due_at.pop(source, None)
-        elif isinstance(update, Batch) and source not in self._has_worked:
-            self._has_worked.add(source)  # an offload tier's size is published after a step
+        elif isinstance(update, Batch) and source not in self._has_sent_a_batch:
+            # An offload tier's size is published only after a step, so ask again within a second.
+            self._has_sent_a_batch.add(source)
             self._due_at[source] = min(self._due_at.get(source, 0.0), time.monotonic() + 1)
         if time.monotonic() >= self._due_at.get(source, 0.0):
             self._start_asking(source)
@@ -110,6 +114,6 @@ class CapacityWatch:
 
     def _forget(self, source: str) -> None:
         self._due_at.pop(source, None)
-        self._has_worked.discard(source)
+        self._has_sent_a_batch.discard(source)
         self._asking.pop(source, None)
         self._known.pop(source, None)

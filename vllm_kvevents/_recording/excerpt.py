@@ -14,7 +14,7 @@ from .merging import Merger
 from .moments import ALL, DAY_SECONDS, START, Moment
 from .reader import Recorded, RecordingFile
 from .records import Capacity
-from .series import Inputs, Series, different_keys
+from .series import Inputs, different_keys
 
 
 class Window(NamedTuple):
@@ -24,12 +24,14 @@ class Window(NamedTuple):
     until: Moment | None = None
 
     def or_from_start(self) -> "Window":
-        """The same, but what predates the recording counts only if that was asked for."""
-        return Window(START, self.until) if self.since is None and self.until != START else self
+        """This window, but beginning at the recording's start unless the user chose otherwise."""
+        if self.since is None and self.until != START:
+            return Window(START, self.until)
+        return self
 
 
 WHOLE = Window()
-FROM_START = Window(START)  # what the engines replayed from before then only warms the caches
+FROM_START = Window(START)  # batches that were replayed from before the start only warm the caches
 
 
 class Item(NamedTuple):
@@ -37,8 +39,8 @@ class Item(NamedTuple):
 
     Attributes:
         update: the update.
-        counts: False before the window, where it only tells what the caches held.
-        predates: it is a batch that the engine sent before the recording began.
+        counts: False before the window, where the update only shows what the caches held.
+        predates: the update is a batch that the engine sent before the recording began.
     """
 
     update: Update
@@ -49,15 +51,15 @@ class Item(NamedTuple):
 class Excerpt:
     """Each iteration yields all updates up to the window's end. Afterwards `flaws` is set.
 
-    Several files are merged by time, and a batch that is in more than one is given once. Of a
-    recorder's series of files, only those that reach into the window are read, and as many before
-    them as `Series.files_within` finds to matter.
+    The files of several recorders are merged by time, and a batch that several of them hold is
+    given once. Of a recorder's series, only the files that reach into the window are read, and
+    the earlier files that `Series.files_within` adds for `history`.
 
     Args:
-        paths: the recordings, or folders of them.
+        paths: the recordings, or folders of recordings.
         window: the part that counts.
-        progress: is given the fraction read.
-        history: about how many blocks before the window the reader will remember. With 0, no
+        progress: is called with the fraction read.
+        history: about how many blocks from before the window the caller will remember. With 0, no
             earlier file is read.
     """
 
@@ -72,7 +74,7 @@ class Excerpt:
         self._paths = paths
         self._window = window
         self._progress = progress
-        self._recordings: list[RecordingFile] = []  # those that the window needs
+        self._recordings: list[RecordingFile] = []  # the files that the window needs
         self._inputs = Inputs(paths, partial(RecordingFile, progress=self._note_progress))
         self._series = self._inputs.series
         self._started = min(series.files[0].started for series in self._series)
@@ -80,7 +82,8 @@ class Excerpt:
         self._files = [
             series.files_within(self._since, self._until, history) for series in self._series
         ]
-        self._recordings += (file for files in self._files for file in files)
+        for files in self._files:
+            self._recordings += files
         self._size = sum(recording.size for recording in self._recordings)
         self._missed_all = False
         self._merger = Merger()
@@ -93,14 +96,13 @@ class Excerpt:
     @property
     def capacities(self) -> dict[tuple[str, int], Capacity]:
         """The last known size of each (source, rank), as far as the files have been read."""
-        capacities = {
-            engine: capacity
-            for recording in sorted(self._recordings, key=lambda recording: recording.started)
-            for engine, capacity in recording.capacities.items()
-        }
+        capacities = {}
+        for recording in sorted(self._recordings, key=lambda recording: recording.started):
+            capacities.update(recording.capacities)
         for (_, stream), name in self._merger.names.items():
-            if stream[:2] in capacities:
-                capacities[name[:2]] = capacities[stream[:2]]
+            capacity = capacities.get((stream.source, stream.rank))
+            if capacity is not None:
+                capacities[name.source, name.rank] = capacity
         return capacities
 
     @property
@@ -139,10 +141,12 @@ class Excerpt:
 
     def __iter__(self) -> Iterator[Item]:
         has_begun = self._window.since in (None, START, ALL)
-        has_batches = len(self._recordings) < sum(len(each.files) for each in self._series)
+        # A file that was skipped is taken to have batches.
+        has_batches = len(self._recordings) < sum(len(series.files) for series in self._series)
         has_counted = False
-        ended: set[StreamId] = set()
-        # Once any stream has passed the end, a notice counts only if a batch within it follows.
+        ended: set[StreamId] = set()  # the streams that have passed the window's end
+        # A notice has no time of its own. So once any stream has ended, another stream's notices
+        # wait, and count only if a batch of that stream inside the window follows them.
         waiting: defaultdict[StreamId, list[Update]] = defaultdict(list)
         repeats = Repeats()
         for recorded in self._merged():
@@ -157,7 +161,8 @@ class Excerpt:
                 if waiting:
                     yield from map(Item, waiting.pop(update.stream, ()))
                 counts = not (is_repeat or self._is_before(update.batch.ts, predates))
-                has_counted |= counts
+                if counts:
+                    has_counted = True
                 yield Item(update, counts, predates)
             elif not ended:
                 yield Item(update, has_begun or has_counted)
@@ -169,19 +174,26 @@ class Excerpt:
                 waiting[update.stream].append(update)
         self._missed_all = has_batches and not has_counted
 
-    # The start is known from the marks, which do not depend on how well the clocks agree.
+    # The recorder flags each batch that predates its start. For `START`, the next two methods use
+    # that flag and not the time, so the result does not depend on how well the clocks agree.
 
     def _is_before(self, time: float, predates: bool) -> bool:
-        return predates if self._window.since == START else time < self._since
+        if self._window.since == START:
+            return predates
+        return time < self._since
 
     def _is_after(self, time: float, predates: bool) -> bool:
-        return not predates if self._window.until == START else time > self._until
+        if self._window.until == START:
+            return not predates
+        return time > self._until
 
     def _resolve(self, window: Window) -> tuple[float, float]:
+        """The window's two ends, as Unix times."""
         end = self._started
-        if any(moment and moment.anchor in ("end", "midnight") for moment in window):
+        anchors = {moment.anchor for moment in window if moment is not None}
+        if "end" in anchors or "midnight" in anchors:
             end = max(series.last_batch_time() for series in self._series)
-        if end - self._started > DAY_SECONDS and any(m and m.anchor == "midnight" for m in window):
+        if end - self._started > DAY_SECONDS and "midnight" in anchors:
             raise UserError(
                 "the recording is longer than a day, so a time needs its date: 2026-01-31T14:30"
             )
@@ -199,7 +211,9 @@ class Excerpt:
     def _merged(self) -> Iterator[Recorded]:
         for recording in self._recordings:
             recording.bytes_read = 0
-        readings = list(map(Series.read, self._series, self._files))
+        readings = [
+            series.read(files) for series, files in zip(self._series, self._files, strict=True)
+        ]
         if len(readings) == 1:
             yield from readings[0]
             return
@@ -208,4 +222,5 @@ class Excerpt:
 
     def _note_progress(self, fraction: float) -> None:
         if self._recordings:
-            self._progress(sum(each.bytes_read for each in self._recordings) / self._size)
+            bytes_read = sum(recording.bytes_read for recording in self._recordings)
+            self._progress(bytes_read / self._size)

@@ -34,29 +34,32 @@ from .series import SUFFIX, Series
 from .writer import RecordingWriter
 
 _HASHES_IN_A_PART = 1 << 16
-# The order of blocks in their prompts is not kept, so no store may seem to start a prompt.
+# A carry does not keep the order of blocks in their prompts, so none of its stores may seem to
+# start a prompt. Each store therefore has this parent.
 _NO_SUCH_BLOCK = 0
 
 
 class Carry:
-    """The state that the updates so far have led to."""
+    """The state that the updates so far have led to, which the next file will begin with."""
 
     def __init__(self) -> None:
         self.positions: dict[StreamId, Position | None] = {}
         self.capacities: dict[tuple[str, int], Capacity] = {}
         self._streams: dict[StreamId, _CarriedStream] = {}
-        self._troubles: dict[str, Trouble] = {}  # of the sources that have given nothing since
+        self._troubles: dict[str, Trouble] = {}  # by source, until the source works again
 
     def apply(self, update: Update) -> None:
         """Take the next update."""
         if isinstance(update, Trouble):
-            self._troubles[update.source] = update
             if update.settled:
-                del self._troubles[update.source]
+                self._troubles.pop(update.source, None)
+            else:
+                self._troubles[update.source] = update
             return
         stream = update.stream
         if isinstance(update, Gap) and update.left:
-            if stream in self._streams:  # or its hashes would wait for the garbage collector
+            if stream in self._streams:
+                # Empty the cache now. It is in a reference cycle, and would wait for a collection.
                 self._streams.pop(stream).cache.start_anew()
             self.positions.pop(stream, None)
             self.capacities.pop((stream.source, stream.rank), None)
@@ -69,10 +72,11 @@ class Carry:
         self.positions[stream] = position_after(update, self.positions.get(stream))
 
     def updates(self) -> Iterator[Update]:
-        """The updates that lead from nothing to this state."""
+        """The updates that build this state from nothing."""
         for stream, state in self._streams.items():
             position = self.positions[stream] or Position(-1, 0.0, None)
-            yield Snapshot(stream, position.seq, list(state.batches(stream, position)), True)
+            batches = list(state.batches(stream, position))
+            yield Snapshot(stream, position.seq, batches, carried=True)
             if state.cache.synced:
                 yield Synced(stream)
         yield from self._troubles.values()
@@ -80,12 +84,18 @@ class Carry:
     def interruption(self) -> list[Update]:
         """The updates that say that the recorder was stopped, and has started again."""
         reason = "the recorder restarted"
-        stale = [Stale(each, reason) for each, state in self._streams.items() if state.cache.synced]
-        return [*stale, *(Trouble(source, reason, settled=True) for source in self._troubles)]
+        updates: list[Update] = [
+            Stale(stream, reason) for stream, state in self._streams.items() if state.cache.synced
+        ]
+        updates += [Trouble(source, reason, settled=True) for source in self._troubles]
+        return updates
 
 
 class _CarriedStream:
-    """A stream's cache, and for each tier a store that shows its kind and block size."""
+    """A stream's cache, with one example store for each tier.
+
+    The example shows the tier's kind and block size. The class is its cache's `FactCollector`.
+    """
 
     def __init__(self) -> None:
         self.cache = StreamCache(facts=self)
@@ -100,7 +110,7 @@ class _CarriedStream:
                 **PROMPT_FIELDS,
                 block_hashes=[],
                 parent_block_hash=_NO_SUCH_BLOCK,
-                origin=event.origin and "NEW",
+                origin=event.origin and "NEW",  # an unlabelled store stays unlabelled
                 promotion=None,
                 request_id=None,
                 session_id=None,
@@ -118,13 +128,17 @@ class _CarriedStream:
         self._engine = None
 
     def batches(self, stream: StreamId, position: Position) -> Iterator[KVEventBatch]:
-        """There is always one, since it gives the position's time and publisher id."""
+        """The batches of the stream's carried snapshot.
+
+        Even an empty cache gives one batch, which holds the position's time and publisher id.
+        """
         envelope = (stream.rank, position.publisher_id)
         health: list[object] = [] if self.cache.complete else [{"type": EARLIER_LOSS}]
         if self.cache.reported is not Health.EXACT:
             health.append(health_report(self.cache.reported))
         if self._engine is not None:
             health.append(BlockRemoved([], GPU, engine=self._engine))
+        # Only the decoder can turn the `EARLIER_LOSS` event into an entry of `unknown_events`.
         yield decode(msgpack.encode((position.ts, health, *envelope)))
         for copies in self.cache.tiers.values():
             for event in self._events(copies):
@@ -132,34 +146,35 @@ class _CarriedStream:
 
     def _events(self, copies: TierCache) -> Iterator[Event]:
         tier = copies.tier
-        if tier.medium != GPU and copies.arrivals is None:  # show that it does send removals
+        if tier.medium != GPU and copies.arrivals is None:  # show that the tier sends removals
             yield BlockRemoved([_NO_SUCH_BLOCK], tier.medium, tier.group, ownership=tier.ownership)
         example = self._examples.get(tier) or BlockStored(
-            [],
-            _NO_SUCH_BLOCK,
-            [],
-            0,
+            block_hashes=[],
+            parent_block_hash=_NO_SUCH_BLOCK,
+            token_ids=[],
+            block_size=0,
             medium=tier.medium,
             group_idx=tier.group,
             ownership=tier.ownership,
         )
-        repeated = [each for each, extra in copies.extra.items() for _ in range(extra)]
+        repeated = [block_hash for block_hash, extra in copies.extra.items() for _ in range(extra)]
         for hashes in (iter(copies.hashes), iter(repeated)):
             while part := list(islice(hashes, _HASHES_IN_A_PART)):
                 yield msgspec.structs.replace(example, block_hashes=part)
 
 
 def _detail(store: BlockStored) -> tuple[int, bool, bool]:
+    """How much a store shows of its tier. The store that shows most becomes the example."""
     return store.block_size, store.origin is not None, store.layout is not None
 
 
-# It is locked while a recorder runs, and holds the id that marks the recorder's own files.
+# This file is locked while a recorder runs, and holds the id that marks the recorder's own files.
 _LOCK = ".kvevents-recorder"
 _DRAFT = ".kvevents-next.part"
 _SERIES_ID = re.compile("[0-9a-f]{8}")
 _DEFAULT_FILE_SECONDS = 15 * 60
 _DEFAULT_FILE_BYTES = 256 << 20
-_LEAST_FILES_KEPT = 8  # by default, a file is at most this part of what is kept
+_LEAST_FILES_KEPT = 8  # default files are small enough for the limits to keep this many
 
 
 class FolderLimits(NamedTuple):
@@ -179,14 +194,14 @@ class _File(NamedTuple):
 
 
 class FolderWriter:
-    """A `RecordingWriter` for a series of files. It goes on from those that the folder has.
+    """Like `RecordingWriter`, but for a series of files. It continues the folder's own series.
 
     Args:
-        folder: it is made if it is not there.
-        limits: on each file, and on all of them.
+        folder: the folder, which is created if it does not exist.
+        limits: the limits on each file, and on all files together.
         tokens: keep token ids.
         key: hides the hashes.
-        log: is told of each new file, and of each that cannot be deleted.
+        log: is told of each new file, and of each file that cannot be deleted.
     """
 
     def __init__(
@@ -212,7 +227,7 @@ class FolderWriter:
         self._file_bytes = limits.file_bytes or min(
             _DEFAULT_FILE_BYTES, self._keep_bytes / _LEAST_FILES_KEPT
         )
-        self._closed_bytes = 0  # of the files that this run has written
+        self._closed_bytes = 0  # the size of the files that this run has finished
         self._carry = Carry()
         self._writer: RecordingWriter | None = None
         self._lock = self._take_lock()
@@ -246,8 +261,10 @@ class FolderWriter:
         return self._closed_bytes + (self._writer.size if self._writer else 0)
 
     def write(self, update: Update) -> None:
-        """Append the update to the current file, or to a new one if that is full."""
-        self._carry.apply(self.tick().write(update))
+        """Append the update to the current file, or to a new file if the current one is full."""
+        writer = self.tick()
+        written = writer.write(update)
+        self._carry.apply(written)
         self.updates += 1
 
     def write_capacity(self, source: str, rank: int, capacity: Capacity) -> None:
@@ -282,7 +299,10 @@ class FolderWriter:
         return self._start_file()
 
     def _start_file(self) -> RecordingWriter:
-        """The file gets its name only once its carry is whole, so a restart can rely on that."""
+        """Start the next file, as a draft that is renamed once its carry is written.
+
+        After a restart, a file with a final name can therefore be trusted to have a whole carry.
+        """
         self._number += 1
         head = FileRecord(
             "start",
@@ -305,16 +325,19 @@ class FolderWriter:
         when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(time.time()))
         writer.rename(self._folder / f"{when}-{self._series}-{self._number:06}{SUFFIX}")
         self._full_at = time.monotonic() + self._file_seconds
-        self._full_size = writer.size + self._file_bytes  # or a large carry would fill each file
+        # The carry does not count towards the limit, or a large carry would fill every file.
+        self._full_size = writer.size + self._file_bytes
         self._log(f"writing {writer.path}")
         return writer
 
     def _delete_old_files(self, current_size: int, spare: int = 0) -> None:
+        """Delete the oldest files that are beyond the limits, but keep at least `spare` files."""
         old = self._old
-        while len(old) > spare and (
-            self._old_bytes + current_size > self._keep_bytes
-            or time.time() - old[0].written_at > self._keep_seconds
-        ):
+        while len(old) > spare:
+            is_too_much = self._old_bytes + current_size > self._keep_bytes
+            is_too_old = time.time() - old[0].written_at > self._keep_seconds
+            if not (is_too_much or is_too_old):
+                return
             file = old.popleft()
             self._old_bytes -= file.size
             try:
@@ -339,7 +362,7 @@ class FolderWriter:
         return lock
 
     def _find_own_files(self) -> tuple[str, list[_File]]:
-        """The id of the folder's series, and its files in their order. With none, it is new."""
+        """The id of the folder's series, and its files in order. With no files, the id is new."""
         files = []
         try:
             series = os.pread(self._lock, 8, 0).decode(errors="replace")
@@ -360,16 +383,18 @@ class FolderWriter:
         return series, sorted(files)
 
     def _under_our_key(self, update: Update) -> Update:
-        """An update of an earlier file. If that had no key, its hashes must not be carried on."""
+        """Hide the hashes of an update from a file that had no key, before they enter a carry."""
         if self._key is not None and isinstance(update, Batch | Snapshot) and not update.key_id:
-            for batch in [update.batch] if isinstance(update, Batch) else update.batches:
+            batches = [update.batch] if isinstance(update, Batch) else update.batches
+            for batch in batches:
                 self._key.hide(batch)
         return update
 
     def _resume(self, own_files: list[_File]) -> float:
         """Learn the state that the files end in, and return the latest time that they cover."""
         recordings: list[RecordingFile] = []
-        # Damage may have cost the last file some streams, and then the one before still has them.
+        # Read the last file. If it is damaged, it may lack streams that the file before it still
+        # has, so read both.
         for file in reversed(own_files[-2:]):
             try:
                 recordings.insert(0, RecordingFile(file.path))
@@ -384,13 +409,17 @@ class FolderWriter:
             if not recordings[-1].is_damaged:
                 break
             self._log(f"{recordings[-1].path}: {recordings[-1].flaws[0]}")
-        if recordings and recordings[-1].head.key_id not in ("", self._key and self._key.id):
+        our_key_id = self._key.id if self._key else ""
+        if recordings and recordings[-1].head.key_id not in ("", our_key_id):
             self._log("the earlier files have another key, so what the caches hold is not known")
             for stream in list(self._carry.positions):
                 self._carry.apply(Gap(stream, None, "its hashes go on under another key"))
         engines = {(stream.source, stream.rank) for stream in self._carry.positions}
         for engine in self._carry.capacities.keys() - engines:
             del self._carry.capacities[engine]
-        times = [position.ts for position in self._carry.positions.values() if position]
-        written_at = own_files[-1].written_at if own_files else 0.0
-        return max([written_at, *(min(each, time.time()) for each in times)])
+        latest = own_files[-1].written_at if own_files else 0.0
+        for position in self._carry.positions.values():
+            if position is not None:
+                sent_at = min(position.ts, time.time())  # an engine's clock may be ahead
+                latest = max(latest, sent_at)
+        return latest

@@ -1,8 +1,8 @@
 """The key under which a recording without tokens stores its hashes.
 
-vLLM's hashes are not secret, so anyone who had them could confirm a guess at a prompt. Under a
-key they still tell which blocks are the same. So someone who can also send requests to a
-recorded server can confirm a guess, by finding the guess's blocks in another request.
+vLLM's hashes are not secret, so anyone who had them could confirm a guess at a prompt. Hashes
+under a key still show which blocks are the same. So someone who can also send requests to a
+recorded server can still confirm a guess, by finding the guess's blocks in another request.
 """
 
 import hashlib
@@ -31,18 +31,20 @@ class HashKey:
     """Turns each hash into one that only the holder of `secret` could make.
 
     Attributes:
-        id: tells keys apart, and does not give one away.
+        id: tells keys apart, without revealing the key.
     """
 
     def __init__(self, secret: str) -> None:
         derived = hashlib.sha512(secret.encode(errors="surrogateescape")).digest()
         self.id = derived[:8].hex()
         self._bytes_key = derived[16:48]
-        # AES on one block is a keyed hash, and one call does a whole batch's.
+        # AES on a single 16-byte block serves as a keyed hash. In ECB mode, one call then hides
+        # all the hashes of a batch.
         self._encrypt = Cipher(algorithms.AES(derived[48:]), modes.ECB()).encryptor().update
 
     def hide(self, batch: KVEventBatch) -> None:
         """Replace every hash in the batch."""
+        # Collect all the hashes, hide them in one call, and put them back in the same order.
         events = []
         hashes: list[BlockHash] = []
         for event in batch.events:
@@ -60,35 +62,37 @@ class HashKey:
                 if event.admission.hit_hash is not None:
                     hashes.append(event.admission.hit_hash)
             events.append(event)
-        hidden = iter(self._of(hashes))
+        hidden = iter(self._hide_hashes(hashes))
         for event in events:
             if isinstance(event, BlockStored) and event.parent_block_hash is not None:
                 event.parent_block_hash = next(hidden)
             event.block_hashes = list(islice(hidden, len(event.block_hashes)))
-            if (admission := event.admission) is not None:
+            admission = event.admission
+            if admission is not None:
                 landmarks = tuple(islice(hidden, len(admission.landmarks)))
                 hit_hash = None if admission.hit_hash is None else next(hidden)
                 event.admission = replace(admission, landmarks=landmarks, hit_hash=hit_hash)
 
-    def _of(self, hashes: list[Any]) -> list[Any]:
+    def _hide_hashes(self, hashes: list[Any]) -> list[Any]:
         try:
             numbers = array("Q", hashes)
         except (OverflowError, TypeError):  # signed integers, or bytes
-            return list(map(self._of_one, hashes))
+            return list(map(self._hide_hash, hashes))
+        # Pad each 8-byte hash to one AES block, and keep the first 8 bytes of each result.
         blocks = array("Q", bytes(16 * len(numbers)))
         blocks[::2] = numbers
-        return array("Q", self._encrypt(blocks.tobytes()))[::2].tolist()
+        encrypted = array("Q", self._encrypt(blocks.tobytes()))
+        return encrypted[::2].tolist()
 
-    def _of_one(self, block_hash: BlockHash) -> BlockHash:
+    def _hide_hash(self, block_hash: BlockHash) -> BlockHash:
         if isinstance(block_hash, bytes):
             return hashlib.blake2b(block_hash, key=self._bytes_key, digest_size=16).digest()
-        return int.from_bytes(
-            self._encrypt((block_hash % 2**64).to_bytes(16, "little"))[:8], "little"
-        )
+        block = (block_hash % 2**64).to_bytes(16, "little")
+        return int.from_bytes(self._encrypt(block)[:8], "little")
 
 
 def _make_reports_hashless(removal: BlockRemoved) -> None:
-    """If this is a health report, give it the form that has no hash to lose."""
+    """Give a health report the form with no hash, since hiding a hash would spoil the report."""
     health = reported_health(removal)
     if health is not None:
         removal.block_hashes = []
@@ -96,11 +100,12 @@ def _make_reports_hashless(removal: BlockRemoved) -> None:
 
 
 def find_key(file: Path | None, folder: Path | None, log: Callable[[str], None]) -> HashKey:
-    """The key that was given, or else the user's own, which is made at its first use.
+    """The key that was given, or else the user's own key, which is made at its first use.
 
     Args:
-        file: holds the key, if one was named.
-        folder: the recordings' own, if they have one. The key must not travel with it.
+        file: the file that holds the key, if the user named one.
+        folder: the folder of the recordings, if there is one. The key must not be in the folder,
+            or it would be shared along with the recordings.
         log: is told if no key can be kept.
 
     Raises:
@@ -135,7 +140,7 @@ def _users_key_path() -> Path:
 
 
 def _create(path: Path) -> None:
-    """Recorders may start together, so the key appears whole and the first one stays."""
+    """Create a key file. If recorders start together, the first key stays, and appears whole."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:

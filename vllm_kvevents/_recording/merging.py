@@ -13,21 +13,26 @@ from ..updates import Batch, Gap, Restarted, Snapshot, StreamId, Synced, Trouble
 from .reader import Recorded
 from .records import num_items
 
-# How far ahead the other name of an engine is looked for.
+# Two recorders may know one engine under different names. Look this far ahead for proof of that.
 _LOOKAHEAD_UPDATES = 4096
 _LOOKAHEAD_ITEMS = 1 << 18
 _MAX_FINGERPRINTS = 1 << 16
 
-_Numbered = tuple[int, Recorded]  # with the number of its recorder
-_Seen = tuple[int, StreamId]  # a stream, as that recorder names it
+_Numbered = tuple[int, Recorded]  # a recorder's number, and one of its updates
+_Seen = tuple[int, StreamId]  # a recorder's number, and its name for a stream
 
 
 class Merger:
-    """Merges readings by time. Afterwards `names` has the streams that go by another name."""
+    """Merges the updates of several recorders by time.
+
+    Attributes:
+        names: for each stream that turned out to be an engine that another recorder knows, the
+            other recorder's name for the engine.
+    """
 
     def __init__(self) -> None:
         self.names: dict[_Seen, StreamId] = {}
-        self._started: set[_Seen] = set()  # those of which an update has been passed on
+        self._started: set[_Seen] = set()  # the streams that have been yielded under their own name
         self._fingerprints: dict[object, _Seen] = {}
         self._older_fingerprints: dict[object, _Seen] = {}
 
@@ -35,7 +40,7 @@ class Merger:
         """Yield the updates that one recorder of all those engines would have had."""
         numbered = (zip(repeat(number), reading) for number, reading in enumerate(readings))
         by_time = heapq.merge(*numbered, key=lambda pair: pair[1].time)
-        seams = _Handovers()
+        handovers = _Handovers()
         for number, recorded in self._looked_ahead(by_time):
             update = recorded.update
             if isinstance(update, Trouble):
@@ -50,10 +55,11 @@ class Merger:
                     reason = f"it is the same engine as {self.names[seen]}"
                     yield replace(recorded, update=Gap(update.stream, None, reason, left=True))
                 update = replace(update, stream=self.names[seen])
-            for each in seams.join(number, update):
-                yield replace(recorded, update=each)
+            for joined in handovers.join(number, update):
+                yield replace(recorded, update=joined)
 
     def _looked_ahead(self, records: Iterable[_Numbered]) -> Iterator[_Numbered]:
+        """Yield the same records, but only after `_compare` has seen the records that follow."""
         waiting: deque[tuple[_Numbered, int]] = deque()
         items = 0
         for number, recorded in records:
@@ -70,7 +76,11 @@ class Merger:
         yield from (pair for pair, _ in waiting)
 
     def _compare(self, number: int, update: Batch | Snapshot) -> None:
-        """No two engines share a publisher id, or send a batch of one number in one microsecond."""
+        """Note in `names` if the update shows that another recorder has seen the same engine.
+
+        No two engines share a publisher id, or send batches with the same number in the same
+        microsecond. Either of the two is therefore a fingerprint of the engine.
+        """
         seen = (number, update.stream)
         position = position_after(update, None)
         if position is None or seen in self.names:
@@ -80,14 +90,23 @@ class Merger:
         mark = position.publisher_id or (position, len(events), first_request)
         fingerprint = (update.stream.rank, mark)
         other = self._fingerprints.get(fingerprint) or self._older_fingerprints.get(fingerprint)
-        if other is None or other[0] == number or other[1] == update.stream:
-            if len(self._fingerprints) >= _MAX_FINGERPRINTS:
-                self._older_fingerprints = self._fingerprints
-                self._fingerprints = {}
-            self._fingerprints[fingerprint] = seen
-        elif other not in self.names:
-            newer, older = (other, seen) if seen in self._started else (seen, other)
-            self.names[newer] = older[1]
+        if other is not None:
+            other_number, other_stream = other
+            if other_number != number and other_stream != update.stream:
+                self._note_same_engine(seen, other)
+                return
+        if len(self._fingerprints) >= _MAX_FINGERPRINTS:
+            self._older_fingerprints = self._fingerprints
+            self._fingerprints = {}
+        self._fingerprints[fingerprint] = seen
+
+    def _note_same_engine(self, seen: _Seen, other: _Seen) -> None:
+        """Rename one of two streams. `seen` keeps its name only if the name has been yielded."""
+        if other in self.names:
+            return
+        renamed, kept = (other, seen) if seen in self._started else (seen, other)
+        _, kept_name = kept
+        self.names[renamed] = kept_name
 
 
 class _Lead(NamedTuple):
@@ -99,14 +118,15 @@ class _Lead(NamedTuple):
 
 
 class _Handovers:
-    """Follows each stream from one recorder's updates over to another's."""
+    """Hands each stream over from one recorder's updates to another's, with no batch twice."""
 
     def __init__(self) -> None:
         self._leads: dict[StreamId, _Lead] = {}
-        self._first_batches: dict[_Seen, int] = {}  # where one joined, or -1 after a loss
+        # The number of the batch at which a recorder joined a stream, or -1 after a real loss.
+        self._first_batches: dict[_Seen, int] = {}
 
     def join(self, number: int, update: Update) -> Iterator[Update]:
-        """Yield the update if it is news, after the notices for what lies between recorders."""
+        """Yield the update unless it is a repeat, after any notices that a handover needs."""
         assert not isinstance(update, Trouble)
         stream = update.stream
         lead = self._leads.get(stream)
@@ -115,7 +135,8 @@ class _Handovers:
                 if not _is_later(update, lead.position):
                     return
                 yield from self._between(lead, lead.position, number, update)
-                update = replace(update, joined=False) if isinstance(update, Snapshot) else update
+                if isinstance(update, Snapshot):
+                    update = replace(update, joined=False)
             else:
                 if isinstance(update, Gap) and not update.left:
                     first = (update.missed or 0) if update.joined else -1
@@ -132,10 +153,12 @@ class _Handovers:
     def _between(
         self, lead: _Lead, last: Position, number: int, update: Batch | Snapshot
     ) -> Iterator[Update]:
+        """Yield the notices for what happened between the lead's `last` batch and `update`."""
         stream = update.stream
         first = self._first_batches.pop((number, stream), 0)
         here = position_after(update, None)
-        # Heartbeats take numbers and are not recorded, so with them only a gap is proof.
+        # An engine with a publisher id sends heartbeats, which take numbers and are not recorded.
+        # For such an engine a jump in the numbers proves no loss, and only a recorded gap does.
         may_lack_batches = last.publisher_id is None or first < 0 or first > last.seq + 1
         if here is None or here.publisher_id != last.publisher_id or here.seq < last.seq:
             yield Gap(stream, None, "the engine restarted between two of the recordings")

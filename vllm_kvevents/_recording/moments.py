@@ -30,7 +30,8 @@ class Moment(NamedTuple):
         if self.anchor == "midnight":
             earliest = (start + end) / 2 - DAY_SECONDS / 2
             return earliest + (self.seconds - earliest) % DAY_SECONDS
-        return self.seconds + {"epoch": 0.0, "start": start, "end": end}[self.anchor]
+        anchor_times = {"epoch": 0.0, "start": start, "end": end}
+        return anchor_times[self.anchor] + self.seconds
 
 
 START = Moment("start")
@@ -41,11 +42,13 @@ def parse_moment(text: str) -> Moment:
     """Read `start`, `all`, a duration or a time. A time with no zone is in UTC.
 
     Raises:
-        ValueError: it is none of these.
+        ValueError: the text is none of these.
     """
     words = text.strip().lower()
-    if words in ("start", "all"):
-        return START if words == "start" else ALL
+    if words == "start":
+        return START
+    if words == "all":
+        return ALL
     if re.fullmatch(_NUMBER, words):
         return Moment("epoch", float(words))
     duration = _DURATION.fullmatch(words)
@@ -65,7 +68,7 @@ def parse_duration(text: str) -> float:
     """Read a duration such as 90s or 1h30m, in seconds.
 
     Raises:
-        ValueError: it is none, or is zero.
+        ValueError: the text is not a duration, or the duration is zero.
     """
     duration = _DURATION.fullmatch(text.strip().lower())
     if not duration or duration["after_start"] or not _seconds(duration["parts"]):
@@ -79,7 +82,8 @@ def _seconds(parts: str) -> float:
 
 def _parse_time(text: str) -> Moment:
     if _TIME_OF_DAY.fullmatch(text):
-        clock = time.fromisoformat(text if text[2] == ":" else f"0{text}")
+        has_two_hour_digits = text[2] == ":"
+        clock = time.fromisoformat(text if has_two_hour_digits else f"0{text}")
         on_first_day = datetime.combine(datetime(1970, 1, 1), clock, clock.tzinfo or UTC)
         return Moment("midnight", on_first_day.timestamp())
     when = datetime.fromisoformat(text)

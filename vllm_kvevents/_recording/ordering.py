@@ -1,7 +1,7 @@
 """Puts replayed batches back where they belong in time.
 
 A recorder takes each server's replay as it comes, so one server's past can follow another's
-present in the file. All other records keep their order, and so does each stream.
+present in the file. All other records keep their order, and so do the records of each stream.
 """
 
 from collections import deque
@@ -12,7 +12,7 @@ from msgspec import msgpack
 
 from .records import FileRecord
 
-# How long after a replay, by the recorder's clock, another is still expected.
+# How long after a replay, by the recorder's clock, another replay is still expected.
 _HOLD_SECONDS = 30.0
 _LIVE_DELAY_SECONDS = 1.0
 _MAX_HELD_BYTES = 4 << 20
@@ -30,7 +30,7 @@ _decode_head = msgpack.Decoder(_BatchHead).decode
 
 
 def batch_time(record: FileRecord) -> float:
-    """When the engine sent a record's batch. If that is unreadable, when it was recorded."""
+    """When the engine sent a record's batch, or the record's time if the batch is unreadable."""
     try:
         return _decode_head(record.payload).ts
     except (msgspec.DecodeError, RecursionError):
@@ -43,14 +43,14 @@ class Placed(msgspec.Struct, gc=False):
     record: FileRecord
     offset: int
     time: float = 0.0
-    size: int = 0  # of the memory that it takes
+    size: int = 0  # about how many bytes of memory the record takes
 
 
 class ReplayMerger:
     """Holds records back for a while, so that a later replay can be put before them."""
 
     def __init__(self) -> None:
-        self.overflowed = False  # whether the replays of the start were too large to hold
+        self.overflowed = False  # the replays at the recording's start were too large to hold
         self._held: deque[Placed] = deque()
         self._held_bytes = 0
         self._has_replay = False  # whether `_held` needs sorting
@@ -64,7 +64,7 @@ class ReplayMerger:
         """Yield the same records in the order of their `time`, which this sets."""
         for placed in records:
             self._hold(placed)
-            if placed.record.carried:  # it is a state from before any replay, so it never waits
+            if placed.record.carried:  # a carry comes before any replay, so it never waits
                 self._snapshot_at.clear()
                 self._held_bytes = 0
                 while self._held:
@@ -72,7 +72,8 @@ class ReplayMerger:
                 continue
             if self._has_replay:
                 if self._held_bytes > MAX_REPLAY_BYTES:
-                    self.overflowed |= any(each.record.replayed for each in self._held)
+                    if any(held.record.replayed for held in self._held):
+                        self.overflowed = True
                 elif self._now - self._last_replay_at <= _HOLD_SECONDS:
                     continue
                 self._sort()
@@ -108,17 +109,21 @@ class ReplayMerger:
     def _place_replayed(self, placed: Placed, stream: _StreamKey) -> None:
         sent_at = batch_time(placed.record)
         if sent_at < self._started:
-            placed.record.replayed = True  # the first recorders did not mark these
-        # The first live batch after a quiet spell also comes while its stream is not in step.
-        if sent_at < self._now - (0 if placed.record.replayed else _LIVE_DELAY_SECONDS):
-            # A snapshot has to stay behind its parts, so nothing may pull it forward.
+            placed.record.replayed = True  # early recorders did not set this flag
+        # The first live batch after a quiet spell also comes while its stream is not in step. So a
+        # batch that is not flagged counts as replayed only if it is too old to be live.
+        allowed_delay = 0 if placed.record.replayed else _LIVE_DELAY_SECONDS
+        if sent_at < self._now - allowed_delay:
+            # `_sort` moves a stream's earlier records along with this batch. A snapshot must stay
+            # behind its parts, so the batch goes no further back than the stream's last snapshot.
             placed.time = max(sent_at, self._snapshot_at.get(stream, sent_at))
             self._has_replay = True
             self._last_replay_at = self._now
 
     def _sort(self) -> None:
         next_time: dict[_StreamKey, float] = {}
-        for placed in reversed(self._held):  # a batch takes along what precedes it in its stream
+        # A batch that moves back takes the earlier records of its stream along.
+        for placed in reversed(self._held):
             stream = _stream(placed.record)
             placed.time = min(placed.time, next_time.get(stream, placed.time))
             next_time[stream] = placed.time

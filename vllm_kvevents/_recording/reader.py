@@ -38,11 +38,18 @@ _MAX_CAPACITIES = 65_536
 # Recorders before 0.2 took a healthy, idle engine for stale, and gave this reason.
 _MERELY_QUIET = "it is quiet, and with no replay endpoint"
 _MAX_STREAMS = 1 << 16
+# The types of record that belong to a stream.
 _OF_A_STREAM = frozenset(("batch", "snapshot", "gap", "restarted", "stale", "synced"))
 
 
 class Recorded(msgspec.Struct, gc=False):
-    """An update, the time by which it is ordered, and whether it is from before the start."""
+    """An update from a recording.
+
+    Attributes:
+        update: the update.
+        time: the time by which the update is ordered among others.
+        replayed: the update is a batch that the engine sent before the recording's start.
+    """
 
     update: Update
     time: float
@@ -58,7 +65,7 @@ def is_recording(path: Path) -> bool:
 
 
 class _SnapshotParts:
-    """They are all held at once, so they are bounded together."""
+    """The batches of one snapshot. All are in memory at once, so their total is bounded."""
 
     def __init__(self, keep_tokens: bool) -> None:
         self.batches: list[KVEventBatch] = []
@@ -82,7 +89,7 @@ class _SnapshotParts:
 
 
 class RecordingFile:
-    """One file. Each iteration reads it from its start, and passes over any damage.
+    """One file. Each iteration reads from the start, and skips any damage.
 
     Replayed batches are merged by time. Afterwards `flaws` says what could not be read.
 
@@ -106,7 +113,7 @@ class RecordingFile:
         self._snapshot_tokens = snapshot_tokens
         self._start_reading()
         with self._opened() as file:
-            self.size = os.fstat(file.fileno()).st_size  # it may still be growing
+            self.size = os.fstat(file.fileno()).st_size  # the file may still be growing
             self._has_damaged_header = self._check_header(file)
             self.head = _head_of(file, self.size)
         self.has_tokens = self.head.tokens
@@ -125,10 +132,11 @@ class RecordingFile:
         """Why the last reading gave less than the recorder got, or in a worse order."""
         flaws = self.flaws_but_for_its_end
         if self._lacks_end:
-            flaws.append(
+            flaw = (
                 "the recording has no end mark: its recorder is still running, was killed or ran "
-                "out of space" + ("" if self._damage else ". Every whole record was read")
+                "out of space"
             )
+            flaws.append(flaw if self._damage else f"{flaw}. Every whole record was read")
         return flaws
 
     @property
@@ -138,7 +146,7 @@ class RecordingFile:
 
     @property
     def flaws_but_for_its_end(self) -> list[str]:
-        """`flaws`, for a file that need not have an end mark."""
+        """`flaws` without the flaw of a missing end mark."""
         flaws = list(map(self._describe, self._damage))
         if self._further_damage:
             flaws.append(f"the recording is damaged in {self._further_damage:,} more places")
@@ -157,8 +165,8 @@ class RecordingFile:
         """Yield each update with what the recording knows of its time.
 
         Args:
-            present: the streams that earlier files have shown. It is kept up to date.
-            with_carry: False leaves out what only repeats the end of the previous file.
+            present: the streams that earlier files have shown. Reading keeps the set up to date.
+            with_carry: False leaves out the records that repeat the end of the previous file.
         """
         merger = ReplayMerger()
         heard: set[tuple[str, int, str]] = set()
@@ -177,7 +185,8 @@ class RecordingFile:
                 self._damage.append(Damage(placed.offset, None, str(error)))
                 self._lacks_end = False
                 return
-            if record.type in ("snapshot", "mark"):  # damage may have cost some parts their end
+            # At a mark, drop the parts of a snapshot whose last record was lost to damage.
+            if record.type in ("snapshot", "mark"):
                 parts = _SnapshotParts(self._snapshot_tokens)
             if update is not None:
                 yield Recorded(update, placed.time, record.replayed)
@@ -189,9 +198,12 @@ class RecordingFile:
         earliest = math.inf
         latest = -math.inf
         for placed in self._whole_records():
-            if placed.record.type == "batch" and math.isfinite(sent := batch_time(placed.record)):
-                earliest = min(earliest, sent)
-                latest = max(latest, sent)
+            if placed.record.type != "batch":
+                continue
+            sent_at = batch_time(placed.record)
+            if math.isfinite(sent_at):
+                earliest = min(earliest, sent_at)
+                latest = max(latest, sent_at)
         return earliest, latest
 
     @contextlib.contextmanager
@@ -218,6 +230,7 @@ class RecordingFile:
         )
 
     def _update(self, record: FileRecord, parts: _SnapshotParts) -> Update | None:
+        """The update that a record stands for. None for a record that is not an update."""
         stream = StreamId(record.source, record.rank, record.topic)
         match record.type:
             case "batch":
@@ -225,8 +238,14 @@ class RecordingFile:
             case "snapshot_part":
                 parts.add(record.payload)
             case "snapshot":
-                facts = (record.carried, bool(record.joined), self.head.key_id)
-                return Snapshot(stream, record.seq, parts.batches, *facts)
+                return Snapshot(
+                    stream,
+                    record.seq,
+                    parts.batches,
+                    carried=record.carried,
+                    joined=bool(record.joined),
+                    key_id=self.head.key_id,
+                )
             case "gap":
                 return Gap(stream, record.missed, record.reason, record.left, bool(record.joined))
             case "restarted":
@@ -250,7 +269,7 @@ class RecordingFile:
     def _whole_records(self, present: set[StreamId] | None = None) -> Iterator[Placed]:
         """The records in the file's order, with a gap for each stream after any damage."""
         self._start_reading()
-        losses = Losses(set() if present is None else present)
+        gaps = _DamageGaps(set() if present is None else present)
         has_ended = False
         self.bytes_read = 0
         step = self.size // _PROGRESS_STEPS
@@ -259,14 +278,14 @@ class RecordingFile:
             for found in frames:
                 if isinstance(found, Damage):
                     self._note_damage(found)
-                    losses.note_damage()
+                    gaps.note_damage()
                     has_ended = found.end is None
                     continue
                 if frames.offset - self.bytes_read >= step:
                     self.bytes_read = frames.offset
                     self._progress(frames.offset / self.size)
                 has_ended = found.type == "end"
-                for record in losses.around(found):
+                for record in gaps.with_gaps_before(found):
                     yield Placed(record, frames.offset)
         self.bytes_read = self.size
         self._lacks_end = not has_ended
@@ -286,36 +305,47 @@ class RecordingFile:
 
 
 def _is_a_join(record: FileRecord, heard: set[tuple[str, int, str]]) -> bool:
-    """Recorders before 0.2 did not say whether the batches that they lacked came before them."""
+    """Whether a gap or a snapshot only stands for the batches from before the recorder started.
+
+    Recorders before 0.2 did not say so. It is taken to be so for the first record of a stream.
+    """
     lacks_batches = bool(record.missed) or (record.type == "snapshot" and not record.carried)
     return lacks_batches and (record.source, record.rank, record.topic) not in heard
 
 
 def _head_of(file: BinaryIO, size: int) -> FileRecord:
-    """The start record, or else the first mark after damage, which repeats it."""
-    first = next((each for each in FrameReader(file, size) if isinstance(each, FileRecord)), None)
-    return first if first and first.type in ("start", "mark") else FileRecord("start", 0.0)
+    """The start record. If that is damaged, the first mark, which repeats its fields."""
+    records = (found for found in FrameReader(file, size) if isinstance(found, FileRecord))
+    first = next(records, None)
+    if first is not None and first.type in ("start", "mark"):
+        return first
+    return FileRecord("start", 0.0)
 
 
 def _states_our_format(file: BinaryIO) -> bool:
+    """Whether the first record names this format. That tells a recording with a damaged header."""
     first = next(iter(FrameReader(file, _MAX_START_BYTES)), None)
     return isinstance(first, FileRecord) and first.format == VERSION
 
 
-class Losses:
-    """Follows one file's records. `present` are the streams so far, and it keeps them so."""
+class _DamageGaps:
+    """Adds a gap for each stream that damage to a file may have cost records.
+
+    Args:
+        present: the streams so far. The set is kept up to date as records pass.
+    """
 
     def __init__(self, present: set[StreamId]) -> None:
         self._present = present
         self._has_damage = False
-        self._owes_gaps = False
+        self._owes_gaps = False  # damage came just before the next record
 
     def note_damage(self) -> None:
         """Records were lost just before the next one."""
         self._has_damage = True
         self._owes_gaps = True
 
-    def around(self, record: FileRecord) -> list[FileRecord]:
+    def with_gaps_before(self, record: FileRecord) -> list[FileRecord]:
         """The record, after any gaps that have to come before it."""
         is_known = (record.source, record.rank, record.topic) in self._present
         if is_known and not (self._owes_gaps or record.left):
@@ -334,10 +364,8 @@ class Losses:
                 if self._has_damage and not _starts_a_stream(record):
                     lost.append(stream)
         reason = "the recording is damaged"
-        return [
-            *(FileRecord("gap", record.time, *stream, reason=reason) for stream in lost),
-            record,
-        ]
+        gaps = [FileRecord("gap", record.time, *stream, reason=reason) for stream in lost]
+        return [*gaps, record]
 
 
 def _starts_a_stream(record: FileRecord) -> bool:

@@ -21,14 +21,15 @@ HEADER = MAGIC + bytes([VERSION])
 FRAME = struct.Struct(">II")  # the compressed body's length, and its CRC-32
 RAW_DEFLATE = -15
 
-# Well below the wire's limit: decoded, a crafted payload takes many times its size.
+# Well below the wire's limit, because a crafted payload takes many times its size once decoded.
 MAX_PAYLOAD_BYTES = 8 << 20
 MAX_RECORD_BYTES = MAX_PAYLOAD_BYTES + (64 << 10)  # compressed or not
 MAX_SNAPSHOT_BYTES = 256 << 20
 MAX_SNAPSHOT_BATCHES = 1 << 20
 MAX_SNAPSHOT_ITEMS = 1 << 24
 
-# What gives a prompt away, with its empty value. Extra keys hold cache salts and image hashes.
+# The fields of a store that reveal a prompt, with their empty values. Extra keys hold cache salts
+# and image hashes.
 PROMPT_FIELDS: dict[str, Any] = {"token_ids": [], "lookahead_token_ids": None, "extra_keys": None}
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -44,7 +45,7 @@ class Capacity(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
 
 
 class FileRecord(msgspec.Struct, omit_defaults=True, gc=False):
-    """One of every type. A field that a type does not use keeps its default."""
+    """A record of any type. A field that the record's type does not use keeps its default."""
 
     type: str
     time: float  # by the recorder's clock
@@ -62,14 +63,14 @@ class FileRecord(msgspec.Struct, omit_defaults=True, gc=False):
     joined: bool | None = None  # None in files from before 0.2
     cache_unknown: bool = False
     settled: bool = False
-    carried: bool = False  # it repeats the state that the previous file ended in
+    carried: bool = False  # the record repeats the state that the previous file ended in
     format: int = 0  # the header's version again, under a checksum
     key_id: str = ""  # names the key that the file's hashes are stored under
-    series: str = ""  # with `number`, the file's place among those of one recorder
-    number: int = 0
-    previous_size: int = 0  # of the file before it
+    series: str = ""  # the id that the files of one recorder's folder share
+    number: int = 0  # the file's place in its series, from 1
+    previous_size: int = 0  # the size of the previous file
     previous_time: float = 0.0  # no earlier file has a batch from after this
-    previous_earliest: float | None = None  # the file before it has no batch from before this
+    previous_earliest: float | None = None  # the previous file has no batch from before this
 
 
 def without_prompt(event: Event) -> Event:
@@ -82,15 +83,19 @@ def without_prompt(event: Event) -> Event:
 
 
 def num_items(batch: KVEventBatch) -> int:
-    """Its events and hashes. These bound the memory of a decoded batch, as its bytes do not."""
-    hashes = (len(e.block_hashes) for e in batch.events if not isinstance(e, AllBlocksCleared))
-    return len(batch.events) + len(batch.unknown_events) + sum(hashes)
+    """The number of events and hashes. Unlike the payload's size, this bounds the memory used."""
+    count = len(batch.events) + len(batch.unknown_events)
+    for event in batch.events:
+        if not isinstance(event, AllBlocksCleared):
+            count += len(event.block_hashes)
+    return count
 
 
+# The errors that damaged bytes can cause.
 DAMAGE = (ValueError, msgspec.DecodeError, zlib.error, RecursionError)
 
-# A mark is not compressed, so its type can be searched for. Before that come the frame's head,
-# the five bytes that start a stored DEFLATE block, and the one that starts a map.
+# A mark is not compressed, so a reader can search for its `type` field. Before the field come the
+# frame's head, five bytes that start a stored DEFLATE block, and one byte that starts a map.
 _MARK = b"\xa4type\xa4mark"
 _BYTES_BEFORE_MARK = FRAME.size + 5 + 1
 _MAX_MARK_BYTES = 1024
@@ -102,7 +107,7 @@ _decode_record = msgpack.Decoder(FileRecord).decode
 
 
 class Damage(NamedTuple):
-    """Bytes that cannot be read. `end` is where reading goes on, or None if it cannot."""
+    """Bytes that cannot be read. `end` is where reading resumes, or None if it cannot."""
 
     start: int
     end: int | None
@@ -115,7 +120,7 @@ def frame(body: bytes) -> bytes:
 
 
 def mark_frame(mark: FileRecord) -> bytes:
-    """The frame of a mark. No later frame may refer to what came before it."""
+    """The frame of a mark. Later frames must not refer to data from before the mark."""
     stored = zlib.compressobj(0, wbits=RAW_DEFLATE)
     plain = msgpack.encode(msgspec.to_builtins(mark))  # a dict gets the shortest kind of map
     return frame(stored.compress(plain) + stored.flush(zlib.Z_SYNC_FLUSH))
@@ -130,7 +135,7 @@ class FrameReader:
         self._size = size
 
     def __iter__(self) -> Iterator[FileRecord | Damage]:
-        """Yield the records and the damage. A last frame that is merely cut short is neither."""
+        """Yield each record and each damaged part. A last frame that is cut short is neither."""
         while True:
             try:
                 yield from self._records()
@@ -155,7 +160,8 @@ class FrameReader:
                 raise ValueError(f"a record claims {length:,} bytes")
             end = self.offset + FRAME.size + length
             if end > self._size:
-                if _holds_a_whole_body(file.read(self._size - self.offset - FRAME.size), checksum):
+                rest = file.read(self._size - self.offset - FRAME.size)
+                if _holds_a_whole_body(rest, checksum):
                     raise ValueError(f"a record claims {length:,} bytes")
                 return
             body = file.read(length)
@@ -178,7 +184,7 @@ class FrameReader:
         """The offset of the first whole mark after the current frame's start."""
         descriptor = self._file.fileno()
         start = self.offset + 1
-        piece = _MAX_MARK_BYTES  # it doubles, so that a near mark costs little
+        piece = _MAX_MARK_BYTES  # starts small and doubles, so that a near mark costs little
         while start < self._size:
             data = os.pread(descriptor, min(piece + _MAX_MARK_BYTES, self._size - start), start)
             for found in _find_all(data, _MARK):
@@ -191,7 +197,10 @@ class FrameReader:
 
 
 def _holds_a_whole_body(rest: bytes, checksum: int) -> bool:
-    """Whether a frame that runs past the end of the file has a wrong length, and was not cut."""
+    """Whether `rest`, the bytes after a frame's head, start with a whole body.
+
+    If so, a frame that runs past the end of the file has a wrong length, and was not cut short.
+    """
     for found in islice(_find_all(rest, _END_OF_BODY), _MAX_ENDS_TRIED):
         end = found + len(_END_OF_BODY)
         if zlib.crc32(rest[:end]) == checksum or _starts_with_a_frame(rest[end:]):

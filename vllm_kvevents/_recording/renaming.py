@@ -10,42 +10,50 @@ from .records import MAX_SNAPSHOT_ITEMS, num_items
 
 
 class EarlierNames:
-    """Holds a new stream back while it catches up, since it may turn out to be a known one.
+    """Holds a new stream back while it catches up, since it may be a known stream's engine.
 
-    It is, if it names the same publisher or replays the very batch at which the other stopped.
+    It is the same engine if it has the same publisher id, or replays the very batch at which the
+    known stream stopped. Its updates are then recorded under the known stream's name.
 
     Args:
         positions: where the earlier recorder stopped.
     """
 
     def __init__(self, positions: Mapping[StreamId, Position | None]) -> None:
-        self._unclaimed = {stream: at for stream, at in positions.items() if at is not None}
-        self._names = {stream: stream for stream in positions}  # of the streams that are settled
+        # The earlier streams that have not been heard yet, under their own name or a new one.
+        self._unclaimed = {
+            stream: position for stream, position in positions.items() if position is not None
+        }
+        # The name to record under, for each stream whose name is settled.
+        self._names = {stream: stream for stream in positions}
         self._held: dict[StreamId, list[Update]] = {}
         self._held_items = 0
-        self._recorded: dict[StreamId, Position] = {}  # of renamed streams that repeat batches
+        # How far each renamed stream is already recorded, while it still repeats those batches.
+        self._recorded: dict[StreamId, Position] = {}
         self._departed: set[StreamId] = set()
 
     @property
     def is_settled(self) -> bool:
-        """Whether every stream so far has its name."""
+        """Whether the name of every stream so far is settled."""
         return not self._held
 
     def source_for(self, source: str, rank: int) -> str:
         """The name under which this engine is recorded."""
-        renamed = (old for new, old in self._names.items() if new[:2] == (source, rank))
-        return next((old.source for old in renamed), source)
+        for stream, name in self._names.items():
+            if stream.source == source and stream.rank == rank:
+                return name.source
+        return source
 
     def take(self, update: Update) -> list[Update]:
-        """Take the subscriber's next update, and return those to record now."""
+        """Take the subscriber's next update, and return the updates to record now."""
         if isinstance(update, Trouble):
             return [update]
         stream = update.stream
         name = self._names.get(stream)
         has_left = isinstance(update, Gap) and update.left
         if name == stream and has_left:
-            if any(old == stream != new for new, old in self._names.items()):
-                return []  # only its old address is no longer among the sources
+            if any(old == stream and new != stream for new, old in self._names.items()):
+                return []  # only the old address has left. The engine goes on at a new one
             self._departed.add(stream)
         elif name == stream:
             self._unclaimed.pop(stream, None)
@@ -56,25 +64,30 @@ class EarlierNames:
         return [update]
 
     def release(self) -> list[Update]:
-        """All that is still held back."""
+        """Remove and return all the updates that are still held back."""
         held = [update for updates in self._held.values() for update in updates]
         self._held.clear()
         return held
 
     def _hold(self, update: Update, stream: StreamId, *, is_last: bool) -> list[Update]:
+        """Hold an update back. Returns all of the stream's updates once its name is settled."""
         self._held.setdefault(stream, []).append(update)
-        self._held_items += num_items(update.batch) if isinstance(update, Batch) else 0
+        self._held_items += _num_items(update)
         name = self._claim(update, stream)
         if name is None and not is_last and self._held_items <= MAX_SNAPSHOT_ITEMS:
             return []
         held = self._held.pop(stream)
-        self._held_items -= sum(num_items(each.batch) for each in held if isinstance(each, Batch))
+        self._held_items -= sum(map(_num_items, held))
         self._names[stream] = name or stream
         if name is None:
             return held
-        return [renamed for each in held for renamed in self._renamed(each, name)]
+        renamed = []
+        for held_update in held:
+            renamed += self._renamed(held_update, name)
+        return renamed
 
     def _claim(self, update: Update, stream: StreamId) -> StreamId | None:
+        """The earlier stream that this update proves `stream` to be, if any."""
         here = position_after(update, None)
         if here is None:
             return None
@@ -82,12 +95,14 @@ class EarlierNames:
             same_publisher = here.publisher_id and here.publisher_id == stopped.publisher_id
             if name.rank == stream.rank and (same_publisher or here == stopped):
                 del self._unclaimed[name]
-                if name not in self._departed:  # or it starts over, and readers skip its repeats
+                # A stream that has left starts over instead, and readers skip its repeats.
+                if name not in self._departed:
                     self._recorded[name] = stopped
                 return name
         return None
 
     def _renamed(self, update: Update, name: StreamId) -> list[Update]:
+        """The update under the earlier name, less whatever the earlier recorder has recorded."""
         recorded = self._recorded.get(name)
         update = replace(update, stream=name)
         if recorded is None:
@@ -98,4 +113,10 @@ class EarlierNames:
             missed = (update.missed or 0) - (recorded.seq + 1)
             return [Gap(name, missed, update.reason)] if missed > 0 else []
         del self._recorded[name]
-        return [replace(update, joined=False) if isinstance(update, Snapshot) else update]
+        if isinstance(update, Snapshot):
+            update = replace(update, joined=False)
+        return [update]
+
+
+def _num_items(update: Update) -> int:
+    return num_items(update.batch) if isinstance(update, Batch) else 0

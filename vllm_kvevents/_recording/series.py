@@ -18,7 +18,9 @@ _BlocksByTier = Counter[tuple[str, int]]  # by medium and KV cache group
 
 
 class BlockCounts(NamedTuple):
-    """Sums over the streams. Each stream counts only its tier and group with the most blocks.
+    """The blocks of one file. The file's size does not show these, since it may hold tokens.
+
+    Both are sums over the streams. Each stream counts only its tier and group with the most blocks.
 
     Attributes:
         held: the blocks in the caches at the file's start.
@@ -29,7 +31,7 @@ class BlockCounts(NamedTuple):
     stored: int
 
 
-def count_blocks(file: RecordingFile) -> BlockCounts:
+def _count_blocks(file: RecordingFile) -> BlockCounts:
     """Read the whole file, and count its blocks."""
     held: defaultdict[StreamId, _BlocksByTier] = defaultdict(Counter)
     stored: defaultdict[StreamId, _BlocksByTier] = defaultdict(Counter)
@@ -53,18 +55,18 @@ def _total(by_stream: dict[StreamId, _BlocksByTier]) -> int:
 
 
 SUFFIX = ".kvev"
-# How many stored blocks to look back over, besides the reader's own history. A replay of larger
-# caches has to fill those before the window, so it needs a multiple of what today's caches hold.
+# How many stored blocks to look back over, besides the caller's own history. A replay with larger
+# caches has to fill them before the window, so it needs a multiple of what the real caches hold.
 _CACHE_TURNOVERS = 8
 _MAX_TURNOVER_BLOCKS = 10_000_000
 _LEAST_EARLIER_BLOCKS = 250_000  # these are read quickly, and make a small fleet's answers exact
 
 
 class Series:
-    """Afterwards `files_read` and `flaws` tell of the last reading.
+    """One recorder's consecutive files. `files_read` and `flaws` describe the last reading.
 
     Args:
-        files: in their order. A recording that is in no folder is a series of one.
+        files: the files in their order. A recording that is in no folder is a series of one.
     """
 
     def __init__(self, files: Sequence[RecordingFile]) -> None:
@@ -73,12 +75,18 @@ class Series:
         self.flaws: list[tuple[Path, str]] = []
 
     def last_batch_time(self) -> float:
-        """When the latest batch was sent, or else the start. This reads the last busy file."""
-        times = (file.batch_times[1] for file in reversed(self.files))
-        return next(filter(math.isfinite, times), self.files[0].started)
+        """When the latest batch was sent, or the start of the series if there is no batch.
+
+        This reads files from the last one back, until one has a batch.
+        """
+        for file in reversed(self.files):
+            _, latest = file.batch_times
+            if math.isfinite(latest):
+                return latest
+        return self.files[0].started
 
     def files_within(self, since: float, until: float, history: int) -> Sequence[RecordingFile]:
-        """The files that may hold a batch from between these times. There is always one.
+        """The files that may hold a batch from between these times. There is at least one.
 
         Unless `history` is 0, earlier files that store at least that many blocks are added,
         because a carry says neither what was evicted nor what the prompts were.
@@ -87,7 +95,7 @@ class Series:
         last = len(self.files) - 1
         while first < last and self.files[first + 1].head.previous_time < since:
             first += 1
-        while last > first and self.files[last].started > until < self._earliest_time(last):
+        while last > first and self._is_all_after(last, until):
             last -= 1
         if history:
             first = self._look_back(first, history)
@@ -99,7 +107,7 @@ class Series:
         stored = 0
         while first and stored < wanted and _leads_to(self.files[first - 1], self.files[first]):
             try:
-                blocks = count_blocks(self.files[first - 1])
+                blocks = _count_blocks(self.files[first - 1])
             except UserError:  # retention may have deleted it
                 break
             first -= 1
@@ -107,12 +115,19 @@ class Series:
             wanted = max(wanted, min(_CACHE_TURNOVERS * blocks.held, _MAX_TURNOVER_BLOCKS))
         return first
 
+    def _is_all_after(self, index: int, time: float) -> bool:
+        return self.files[index].started > time and self._earliest_time(index) > time
+
     def _earliest_time(self, index: int) -> float:
-        """A file may have batches from long before its own start, since engines replay them."""
+        """The time of a file's earliest batch. Replays can put that long before the file's start.
+
+        The following file states this time, which saves reading the whole file.
+        """
         file = self.files[index]
-        for following in self.files[index + 1 : index + 2]:
+        if index + 1 < len(self.files):
+            following = self.files[index + 1]
             stated = following.head.previous_earliest
-            if stated is not None and following.head.number == file.head.number + 1:
+            if stated is not None and _is_next(file, following):
                 return stated
         try:
             return file.batch_times[0]
@@ -120,50 +135,63 @@ class Series:
             return math.inf
 
     def read(self, files: Sequence[RecordingFile] = ()) -> Iterator[Recorded]:
-        """Yield the updates of some consecutive files, or else of all."""
+        """Yield the updates of these consecutive files, or by default of all the files."""
         self.files_read = []
         self.flaws = []
         present: set[StreamId] = set()
         files = files or self.files
-        goes_on = False
+        continues_previous = False
         for file, following in pairwise([*files, None]):
             assert file is not None
-            if self.files_read and not goes_on:
+            if self.files_read and not continues_previous:
                 yield from _losses(present, file.started)
-            has_new_key = goes_on and self.files_read[-1].head.key_id != file.head.key_id
+            # A carry only repeats the previous file, unless records are missing or the key changed.
+            has_new_key = continues_previous and self.files_read[-1].head.key_id != file.head.key_id
             self.files_read.append(file)
             try:
-                yield from file.read(present, with_carry=not goes_on or has_new_key)
+                yield from file.read(present, with_carry=not continues_previous or has_new_key)
             except UserError as error:
                 if len(files) == 1:
                     raise
                 self.flaws.append((file.path, str(error)))  # retention may have deleted it
-                goes_on = False
+                continues_previous = False
                 continue
-            goes_on = self._note_flaws(file, following)
+            continues_previous = self._note_flaws(file, following)
 
     def _note_flaws(self, file: RecordingFile, following: RecordingFile | None) -> bool:
-        """Returns whether the following file starts from the very state that this one left."""
-        is_next = following is not None and following.head.number == file.head.number + 1
-        was_taken_up = (
-            is_next and following is not None and following.head.previous_size == file.size
-        )
-        if was_taken_up and not file.is_damaged:
-            # If its recorder was killed, the next one went on from its last whole record.
+        """Note the flaws of a file that has been read.
+
+        Returns whether the following file starts from the very state that `file` ended in.
+        """
+        is_next = following is not None and _is_next(file, following)
+        has_its_size = following is not None and following.head.previous_size == file.size
+        if is_next and has_its_size and not file.is_damaged:
+            # A missing end mark is no flaw here. If the recorder was killed, the next recorder
+            # continued from the last whole record.
             self.flaws += [(file.path, flaw) for flaw in file.flaws_but_for_its_end]
             return True
         self.flaws += [(file.path, flaw) for flaw in file.flaws]
-        if following is not None and not is_next:
+        if following is None:
+            return False
+        if not is_next:
             self.flaws.append((file.path, f"the files between it and {following.path} are missing"))
-        elif following is not None and not was_taken_up:
+        elif not has_its_size:
             self.flaws.append((file.path, "it is no longer of the size that its recorder left"))
         return False
 
 
+def _is_next(file: RecordingFile, following: RecordingFile) -> bool:
+    return following.head.number == file.head.number + 1
+
+
 def _leads_to(file: RecordingFile, following: RecordingFile) -> bool:
-    is_next = following.head.number == file.head.number + 1
-    is_alike = (file.has_tokens, file.head.key_id) == (following.has_tokens, following.head.key_id)
-    return is_next and is_alike and following.head.previous_size == file.size
+    """Whether `following` continues `file` with nothing missing, and was recorded alike."""
+    return (
+        _is_next(file, following)
+        and following.head.previous_size == file.size
+        and following.has_tokens == file.has_tokens
+        and following.head.key_id == file.head.key_id
+    )
 
 
 def different_keys(files: Sequence[RecordingFile]) -> list[str]:
@@ -179,6 +207,7 @@ def different_keys(files: Sequence[RecordingFile]) -> list[str]:
 
 
 def _losses(present: set[StreamId], time: float) -> Iterator[Recorded]:
+    """Yield a gap for each present stream, and empty `present`."""
     reason = "a part of the recording is missing"
     for stream in sorted(present):
         yield Recorded(Stale(stream, reason), time, False)
@@ -198,10 +227,13 @@ class Inputs:
         self.flaws: list[str] = []
         by_series: dict[str, dict[int, RecordingFile]] = {}
         for path in paths:
-            for file in (
+            opened = (
                 self._open_folder(path, open_file) if os.path.isdir(path) else [open_file(path)]
-            ):
-                files = by_series.setdefault(file.head.series or os.path.realpath(file.path), {})
+            )
+            for file in opened:
+                series_id = file.head.series or os.path.realpath(file.path)
+                files = by_series.setdefault(series_id, {})
+                # Of two copies of one file, the larger was copied later.
                 copy = files.get(file.head.number)
                 if copy is None or copy.size < file.size:
                     files[file.head.number] = file

@@ -32,21 +32,21 @@ from .records import (
 )
 
 _LEVEL = 3
-_MARK_BYTES = 256 << 10  # about as much as one damaged byte costs
+_MARK_BYTES = 256 << 10  # between two marks. One damaged byte costs at most about this much
 _MAX_REASON = 4096
-_MAX_SKEW_SECONDS = (
-    2 * 86_400
-)  # a clock that is further ahead would keep readers from skipping files
+# A batch's time counts as at most this far ahead. A clock that is further ahead would keep readers
+# from skipping files.
+_MAX_SKEW_SECONDS = 2 * 86_400
 _TOO_LARGE = "too large to record"
 
 
 class RecordingWriter:
-    """Creates `path`. Each update is with the operating system before `write` returns.
+    """Creates `path`. Each update is handed to the operating system before `write` returns.
 
     Args:
         path: the file, which must not exist.
         tokens: keep token ids.
-        key: hides the hashes. The updates that are written are changed for that.
+        key: hides the hashes. Writing an update then replaces the hashes in the update itself.
         head: gives the file's place in a series.
     """
 
@@ -64,7 +64,8 @@ class RecordingWriter:
         self._tokens = tokens
         self._key = key
         self._started = time.time()
-        self.latest_time = self._started  # of any record, or of its batch by the engine's clock
+        # The span of the records' times and of their batches' times, which are by engines' clocks.
+        self.latest_time = self._started
         self.earliest_time = self._started
         self._head = replace(
             head or FileRecord("start", 0.0),
@@ -100,7 +101,7 @@ class RecordingWriter:
         self.close(is_whole=kind is None)
 
     def close(self, *, is_whole: bool = True) -> None:
-        """Close the file. One that `is_whole` gets its end mark, and is synced to disk."""
+        """Close the file. With `is_whole`, first write the end mark and sync the file to disk."""
         try:
             if is_whole:
                 self._record("end")
@@ -119,7 +120,7 @@ class RecordingWriter:
             raise self._failed(failure) from None
 
     def write(self, update: Update) -> Update:
-        """Append the update and return it, or else the gap that stands for one too large."""
+        """Append the update, or a gap if the update is too large. Returns what was appended."""
         if self.size - self._marked_at >= _MARK_BYTES:
             self._mark()
         if isinstance(update, Batch):
@@ -156,8 +157,14 @@ class RecordingWriter:
         if isinstance(notice, Trouble):
             self._record("trouble", source=notice.source, reason=reason, settled=notice.settled)
         elif isinstance(notice, Gap):
-            facts = dict(missed=notice.missed, left=notice.left, joined=notice.joined)
-            self._record("gap", notice.stream, reason=reason, **facts)
+            self._record(
+                "gap",
+                notice.stream,
+                reason=reason,
+                missed=notice.missed,
+                left=notice.left,
+                joined=notice.joined,
+            )
         else:
             self._record("stale", notice.stream, reason=reason)
             self._in_step.discard(notice.stream)
@@ -196,29 +203,34 @@ class RecordingWriter:
             whole = msgpack.encode((batch.ts, events, batch.data_parallel_rank, batch.publisher_id))
             if len(whole) <= MAX_PAYLOAD_BYTES or len(events) < 2:
                 return [whole]
-            return split(events[: len(events) // 2]) + split(events[len(events) // 2 :])
+            middle = len(events) // 2
+            return split(events[:middle]) + split(events[middle:])
 
-        if self._key is not None and not self._is_carrying:
+        if self._key is not None and not self._is_carrying:  # a carry's hashes are already hidden
             self._key.hide(batch)
         known = batch.events if self._tokens else map(without_prompt, batch.events)
-        return split([*known, *({"type": name} for name in batch.unknown_events)])
+        unknown = [{"type": name} for name in batch.unknown_events]
+        return split([*known, *unknown])
 
     def _mark(self) -> None:
-        """Let a reader start from here. It must not come between a snapshot's records."""
+        """Write a mark, from which a reader can start. Never call this inside a snapshot."""
         self._marked_at = self.size
         self._append(mark_frame(replace(self._head, type="mark")))
-        # A carry is nearly all hashes, which do not compress, and recording waits for it.
-        self._deflate = zlib.compressobj(0 if self._is_carrying else _LEVEL, wbits=RAW_DEFLATE)
+        # A carry is nearly all hashes, which do not compress, and the recorder waits for it.
+        level = 0 if self._is_carrying else _LEVEL
+        self._deflate = zlib.compressobj(level, wbits=RAW_DEFLATE)
 
     def _record(self, kind: str, stream: StreamId | None = None, **fields: Any) -> None:
         record = FileRecord(kind, time.time(), *(stream or ()), **fields)
-        record.carried |= self._is_carrying
+        if self._is_carrying:
+            record.carried = True
         self.latest_time = max(self.latest_time, record.time)
         self._append_record(record)
 
     def _append_record(self, record: FileRecord) -> None:
         plain = msgpack.encode(record)
-        self._append(frame(self._deflate.compress(plain) + self._deflate.flush(zlib.Z_SYNC_FLUSH)))
+        body = self._deflate.compress(plain) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
+        self._append(frame(body))
 
     def _append(self, data: bytes) -> None:
         rest = memoryview(data)
