@@ -1,37 +1,61 @@
-"""The child of a `SchedulerProcess`. It answers calls on the socket that its argument names."""
+"""The child of a `SchedulerProcess`. It answers calls on the socket that its argument names.
 
+Its standard input is a pipe that only the command holds open. The child and each worker wait for
+that pipe's end, so none of them outlives the command, however the command ends.
+"""
+
+import contextlib
 import os
 import signal
 import sys
+import threading
 from multiprocessing.connection import Connection
+from pathlib import Path
 
-from vllm import envs
-
+from ..._analysis.plan.on_scheduler import ReplayError
 from ..._errors import UserError
-from .schedulers import LocalSchedulers
 
 
 def main() -> None:
-    """Answer until the parent has gone, and then end all processes of this group."""
+    """Answer until the command has gone."""
     connection = Connection(int(sys.argv[1]))
+    # The command learns that this process has died from the socket's end, so no worker may hold it.
+    os.register_at_fork(after_in_child=connection.close)
+    os.register_at_fork(after_in_child=_end_with_the_command)
+    _end_with_the_command()
+    with contextlib.suppress(OSError):  # if memory runs out, Linux kills a replay before an engine
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    _answer_calls(connection)
+
+
+def _end_with_the_command() -> None:
+    def wait_and_kill() -> None:
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=wait_and_kill, daemon=True).start()
+
+
+def _answer_calls(connection: Connection) -> None:
+    from vllm import envs  # this takes seconds, in which the command may end
+
+    from .schedulers import LocalSchedulers
+
     envs.enable_envs_cache()  # as an engine does
     schedulers = LocalSchedulers()
-
-    def send(answer: object) -> None:
-        try:
-            connection.send(answer)
-        except OSError:
-            os.killpg(0, signal.SIGKILL)
-
     while True:
         name, arguments = connection.recv()
         try:
             if name == "replay":
-                send(schedulers.replay(arguments[0], arguments[1], send))
+                connection.send(schedulers.replay(arguments[0], arguments[1], connection.send))
             else:
-                send(schedulers.read_flags(*arguments))
+                connection.send(schedulers.read_flags(*arguments))
         except UserError as error:
-            send(error)
+            connection.send(error)
+        except Exception as error:
+            connection.send(
+                ReplayError(f"the process that runs vLLM's scheduler failed: {error!r}")
+            )
 
 
 if __name__ == "__main__":

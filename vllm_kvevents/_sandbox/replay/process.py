@@ -11,23 +11,29 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
-from ..._analysis.plan.on_scheduler import Served, Tried
+from ..._analysis.plan.on_scheduler import ReplayError, Served, Tried
 from ..._analysis.plan.setups import Setup
 from ..._analysis.plan.workload import Workload
 from ..._cache.layout import EngineDescription
 from ..._engine.releases import OLDEST_FOR_SANDBOX, is_older
 from ..._errors import UserError
 from .. import launch
+from . import limits
 
 _VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_PLUGINS": ""}
+_CHILD_BYTES = 750_000_000  # with vLLM imported and a workload read
+_EXIT_SECONDS = 5
 
 
 class SchedulerProcess:
-    """A context manager, which ends the child and all that it has forked."""
+    """A context manager, which ends the child and all that it has forked.
+
+    Any failure of those processes is a `ReplayError`. The next call then starts a new child.
+    """
 
     def __init__(self) -> None:
         self._stack = contextlib.ExitStack()
@@ -37,7 +43,7 @@ class SchedulerProcess:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._stack.close()
+        self._stop()
 
     def release(self) -> str:
         """The version that is installed, or a `UserError` that says how to get one."""
@@ -68,40 +74,81 @@ class SchedulerProcess:
         return served
 
     def _call(self, name: str, arguments: object, progress: Callable[[float], None]) -> Any:
-        connection = self._connection or self._start()
         try:
-            connection.send((name, arguments))
-            while isinstance(answer := connection.recv(), float):
-                progress(answer)
-        except (EOFError, OSError):
-            self._log.seek(0)
-            last_lines = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-            cause = last_lines[0] if last_lines else "it may have run out of memory"
-            raise UserError(f"the process that runs vLLM's scheduler ended: {cause}") from None
+            answer = self._ask(name, arguments, progress)
+        except BaseException:  # also Ctrl-C, after which the child's answer would be a stale one
+            self._stop()
+            raise
+        if isinstance(answer, ReplayError):
+            self._stop()
         if isinstance(answer, UserError):
             raise answer
         return answer
 
+    def _ask(self, name: str, arguments: object, progress: Callable[[float], None]) -> Any:
+        connection = self._connection or self._start()
+        with self._naming_the_childs_end():
+            connection.send((name, arguments))
+        while True:
+            with self._naming_the_childs_end():
+                answer = connection.recv()
+            if not isinstance(answer, float):
+                return answer
+            progress(answer)
+
+    @contextlib.contextmanager
+    def _naming_the_childs_end(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, OSError):
+            raise ReplayError(f"the process that runs vLLM's scheduler {self._ending()}") from None
+
+    def _ending(self) -> str:
+        """How the child has ended, to go on a sentence with."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(_EXIT_SECONDS)
+        status = self._child.returncode or 0
+        if status == -signal.SIGKILL:
+            return "was killed, perhaps because memory ran out"
+        if status < 0:
+            return f"was ended by signal {-status}"
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return f"ended: {lines[-1]}" if lines else f"ended with status {status}"
+
     def _start(self) -> Connection:
-        self._log = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        scratch = self._stack.enter_context(tempfile.TemporaryDirectory())  # torch makes folders
-        ours, theirs = socket.socketpair()
-        self._connection = self._stack.enter_context(Connection(ours.detach()))
-        with theirs:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno())],
-                env=launch.environment("full", {**os.environ, **_VARIABLES, "TMPDIR": scratch}),
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self._stack.callback(_end, child)
+        limits.count_that_fits(1, _CHILD_BYTES, "vLLM's scheduler")
+        try:
+            self._log = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # torch makes folders
+            scratch = self._stack.enter_context(folder)
+        except OSError as error:
+            raise ReplayError(
+                f"vLLM's scheduler needs a temporary folder: {error}. Set TMPDIR to a writable one"
+            ) from None
+        try:
+            ours, theirs = socket.socketpair()
+            self._connection = self._stack.enter_context(Connection(ours.detach()))
+            with theirs:
+                self._child = subprocess.Popen(
+                    [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno())],
+                    env=launch.environment("full", {**os.environ, **_VARIABLES, "TMPDIR": scratch}),
+                    stdin=subprocess.PIPE,  # the child and its workers end when this closes
+                    stdout=self._log,
+                    stderr=self._log,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise ReplayError(f"the process for vLLM's scheduler did not start: {error}") from None
+        self._stack.callback(_end, self._child)
         return self._connection
+
+    def _stop(self) -> None:
+        self._connection = None
+        self._stack.close()
 
 
 def _end(child: "subprocess.Popen[bytes]") -> None:
-    with contextlib.suppress(ProcessLookupError):
+    with child, contextlib.suppress(ProcessLookupError):  # leaving closes the pipe, and waits
         os.killpg(child.pid, signal.SIGKILL)
-    child.wait()

@@ -1,25 +1,30 @@
-"""`Schedulers` in a process that has vLLM. It forks to replay on every core."""
+"""`Schedulers` in a process that has vLLM. It forks to replay on each core that it may use."""
 
 import gc
 import multiprocessing
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
 import vllm
 
 from ..._analysis.plan.flags import as_text
-from ..._analysis.plan.on_scheduler import Served, Tried
+from ..._analysis.plan.on_scheduler import ReplayError, Served, Tried
 from ..._analysis.plan.setups import RECORDED, Setup
 from ..._analysis.plan.workload import Action, Step, Workload
 from ..._cache.layout import EngineDescription
-from . import flags
+from . import flags, limits
 from .build import build_scheduler
 from .fleet import Fleet
 from .stepping import SteppedScheduler
 
-MAX_POOL_BLOCKS = 20_000_000  # at once, in all processes. Each takes 100 to 300 bytes
+MAX_POOL_BLOCKS = 20_000_000  # at once, in all processes
+# A worker's own memory, with a margin over what was measured.
+_WORKER_BYTES = 100_000_000
+_SERVER_BYTES = 100_000
+_POOL_BLOCK_BYTES = 350
+_TIER_BLOCK_BYTES = 750
 _PROGRESS_SECONDS = 0.2
 
 
@@ -57,8 +62,17 @@ class LocalSchedulers:
     ) -> list[Served]:
         """Serve the workload under each setup."""
         jobs = {setup: _jobs(workload, setup) for setup in setups}
-        batch = _Batch(workload, [job for some in jobs.values() for job in some], self._skips)
-        done = iter(batch.run(progress))
+        try:
+            batch = _Batch(workload, [job for some in jobs.values() for job in some], self._skips)
+            done = iter(batch.run(progress))
+        except BrokenProcessPool:
+            raise ReplayError(
+                "a replay's worker was killed, perhaps because memory ran out"
+            ) from None
+        except MemoryError:
+            raise ReplayError("a replay ran out of memory") from None
+        except OSError as error:
+            raise ReplayError(f"the replays' workers did not start: {error}") from None
         served = {setup: _added_up([next(done) for _ in some]) for setup, some in jobs.items()}
         return [served[setup] for setup in setups]
 
@@ -103,9 +117,7 @@ class _Batch:
 
     def run(self, progress: Callable[[float], None]) -> list[_Done]:
         total = sum(step.action is Action.ADMIT for job in self._jobs for step in job.steps)
-        largest = min(MAX_POOL_BLOCKS, max(map(self._pool_blocks, self._jobs)))
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
-        processes = min(cores, len(self._jobs), MAX_POOL_BLOCKS // largest)
+        processes = self._worker_count()
         paces = [(any(job.setup.offload_blocks), len(job.steps)) for job in self._jobs]
         slowest_first = sorted(range(len(paces)), key=paces.__getitem__, reverse=True)
         fork = multiprocessing.get_context("fork")
@@ -119,6 +131,8 @@ class _Batch:
         job = self._jobs[number]
         try:
             return self._serve(number, job)
+        except MemoryError:
+            raise
         except Exception as error:  # vLLM raises nothing narrower
             flagged = f" with {as_text(job.setup.flags)}" if job.setup.flags else ""
             return _Done(error=f"vLLM cannot run this setup{flagged}: {flags.cause_of(error)}")
@@ -153,6 +167,23 @@ class _Batch:
         fleet = Fleet(workload, setup, start)
         fleet.serve(job.steps, count_one)
         return _Done(fleet.hit_tokens, fleet.served, fleet.filled, fleet.refused)
+
+    def _worker_count(self) -> int:
+        """As many as there are cores for, and memory for if each has the largest job."""
+        jobs = [job for job in self._jobs if self._pool_blocks(job) <= MAX_POOL_BLOCKS]
+        most_blocks = max(map(self._pool_blocks, jobs), default=1)
+        wanted = min(limits.usable_cores(), len(self._jobs), MAX_POOL_BLOCKS // most_blocks)
+        most_bytes = max(map(self._bytes, jobs), default=_WORKER_BYTES)
+        return limits.count_that_fits(wanted, most_bytes, "a replay")
+
+    def _bytes(self, job: _Job) -> int:
+        """The most memory that a worker takes for the job."""
+        setup = job.setup
+        tiers = [self._usable(size, setup) for size in setup.offload_blocks]
+        if setup.routing == RECORDED:  # the job has one server
+            tiers = [max(tiers)]
+        caches = self._pool_blocks(job) * _POOL_BLOCK_BYTES + sum(tiers) * _TIER_BLOCK_BYTES
+        return _WORKER_BYTES + len(tiers) * _SERVER_BYTES + caches
 
     def _usable(self, size: int, setup: Setup) -> int:
         """A cache's size, less any blocks that the workload could not come to use."""
