@@ -1,4 +1,4 @@
-"""What `check` says that a mend gains, against serving the mended prompts on vLLM's scheduler.
+"""What `check` says that a fix gains, against serving the fixed prompts on vLLM's scheduler.
 
 python -m benchmarks.check_accuracy [--trace dynamo_agent.jsonl.gz]
 """
@@ -10,7 +10,7 @@ from itertools import combinations
 from pathlib import Path
 from statistics import median
 
-from tests.accounting import mends, one_child
+from tests.accounting import fixes, one_child
 from vllm_kvevents import analysis
 
 BOUND = 2.0  # points
@@ -18,15 +18,15 @@ CACHES = (("full", 400), ("full", 3000), ("window", 800), ("mamba", 150))
 _CLEAR_DIFFERENCE = 500  # computed tokens
 
 
-def compare_mends(folder: Path) -> int:
+def compare_fixes(folder: Path) -> int:
     """Returns how many are outside the bound."""
     print(f"{'fault':22} {'model':7} blocks  today  gain: real  check  error  report")
     missed = 0
-    for fault in mends.FAULTS:
+    for fault in fixes.FAULTS:
         for model, blocks in CACHES:
             path = folder / f"{fault} {model} {blocks}"
-            tokens, computed = mends.serve(fault, model, blocks, faulty=True, path=path)
-            real = 100 * (computed - mends.serve(fault, model, blocks, faulty=False)[1]) / tokens
+            tokens, computed = fixes.serve(fault, model, blocks, faulty=True, path=path)
+            real = 100 * (computed - fixes.serve(fault, model, blocks, faulty=False)[1]) / tokens
             with one_child.using():
                 actions = analysis.check(path).actions
             breaks = analysis.report(path).diagnosis.breaks
@@ -86,8 +86,8 @@ def main() -> None:
         compare_times(args.trace)
         return
     with tempfile.TemporaryDirectory() as folder:
-        missed = compare_mends(args.keep or Path(folder))
-    print(f"{missed} of {len(mends.FAULTS) * len(CACHES)} are more than {BOUND} points off")
+        missed = compare_fixes(args.keep or Path(folder))
+    print(f"{missed} of {len(fixes.FAULTS) * len(CACHES)} are more than {BOUND} points off")
 
 
 if __name__ == "__main__":

@@ -21,9 +21,10 @@ import psutil
 from benchmarks.accounting import SCALE, repeat_recording
 from tests.harness.engine import SAMPLED_TOKEN, Engine
 from tests.harness.groups import full, sliding
-from vllm_kvevents._analysis.plan.from_recording import WorkloadBuilder
-from vllm_kvevents._recording.reader import RecordingFile
+from vllm_kvevents._recording.excerpt import Excerpt
 from vllm_kvevents._recording.writer import RecordingWriter
+from vllm_kvevents._requests.run import DEFAULT_HISTORY
+from vllm_kvevents._requests.streams import RecordedRun
 from vllm_kvevents._sandbox.replay.schedulers import LocalSchedulers
 from vllm_kvevents.schema import decode
 from vllm_kvevents.updates import Batch, StreamId, Synced
@@ -78,10 +79,7 @@ def serve(count: int, at_once: int, recording: Path | None) -> float:
 
 def replay_seconds(recording: Path) -> tuple[float, float]:
     """The CPU seconds of one replay of the recorded setup, and its error in points."""
-    builder = WorkloadBuilder()
-    for update in RecordingFile(recording):
-        builder.add(update)
-    (workload,) = builder.finish({})
+    (workload,) = RecordedRun(Excerpt([recording]), DEFAULT_HISTORY).read_workloads()
     before = sum(psutil.Process().cpu_times()[:4])
     (served,) = LocalSchedulers().replay(workload, [workload.today], lambda done: None)
     error = 100 * (served.hit_tokens - workload.observed_hit_tokens) / workload.prompt_tokens

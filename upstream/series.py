@@ -34,7 +34,7 @@ def patches(folder: Path = SERIES_DIR) -> list[Path]:
 
 
 def fixes() -> list[Path]:
-    """The patches that mend a bug. They come first, and each also applies to stock vLLM alone."""
+    """The patches that fix a bug. They come first, and each also applies to stock vLLM alone."""
     return [patch for patch in patches() if "-Bugfix-" in patch.name]
 
 

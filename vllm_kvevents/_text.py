@@ -4,6 +4,14 @@ from ._cache.health import reported_health
 from .schema import BlockRemoved, BlockStored, Event
 from .updates import Gap, Notice, Restarted, Snapshot, Stale, Synced, Trouble
 
+# vLLM's default endpoint would publish every prompt on all interfaces, and at a fixed port, which
+# only one server on a host can bind. With port 0, vLLM binds a free port of VLLM_HOST_IP.
+HOW_TO_TURN_EVENTS_ON = (
+    "start vLLM with VLLM_HOST_IP=127.0.0.1 and --kv-events-config "
+    """'{"enable_kv_cache_events": true, "endpoint": "tcp://*:0", """
+    """"replay_endpoint": "tcp://*:0"}'"""
+)
+
 
 def printable(text: str) -> str:
     """`text` with escape codes, line breaks and other invisible characters spelt out."""

@@ -26,9 +26,9 @@ from tests.harness.engine import Engine
 from tests.harness.groups import full, mamba, sliding
 from tests.plain.made_up import A, B, record
 from vllm_kvevents import analysis
-from vllm_kvevents._analysis.plan.engines import doubles_in_8_bits
 from vllm_kvevents._cache.layout import read_description
 from vllm_kvevents._engine.describe import Description
+from vllm_kvevents._requests.connectors import doubles_in_8_bits
 from vllm_kvevents._sandbox.launch import MODEL_DIR
 from vllm_kvevents.schema import decode
 from vllm_kvevents.updates import Batch, Synced

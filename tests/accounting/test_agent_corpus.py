@@ -23,7 +23,7 @@ def test_healthy_requests_get_none(result):
 
 
 @pytest.mark.parametrize("app", FAULTY)
-def test_the_lost_tokens_are_what_mending_gains(result, app):
+def test_the_lost_tokens_are_what_fixing_gains(result, app):
     counts = result.counts[app]
     assert counts["lost"] == pytest.approx(counts["gain"], rel=0.1)
     assert counts["right"] >= 0.8 * counts["faulty"] > 0

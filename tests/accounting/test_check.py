@@ -1,4 +1,4 @@
-"""`check`'s gains against vLLM's real scheduler, serving the prompts mended."""
+"""`check`'s gains against vLLM's real scheduler, serving the prompts fixed."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ from importlib import metadata
 
 import pytest
 
-from tests.accounting import mends
+from tests.accounting import fixes
 from tests.accounting.test_plan_on_scheduler import WINDOWED, run
 from vllm_kvevents import analysis
 
@@ -23,9 +23,9 @@ from vllm_kvevents import analysis
         ("shuffled tools", "mamba", 150),
     ],
 )
-def test_a_mend_is_replayed_on_the_recorded_caches(tmp_path, fault, model, blocks):
-    tokens, computed = mends.serve(fault, model, blocks, faulty=True, path=tmp_path / "r")
-    gain = computed - mends.serve(fault, model, blocks, faulty=False)[1]
+def test_a_fix_is_replayed_on_the_recorded_caches(tmp_path, fault, model, blocks):
+    tokens, computed = fixes.serve(fault, model, blocks, faulty=True, path=tmp_path / "r")
+    gain = computed - fixes.serve(fault, model, blocks, faulty=False)[1]
     check = analysis.check(tmp_path / "r")
     action = next(each for each in check.actions if each.kind == "prompt")
     assert (check.prompt_tokens, check.hit_tokens) == (tokens, tokens - computed)
@@ -33,9 +33,9 @@ def test_a_mend_is_replayed_on_the_recorded_caches(tmp_path, fault, model, block
     assert action.saved_tokens == pytest.approx(gain, abs=0.01 * tokens)
 
 
-def test_a_mend_that_overfills_the_cache_is_not_advised_alone(tmp_path):
-    _, computed = mends.serve("a memory", "full", 400, faulty=True, path=tmp_path / "r")
-    assert mends.serve("a memory", "full", 400, faulty=False)[1] > computed
+def test_a_fix_that_overfills_the_cache_is_not_advised_alone(tmp_path):
+    _, computed = fixes.serve("a memory", "full", 400, faulty=True, path=tmp_path / "r")
+    assert fixes.serve("a memory", "full", 400, faulty=False)[1] > computed
     (action,) = (each for each in analysis.check(tmp_path / "r").actions if each.breaks)
     assert action.with_setup
 

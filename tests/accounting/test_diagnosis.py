@@ -5,13 +5,12 @@ from collections import Counter
 
 import pytest
 
+from tests import internals
 from tests.accounting.seeded_changes import play
 from tests.accounting.test_real_streams import updates
 from tests.harness.engine import Engine
 from tests.harness.groups import full
 from tests.plain.made_up import record
-from vllm_kvevents._analysis.accounting.accountant import DEFAULT_HISTORY, Accountant
-from vllm_kvevents._analysis.diagnosis.diagnoser import Diagnoser
 
 CHANGES = 1000
 SEED = int(os.environ.get("KVEVENTS_SEED", "0"))
@@ -24,16 +23,8 @@ def fleet():
 
 def test_seeded_changes_get_their_reason_request_and_token(fleet):
     found = dict.fromkeys(fleet.expected)
-
-    def keep(finding):
-        answer = finding.causes[0].reason, finding.earlier.request_id, finding.token or 0
-        found[finding.request.request_id] = answer
-
-    diagnoser = Diagnoser(DEFAULT_HISTORY, has_tokens=True, on_finding=keep)
-    accountant = Accountant(assembler=diagnoser.assembler)
-    for update in fleet.updates:
-        diagnoser.add(*accountant.apply(update))
-    diagnoser.finish()
+    for name, (divergence, _) in internals.diagnose_each(fleet.updates).items():
+        found[name] = divergence.reason, divergence.request_id, divergence.token
     wrong = {
         name: (each, found[name]) for name, each in fleet.expected.items() if found[name] != each
     }

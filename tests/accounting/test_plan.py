@@ -6,11 +6,10 @@ import random
 import duckdb
 import pytest
 
+from tests import internals
 from tests.accounting.fleet import Call, Settings, chats, serve
 from vllm_kvevents import analysis
-from vllm_kvevents._analysis.accounting.accountant import Accountant
 from vllm_kvevents._recording.reader import RecordingFile
-from vllm_kvevents._report.metrics import Exporter
 
 CALLS = chats(0, 70, steps_between=6, pause=120)
 TODAY = Settings(servers=2, blocks=500)
@@ -98,7 +97,7 @@ def test_a_recording_with_no_prompt_lengths_counts_full_blocks(cli, tmp_path):
 def test_reuse_reports_change_no_answer(cli, tmp_path):
     def answers(report_reuse):
         path = run(TIERED, report_reuse).record(tmp_path / report_reuse)
-        exporter = Exporter(Accountant(), ())
+        exporter = internals.exporter()
         for update in RecordingFile(path):
             exporter.apply(update)
         return [

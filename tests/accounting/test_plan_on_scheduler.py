@@ -9,6 +9,7 @@ from importlib import metadata
 import pytest
 import vllm
 
+from tests import internals
 from tests.accounting import one_child
 from tests.accounting.fleet import Call, Settings, chats, questions, serve
 from tests.harness.connectors import OFFLOAD_CONNECTORS
@@ -16,7 +17,6 @@ from tests.harness.engine import Engine
 from tests.harness.groups import full, mamba, sliding
 from tests.plain.made_up import A, record
 from vllm_kvevents import analysis
-from vllm_kvevents._analysis.plan import on_scheduler
 from vllm_kvevents._sandbox.replay.schedulers import LocalSchedulers
 from vllm_kvevents.schema import decode
 from vllm_kvevents.updates import Batch, Synced
@@ -229,7 +229,7 @@ def test_a_reset_and_a_call_are_replayed_as_in_the_quick_model(tmp_path):
 
 def test_a_long_input_is_planned_on_a_stated_part(cli, recorded, monkeypatch):
     whole = analysis.plan(recorded(QUEUED), try_flags="--cache-aware-admission-window 32")
-    monkeypatch.setattr(on_scheduler, "MAX_REQUESTS", 60)
+    internals.set_limit(monkeypatch, "requests of a replay on vLLM", 60)
     path = run(WINDOWED).record(recorded(MAMBA).with_name("windowed"))
     plan = analysis.plan(path, blocks=1800)
     first = analysis.requests(path)[:60]

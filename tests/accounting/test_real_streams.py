@@ -10,9 +10,8 @@ from tests.harness.groups import full, mamba, sliding
 from tests.harness.laws import Twins
 from tests.harness.spans import span
 from tests.harness.workload import Workload
-from tests.plain.made_up import A, nonzero, record, summary_of
+from tests.plain.made_up import A, nonzero, record, report_with_rows, summary_of
 from tests.scheduler.test_laws import SCENARIOS
-from vllm_kvevents._analysis.accounting.accounts import Accounts
 from vllm_kvevents.schema import AllBlocksCleared, BlockRemoved, BlockStored, decode
 from vllm_kvevents.updates import Batch, Synced
 
@@ -66,10 +65,9 @@ def test_random_traffic(name):
         twins = Twins(ours, stock, report_all=True)
         Workload(twins, 0, **{**traffic, "resumable": False}).run(steps=300)
 
-    accounts, stream = Accounts(), updates(payloads)
-    entries = [entry for update in stream for entry in accounts.apply(update)]
+    stream = updates(payloads)
+    summary, rows = report_with_rows(*stream)
     events = [event for update in stream[1:] for event in update.batch.events]
-    summary = accounts.summary()
     assert summary.incomplete == []
     tiers = summary.streams[0].tiers
     assert causes_block_by_block(events) == {
@@ -89,8 +87,8 @@ def test_random_traffic(name):
             covered.setdefault(event.request_id, set()).update(range(start, end))
     for request, hit in hits.items():  # a window's reuse report names only a part of it
         covered.setdefault(request, set()).update(range(hit))
-    for entry in entries:
-        charged[entry.request_id] += entry.tokens * entry.counted
+    for row in rows:
+        charged[row.request_id] += row.tokens * row.counted
     once = [
         request
         for request in covered.keys() - failing

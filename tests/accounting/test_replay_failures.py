@@ -14,7 +14,7 @@ import pytest
 from tests.accounting import one_child
 from tests.plain.cgroups import run_in_cgroups
 from vllm_kvevents import analysis
-from vllm_kvevents._analysis.plan.on_scheduler import ReplayError
+from vllm_kvevents._analysis.replay.schedulers import ReplayError
 from vllm_kvevents._sandbox.replay.schedulers import LocalSchedulers
 
 

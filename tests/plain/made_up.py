@@ -3,8 +3,11 @@
 import json
 import math
 import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
-from vllm_kvevents._analysis.accounting.accounts import Accounts
+from vllm_kvevents import analysis
 from vllm_kvevents._cli.main import main
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.schema import BlockRemoved, BlockStored, KVEventBatch
@@ -65,11 +68,21 @@ def hostile_updates():
     ]
 
 
-def summary_of(*updates, **options):
-    accounts = Accounts(**options)
-    for update in updates:
-        accounts.apply(update)
-    return accounts.finish()
+def summary_of(*updates, tokens=False, **options):
+    """What `analysis.report` says of a recording of the updates. `tokens` adds the diagnosis."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = record(Path(folder, "recording"), updates, tokens=tokens)
+        return analysis.report(path, since="all", diagnosis=tokens, **options)
+
+
+def report_with_rows(*updates):
+    """The summary of the updates, and the rows of `report --parquet` with a field a column."""
+    from pyarrow import parquet  # the environments of older vLLM releases lack pyarrow
+
+    with tempfile.TemporaryDirectory() as folder:
+        summary = summary_of(*updates, parquet=Path(folder, "table"))
+        rows = parquet.ParquetFile(Path(folder, "table")).read().to_pylist()
+    return summary, [SimpleNamespace(**row) for row in rows]
 
 
 def nonzero(counts, unit="blocks"):

@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from tests import internals
 from tests.plain.made_up import (
     A,
     B,
@@ -11,13 +12,10 @@ from tests.plain.made_up import (
     nonzero,
     offloaded,
     removed,
+    report_with_rows,
     stored,
     summary_of,
 )
-from vllm_kvevents._analysis.accounting import accountant
-from vllm_kvevents._analysis.accounting.accounts import Accounts
-from vllm_kvevents._analysis.accounting.entries import Prefixes, Timeline
-from vllm_kvevents._analysis.accounting.summary import summarize
 from vllm_kvevents.schema import AllBlocksCleared
 from vllm_kvevents.updates import Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble
 
@@ -27,16 +25,15 @@ def causes(*updates):
 
 
 def test_each_block_gets_the_first_cause_that_applies():
-    accounts = Accounts()
-    *_, entries = map(accounts.apply, every_cause())
-    assert [(e.cause, len(e.hashes), e.held_by, e.evicted_seconds) for e in entries] == [
+    summary, rows = report_with_rows(*every_cause("last"))
+    last = [row for row in rows if row.request_id == "last"]
+    assert [(row.cause, row.blocks, row.held_by, row.evicted_seconds) for row in last] == [
         ("duplicate", 1, None, None),
         ("other_tier", 2, "CPU", None),
         ("other_server", 3, "b rank 0", None),
         ("evicted", 4, None, 30),
         ("cold", 5, None, None),
     ]
-    summary = accounts.summary()
     assert summary.eviction_ages.blocks == [0, 0, 4, 0, 0, 0, 0, 0]
     assert summary.incomplete == []
 
@@ -45,7 +42,8 @@ def test_another_rank_counts_as_another_server_until_it_goes_stale():
     other = StreamId("a", 1)
     start = (Synced(other), batch(new(1), on=other))
     assert causes(*start, batch(new(1))) == {"cold": 1, "other_server": 1}
-    assert causes(*start, Stale(other, "silent"), batch(new(1))) == {"cold": 2}
+    spans = internals.spans_of([*start, Stale(other, "silent"), batch(new(1))])
+    assert [span.cause for span in spans] == ["cold", "cold"]
 
 
 def test_a_block_with_a_copy_left_is_not_evicted():
@@ -128,12 +126,12 @@ def test_history_is_bounded_and_says_so():
 
 
 def test_streams_tiers_texts_and_copies_are_bounded():
-    counting = accountant.Accountant(max_blocks=500)
-    counting.apply(batch(*(new(1, medium=f"{'m' * 999}{number}") for number in range(100))))
-    counting.apply(batch(new(*range(600)), on=B))
-    for rank in range(2000):
-        counting.apply(Synced(StreamId("c", rank)))
-    summary = summarize(counting)
+    updates = [
+        batch(*(new(1, medium=f"{'m' * 999}{number}") for number in range(100))),
+        batch(new(*range(600)), on=B),
+        *(Synced(StreamId("c", rank)) for rank in range(2000)),
+    ]
+    summary = internals.summary_with_limits(updates, resident_blocks=500)
     assert len(summary.streams) == 1024
     assert [len(tier.medium) for tier in summary.streams[0].tiers] == [256] * 64
     assert summary.streams[1].tiers[0].resident_blocks == 0
@@ -158,32 +156,21 @@ def test_a_prefix_is_one_run_over_causes_and_chunks():
 
 
 def test_the_costliest_prefix_outlives_a_flood_of_others():
-    counting, prefixes = accountant.Accountant(), Prefixes(kept=5)
     flood = [batch(new(number), new(number)) for number in range(10, 99)]
-    for update in (batch(new(1, 2), new(1, 2)), *flood):
-        for entry in counting.apply(update)[0]:
-            prefixes.add(entry)
-    summary = summarize(counting, prefixes)
+    summary = internals.summary_with_limits([batch(new(1, 2), new(1, 2)), *flood], kept_prefixes=5)
     assert summary.prefixes[0].first_block == "1"
     assert "costliest prefixes" in summary.notes[-1]
 
 
 def test_the_timeline_stays_short_and_loses_nothing():
-    timeline = Timeline()
-    accounts = Accounts(timeline=timeline)
     times = [*range(1000), math.nan, math.inf, -5, 2e9]
-    for number, time in enumerate(times):
-        accounts.apply(batch(new(number), at=time))
-    intervals = timeline.intervals()
-    assert 60 <= len(intervals) <= 120
-    assert sum(tokens["cold"] for _, tokens in intervals) == 4 * len(times)
+    bars = internals.chart_bars(batch(new(number), at=time) for number, time in enumerate(times))
+    assert 60 <= len(bars) <= 120
+    assert sum(bar["cold"] for bar in bars) == 4 * len(times)
 
 
 def test_cold_tokens_that_are_named_at_admission_are_drawn_when_they_were_computed():
-    timeline = Timeline()
-    accounts = Accounts(timeline=timeline)
-    for number, time in enumerate((0, 1, 2)):
-        accounts.apply(batch(new(number), at=time))
-    timeline.name_cold(0, "edited", 6)
-    bars = [(each["edited"], each["new_content"]) for _, each in timeline.intervals("new_content")]
+    updates = [batch(new(time), at=time) for time in range(3)]
+    chart = internals.chart_bars(updates, edited_at_start=6)
+    bars = [(bar["edited"], bar["new_content"]) for bar in chart]
     assert [bar for bar in bars if any(bar)] == [(4, 0), (2, 2), (0, 4)]

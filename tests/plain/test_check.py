@@ -63,14 +63,14 @@ def logged(minutes, **more):
 
 
 @pytest.mark.parametrize(("prompt_of", "kind", "_"), PROMPT_FAULTS + REPLY_FAULTS)
-def test_a_mend_gains_what_mended_prompts_do(saved, prompt_of, kind, _):
-    faulty, mended = (
+def test_a_fix_gains_what_fixed_prompts_do(saved, prompt_of, kind, _):
+    faulty, fixed = (
         chats(lambda *turn: prompt_of(*turn, fault), reply_tokens=200, sessions=5)  # noqa: B023
         for fault in (True, False)
     )
     check = analysis.check(saved(faulty), since="all")
     action = next(each for each in check.actions if each.breaks[0].kind == kind)
-    gain = faulty.computed_tokens - mended.computed_tokens
+    gain = faulty.computed_tokens - fixed.computed_tokens
     assert (action.kind, action.at_most) == ("prompt", kind == "trimmed_history")
     assert action.saved_tokens == pytest.approx(gain, abs=0.02 * check.prompt_tokens)
     assert action.hit_tokens == check.prompt_tokens - faulty.computed_tokens + action.saved_tokens
@@ -99,7 +99,7 @@ def test_each_line_says_whose_traffic_it_concerns(cli, saved, tmp_path):
     assert page.index("<details") < page.index("Who loses most") < page.index("<svg")
 
 
-def test_a_mend_that_needs_routing_shares_its_line(tmp_path):
+def test_a_fix_that_needs_routing_shares_its_line(tmp_path):
     """Two servers take each chat's turns in turn, and nothing is shared but a chat's own turns."""
 
     def served(stamp_of):
@@ -118,7 +118,7 @@ def test_a_mend_that_needs_routing_shares_its_line(tmp_path):
     (action,) = analysis.check(served(lambda *at: words(*at, tokens=4)), since="all").actions
     routing = analysis.check(served(lambda *at: [9] * 4), since="all").actions[0]
     assert (action.with_setup, routing.kind) == (True, "routing")
-    assert re.fullmatch("Mend text that changes at token 5, and route each .*", action.what)
+    assert re.fullmatch("Fix text that changes at token 5, and route each .*", action.what)
     assert action.hit_tokens == routing.hit_tokens
 
 

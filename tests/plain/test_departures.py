@@ -4,10 +4,19 @@ import random
 
 import pytest
 
-from tests.plain.made_up import A, B, batch, new, nonzero, record, removed, summary_of
+from tests import internals
+from tests.internals import MAX_STREAMS
+from tests.plain.made_up import (
+    A,
+    B,
+    batch,
+    new,
+    nonzero,
+    record,
+    removed,
+    summary_of,
+)
 from vllm_kvevents import CacheMirror, Health
-from vllm_kvevents._analysis.accounting.accountant import MAX_STREAMS, Accountant
-from vllm_kvevents._report.metrics import Exporter
 from vllm_kvevents.recording import Recording
 from vllm_kvevents.schema import Admission
 from vllm_kvevents.updates import Gap, Stale, StreamId, Synced, Trouble
@@ -64,7 +73,7 @@ def test_a_report_counts_more_servers_than_it_can_list():
         stream = StreamId(str(number))
         store = new(number, admission=Admission(4, 0))
         updates += [batch(store, on=stream, at=number), Synced(stream), left(stream)]
-    summary = summary_of(*updates)
+    summary = internals.summary_with_limits(updates)
     assert (len(summary.streams), summary.incomplete) == (MAX_STREAMS, [])
     assert (summary.origins["new"].blocks, summary.start) == (MAX_STREAMS + 10, 0)
     assert summary.prompts.tokens == 4 * (MAX_STREAMS + 10)
@@ -89,7 +98,7 @@ def samples(exporter):
 
 
 def test_a_server_leaves_the_metrics_and_the_fleets_totals_stay():
-    exporter = Exporter(Accountant(keep_departed=False), ["file:list"])
+    exporter = internals.exporter(["file:list"])
     for update in (Synced(B), batch(new(9), on=B)):
         exporter.apply(update)
     without_a = samples(exporter)
@@ -105,7 +114,7 @@ def test_a_server_leaves_the_metrics_and_the_fleets_totals_stay():
 
 
 def test_a_list_is_up_while_it_can_be_read():
-    exporter = Exporter(Accountant(keep_departed=False), ["file:list"])
+    exporter = internals.exporter(["file:list"])
     exporter.apply(Trouble("file:list", "half-written"))
     assert samples(exporter)["kvevents_source_up", "file:list"] == 0
     exporter.apply(Trouble("file:list", "it lists 2", settled=True))
@@ -114,19 +123,18 @@ def test_a_list_is_up_while_it_can_be_read():
 
 def test_a_large_fleet_names_the_first_server_that_holds_each_block():
     pick = random.Random(0)
-    accountant = Accountant()
     held = {StreamId(f"{number:02}"): set() for number in range(12)}
-    for stream in held:
-        accountant.apply(Synced(stream))
     stale = pick.sample(list(held), 3)
-    for stream in stale:
-        accountant.apply(Stale(stream, ""))
+    updates = [*map(Synced, held), *(Stale(stream, "") for stream in stale)]
+    holders = []
     for _ in range(100):
         stream = pick.choice(list(held))
         hashes = pick.sample(sorted(set(range(200)) - held[stream]), 6)
-        entries, _ = accountant.apply(batch(new(*hashes), on=stream))
-        assert [entry.held_by for entry in entries for _ in entry.hashes] == [
+        updates.append(batch(new(*hashes), on=stream))
+        holders += [
             next((str(peer) for peer in held if each in held[peer] and peer not in stale), None)
             for each in hashes
         ]
         held[stream].update(hashes)
+    spans = internals.spans_of(updates)
+    assert [span.held_by for span in spans for _ in range(span.blocks)] == holders

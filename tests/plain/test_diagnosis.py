@@ -1,18 +1,14 @@
 """Why prompts missed, on made-up streams. tests/accounting has the real scheduler's."""
 
 import itertools
-import random
 import re
 
 import pytest
 
+from tests import internals
 from tests.plain.gateway import handling, send
 from tests.plain.made_up import HOSTILE, A, B, batch, offloaded, record, removed, stored
 from vllm_kvevents import HashScheme, block_hashes
-from vllm_kvevents._analysis.accounting.accountant import Accountant
-from vllm_kvevents._report.metrics import Exporter
-from vllm_kvevents._requests.assembler import Assembler
-from vllm_kvevents._requests.token_text import as_text, as_token_ids, common_run
 from vllm_kvevents._sandbox.launch import MODEL_DIR
 from vllm_kvevents.schema import Admission
 from vllm_kvevents.updates import Synced, Trouble
@@ -54,15 +50,6 @@ def divergence(cli, path, name="second"):
 
 def stamped(number):
     return [*CHAT[:9], number, *CHAT[10:]]
-
-
-def test_common_run_agrees_with_a_plain_count():
-    pick = random.Random(0)
-    for length in [*range(70), 1000, 5000]:
-        same = pick.choices(range(0xD700, 0xE100), k=length)  # surrogates among them
-        assert as_token_ids(as_text(same)) == same
-        assert common_run(as_text([9, *same, 1, 5]), 1, as_text([*same, 2, 5]), 0) == length
-        assert common_run(as_text(same), 0, as_text([*same, -1, 2**70]), 0) == length
 
 
 @pytest.mark.parametrize(
@@ -199,7 +186,7 @@ def test_a_tier_with_hashes_of_its_own_gets_a_warning(cli, recording):
 
 
 def test_export_has_no_series_for_what_is_unknown():
-    exporter = Exporter(Accountant())
+    exporter = internals.exporter()
     unreported = request("first", CHAT, on=B)
     unreported.batch.events[0].admission = Admission(200)
     for update in (request("first", CHAT), request("second", CHAT, hit=96), unreported):
@@ -249,8 +236,7 @@ def test_a_short_question_tells_which_request_was_edited(cli, recording):
 
 
 def test_long_prompts_are_let_go_with_the_history():
-    assembler = Assembler(8192, has_tokens=True)
     updates = [request(f"r{n}", list(range(n << 12, (n + 1) << 12))) for n in range(60)]
-    ended = [each.number for update in updates for each in assembler.apply(update).ended]
-    assert ended[:30] == list(range(30))
-    assert 59 not in ended
+    ended = internals.ended_before_the_input_ends(updates, history=8192)
+    assert ended[:30] == [f"r{n}" for n in range(30)]
+    assert "r59" not in ended

@@ -1,4 +1,4 @@
-"""Each kind of fault, in random tokens. An unlimited cache says what mending it gains."""
+"""Each kind of fault, in random tokens. An unlimited cache says what fixing it gains."""
 
 import random
 from functools import partial
@@ -6,17 +6,16 @@ from itertools import chain
 
 import pytest
 
-from tests.plain.made_up import record
+from tests import internals
+from tests.plain.made_up import record, summary_of
 from tests.plain.unlimited import UnlimitedCache
 from vllm_kvevents import analysis
-from vllm_kvevents._analysis.accounting.accounts import Accounts
-from vllm_kvevents._analysis.diagnosis.diagnoser import Diagnoser
 
 TURNS = 8
 
 
 def words(*name, tokens):
-    """The same for the same name, so that mended traffic differs in nothing else."""
+    """The same for the same name, so that fixed traffic differs in nothing else."""
     return random.Random(str(name)).choices(range(1000, 150_000), k=tokens)
 
 
@@ -51,11 +50,8 @@ def history(past):
     return flat(*chain.from_iterable(past))
 
 
-def breaks(cache, **options):
-    accounts = Accounts(diagnoser=Diagnoser(100_000, has_tokens=True, **options))
-    for update in cache.updates:
-        accounts.apply(update)
-    return accounts.finish().diagnosis.breaks
+def breaks(cache):
+    return summary_of(*cache.updates, tokens=True).diagnosis.breaks
 
 
 def clock(session, turn, past, faulty):
@@ -141,31 +137,31 @@ REPLY_FAULTS = [
     [(*each, tokens) for each in PROMPT_FAULTS for tokens in (1, 80)]
     + [(*each, 200) for each in REPLY_FAULTS],
 )
-def test_a_fault_is_one_break_that_costs_what_mending_gains(
+def test_a_fault_is_one_break_that_costs_what_fixing_gains(
     prompt_of, kind, edit, reply_tokens, with_ids
 ):
-    faulty, mended = (
+    faulty, fixed = (
         chats(partial(prompt_of, faulty=fault), reply_tokens=reply_tokens, with_ids=with_ids)
         for fault in (True, False)
     )
     (found,) = breaks(faulty)
     assert (found.kind, edit and found.edit) == (kind, edit)
-    gain = faulty.computed_tokens - mended.computed_tokens
+    gain = faulty.computed_tokens - fixed.computed_tokens
     assert found.alone_tokens == found.lost_tokens == pytest.approx(gain, rel=0.1)
-    assert breaks(mended) == []
+    assert breaks(fixed) == []
 
 
 @pytest.mark.parametrize(("prompt_of", "kind"), [each[:2] for each in PROMPT_FAULTS])
 def test_large_blocks_hide_the_end_of_each_turn(prompt_of, kind):
-    faulty, mended = (
+    faulty, fixed = (
         chats(partial(prompt_of, faulty=fault), reply_tokens=80, block_size=256)
         for fault in (True, False)
     )
     (found,) = breaks(faulty)
     assert found.kind == kind
-    gain = faulty.computed_tokens - mended.computed_tokens
+    gain = faulty.computed_tokens - fixed.computed_tokens
     assert found.lost_tokens == pytest.approx(gain, rel=0.1)
-    assert breaks(mended) == []
+    assert breaks(fixed) == []
 
 
 def two_fields(*changing):
@@ -194,18 +190,16 @@ def test_two_fields_gain_only_together(cli, tmp_path):
     assert "only with" in text
     (further,) = analysis.explain(path, "r5").requests[0].divergence.further
     assert (further.token, further.lost_tokens) == (211, second.lost_tokens / 11)
-    assert "Mending that too gains another" in cli.text("explain", path, "r5")
+    assert "Fixing that too gains another" in cli.text("explain", path, "r5")
 
 
-def test_a_finding_says_what_its_request_would_share_once_mended():
-    findings = []
-    found = breaks(two_fields(1, 2), on_finding=findings.append)
-    assert [each.request.request_id for each in findings] == [f"r{n}" for n in range(1, 12)]
-    for finding in findings:
-        causes = [
-            (each.break_id, each.shared_tokens, each.earlier_tokens) for each in finding.causes
-        ]
-        assert causes == [(found[1].id, 211, 211), (found[0].id, 917, 917)]
+def test_a_finding_says_what_its_request_would_share_once_fixed():
+    cache = two_fields(1, 2)
+    second, first = breaks(cache)
+    diagnosed = internals.diagnose_each(cache.updates)
+    assert list(diagnosed) == [f"r{n}" for n in range(1, 12)]
+    for each in diagnosed.values():
+        assert each.causes == [(first.id, 211, 211), (second.id, 917, 917)]
 
 
 def test_two_faults_of_one_session_are_two_breaks():

@@ -3,6 +3,7 @@
 import pytest
 
 from vllm_kvevents._analysis.diagnosis.places import place_of
+from vllm_kvevents._report.breaks import where_of
 from vllm_kvevents._requests.request import Request
 
 CHATML = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n"
@@ -45,9 +46,10 @@ DEEPSEEK = (
 )
 def test_the_message_or_the_tool(text, expected):
     request = Request(request_id="r", number=0, call="r", text=text.replace("^", ""))
-    assert place_of(request, text.index("^"), lambda ids: "".join(map(chr, ids))) == expected
+    place = place_of(request, text.index("^"), lambda ids: "".join(map(chr, ids)))
+    assert where_of(place) == expected
 
 
 def test_messages_are_not_counted_if_the_prompts_start_is_unknown():
-    request = Request(request_id="r", number=0, call="r", text="?" * 16 + CHATML, hidden=16)
+    request = Request(request_id="r", number=0, call="r", text="?" * 16 + CHATML, hidden_tokens=16)
     assert place_of(request, 60, lambda ids: "".join(map(chr, ids))) is None

@@ -5,15 +5,12 @@ import json
 
 import pytest
 
+from tests import internals
 from tests.plain.chats import RULES, TEMPLATES, TOOLS, call, model_with, parts, say
 from tests.plain.made_up import HOSTILE
 from tests.plain.test_explain_trace import MOONCAKE, lines
 from tests.plain.test_trace_forms import hits
 from vllm_kvevents import analysis
-from vllm_kvevents._requests.logs import log
-from vllm_kvevents._requests.traces.forms import TraceOptions
-from vllm_kvevents._requests.traces.trace import Trace
-from vllm_kvevents._requests.unlimited import UnlimitedEngine
 
 ANSWER = "The fuse is behind the left panel, as page seven of the manual shows. " * 3
 ASK = [say("system", RULES), say("user", "Where is the fuse?")]
@@ -51,8 +48,8 @@ def test_a_clock_in_a_log_is_found_by_each_command(cli, save, model, tmp_path):
     diff = request["divergence"]["diff"]
     assert diff["before"].endswith("It is 10:0") and diff["this"] == "3"
     assert "manual" not in cli.text("report", path, *options)
-    mended = save([stamped(0)] * 4, "mended")
-    assert "2.3% before, 74.7% after" in cli.text("report", mended, "--baseline", path, *options)
+    fixed = save([stamped(0)] * 4, "fixed")
+    assert "2.3% before, 74.7% after" in cli.text("report", fixed, "--baseline", path, *options)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +91,11 @@ def test_litellm_keeps_a_requests_options_under_model_parameters(save, tmp_path)
     failed = {**logged, "error_str": "Connection refused"}
 
     def read(*rows):
-        requests = log.Log([save(list(rows))], model, None)
-        return [(request.text, request.salt, request.session) for request in requests]
+        requests = internals.logged_prompts(save(list(rows)), model)
+        return [
+            ("".join(map(chr, request.tokens)), request.salt, request.session)
+            for request in requests
+        ]
 
     assert read(logged, failed) == read({"messages": ASK, **options, **extra})
     assert all(word in read(logged)[0][0] for word in ("search", "low", "pirate", "Page 7"))
@@ -236,12 +236,6 @@ def test_it_notices_a_server_that_renders_otherwise(save, model):
     assert "other prompt lengths for 1 of 1" in flaws(len(PROMPT) + 1)[0]
 
 
-def row_counts(source):
-    engine = UnlimitedEngine(source)
-    list(engine)
-    return engine.rows, engine.unread_rows, engine.rows_with_usage, engine.rows_of_other_length
-
-
 def test_rows_are_counted_by_what_became_of_them(save):
     rows = [
         {"prompt": [1, 2, 3]},
@@ -250,8 +244,8 @@ def test_rows_are_counted_by_what_became_of_them(save):
         {"prompt": [[1, 2], [3]], "n": 2, "prompt_tokens": 3},
         {"prompt": [1, 2, 3], "n": 2, "prompt_tokens": 9},
     ]
-    assert row_counts(log.Log([save(rows)], None, None)) == (5, 1, 3, 1)
-    assert row_counts(Trace([save(MOONCAKE)], TraceOptions())) == (len(MOONCAKE), 0, 0, 0)
+    assert internals.row_counts(save(rows), "log") == (5, 1, 3, 1)
+    assert internals.row_counts(save(MOONCAKE), "trace") == (len(MOONCAKE), 0, 0, 0)
 
 
 def test_a_reported_rate_is_over_the_reported_lengths(save, model):
@@ -292,5 +286,5 @@ def test_what_stops_a_log_is_named(cli, save, model, tmp_path, monkeypatch):
     replies = save([{"custom_id": "a", "response": {"status_code": 200}}], "replies")
     assert "Batch API's input file" in cli.error("report", replies)
     assert "line 1 is left out" in cli.error("report", save([{"prompt": [-1]}], "bad"))
-    monkeypatch.setattr(log, "MAX_TOKENS", 100)
+    internals.set_limit(monkeypatch, "tokens of a logged prompt", 100)
     assert "has over 100 tokens" in cli.error("report", path, "--tokenizer", model)

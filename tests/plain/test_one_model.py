@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 from msgspec import msgpack
 
+from tests import internals
 from vllm_kvevents import CacheMirror, Health
-from vllm_kvevents._analysis.accounting.accounts import Accounts
 from vllm_kvevents._fast_decoders import decode_with_raw_tokens, decode_with_tokens
 from vllm_kvevents._publish.deduplicator import Deduplicator
 from vllm_kvevents._publish.snapshot_worker import SnapshotKeeper
@@ -168,7 +168,7 @@ def check_snapshot(store, stream, copies, health):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("num_streams", [1, 7], ids=["one stream", "an indexed fleet"])
 def test_all_four_agree(seed, num_streams):
-    pick, mirror, accounts = random.Random(seed), CacheMirror(), Accounts()
+    pick, mirror, report = random.Random(seed), CacheMirror(), internals.LiveReport()
     fleet = [Followers(StreamId("engine", rank)) for rank in range(num_streams)]
     healths = Counter()
     for step in range(700):
@@ -179,8 +179,8 @@ def test_all_four_agree(seed, num_streams):
         mirror.apply(update(decode_with_tokens))
         assert (located(mirror, stream), mirror.health(stream)) == (oracle.located(), oracle.health)
 
-        accounts.apply(update(decode_with_tokens))
-        (counted,) = (each for each in accounts.summary().streams if each.rank == stream.rank)
+        report.apply(update(decode_with_tokens))
+        (counted,) = (each for each in report.summary().streams if each.rank == stream.rank)
         resident = {(tier.medium, tier.group): tier.resident_blocks for tier in counted.tiers}
         assert +Counter(resident) == Counter(place[:2] for place in oracle.located())
         assert counted.health == oracle.health

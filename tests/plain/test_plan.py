@@ -10,8 +10,9 @@ from importlib import metadata
 
 import pytest
 
+from tests import internals
 from tests.plain.made_up import HOSTILE, A, B, batch, new, record, removed, stored
-from vllm_kvevents._analysis.plan import prefix_tree, workload
+from tests.plain.traces import rewriting_sessions
 from vllm_kvevents._recording.records import Capacity
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.schema import Admission, AllBlocksCleared
@@ -82,28 +83,9 @@ def test_distances_stay_right_over_many_requests(cli, trace):
     assert hits(plan) == [hits_block_by_block(prompts, 1, size, 0) for size in (100, 3000)]
 
 
-def rewriting_session(turns, first=0):
-    """Each turn replaces the last blocks of the one before. The same ids recur at other depths."""
-    return [[first, *range(2 * turn), -1 - turn % 5, 7] for turn in range(turns)]
-
-
 @pytest.mark.parametrize("seed", range(4))
-def test_paths_stay_short_when_turns_rewrite_their_last_blocks(cli, trace, seed):
-    pick = random.Random(seed)
-    prompts = [*rewriting_session(70), *rewriting_session(50, first=1)]
-    prompts += [
-        each[: pick.randint(1, len(each))] + [3] * seed for each in pick.sample(prompts, 60)
-    ]
-    if seed % 2:
-        pick.shuffle(prompts)
-    tree = prefix_tree.PrefixTree()
-    ends = [tree.add(prompt) for prompt in prompts]
-    prefixes = {tuple(each[:end]) for each in prompts for end in range(1, len(each) + 1)}
-    assert len(tree) == len(prefixes)
-    straight, moved = tree.straightened()
-    assert max(len(straight.path(moved(end))) for end in ends) <= 6
-    assert seed % 2 or (tree.is_crooked and len(tree.path(ends[69])) == 70)
-    assert [straight.add(prompt) for prompt in prompts] == list(map(moved, ends))
+def test_turns_that_rewrite_their_last_blocks_match_a_plain_lru(cli, trace, seed):
+    prompts = rewriting_sessions(seed)
     plan = cli.json("plan", trace(prompts), "--servers", "1,2", "--blocks", "150,220")
     sizes = itertools.product((1, 2), (150, 220))
     assert hits(plan) == [hits_block_by_block(prompts, *each, 0) for each in sizes]
@@ -202,9 +184,9 @@ def test_questions_that_have_no_answer(cli, trace, tmp_path, monkeypatch):
     assert "Is the plugin active" in cli.error("plan", unlabelled)
     assert "has over 100,000,000 blocks" in cli.error("plan", trace([[1]], tail=1 << 50))
     path = trace([[1, 2, 3], [4]])
-    monkeypatch.setattr(prefix_tree, "MAX_BLOCKS", 3)
+    internals.set_limit(monkeypatch, "distinct blocks of a plan", 3)
     assert "over 3 distinct blocks" in cli.error("plan", path)
-    monkeypatch.setattr(workload, "MAX_REQUESTS", 0)
+    internals.set_limit(monkeypatch, "requests of a plan", 0)
     assert "over 0 requests" in cli.error("plan", path)
 
 

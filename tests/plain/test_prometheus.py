@@ -11,11 +11,10 @@ from urllib.parse import urlencode, urlsplit
 
 import pytest
 
+from tests import internals
 from tests.plain.made_up import COMMAND, A, B, batch, every_cause, hostile_updates, record, stored
 from tests.plain.scraping import eventually, get
 from tests.server.helpers import Process
-from vllm_kvevents._analysis.accounting.accountant import Accountant
-from vllm_kvevents._report.metrics import Exporter
 from vllm_kvevents._sandbox.server import free_port
 from vllm_kvevents.schema import Admission
 from vllm_kvevents.updates import Gap, Restarted, StreamId, Synced, Trouble
@@ -110,7 +109,7 @@ def dashboard_queries():
 
 
 def test_every_query_of_the_dashboard_and_of_the_hit_rates_alert_has_data(tmp_path):
-    exporter = Exporter(Accountant(keep_departed=False), ["unreachable"])
+    exporter = internals.exporter(["unreachable"])
     exporter.apply(Trouble("unreachable", "connection refused"))
     url = f"http://127.0.0.1:{exporter.serve('127.0.0.1', 0)}/metrics"
     queries = dashboard_queries()

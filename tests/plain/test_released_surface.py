@@ -1,6 +1,6 @@
 """The names, flags, keys and metrics that the manual shows, and that users may rely on.
 
-Adding to it passes. Removing, renaming or reordering fails, and the mend is then in the product:
+Adding to it passes. Removing, renaming or reordering fails, and the fix is then in the product:
 these expectations only ever grow. The tests use public names and commands alone.
 """
 

@@ -7,8 +7,7 @@ import tempfile
 import pytest
 
 from tests.plain.cgroups import VERSION_2, run_in_cgroups
-from vllm_kvevents._analysis.plan.engines import sandbox_engine
-from vllm_kvevents._analysis.plan.on_scheduler import ReplayError
+from vllm_kvevents._analysis.replay.schedulers import ReplayError, sandbox_engine
 from vllm_kvevents._sandbox.replay import limits
 from vllm_kvevents._sandbox.replay.process import SchedulerProcess
 

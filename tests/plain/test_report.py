@@ -12,6 +12,7 @@ import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests import internals
 from tests.plain.made_up import (
     HOSTILE,
     A,
@@ -24,11 +25,6 @@ from tests.plain.made_up import (
     stored,
 )
 from tests.plain.test_diagnosis import request, stamped
-from vllm_kvevents._analysis.accounting.accountant import Accountant
-from vllm_kvevents._analysis.accounting.accounts import Accounts
-from vllm_kvevents._report.metrics import Exporter
-from vllm_kvevents._report.reasons import REASONS
-from vllm_kvevents._report.screen import Rates
 from vllm_kvevents.updates import StreamId, Synced
 
 
@@ -92,7 +88,10 @@ def test_waste_from_a_timestamp_is_shown_as_that(cli, tmp_path):
 
 def test_every_cause_and_kind_has_its_words(cli, recording):
     report = cli.json("report", recording)
-    assert {*report["causes"], *report["diagnosis"]["cold"]} == {*REASONS, "cold"}
+    assert {*report["causes"], *report["diagnosis"]["cold"]} == {
+        *internals.REASONS_WITH_WORDS,
+        "cold",
+    }
 
 
 def test_parquet_counts_a_hybrid_models_tokens_once(cli, tmp_path):
@@ -127,7 +126,7 @@ def test_hostile_text_stays_text_everywhere(cli, tmp_path):
 
 
 def test_metrics_name_no_request_and_keep_lookalike_streams_apart():
-    exporter = Exporter(Accountant(), ["never heard"])
+    exporter = internals.exporter(["never heard"])
     alike = [Synced(StreamId("a", 0, topic)) for topic in ("\x1b", "\\x1b")]
     for update in (*hostile_updates(), *every_cause("secret"), *alike):
         exporter.apply(update)
@@ -145,10 +144,8 @@ def test_metrics_name_no_request_and_keep_lookalike_streams_apart():
 
 
 def test_rates_cover_the_last_seconds():
-    accounts, rates = Accounts(), Rates()
-    for second in range(30):
-        accounts.apply(batch(*[new(second)] * (1 if second < 15 else 3)))
-        found = rates.update(accounts.summary(), second)
+    updates = [batch(*[new(second)] * (1 if second < 15 else 3)) for second in range(30)]
+    found = internals.last_rates(updates)
     assert (found["new"], found["duplicate"]) == (12, 8)
 
 

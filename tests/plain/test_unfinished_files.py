@@ -8,10 +8,8 @@ import zlib
 
 import pytest
 
+from tests import internals
 from vllm_kvevents import analysis
-from vllm_kvevents._requests.logs.log import Log
-from vllm_kvevents._requests.traces.forms import TraceOptions
-from vllm_kvevents._requests.traces.trace import Trace
 from vllm_kvevents._sandbox.launch import MODEL_DIR
 
 NOTE = {"text": 'Grüß "dich" {👋} \\', "parts": [{"a": None}, {"b": -1.5}]}
@@ -38,11 +36,9 @@ def read(kind, save):
     """Gives the ids that are read, the number of unread rows, and the flaws."""
 
     def read(content):
-        paths = [save(content)]
-        source = Log(paths, None, None) if kind == "log" else Trace(paths, TraceOptions())
-        ids = "".join(request.request_id for request in source)
-        assert source.rows == len(ids) + source.unread_rows
-        return ids, source.unread_rows, " ".join(source.flaws)
+        found = internals.read_rows(save(content), kind)
+        assert found.rows == len(found.request_ids) + found.unread_rows
+        return "".join(found.request_ids), found.unread_rows, " ".join(found.flaws)
 
     return read
 

@@ -1,4 +1,4 @@
-"""The records of a made-up engine that never evicts. It is the oracle for what a mend gains."""
+"""The records of a made-up engine that never evicts. It is the oracle for what a fix gains."""
 
 import itertools
 

@@ -149,7 +149,7 @@ def test_the_laws_hold_with_byte_hashes(name, byte_hashes):
     assert set(play(name, 0)) >= ALWAYS
 
 
-@pytest.mark.skipif(not MAY_OVERDRAW, reason="vLLM has mended it")
+@pytest.mark.skipif(not MAY_OVERDRAW, reason="vLLM has fixed it")
 def test_stock_vllm_crashes_on_a_mamba_load_into_a_full_pool(start):
     """It counts one Mamba block for a synchronous load and the step after it, and takes two."""
     engine = start([full(4), mamba(4)], blocks=5, connector=scripted(), stock=True)

@@ -12,9 +12,9 @@ import time
 
 import pytest
 
+from tests import internals
 from tests.server.helpers import Process, complete, endpoint, flags
 from vllm_kvevents import analysis
-from vllm_kvevents._analysis.check import evidence
 from vllm_kvevents._sandbox.server import SandboxServer, free_port
 
 COMMAND = [sys.executable, "-m", "vllm_kvevents"]
@@ -89,7 +89,7 @@ def test_a_watch_ends_at_its_time_or_at_its_limit(servers, monkeypatch):
         if done > 1 / 500 and not sent:
             sent.append(send(server, "D"))
 
-    monkeypatch.setattr(evidence, "LIVE_SHARE_OF_LIMITS", 1e-5)
+    internals.set_limit(monkeypatch, "share of the limits for a live check", 1e-5)
     check = analysis.check(server.url, duration=500, progress=send_once)
     assert check.seconds < 400
     assert "ended early" in check.unseen[0]

@@ -29,7 +29,7 @@ def test_the_demos_totals_match_the_engines_counters(tmp_path):
     assert 0 <= totals["NEW"][1] - totals["NEW"][0] <= 6 * 16  # six tails of a block at most
     printed = "".join(demo.lines)
     before, after = map(float, re.findall(r"Hit rate: ([\d.]+)%", printed))
-    (predicted,) = re.findall(r"1\. Mend text that changes .*\n +Hit rate ([\d.]+)%", printed)
+    (predicted,) = re.findall(r"1\. Fix text that changes .*\n +Hit rate ([\d.]+)%", printed)
     assert before < 10 < 80 < after == pytest.approx(float(predicted), abs=2)
     assert printed.rstrip().endswith("gains half a point.")
     assert len([line for line in demo.lines if "waiting for" not in line]) < 75

@@ -6,11 +6,10 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from tests import internals
 from tests.plain.chats import REQUESTS, RULES, TEMPLATES, TOOLS, model_with, say
 from tests.server.helpers import Process, eventually, flags, serve
 from vllm_kvevents import analysis
-from vllm_kvevents._requests.logs.log import Log
-from vllm_kvevents._requests.token_text import as_token_ids
 from vllm_kvevents._sandbox.launch import MODEL_DIR
 
 
@@ -38,8 +37,8 @@ def test_a_prompt_has_the_tokens_that_the_server_gives_it(server, tmp_path, kind
     folder = model_with(TEMPLATES[kind], tmp_path / "model")
     for bodies, tokenizer in ((REQUESTS, str(folder)), (own, server.url)):
         path = save(({**body, "request_id": name} for name, body in bodies.items()), tmp_path)
-        log = Log([path], tokenizer, None)
-        assert {request.request_id: as_token_ids(request.text) for request in log} == served
+        prompts = internals.logged_prompts(path, tokenizer)
+        assert {prompt.request_id: prompt.tokens for prompt in prompts} == served
 
 
 def traffic(server):

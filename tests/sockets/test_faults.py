@@ -116,7 +116,7 @@ def test_what_cannot_be_recovered_is_reported(engine, follow, proxy, options, ke
 
 
 @pytest.mark.parametrize("told_of", ["replay", "snapshot"])
-def test_a_snapshot_mends_a_gap_that_replay_cannot(engine, use, proxy, told_of):
+def test_a_snapshot_fixes_a_gap_that_replay_cannot(engine, use, proxy, told_of):
     publisher = engine(snapshots=True, buffer_steps=3)
     unheard(proxy, publisher, range(20))
     source = Source(proxy.downstream, **{told_of: getattr(publisher, told_of)})

@@ -8,16 +8,19 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._analysis.accounting.accounts import Accounts
-from .._analysis.accounting.summary import Summary
-from .._analysis.check.checker import advise, standing_of
-from .._analysis.check.evidence import Evidence
-from .._analysis.explain.detokenize import open_tokenizer
+from .._analysis.accounting import Accounts
+from .._analysis.check import advise
+from .._analysis.survey import Survey
 from .._errors import UserError
 from .._report import check_text
-from .._requests.assembler import DEFAULT_HISTORY
-from .._requests.live import Watch
+from .._report.check import check_of
+from .._report.summary import Summary, summarize
+from .._requests.live import LiveRun
+from .._requests.logs.tokenizers import open_tokenizer
+from .._requests.run import DEFAULT_HISTORY
+from .._requests.streams import StreamRun
 from .._sandbox.launch import MODEL_NAME
+from .._sandbox.replay.process import SchedulerProcess
 from .._sandbox.server import OFFLOAD_CONNECTOR, SandboxServer
 from .._subscribe.source import Source
 from .._subscribe.subscriber import Subscriber
@@ -85,18 +88,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Print each turn's events as they arrive, and then check an app before and after a mend."""
+    """Print each turn's events as they arrive, and then check an app before and after a fix."""
     print("Starting the real `vllm serve` with its forward pass replaced, a cache of 48 blocks")
     print("and a stand-in offload tier. This takes about half a minute.", flush=True)
+    streams = StreamRun()
     accounts = Accounts()
     with SandboxServer(_FLAGS, env=_ENVIRONMENT) as server:
         server.wait_until_ready(_StartupProgress())
         with Subscriber(server.url, tokens=False) as subscriber:
             for _ in _chat(server):
                 for update in _arrivals(subscriber):
-                    accounts.apply(update)
+                    accounts.add(streams.apply(update))
                     _print_events(update)
-        summary = accounts.finish()
+        accounts.add(streams.finish())
+        summary = summarize(streams, accounts)
         if not summary.origins["new"].blocks:
             raise UserError("no labelled event arrived. Does VLLM_PLUGINS leave out `kvevents`?")
         _print_totals(server, summary)
@@ -125,11 +130,11 @@ def _check(server: SandboxServer, opening: str) -> str:
         if time.monotonic() > sent_at[-1] + _CATCH_UP_SECONDS:
             watch.end_as_planned()
 
-    watch = Watch([Source(server.url)], _MOST_WATCH_SECONDS, send_and_then_stop)
-    evidence = Evidence(watch, DEFAULT_HISTORY, open_tokenizer(server.url), for_replays=True)
-    standing = standing_of(evidence)
-    advise(evidence, standing, None, lambda done: None)
-    return textwrap.indent(check_text.render(standing.check), "    ")
+    watch = LiveRun([Source(server.url)], _MOST_WATCH_SECONDS, DEFAULT_HISTORY, send_and_then_stop)
+    survey = Survey(watch, open_tokenizer(server.url).detokenize, for_advice=True)
+    with SchedulerProcess() as schedulers:
+        advice = advise(survey, schedulers, lambda done: None)
+    return textwrap.indent(check_text.render(check_of(survey, advice)), "    ")
 
 
 class _StartupProgress:

@@ -5,18 +5,20 @@ import contextlib
 import threading
 import time
 
-from .._analysis.accounting.accountant import Accountant
 from .._cache.position import Backlog
 from .._errors import require
+from .._options import whole_number
+from .._requests.streams import RecordedRun, StreamRun
 from .._subscribe.source import distinct_addresses
 from .notes import log, note
 from .reading import (
     add_history_argument,
     add_window_arguments,
+    argument_type,
+    excerpt_of,
     log_if_notice,
-    read_all,
+    reading,
     recording_paths,
-    whole_number,
 )
 from .sources import add_source_arguments, open_subscriber, parse_sources
 
@@ -29,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
     parser.add_argument(
         "--port",
-        type=whole_number(0, 65535),
+        type=argument_type(whole_number(0, 65535)),
         default=9557,
         help="to listen on, or 0 for a free one (default: %(default)s)",
     )
@@ -42,28 +44,27 @@ def run(args: argparse.Namespace) -> int:
     require("prometheus_client", extra="export")
     from .._report.metrics import Exporter
 
-    paths = recording_paths(args)
-    sources = () if paths else distinct_addresses(parse_sources(args))
-    accountant = Accountant(args.history, keep_departed=False)
-    exporter = Exporter(accountant, sources)
-
-    def serve() -> None:
+    def serve(exporter: Exporter) -> None:
         host = f"[{args.host}]" if ":" in args.host else args.host
         port = exporter.serve(args.host, args.port)
         log(f"serving http://{host}:{port}/metrics")
 
-    if paths:
-        flaws = read_all(args, lambda item: exporter.apply(item.update, item.counts))
-        accountant.finish()
-        for flaw in flaws:
+    if recording_paths(args):
+        with reading() as progress:
+            recorded = RecordedRun(excerpt_of(args, progress), args.history, keeps_departed=False)
+            exporter = Exporter(recorded)
+            exporter.read_all()
+        for flaw in recorded.flaws:
             note(flaw)
         with contextlib.suppress(KeyboardInterrupt):
-            serve()
+            serve(exporter)
             threading.Event().wait()
         return 0
+    sources = distinct_addresses(parse_sources(args))
+    exporter = Exporter(StreamRun(args.history, keeps_departed=False), sources)
     with open_subscriber(args) as subscriber, contextlib.suppress(KeyboardInterrupt):
         backlog = Backlog(time.time())
-        serve()
+        serve(exporter)
         while True:
             exporter.note_progress()
             update = subscriber.receive(_WAIT_SECONDS)

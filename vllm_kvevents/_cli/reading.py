@@ -1,48 +1,29 @@
 """What the commands that read streams or recordings have in common."""
 
 import argparse
+import contextlib
 import gc
+import inspect
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
+from .. import _options as options
 from .._errors import UserError
-from .._recording.excerpt import WHOLE, Excerpt, Item, Window
-from .._recording.moments import parse_moment
+from .._recording.excerpt import WHOLE, Excerpt, Window
 from .._recording.reader import is_recording
-from .._requests.assembler import DEFAULT_HISTORY
-from .._requests.traces.rows import MAX_BLOCK_SIZE
+from .._requests.run import DEFAULT_HISTORY
 from .._text import describe_notice
 from ..updates import Batch, Update
 from .notes import ProgressLine, log, note
 
 T = TypeVar("T")
 
-
-def whole_number(least: int, most: int) -> Callable[[str], int]:
-    """An argparse `type` for an integer from `least` to `most`, both included."""
-
-    def parse(text: str) -> int:
-        if not (text.isascii() and text.isdigit() and least <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least} to {most}")
-        return int(text)
-
-    return parse
-
-
-def add_history_argument(parser: argparse.ArgumentParser) -> None:
-    """Add `--history`, which bounds the memory of the commands that assign causes."""
-    parser.add_argument(
-        "--history",
-        metavar="BLOCKS",
-        type=whole_number(2, 1_000_000_000),
-        default=DEFAULT_HISTORY,
-        help="how many evictions to remember (default: %(default)s)",
-    )
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000
 
 
 def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -57,59 +38,44 @@ def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
     return checked
 
 
-def checked_text(parse: Callable[[str], object]) -> Callable[[str], str]:
-    """An argparse `type` that keeps the text, once `parse` has accepted it."""
-    return lambda text: (argument_type(parse)(text), text)[1]
+def add_options_of(function: Callable[..., object], parser: argparse.ArgumentParser) -> None:
+    """Add --json, and a flag for each option in the signature of a function of `analysis`."""
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parameters = inspect.signature(function).parameters.values()
+    declared = (one for one in parameters if hasattr(one.annotation, "__metadata__"))
+    _add_options(parser, [(one.name, one.annotation, one.default) for one in declared])
 
 
 def add_window_arguments(parser: argparse.ArgumentParser) -> None:
     """Add `--since` and `--until`."""
-    group = parser.add_argument_group(
-        "part of a recording",
-        "WHEN is `start`, a duration before its last event (10m), one after its start (+10m), or "
-        "a time (14:30 or 2026-01-31T14:30, in UTC unless it has a zone, or Unix seconds). "
-        "`--since all` also counts what the engines replayed from before the start",
-    )
-    when = checked_text(parse_moment)
-    group.add_argument("--since", metavar="WHEN", type=when, help="count nothing before this")
-    group.add_argument("--until", metavar="WHEN", type=when, help="read nothing after this")
+    _add_options(parser, [("since", options.Since, None), ("until", options.Until, None)])
 
 
-def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the options that say how to read a trace or a log."""
-    group = parser.add_argument_group("what a trace or a log may leave unsaid")
-    group.add_argument(
-        "--block-size",
-        metavar="TOKENS",
-        type=whole_number(1, MAX_BLOCK_SIZE),
-        help="the engine's, for a log or for pieces of any length (default: that of the server "
-        "in --tokenizer, or 16). In a trace that names none, the tokens that a hash id stands for",
-    )
-    group.add_argument(
-        "--turns",
-        choices=("new", "whole"),
-        help="whether a session's later turns list only their new tokens, or the whole prompt",
-    )
-    group.add_argument(
-        "--separate-ids",
-        action="store_true",
-        help="the same hash id means different blocks in different files",
-    )
+def add_history_argument(parser: argparse.ArgumentParser) -> None:
+    """Add `--history`, which bounds the memory of the commands that find causes."""
+    _add_options(parser, [("history", options.HistoryBlocks, DEFAULT_HISTORY)])
 
 
-def add_tokenizer_argument(parser: argparse.ArgumentParser, further_use: str = "") -> None:
-    """Add `--tokenizer`. `further_use` is a sentence on what else the command does with it."""
-    parser.add_argument(
-        "--tokenizer",
-        metavar="NAME",
-        help="a model's name or folder, or a server's URL, to render the prompts of a log. "
-        + further_use,
-    )
+def _add_options(parser: argparse.ArgumentParser, declared: list[tuple[str, Any, object]]) -> None:
+    """`declared` has each option's keyword, type and default."""
+    sections: dict[options.Section | None, Any] = {None: parser}
+    for keyword, annotation, default in declared:
+        option: options.Option = annotation.__metadata__[0]
+        if option.section is not None and option.section not in sections:
+            sections[option.section] = parser.add_argument_group(*option.section)
+        how: dict[str, Any] = {"type": argument_type(option.parse), "default": default}
+        how |= {"metavar": option.metavar, "choices": option.choices}
+        if isinstance(default, bool):
+            how = {"action": "store_false" if default else "store_true"}
+        elif option.repeats:
+            how |= {"action": "append", "default": []}
+        flag = option.flag or f"--{keyword.replace('_', '-')}"
+        sections[option.section].add_argument(flag, dest=keyword, help=option.help, **how)
 
 
 def window_of(args: argparse.Namespace) -> Window:
     """The window that `--since` and `--until` give."""
-    return Window(*(when and parse_moment(when) for when in (args.since, args.until)))
+    return options.as_window(args.since, args.until)
 
 
 def analyse(
@@ -119,11 +85,18 @@ def analyse(
     later: str | None = None,
 ) -> T:
     """Call a function of `analysis` with a command's arguments, and show its progress."""
-    options = {key: value for key, value in vars(args).items() if key not in ("command", "json")}
+    keywords = {key: value for key, value in vars(args).items() if key not in ("command", "json")}
+    with reading(activity, later) as progress:
+        return function(**keywords, progress=progress)
+
+
+@contextlib.contextmanager
+def reading(activity: str = "reading", later: str | None = None) -> Iterator[ProgressLine]:
+    """Show the progress of a long pass over an input."""
     # Each collection walks every hash that has been kept, and reading makes next to no cycles.
-    gc.set_threshold(200_000)
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     with ProgressLine(activity, later) as progress:
-        return function(**options, progress=progress)
+        yield progress
 
 
 def recording_paths(args: argparse.Namespace) -> list[Path]:
@@ -146,19 +119,9 @@ def recording_paths(args: argparse.Namespace) -> list[Path]:
     return list(map(Path, files))
 
 
-def read_all(args: argparse.Namespace, take: Callable[[Item], object]) -> list[str]:
-    """Call `take` with each item of the recordings that stand in place of a command's sources.
-
-    Returns:
-        The reasons why the recording is incomplete, if it is.
-    """
-    gc.set_threshold(200_000)
-    with ProgressLine("reading") as progress:
-        window = window_of(args).or_from_start()
-        excerpt = Excerpt(recording_paths(args), window, progress, args.history)
-        for item in excerpt:
-            take(item)
-    return excerpt.flaws
+def excerpt_of(args: argparse.Namespace, progress: Callable[[float], None]) -> Excerpt:
+    """The chosen part of the recordings that stand in place of a command's sources."""
+    return Excerpt(recording_paths(args), window_of(args).or_from_start(), progress, args.history)
 
 
 def replayed(paths: Sequence[Path], window: Window, *, tokens: bool) -> Iterator[Update]:

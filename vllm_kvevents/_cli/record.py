@@ -6,8 +6,8 @@ import os
 import signal
 from pathlib import Path
 
-from .._analysis.plan.choices import parse_bytes
 from .._errors import UserError
+from .._options import parse_bytes
 from .._recording.capacities import CapacityWatch
 from .._recording.folder import FolderLimits, FolderWriter
 from .._recording.keys import KEY_VARIABLE, find_key

@@ -3,15 +3,21 @@
 import argparse
 import contextlib
 import time
+from collections.abc import Iterator
 
-from .._analysis.accounting.accounts import Accounts
+from .._analysis.accounting import Accounts
 from .._cache.position import Backlog
 from .._errors import require
+from .._report.summary import summarize
+from .._requests.run import Needs
+from .._requests.streams import RecordedRun, StreamRun
 from .._subscribe.subscriber import Subscriber
+from ..updates import Update
 from .reading import (
     add_history_argument,
     add_window_arguments,
-    read_all,
+    excerpt_of,
+    reading,
     recording_paths,
 )
 from .sources import add_source_arguments, open_subscriber
@@ -35,33 +41,37 @@ def run(args: argparse.Namespace) -> int:
     from .._report import screen
 
     console = Console()
-    paths = recording_paths(args)
-    accounts = Accounts(args.history, keep_departed=bool(paths))
+    accounts = Accounts(by=["model"], with_prefixes=True)
+    if recording_paths(args):
+        with reading() as progress:
+            recorded = RecordedRun(excerpt_of(args, progress), args.history)
+            for step in recorded.read(Needs(spans=True)):
+                accounts.add(step)
+        console.print(screen.render(summarize(recorded, accounts)))
+        return 0
+    streams = StreamRun(args.history, keeps_departed=False)
     backlog = Backlog(time.time())
     rates = screen.Rates()
-    if paths:
-        flaws = read_all(args, lambda item: accounts.apply(*item))
-        console.print(screen.render(accounts.finish(flaws)))
-        return 0
     with open_subscriber(args) as subscriber, contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.suppress(KeyboardInterrupt))
         live = None
         if console.is_terminal and not console.is_dumb_terminal:
             live = stack.enter_context(Live(console=console, screen=True, auto_refresh=False))
         while True:
-            summary = accounts.summary()
+            summary = summarize(streams, accounts)
             frame = screen.render(summary, rates.update(summary, time.monotonic()))
             if live is None:
                 console.print(frame, "")
             else:
                 live.update(frame, refresh=True)
-            _follow_until_next_frame(subscriber, accounts, backlog)
+            for update in _updates_until_next_frame(subscriber):
+                accounts.add(streams.apply(update, counts=not backlog.has(update)))
     return 0
 
 
-def _follow_until_next_frame(subscriber: Subscriber, accounts: Accounts, backlog: Backlog) -> None:
+def _updates_until_next_frame(subscriber: Subscriber) -> Iterator[Update]:
     deadline = time.monotonic() + _FRAME_SECONDS
     while (seconds_left := deadline - time.monotonic()) > 0:
         update = subscriber.receive(seconds_left)
         if update is not None:
-            accounts.apply(update, counts=not backlog.has(update))
+            yield update

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from .._analysis.accounting.entries import Sums
+from .._analysis.accounting import Sums
 from .tables import duration, moment, short
 
 # Told apart with the common kinds of colour blindness. Grey is work that nothing could avoid.

@@ -1,21 +1,28 @@
 """The answer of `check` as one HTML page. It has no script and loads nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from html import escape
 
 from msgspec.structs import replace
 
-from .._analysis.check.evidence import Evidence
-from .._analysis.check.results import Action, Check
-from .._analysis.plan.results import Plan, Scenario
-from .._analysis.plan.setups import CACHE_AWARE
+from .._analysis.advice.changes import NewTier, NoTier, TwiceTheTier
+from .._analysis.check import Advice
+from .._analysis.questions import Question
+from .._analysis.replay.replayer import Scenario
+from .._analysis.survey import Survey
+from .._requests.workload import CACHE_AWARE
 from .._text import printable
 from . import check_text, page, plan_page, plan_tables, reasons
+from .check import Action, Check
+from .plan import Plan, plan_of
+from .summary import summarize
 from .tables import Table
 
 
-def render(check: Check, evidence: Evidence, plans: Sequence[Plan], name: str) -> str:
+def render(check: Check, survey: Survey, advice: Advice | None, name: str) -> str:
     """The whole page. `name` is that of the input."""
+    plans = [plan_of(survey.run, study, Question()) for study in advice.studies] if advice else []
+    summary = summarize(survey.run, survey.accounts, diagnosed=survey.diagnosed)
     body = [
         f"<header><p>Check of {_text(name)}. {_text(check_text.scope(check))}</p>",
         f"<h1>{_text(_headline(check))}</h1></header>",
@@ -23,17 +30,19 @@ def render(check: Check, evidence: Evidence, plans: Sequence[Plan], name: str) -
         *(_paragraph(line) for line in (check_text.gate_lines(check.gate) if check.gate else ())),
         _paragraph(check.verdict) if check.verdict else "",
     ]
-    for number, action in enumerate(check.actions, 1):
+    gains = advice.gains if advice else []
+    for number, (action, gain) in enumerate(zip(check.actions, gains, strict=True), 1):
+        changes_the_tier = isinstance(gain.change, NewTier | TwiceTheTier | NoTier)
         plan = next((each for each in plans if action.model in (None, each.model)), None)
         body += [
             f"<details><summary><b>{number}. {_text(action.what)}</b><br>",
             f"{_text(check_text.outcome(action, check))} Concerns {_text(action.whose)}.</summary>",
-            *_evidence(action, check, plan),
+            *_evidence(action, check, plan, changes_the_tier),
             "</details>",
         ]
     body += (page.remark(printable(note)) for note in check_text.further_notes(check))
-    if evidence.summary.origins["new"].tokens:
-        body.append(reasons.section(evidence.summary, evidence.timeline))
+    if summary.origins["new"].tokens:
+        body.append(reasons.section(summary, survey.timeline))
     return page.document(f"KV cache check: {_text(name)}", body)
 
 
@@ -49,7 +58,9 @@ def _headline(check: Check) -> str:
     return check_text.hit_rate(check) + " What to change, best first:" * bool(check.actions)
 
 
-def _evidence(action: Action, check: Check, plan: Plan | None) -> Iterator[str]:
+def _evidence(
+    action: Action, check: Check, plan: Plan | None, changes_the_tier: bool
+) -> Iterator[str]:
     for diff in action.diffs:
         before, earlier, this, after = map(
             _text, (diff.before, diff.earlier, diff.this, diff.after)
@@ -67,10 +78,10 @@ def _evidence(action: Action, check: Check, plan: Plan | None) -> Iterator[str]:
     if rows:
         yield page.section(Table("Who loses most", ("by", "name", ">requests", ">tokens"), rows))
     if plan is not None and not action.breaks:
-        yield from _replays(action, plan)
+        yield from _replays(action, plan, changes_the_tier)
 
 
-def _replays(action: Action, plan: Plan) -> Iterator[str]:
+def _replays(action: Action, plan: Plan, changes_the_tier: bool) -> Iterator[str]:
     """Today's curve, and of the plan's others those that are about this action."""
 
     def is_shown(scenario: Scenario) -> bool:
@@ -79,7 +90,7 @@ def _replays(action: Action, plan: Plan) -> Iterator[str]:
         return scenario == plan.today or (action.kind, scenario.routing) == ("routing", CACHE_AWARE)
 
     curves = [curve for curve in plan.curves if is_shown(curve.base)]
-    has_tier_curve = "tier" in action.what and any(each.varies != "blocks" for each in curves)
+    has_tier_curve = changes_the_tier and any(each.varies != "blocks" for each in curves)
     varies = "offload_blocks" if has_tier_curve else "blocks"
     yield from plan_page.charts(replace(plan, curves=curves), [varies])
     if action.engine_flags:

@@ -3,10 +3,10 @@
 import textwrap
 from collections.abc import Iterator
 
-from .._analysis.check.actions import name_of
-from .._analysis.check.results import Action, Check, Gate
-from .._analysis.explain.results import Diff
+from .._analysis.diagnosis.places import Diff
 from .._text import printable
+from .breaks import name_of
+from .check import Action, Check, Gate
 from .tables import UNKNOWN, duration, share
 
 _MOST_ACTIONS = 5

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from .._analysis.accounting.summary import Summary
 from . import tables
+from .summary import Summary
 
 _UNKNOWN = tables.UNKNOWN
 

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from .._analysis.plan.results import Plan, SizeCurve
+from .._analysis.advice.curves import SizeCurve
 from . import plan_tables
 from .charts import COLOURS, round_step
+from .plan import Plan
 from .tables import short
 
 # In SVG units, where y grows downwards.

@@ -1,9 +1,8 @@
 """A summary's diagnosis as tables of text."""
 
-from .._analysis.accounting.summary import Summary
-from .._analysis.diagnosis.breaks import Break
-from .._analysis.diagnosis.kinds import KINDS
 from .._text import printable
+from .breaks import KINDS, Break
+from .summary import Summary
 from .tables import UNKNOWN, Table, short
 
 _REAL_GAIN = "A small cache can gain less: vllm-kvevents check gives the gain in yours."
@@ -71,4 +70,4 @@ def _where(place: Break) -> str:
 
 def _fixes(breaks: list[Break]) -> Table:
     rows = dict.fromkeys((place.kind, place.fix) for place in breaks)
-    return Table("How to mend them", ("kind", "fix"), list(rows), ends_in_prose=True)
+    return Table("How to fix them", ("kind", "fix"), list(rows), ends_in_prose=True)

@@ -5,21 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from .._analysis.diagnosis.kinds import KINDS
-from .._analysis.explain.results import (
-    CallTime,
-    Divergence,
-    EngineRequest,
-    Fault,
-    Hit,
-    RecordedRequest,
-    Related,
-    Step,
-    TracedRequest,
-)
+from .._analysis.explain import CallTime, Hit, TimelineRow
 from .._requests.request import RequestFacts
 from .._text import printable
 from ..updates import StreamId
+from .breaks import KINDS
+from .explanation import Divergence, EngineRequest, Fault, RecordedRequest, Related, TracedRequest
 from .tables import duration, moment
 
 _DIFFERENCES = {
@@ -131,7 +122,7 @@ def _faults(divergence: Divergence) -> Iterator[str]:
         matched_tokens=divergence.matched_tokens - sum(each.matched_tokens for each in further),
     )
     for fault in (first, *further):
-        gain = "Mending it gains" if fault is first else "Mending that too gains another"
+        gain = "Fixing it gains" if fault is first else "Fixing that too gains another"
         yield _difference(fault) + (f" {gain} {fault.lost_tokens:,} tokens." if further else "")
         if diff := fault.diff:
             yield "\n".join(
@@ -184,7 +175,8 @@ def _facts(facts: RequestFacts) -> str:
     lines = [f"- {key.title()}: {_code(name)}" for key, name in names.items() if name is not None]
     lines.append(f"- Prompt: {facts.prompt_tokens:,} tokens")
     if facts.output_tokens is not None:
-        lines.append(f"- Reply: {facts.output_tokens:,} tokens, {_code(facts.finish_reason or '')}")
+        reason = f", {_code(facts.finish_reason)}" if facts.finish_reason else ""
+        lines.append(f"- Reply: {facts.output_tokens:,} tokens{reason}")
     return "\n".join(lines)
 
 
@@ -218,7 +210,7 @@ def _why(cause: str, held_by: str | None, evicted_seconds: float | None) -> str:
     return "was cold: no cache held it, and this one is not known to have evicted it"
 
 
-def _detail(step: Step) -> str:
+def _detail(step: TimelineRow) -> str:
     parts = [step.cause] if step.cause else []
     if step.held_by is not None:
         parts.append(f"held by {_code(step.held_by)}")

@@ -1,4 +1,4 @@
-"""An accountant's figures as Prometheus metrics. Needs the `export` extra.
+"""A run's figures as Prometheus metrics. Needs the `export` extra.
 
 The labels are bounded as the streams and their tiers are. None names a request or a LoRA.
 """
@@ -17,14 +17,16 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from .._analysis.accounting.accountant import Accountant, Departed
-from .._analysis.accounting.summary import StreamSummary, Summary, summarize
+from .._analysis.accounting import Accounts, Departed
 from .._cache.health import Health
 from .._errors import UserError
 from .._requests.bounded import clip
+from .._requests.run import Needs
+from .._requests.streams import StreamRun
 from .._subscribe.source import is_list, is_url
 from .._text import printable
 from ..updates import Trouble, Update
+from .summary import StreamSummary, Summary, summarize
 
 _STUCK_SECONDS = 60
 _CONNECT_SECONDS = 6  # by then, the subscriber has reported each source that it cannot reach
@@ -47,12 +49,13 @@ class Exporter(Collector):
     """Counts updates and serves the figures. `apply` may run on one thread while others scrape.
 
     Args:
-        accountant: Does the counting. Nothing else may use it meanwhile.
+        run: Follows the caches. Nothing else may use the run meanwhile.
         sources: The sources to report as down until they are heard from.
     """
 
-    def __init__(self, accountant: Accountant, sources: Iterable[str] = ()) -> None:
-        self._accountant = accountant
+    def __init__(self, run: StreamRun, sources: Iterable[str] = ()) -> None:
+        self._run = run
+        self._accounts = Accounts()
         self._sources = set(map(clip, sources))
         self._lock = threading.Lock()
         self._progress_at = math.inf
@@ -63,11 +66,17 @@ class Exporter(Collector):
         self._progress_at = time.monotonic()
 
     def apply(self, update: Update, counts: bool = True) -> None:
-        """Count one update from a subscriber or a recording."""
+        """Count one update from a subscriber."""
         with self._lock:
-            self._accountant.apply(update, counts)
+            self._accounts.add(self._run.apply(update, counts))
             if isinstance(update, Trouble) and update.settled and is_url(update.source):
                 self._sources.discard(clip(update.source))  # it repeats another source
+
+    def read_all(self) -> None:
+        """Count the whole input of a run that has one, such as a recording."""
+        with self._lock:
+            for step in self._run.read(Needs(spans=True)):
+                self._accounts.add(step)
 
     def serve(self, host: str, port: int) -> int:
         """Answer scrapes from now on, on other threads. Returns the port, a free one for 0."""
@@ -83,11 +92,11 @@ class Exporter(Collector):
     def collect(self) -> Iterator[Metric]:
         """Yield every metric. prometheus_client calls this for each scrape."""
         with self._lock:
-            summary = summarize(self._accountant)
-            sources = self._sources | set(self._accountant.troubles)
-            troubled = set(self._accountant.troubled)
-            forgotten = self._accountant.forgotten
-            departed = copy(self._accountant.departed)
+            summary = summarize(self._run, self._accounts)
+            sources = self._sources | set(self._run.losses.troubles)
+            troubled = set(self._run.losses.troubled)
+            forgotten = self._run.forgotten_evictions
+            departed = copy(self._accounts.departed)
         streams = summary.streams
         yield from _work("", _STREAM_LABELS, [(_labels(stream), stream) for stream in streams])
         yield from _prompts(streams)

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 from html import escape
 
-from .._analysis.accounting.entries import Timeline
-from .._analysis.accounting.summary import Summary
+from .._analysis.accounting import Timeline
 from .._text import printable
 from . import comparison, markup, reasons, tables
 from .charts import COLOURS, Layer, stacked_bars
 from .diagnosis_tables import costliest_break, diagnosis_tables
+from .summary import Summary
 
 _ORIGINS_BOTTOM_UP = ("reused", "loaded", "in_place", "unlabelled", "new")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"

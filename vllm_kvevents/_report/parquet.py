@@ -1,4 +1,4 @@
-"""Entries as a flat Parquet table. Needs the `parquet` extra."""
+"""Spans as a flat Parquet table. Needs the `parquet` extra."""
 
 from operator import attrgetter
 from typing import Any, BinaryIO, Self
@@ -6,9 +6,9 @@ from typing import Any, BinaryIO, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .._analysis.accounting.entries import Entry
-from .._analysis.accounting.prompts import GROUPINGS
-from .._analysis.accounting.summary import hash_text
+from .._analysis.accounting import GROUPINGS
+from .._requests.run import Span
+from .summary import hash_text
 
 _ROWS_PER_GROUP = 32_768
 _who_asks = attrgetter(*GROUPINGS[:-1])
@@ -37,7 +37,7 @@ _SCHEMA = pa.schema(
 
 
 class ParquetTable:
-    """Writes entries to `file`, a row group at a time. The table is whole once `with` ends."""
+    """Writes spans to `file`, a row group at a time. The table is whole once `with` ends."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._writer = pq.ParquetWriter(file, _SCHEMA, compression="zstd")
@@ -53,31 +53,31 @@ class ParquetTable:
         finally:
             self._writer.close()
 
-    def add(self, entry: Entry) -> None:
-        """Add the entry as a row."""
-        request = entry.request
-        source, rank, topic = entry.stream
+    def add(self, span: Span) -> None:
+        """Add the span as a row."""
+        request = span.request
+        source, rank, topic = span.stream
         self._rows.append(
             (
-                round(entry.time * 1e6),
+                round(span.time * 1e6),
                 source,
                 rank if rank < 1 << 63 else None,  # a larger one would not fit the column
                 topic,
-                entry.medium,
-                entry.group,
-                entry.counted,
-                entry.origin,
-                entry.cause,
-                entry.blocks,
-                entry.tokens,
-                hash_text(entry.hashes[0]) if entry.hashes else None,
-                entry.request_id,
-                entry.lora_name,
-                entry.held_by,
-                entry.evicted_seconds,
-                entry.load_seconds,
-                *(_who_asks(request) if request else (None, None, None, entry.lora_name)),
-                str(entry.stream),
+                span.medium,
+                span.group,
+                span.counted,
+                span.origin,
+                span.cause,
+                span.blocks,
+                span.tokens,
+                hash_text(span.hashes[0]) if span.hashes else None,
+                span.request_id,
+                span.lora_name,
+                span.held_by,
+                span.evicted_seconds,
+                span.load_seconds,
+                *(_who_asks(request) if request else (None, None, None, span.lora_name)),
+                str(span.stream),
             )
         )
         if len(self._rows) >= _ROWS_PER_GROUP:

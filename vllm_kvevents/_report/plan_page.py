@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from html import escape
 
-from .._analysis.plan.results import Plan
 from .._text import printable
 from . import page, plan_tables
 from .curve_chart import curve_chart
+from .plan import Plan
 
 _CHART_TITLES = {
     "blocks": "Hit rate by each server's GPU cache",

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
-from .._analysis.plan.flags import as_text
-from .._analysis.plan.lru_stack import KNEE_SHARE
-from .._analysis.plan.planner import LEAST_GAIN_POINTS
-from .._analysis.plan.results import Change, Plan, Scenario, SizeCurve
-from .._analysis.plan.routing import LOAD_BOUND
-from .._analysis.plan.setups import CACHE_AWARE
+from .._analysis.advice.curves import SizeCurve
+from .._analysis.advice.ranking import LEAST_GAIN_POINTS
+from .._analysis.replay.lru_stack import KNEE_SHARE
+from .._analysis.replay.replayer import Scenario
+from .._analysis.replay.routing import LOAD_BOUND
+from .._analysis.replay.schedulers import as_text
+from .._requests.workload import CACHE_AWARE
 from .._text import printable
+from .plan import Plan, PlanChange
 from .tables import Table, duration, share, short
 
 _LEAST_BYTES_OF_A_REAL_TOKEN = 64
@@ -152,7 +154,7 @@ def rate(plan: Plan, hit_tokens: int) -> str:
     return share(hit_tokens, plan.prompt_tokens)
 
 
-def _gain(plan: Plan, change: Change) -> str:
+def _gain(plan: Plan, change: PlanChange) -> str:
     before = rate(plan, change.scenario.hit_tokens - change.saved_tokens)
     saving = f"{short(change.saved_tokens)} fewer tokens computed"
     if change.saved_tokens_per_hour is not None:

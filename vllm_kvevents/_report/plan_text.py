@@ -1,7 +1,7 @@
 """A plan for a terminal or a log."""
 
-from .._analysis.plan.results import Plan
 from . import plan_tables
+from .plan import Plan
 from .text import render_table
 
 

@@ -5,10 +5,10 @@ The reasons are the accounting's causes, with `cold` split into the diagnosis's 
 
 from typing import NamedTuple
 
-from .._analysis.accounting.entries import Timeline
-from .._analysis.accounting.summary import Summary
+from .._analysis.accounting import Timeline
 from . import markup, tables
 from .charts import COLOURS, Layer, stacked_bars
+from .summary import Summary
 
 
 class _Reason(NamedTuple):

@@ -7,8 +7,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from .._analysis.accounting.summary import Summary
 from . import reasons, tables
+from .summary import Summary
 from .tables import UNKNOWN
 
 _RATE_SECONDS = 10

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from .._analysis.accounting.prompts import Group, Prompts
-from .._analysis.accounting.summary import Count, StreamSummary, Summary
+from .._analysis.accounting import Group, Prompts
 from .._requests.bounded import LAST_TIME
 from .._text import printable
 from ..updates import StreamId
+from .summary import Count, StreamSummary, Summary
 
 MEANINGS = {
     "new": "computed by the engine",

@@ -2,9 +2,9 @@
 
 import textwrap
 
-from .._analysis.accounting.summary import Summary
 from . import comparison, reasons, tables
 from .diagnosis_tables import costliest_break, diagnosis_tables
+from .summary import Summary
 
 _PROSE_WIDTH = 76
 

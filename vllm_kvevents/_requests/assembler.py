@@ -1,314 +1,263 @@
-"""Turns the updates of live streams or of a recording into requests, and joins their calls."""
+"""Assembles requests from an engine's records and stores, and joins the halves of a call.
+
+An admission starts a request, the request's stores extend it, and an ending finishes it.
+`older_streams.py` adds the guesses for streams that lack those records.
+"""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-
-import msgspec
 
 from .._cache.layout import MAX_SIZE
 from .._cache.naming import call_of
 from ..schema import Admission, AllBlocksCleared, BlockRemoved, BlockStored, Ending, KVEventBatch
 from ..updates import Batch, Gap, Restarted, Snapshot, StreamId, Update
-from . import guesses
-from .bounded import Notes, clip, plausible_time
+from .bounded import Latest, clip, plausible_time
 from .engine import Engine
 from .known_blocks import KnownBlocks
 from .request import Request
+from .run import Step
 
-DEFAULT_HISTORY = 2_000_000
-# Past these on one engine, the request that has been silent the longest is taken to have ended.
+# With more on one engine, the request that has been silent the longest is taken to have ended.
 _MAX_RUNNING = 65_536
-_MAX_GUESSED = 1024
 _MAX_MORE_INPUT = 4096
-_HISTORY_FOR_GUESSES = 100_000
-
-
-class News(msgspec.Struct, gc=False):
-    """What one update says of requests.
-
-    Attributes:
-        engine: the one that sent it.
-        stores: by a store's `id`, its request and the token of that at which it starts, if known.
-        admissions: each one, with its request if that is known.
-        started: the requests that were first admitted.
-        prefilled: those whose prompts' blocks are now all there.
-        settled: those whose hits are now final. A load may fail, so it is only at the end.
-        ended: those that are over, or of which no more will be known.
-    """
-
-    engine: Engine | None = None
-    stores: dict[int, tuple[Request, int | None]] = {}
-    admissions: list[tuple[Admission, Request | None]] = []
-    started: list[Request] = []
-    prefilled: list[Request] = []
-    settled: list[Request] = []
-    ended: list[Request] = []
 
 
 class Assembler:
-    """Not thread-safe.
+    """Takes the updates of all streams in order. Not thread-safe.
 
     Args:
-        history: how many blocks of earlier requests to remember. With 0, it puts together
-            only those chains that its guesses need.
-        has_tokens: whether the stores have their tokens, and requests should get them.
+        known: remembers the blocks of earlier requests.
+        builds_chains: whether to give each request its chain of blocks.
 
     Attributes:
-        step: the number of the last update.
+        owners: for each store of the last batch, by the store's `id`: the request, and the position
+            in the request at which the store starts, if that is known.
     """
 
-    def __init__(self, history: int = 0, *, has_tokens: bool = False) -> None:
-        self.step = 0
-        self.known = KnownBlocks(history or _HISTORY_FOR_GUESSES, has_tokens=has_tokens)
-        self._follows_hits = history > 0
+    def __init__(self, known: KnownBlocks, *, builds_chains: bool) -> None:
+        self.known = known
+        self.owners: dict[int, tuple[Request, int | None]] = {}
+        self._builds_chains = builds_chains
         self._engines: dict[StreamId, Engine] = {}
         self._running: dict[Engine, OrderedDict[str, Request]] = {}
         self._unsettled: set[Request] = set()
-        self._prefills: Notes[str, tuple[str, int]] = Notes()  # by call: its source and length
-        self._numbered = 0
-        self._turned_at = (0, 0)  # the generation of `known`, and the step at which it began
-        # Of the update at hand.
-        self._news = News()
+        # For each call that may go on at a decode server: its source, and its prompt's length.
+        self._prefills: Latest[str, tuple[str, int]] = Latest()
+        self._next_number = 0
+        self._step = Step(0)
         self._time = 0.0
-        self._counts = True
 
-    def apply(self, update: Update, counts: bool = True) -> News:
-        """Take the next update. The requests that it admits count if it does."""
-        self.step += 1
-        self._counts = counts
-        for request in (*self._news.prefilled, *self._news.ended):
-            request.holder = None  # or each request would keep all before it alive
-        self._news = News()
+    def apply(self, update: Update, step: Step) -> None:
+        """Take the next update, and list in `step` the requests that the update moves on."""
+        self._begin(step)
         if isinstance(update, Batch):
             self._take_batch(self._engine_of(update.stream), update.batch)
         elif isinstance(update, Gap | Restarted | Snapshot):
-            engine = self._engine_of(update.stream)
-            self._end_all(engine)
-            if isinstance(update, Snapshot):
-                self._take_snapshot(engine, update)
-            engine.batches_since_loss = 0
-            if isinstance(update, Restarted) or (isinstance(update, Gap) and update.left):
-                del self._engines[update.stream], self._running[engine]
-                self._news.engine = (
-                    None if isinstance(update, Gap) else self._engine_of(update.stream)
-                )
-        return self._news
+            self._take_interruption(update)
 
-    def finish(self) -> News:
-        """The input is over, so end every request that is still running."""
-        self._news = News()
+    def finish(self, step: Step) -> None:
+        """The input is over, so finish every request that is still running."""
+        self._begin(step)
         for engine in self._running:
-            self._end_all(engine)
-        return self._news
+            self._finish_all(engine)
 
-    def requests(self, updates: Iterable[tuple[Update, bool]]) -> Iterator[Request]:
-        """Take updates, each with whether it counts. Yields each request when it has ended."""
-        for update, counts in updates:
-            yield from self.apply(update, counts).ended
-        yield from self.finish().ended
+    def _begin(self, step: Step) -> None:
+        for request in (*self._step.prefilled, *self._step.finished):
+            request.holder = None  # or each request would keep all earlier requests alive
+        self._step = step
+        self.owners = {}
 
     def _engine_of(self, stream: StreamId) -> Engine:
         engine = self._engines.get(stream)
         if engine is None:
-            engine = Engine(stream)
-            self._engines[stream] = engine
+            engine = self._engines[stream] = Engine(stream)
             self._running[engine] = OrderedDict()
-        self._news.engine = engine
+        self._step.engine = engine
         return engine
+
+    def _take_interruption(self, update: Gap | Restarted | Snapshot) -> None:
+        """After any of these, no more will be known of the engine's running requests."""
+        engine = self._engine_of(update.stream)
+        self._finish_all(engine)
+        if isinstance(update, Snapshot):
+            self._take_snapshot(engine, update)
+        engine.batches_since_loss = 0
+        has_left = isinstance(update, Gap) and update.left
+        if has_left or isinstance(update, Restarted):
+            del self._engines[update.stream], self._running[engine]
+            self._step.engine = None if has_left else self._engine_of(update.stream)
+
+    def _take_snapshot(self, engine: Engine, snapshot: Snapshot) -> None:
+        """A snapshot's stores are no requests, but later hits may end in their blocks."""
+        for batch in snapshot.batches:
+            engine.learn(batch)
+        if snapshot.carried or not self._builds_chains:  # a carry's blocks are in no order
+            return
+        for batch in snapshot.batches:
+            for event in batch.events:
+                if isinstance(event, BlockStored) and engine.counts_whole_blocks_of(event):
+                    self.known.add_held(event)
 
     def _take_batch(self, engine: Engine, batch: KVEventBatch) -> None:
         self._time = plausible_time(batch.ts) or self._time
+        self._learn(engine, batch)
         running = self._running[engine]
-        before = (engine.counted, engine.sends_admissions, engine.shows_reuse)
-        engine.learn(batch)
-        if (engine.counted, engine.sends_admissions, engine.shows_reuse) != before:
-            guesses.correct(engine, running.values(), before[0])
         for event in batch.events:
             if isinstance(event, AllBlocksCleared) or not event.request_id:
                 continue
             request_id = clip(event.request_id)
-            if event.admission is not None:
-                self._admit(engine, request_id, event.admission, event)
+            if event.admission is not None and _is_plausible(event.admission):
+                request = self._take_admission(engine, request_id, event.admission)
+                if request is not None:
+                    self._take_hit(request, event.admission, event)
             if isinstance(event, BlockStored):
                 self._take_store(engine, request_id, event)
             elif request_id in running:
                 self._take_record(running[request_id], event)
-        for request in self._news.started:
-            if request.is_guessed:
-                self._settle_guesses(engine, request)
-        if self._turned_at[0] < self.known.memory.generation:
-            self._end_silent_guesses()
 
-    def _admit(
-        self,
-        engine: Engine,
-        request_id: str,
-        admission: Admission,
-        event: BlockStored | BlockRemoved,
-    ) -> None:
-        if not _is_plausible(admission):
-            return
+    def _learn(self, engine: Engine, batch: KVEventBatch) -> None:
+        engine.learn(batch)
+
+    def _take_admission(
+        self, engine: Engine, request_id: str, admission: Admission
+    ) -> Request | None:
+        """Returns the request, unless a request is readmitted whose start was not seen."""
         request = self._running[engine].get(request_id)
         if admission.readmitted:
             if request is not None:
                 request.readmissions += 1
-        elif request in self._unsettled and request.loaded_tokens:  # its load has failed
+        elif request in self._unsettled and request.loaded_tokens:  # the load has failed
             request.hit_tokens = admission.hit_tokens
             request.loaded_tokens = admission.loaded_tokens
         else:
             request = self._start(engine, request_id, admission)
-        self._news.admissions.append((admission, request))
-        if request is None or request.is_guessed:
-            return
+        self._step.admissions.append((admission, request))
+        return request
+
+    def _take_hit(
+        self, request: Request, admission: Admission, event: BlockStored | BlockRemoved
+    ) -> None:
+        engine = request.engine
+        assert engine is not None
         self._join_call(engine, request)
         if not request.loaded_tokens:
             self._settle(request)
-        is_listed = isinstance(event, BlockStored) and event.origin == "REUSED"
-        if (
-            self._follows_hits
-            and admission.hit_hash is not None
-            and (not is_listed or engine.is_sparse)
-        ):
-            reused = (admission.hit_tokens or 0) - admission.loaded_tokens
-            self.known.follow_hit(request, admission.hit_hash, reused // request.block_size)
+        if not self._builds_chains or admission.hit_hash is None:
+            return
+        # A reuse report lists the hit's blocks, unless the engine stores only some blocks.
+        is_reported = isinstance(event, BlockStored) and event.origin == "REUSED"
+        if not is_reported or engine.is_sparse:
+            reused_tokens = (admission.hit_tokens or 0) - admission.loaded_tokens
+            self.known.follow_hit(request, admission.hit_hash, reused_tokens // request.block_size)
             self._note_if_prefilled(request)
 
     def _start(self, engine: Engine, request_id: str, admission: Admission | None) -> Request:
         running = self._running[engine]
         if request_id in running:
-            self._end(running[request_id])
-        elif len(running) >= (_MAX_RUNNING if engine.sends_records else _MAX_GUESSED):
-            self._end(next(iter(running.values())))
+            self._finish(running[request_id])
+        elif len(running) >= _MAX_RUNNING:
+            self._finish(next(iter(running.values())))
+        step = self._step
         request = Request(
             request_id=request_id,
-            number=self._numbered,
+            number=self._next_number,
+            order=self._next_number,
             call=clip(admission.call) if admission and admission.call else call_of(request_id),
             server=engine.name,
             model=engine.model,
             admitted_at=self._time,
-            is_guessed=admission is None or not admission.block_size,
-            counts=self._counts,
+            counts=step.counts,
             engine=engine,
             seen_at=self._time,
-            admitted_step=self.step,
-            last_step=self.step,
+            admitted_step=step.number,
+            last_step=step.number,
         )
         if admission is not None:
-            _take_admission(request, admission)
-        self._numbered += 1
+            _copy_admission(admission, request)
+        self._next_number += 1
         running[request_id] = request
         self._unsettled.add(request)
-        self._news.started.append(request)
+        step.started.append(request)
         return request
 
     def _take_store(self, engine: Engine, request_id: str, store: BlockStored) -> None:
         request = self._running[engine].get(request_id)
-        is_whole = engine.counts_whole_blocks_of(store)
-        may_start_one = is_whole and not engine.sends_admissions and store.origin is not None
-        if may_start_one and (request is None or guesses.is_of_another_request(request, store)):
-            request = self._start(engine, request_id, None)
         if request is None:
             return
-        request.last_step = self.step
+        request.last_step = self._step.number
+        depth = None
+        if self._builds_chains and engine.counts_whole_blocks_of(store):
+            depth = self.known.add_store(request, store)
+        self._note_store(request, store, depth)
+
+    def _note_store(self, request: Request, store: BlockStored, depth: int | None) -> None:
+        """`depth` is the number of the request's blocks before the store, if that is known."""
         if store.load_seconds is not None and request.load_seconds is None:
             request.load_seconds = plausible_time(store.load_seconds)
-        depth = None
-        if request.is_guessed:
-            self._running[engine].move_to_end(request_id)
-            request.ended_at = self._time
-            depth = guesses.add_store(request, store, self.known) if is_whole else None
-        elif is_whole and self._follows_hits:
-            depth = self.known.add_store(request, store)
         if depth is not None and request.admission is not None:
             self._note_if_prefilled(request)
-        start = None if depth is None else depth * request.block_size
-        self._news.stores[id(store)] = (request, start)
+        self.owners[id(store)] = (request, None if depth is None else depth * request.block_size)
 
     def _take_record(self, request: Request, record: BlockRemoved) -> None:
-        request.last_step = self.step
+        request.last_step = self._step.number
         if record.more_input is not None and len(request.more_input) < _MAX_MORE_INPUT:
             request.more_input += (record.more_input,)
         if record.ending is not None:
-            _take_ending(request, record.ending)
+            _copy_ending(record.ending, request)
             if record.ending.output_tokens <= 1:
-                self._note_prefill(request)
-            self._end(request)
-
-    def _take_snapshot(self, engine: Engine, snapshot: Snapshot) -> None:
-        """Its stores are no requests, but later hits may end in them."""
-        for batch in snapshot.batches:
-            engine.learn(batch)
-        if snapshot.carried or not self._follows_hits:  # a carry's blocks are in no order
-            return
-        for event in (event for batch in snapshot.batches for event in batch.events):
-            if isinstance(event, BlockStored) and engine.counts_whole_blocks_of(event):
-                self.known.add_held(event)
+                self._note_possible_prefill(request)
+            self._finish(request)
 
     def _note_if_prefilled(self, request: Request) -> None:
-        if request.prefilled_step is None and len(request.chain) >= (request.prompt_blocks or 1):
-            request.prefilled_step = self.step
-            if whole := "".join(request.later_text):
-                request.text = whole[: request.prompt_tokens]
-                request.later_text = [whole[request.prompt_tokens :]]
-            if request.is_guessed:
-                request.first_token_at = self._time
-            self._news.prefilled.append(request)
+        if request.prefilled_step is not None or len(request.chain) < (request.prompt_blocks or 1):
+            return
+        request.prefilled_step = self._step.number
+        if text := "".join(request.later_text):
+            request.text = text[: request.prompt_tokens]
+            request.later_text = [text[request.prompt_tokens :]]
+        self._step.prefilled.append(request)
+
+    def _note_possible_prefill(self, request: Request) -> None:
+        if not request.decodes:
+            self._prefills.put(request.call, (request.stream.source, request.prompt_tokens))
 
     def _join_call(self, engine: Engine, request: Request) -> None:
-        """Not every connector marks the decode half of a call, but it loads the other's prompt."""
+        """Not every connector marks a call's decode half, but that half loads the same prompt."""
         source, length = self._prefills.get(request.call, (engine.stream.source, 0))
         if source != engine.stream.source and abs(length - request.prompt_tokens) <= 1:
             request.decodes |= request.loaded_tokens > 0
         engine.decodes |= request.decodes
 
-    def _note_prefill(self, request: Request) -> None:
-        if not request.decodes:
-            self._prefills.put(request.call, (request.stream.source, request.prompt_tokens))
-
-    def _settle_guesses(self, engine: Engine, request: Request) -> None:
-        """A guessed request's first batch is over."""
-        self._join_call(engine, request)
-        self._note_prefill(request)
-        self._note_if_prefilled(request)
-        self._settle(request)
-
     def _settle(self, request: Request) -> None:
         if request in self._unsettled:
             self._unsettled.remove(request)
-            self._news.settled.append(request)
+            self._step.settled.append(request)
 
-    def _end(self, request: Request) -> None:
+    def _finish(self, request: Request) -> None:
         assert request.engine is not None
         del self._running[request.engine][request.request_id]
-        if self._follows_hits and request.engine.is_sparse:
+        if self._builds_chains and request.engine.is_sparse:
             self.known.complete(request)
+        if len(request.later_text) > 1:
+            request.later_text = ["".join(request.later_text)]
         self._settle(request)
-        self._news.ended.append(request)
+        self._step.finished.append(request)
 
-    def _end_all(self, engine: Engine) -> None:
+    def _finish_all(self, engine: Engine) -> None:
         for request in list(self._running[engine].values()):
-            self._end(request)
-
-    def _end_silent_guesses(self) -> None:
-        """Let go of those whose blocks have been forgotten, since their prompts may be long."""
-        silent_since = self._turned_at[1]
-        self._turned_at = (self.known.memory.generation, self.step)
-        for running in self._running.values():
-            for request in list(running.values()):
-                if request.is_guessed and request.last_step < silent_since:
-                    self._end(request)
+            self._finish(request)
 
 
 def _is_plausible(admission: Admission) -> bool:
-    hit = admission.hit_tokens or 0
-    if not 0 <= admission.loaded_tokens <= hit <= admission.prompt_tokens <= MAX_SIZE:
-        return False
-    if not (0 <= admission.block_size <= MAX_SIZE and admission.unstored_prompt_tokens >= 0):
-        return False
-    return 0 <= admission.blocks * admission.block_size <= admission.prompt_tokens
+    hit_tokens = admission.hit_tokens or 0
+    return (
+        0 <= admission.loaded_tokens <= hit_tokens <= admission.prompt_tokens <= MAX_SIZE
+        and 0 <= admission.block_size <= MAX_SIZE
+        and admission.unstored_prompt_tokens >= 0
+        and 0 <= admission.blocks * admission.block_size <= admission.prompt_tokens
+    )
 
 
-def _take_admission(request: Request, admission: Admission) -> None:
+def _copy_admission(admission: Admission, request: Request) -> None:
     request.admission = admission
     request.session = admission.session_id and clip(admission.session_id)
     request.tag = admission.tag and clip(admission.tag)
@@ -327,10 +276,11 @@ def _take_admission(request: Request, admission: Admission) -> None:
         request.admitted_at = arrived_at + queue_seconds
 
 
-def _take_ending(request: Request, ending: Ending) -> None:
-    arrived = max(0, min(ending.loaded_tokens, request.loaded_tokens))
-    request.hit_tokens = request.reused_tokens + arrived
-    request.loaded_tokens = arrived
+def _copy_ending(ending: Ending, request: Request) -> None:
+    """A load counts only with the tokens that arrived."""
+    arrived_tokens = max(0, min(ending.loaded_tokens, request.loaded_tokens))
+    request.hit_tokens = request.reused_tokens + arrived_tokens
+    request.loaded_tokens = arrived_tokens
     request.output_tokens = max(0, ending.output_tokens)
     request.first_token_at = plausible_time(ending.first_token_at)
     request.ended_at = plausible_time(ending.ended_at)

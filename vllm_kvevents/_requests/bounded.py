@@ -1,4 +1,4 @@
-"""Bounds on what is kept from the wire."""
+"""Bounds on what is kept from the wire: of names, of times, and of the number of keys."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -9,7 +9,7 @@ from .._cache.naming import bounded
 
 LAST_TIME = 253_402_300_799  # the end of the year 9999
 _MAX_TEXT = 256
-_MAX_NOTES = 8192
+_MAX_LATEST = 8192
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -21,25 +21,27 @@ def clip(text: str) -> str:
 
 
 def plausible_time(time: float | None) -> float | None:
-    """A Unix time or a duration, or None if it cannot be one."""
+    """A Unix time or a duration, or None if the number cannot be one."""
     return time if time is not None and 0 <= time <= LAST_TIME else None
 
 
-class Notes(OrderedDict[K, V]):
-    """A note for each of the latest keys."""
+class Latest(OrderedDict[K, V]):
+    """A dictionary that keeps only its latest keys."""
 
     def put(self, key: K, value: V) -> None:
-        """Keep a note, and drop the oldest if there are too many."""
+        """Set a key, and drop the oldest key if there are too many."""
         self[key] = value
         self.move_to_end(key)
-        if len(self) > _MAX_NOTES:
+        if len(self) > _MAX_LATEST:
             self.popitem(last=False)
 
 
-class Table(Generic[K, V]):
-    """A dictionary in two generations, so that forgetting is free.
+class MemoryTable(Generic[K, V]):
+    """A dictionary in two generations, so that forgetting costs nothing for each key.
 
     Attributes:
+        recent: the keys of the current generation.
+        older: the keys of the generation before.
         get: gives a key's latest value, if one is remembered.
     """
 
@@ -49,7 +51,7 @@ class Table(Generic[K, V]):
         self.get: Callable[[K], V | None] = self.recent.get
 
     def start_generation(self) -> int:
-        """Forget the older keys. Returns how many those were."""
+        """Forget the keys that only the older generation has. Returns their number."""
         forgotten = len(self.older.keys() - self.recent.keys())
         older = self.older = self.recent
         recent = self.recent = {}
@@ -62,22 +64,32 @@ class Table(Generic[K, V]):
 
 
 class Memory(Generic[K, V]):
-    """Tables that together remember up to `size` keys, and at least the latest half of that."""
+    """Tables that together remember up to `size` keys, and at least the latest half as many.
 
-    def __init__(self, size: int) -> None:
+    Args:
+        size: the bound.
+        on_forget: is given a table's older generation, just before that generation is dropped.
+
+    Attributes:
+        generation: how many generations have ended.
+        forgotten: how many keys there was no room for.
+    """
+
+    def __init__(self, size: int, on_forget: Callable[[dict[K, V]], None] | None = None) -> None:
         self.generation = 0
-        self.forgotten = 0  # keys that there was no room for
-        self.tables: list[Table[K, V]] = []
+        self.forgotten = 0
+        self.tables: list[MemoryTable[K, V]] = []
+        self._on_forget = on_forget
         self._generation_size = max(1, size // 2)
         self._room = self._generation_size
 
-    def new_table(self) -> Table[K, V]:
+    def new_table(self) -> MemoryTable[K, V]:
         """A further table under the same bound."""
-        self.tables.append(Table())
+        self.tables.append(MemoryTable())
         return self.tables[-1]
 
-    def add(self, table: Table[K, V], keys: Iterable[K], value: V, weight: int = 0) -> None:
-        """Give the keys this value. It takes the room of `weight` further keys."""
+    def add(self, table: MemoryTable[K, V], keys: Iterable[K], value: V, weight: int = 0) -> None:
+        """Give the keys a value. The value itself takes the room of `weight` keys."""
         if self._room <= 0:
             self._start_generation()
         size = len(table.recent)
@@ -87,4 +99,7 @@ class Memory(Generic[K, V]):
     def _start_generation(self) -> None:
         self.generation += 1
         self._room = self._generation_size
-        self.forgotten += sum(table.start_generation() for table in self.tables)
+        for table in self.tables:
+            if self._on_forget is not None:
+                self._on_forget(table.older)
+            self.forgotten += table.start_generation()

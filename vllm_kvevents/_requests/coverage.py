@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble, Update
 from .bounded import plausible_time
 
-MAX_MISSING_SHARE = 0.05  # with more missing, a hit rate cannot be judged
 _MAX_STREAMS = 65_536
 
 

@@ -16,13 +16,13 @@ from ..schema import Admission, AllBlocksCleared, BlockStored, KVEventBatch
 from ..updates import StreamId
 from .bounded import clip
 
-MAX_PLACES = 64
+MAX_TIERS = 64
 
-Place = tuple[str, int]  # a medium and a group
+MediumGroup = tuple[str, int]  # a medium and a KV cache group, which together are a tier
 
 
-class _Kind(NamedTuple):
-    """What a place stores. Of two kinds, the greater tells more of a request."""
+class _TierKind(NamedTuple):
+    """What a tier stores. Of two kinds, the greater tells more of a request."""
 
     is_labelled: bool
     is_dense: bool  # it stores every block
@@ -57,9 +57,9 @@ class Engine:
         self.sends_records = False
         self.shows_reuse = False
         self.batches_since_loss = math.inf
-        self.counted: Place | None = None
+        self.counted: MediumGroup | None = None
         self.block_size = 0
-        self._kinds: dict[Place, _Kind] = {}
+        self._kinds: dict[MediumGroup, _TierKind] = {}
         self._named_group: int | None = None
         self._layout_text: str | None = None
         self._description_text: str | None = None
@@ -80,7 +80,7 @@ class Engine:
         return may_be_one_model and self.decodes == other.decodes
 
     def counts_whole_blocks_of(self, store: BlockStored) -> bool:
-        """Whether the store is in the counted place, and is no partial entry."""
+        """Whether the store is in the counted tier, and is no partial entry."""
         is_counted = (store.medium or GPU, store.group_idx or 0) == self.counted
         return is_counted and store.block_size == self.block_size > 0 and bool(store.block_hashes)
 
@@ -114,15 +114,15 @@ class Engine:
         if store.layout is not None and store.layout != self._layout_text:
             self._layout_text = store.layout
             self._learn_layout(read_layout(store.layout))
-        place = (store.medium or GPU, store.group_idx or 0)
-        known = self._kinds.get(place)
+        tier = (store.medium or GPU, store.group_idx or 0)
+        known = self._kinds.get(tier)
         is_labelled = store.origin is not None
         self.shows_reuse |= store.origin == "REUSED"
-        if (known is None or is_labelled > known.is_labelled) and (is_labelled or place[0] == GPU):
+        if (known is None or is_labelled > known.is_labelled) and (is_labelled or tier[0] == GPU):
             self._learn_kind(
-                place, _Kind(is_labelled, store.kv_cache_spec_kind not in SPARSE_KINDS)
+                tier, _TierKind(is_labelled, store.kv_cache_spec_kind not in SPARSE_KINDS)
             )
-        if place == self.counted and self.block_size < store.block_size <= MAX_SIZE:
+        if tier == self.counted and self.block_size < store.block_size <= MAX_SIZE:
             self.block_size = store.block_size  # partial entries are smaller
 
     def _learn_description(self, text: str) -> None:
@@ -138,22 +138,22 @@ class Engine:
         groups = layout.groups if layout else ()
         for group in groups:
             self._learn_kind(
-                (group.medium, group.index), _Kind(True, group.kind not in SPARSE_KINDS)
+                (group.medium, group.index), _TierKind(True, group.kind not in SPARSE_KINDS)
             )
         for group in groups:
             if (group.medium, group.index) == self.counted:
                 self.block_size = group.block_size
 
-    def _learn_kind(self, place: Place, kind: _Kind) -> None:
-        if len(self._kinds) < MAX_PLACES and clip(place[0]) == place[0]:
-            self._kinds[place] = kind
+    def _learn_kind(self, tier: MediumGroup, kind: _TierKind) -> None:
+        if len(self._kinds) < MAX_TIERS and clip(tier[0]) == tier[0]:
+            self._kinds[tier] = kind
             self._choose_counted()
 
     def _choose_counted(self) -> None:
         """It is the group that the engine names, or else the first seen of the best kind."""
         named = self._named_group
-        places = [place for place in self._kinds if named in (None, place[1])]
-        best = max(places, key=self._kinds.__getitem__, default=(GPU, named or 0))
+        tiers = [tier for tier in self._kinds if named in (None, tier[1])]
+        best = max(tiers, key=self._kinds.__getitem__, default=(GPU, named or 0))
         if best != self.counted:
             self.counted = best
             self.block_size *= named is not None

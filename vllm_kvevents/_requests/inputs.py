@@ -1,69 +1,85 @@
-"""Recordings, traces and logs, opened alike and read as requests."""
+"""Opens files as a run. Their contents show whether they are recordings, traces or logs."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from .._errors import UserError
 from .._recording.excerpt import WHOLE, Excerpt, Window
 from .._recording.reader import is_recording
-from .assembler import Assembler
 from .logs.log import Log, is_of_a_log
-from .request import Request
+from .run import Run
+from .streams import RecordedRun
 from .traces.fields import read_fields
 from .traces.files import ONLY_LENGTHS, WHAT_IS_NEEDED
 from .traces.forms import TraceOptions
 from .traces.trace import Trace
 from .traces.unreadable import Unreadable
-from .unlimited import UnlimitedEngine
-
-Updates = Excerpt | UnlimitedEngine  # each iteration yields what some engines sent
+from .unlimited import UnlimitedRun
 
 _SAMPLE_ROWS = 1000
 _OTHER_PROMPT_FIELDS = ("input", "text", "texts", "conversations", "turns", "question", "content")
 
 
-def open_inputs(
-    paths: Sequence[Path],
-    window: Window,
-    options: TraceOptions,
-    history: int,
-    progress: Callable[[float], None],
-    tokenizer: str | os.PathLike[str] | None = None,
-) -> Excerpt | Trace | Log:
-    """The files as what their contents show them to be. `tokenizer` renders a log's text."""
+class ReadOptions(NamedTuple):
+    """How to read files.
+
+    Attributes:
+        window: the part of a recording that counts.
+        rows: what a trace or a log leaves unsaid.
+        tokenizer: renders a log's text.
+        history: how many blocks the run remembers.
+        progress: is given the fraction that has been read.
+    """
+
+    window: Window
+    rows: TraceOptions
+    tokenizer: str | os.PathLike[str] | None
+    history: int
+    progress: Callable[[float], None]
+
+
+def open_run(
+    paths: Sequence[Path], how: ReadOptions, *, tokenizer_only_renders: bool = False
+) -> Run:
+    """The run in the files.
+
+    Args:
+        paths: recordings and folders of them, or traces, or logs.
+        how: the user's options.
+        tokenizer_only_renders: refuse a tokenizer unless the files are logs.
+    """
+    kind = _common_kind(paths)
+    tokenizer = os.fspath(how.tokenizer) if how.tokenizer else None
+    if tokenizer and tokenizer_only_renders and kind != "log":
+        names = ", ".join(map(str, paths))
+        raise UserError(f"--tokenizer renders a log of requests, and {names} is none")
+    if kind == "recording":
+        if how.rows != TraceOptions():
+            raise UserError(
+                "--block-size, --turns and --separate-ids are for traces, not recordings"
+            )
+        excerpt = Excerpt(paths, how.window.or_from_start(), how.progress, how.history)
+        return RecordedRun(excerpt, how.history)
+    if how.window != WHOLE:
+        raise UserError("--since and --until choose a part of a recording, not of a trace or a log")
+    if kind == "trace":
+        return UnlimitedRun(Trace(paths, how.rows, how.progress), how.history)
+    if how.rows.turns or how.rows.separate_ids:
+        raise UserError("--turns and --separate-ids are for traces of hash ids, not logs")
+    return UnlimitedRun(Log(paths, tokenizer, how.rows.block_size, how.progress), how.history)
+
+
+def _common_kind(paths: Sequence[Path]) -> str:
     kinds = {kind: path for path in paths if (kind := _kind_of(path))}
     if not kinds:
         raise _without_rows(paths[0])
     if len(kinds) > 1:
         (kind, path), (other_kind, other), *_ = kinds.items()
         raise UserError(f"{path} is a {kind} and {other} is a {other_kind}. Give one kind")
-    if "recording" in kinds:
-        if options != TraceOptions():
-            raise UserError(
-                "--block-size, --turns and --separate-ids are for traces, not recordings"
-            )
-        return Excerpt(paths, window.or_from_start(), progress, history)
-    if window != WHOLE:
-        raise UserError("--since and --until choose a part of a recording, not of a trace or a log")
-    if "log" not in kinds:
-        return Trace(paths, options, progress)
-    if options.turns or options.separate_ids:
-        raise UserError("--turns and --separate-ids are for traces of hash ids, not logs")
-    return Log(paths, os.fspath(tokenizer) if tokenizer else None, options.block_size, progress)
-
-
-def updates_of(source: Excerpt | Trace | Log) -> Updates:
-    """A recording's own updates, or those of an unlimited cache that serves the requests."""
-    return source if isinstance(source, Excerpt) else UnlimitedEngine(source)
-
-
-def requests_of(source: Updates | Trace, history: int = 0) -> Iterator[Request]:
-    """Each request, once it has ended. `history` is as for an `Assembler`."""
-    if isinstance(source, Trace):
-        return iter(source)
-    return Assembler(history).requests(item[:2] for item in source)
+    return next(iter(kinds))
 
 
 def _kind_of(path: Path) -> str | None:

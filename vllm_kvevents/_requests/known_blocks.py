@@ -1,124 +1,141 @@
-"""Puts each request's chain of blocks together, from its hit and its stores."""
+"""Puts each request's chain of blocks and its tokens together, from its hit and its stores."""
 
 from itertools import filterfalse, takewhile
 
 from .._cache.naming import landmark_depths
 from ..schema import BlockHash, BlockStored
+from .blocks import Chain
 from .bounded import Memory, clip
-from .request import Chain, Request
+from .request import Media, Request
+from .token_text import as_text
 
-# What else takes as much memory as a remembered block, which is about 130 bytes.
+# A remembered block takes about 130 bytes. A request, and this many tokens, take as much as one.
 REQUEST_WEIGHT = 10
 TOKENS_PER_WEIGHT = 32
 _HASH_VALUES = 1 << 64
+_UNKNOWN_TOKEN = "\U0010ffff"
 
 
 class KnownBlocks:
-    """Finds a recent request that had a block, since a hit is reported only by where it ends.
+    """Finds a recent request that had a block, since an engine reports only where a hit ends.
 
     Args:
-        history: how many blocks to remember.
+        history: for how many blocks to remember the request.
         has_tokens: whether to put the requests' tokens together too.
+        keeps_all_chains: when a block's request is forgotten, keep the block's chain. A replay
+            needs the true chain of every hit, and no tokens.
     """
 
-    def __init__(self, history: int, *, has_tokens: bool) -> None:
-        self.memory: Memory[BlockHash, Request] = Memory(history)
+    def __init__(self, history: int, *, has_tokens: bool, keeps_all_chains: bool = False) -> None:
+        self._old_chains: dict[BlockHash, Chain] = {}
+        on_forget = self._keep_chains if keeps_all_chains else None
+        self.memory: Memory[BlockHash, Request] = Memory(history, on_forget)
         self._holders = self.memory.new_table()
         self._has_tokens = has_tokens
-        self._stand_ins: dict[BlockHash, Chain] = {}  # by the real hash that each ends with
-        self._stand_ins_since = 0  # a generation
+        self._keeps_all_chains = keeps_all_chains
+        self._stand_ins: dict[BlockHash, Chain] = {}  # by the real hash that each chain ends with
+        self._stand_ins_generation = 0
 
     def follow_to(self, request: Request, last_hash: BlockHash, depth: int | None = None) -> bool:
-        """Take a chain on to a later block, as a hit does. False if that block is unknown."""
+        """Extend a request's chain to a known block, as a hit does. False if that is unknown."""
         holder = self._holders.get(last_hash)
-        if holder is None or holder.block_size != request.block_size:
+        if holder is not None and holder.block_size != request.block_size:
             return False
-        depth = depth or holder.chain.depth_of(last_hash)
-        had = len(request.chain)
-        if depth is None or depth <= had or holder.chain.at(depth) != last_hash:
+        chain = self._old_chains.get(last_hash) if holder is None else holder.chain
+        if chain is None:
             return False
-        request.chain = Chain([], holder.chain.part_with(depth), depth)
+        depth = depth or chain.depth_of(last_hash)
+        had_blocks = len(request.chain)
+        if depth is None or depth <= had_blocks or chain.at(depth) != last_hash:
+            return False
+        size = request.block_size
+        request.chain = chain.continued(depth, [])
         if request.prefilled_step is None:
-            request.known = depth * request.block_size
+            request.known_tokens = depth * size
             request.holder = holder
         if self._has_tokens:
-            request.add_tokens_of(holder, had * request.block_size, depth * request.block_size)
+            _copy_tokens(holder, request, had_blocks * size, depth * size)
         # A hit keeps its blocks from being forgotten. They are walked once in a generation.
-        is_fresh = last_hash in self._holders.recent
-        self._remember(request, [last_hash] if is_fresh else request.chain.hashes(), depth - had)
+        is_fresh = last_hash in self._holders.recent or holder is None
+        hashes = [last_hash] if is_fresh else request.chain.hashes()
+        self._remember(request, hashes, depth - had_blocks)
         return True
 
     def follow_hit(self, request: Request, hit_hash: BlockHash, depth: int) -> None:
-        """As `follow_to`, but hashes stand in for the blocks that the input has not shown."""
+        """As `follow_to`, but made-up hashes stand in for blocks that the input never showed."""
         if depth <= len(request.chain) or self.follow_to(request, hit_hash, depth):
             return
-        landmarks = [each for each in _landmarks(request) if each[0] < depth]
-        for known_depth, block_hash in reversed(landmarks):
-            if self.follow_to(request, block_hash, known_depth):
+        landmarks = [landmark for landmark in _landmarks(request) if landmark[0] < depth]
+        for landmark_depth, block_hash in reversed(landmarks):
+            if self.follow_to(request, block_hash, landmark_depth):
                 break
-        self._stand_in(request, [*landmarks, (depth, hit_hash)])
-        request.known = depth * request.block_size
+        self._add_stand_ins(request, [*landmarks, (depth, hit_hash)])
+        request.known_tokens = depth * request.block_size
 
     def add_held(self, store: BlockStored) -> None:
-        """Take a store of a snapshot. It is no request, but a later hit may end in it."""
+        """Take a store of a snapshot. The store is no request, but a later hit may end in it."""
         chain = Chain(store.block_hashes)
-        if store.parent_block_hash is not None:
-            before = self._holders.get(store.parent_block_hash)
-            depth = before.chain.depth_of(store.parent_block_hash) if before else None
+        if (parent := store.parent_block_hash) is not None:
+            earlier = self._holders.get(parent)
+            before = self._old_chains.get(parent) if earlier is None else earlier.chain
+            depth = None if before is None else before.depth_of(parent)
             if before is None or depth is None:
                 return
-            chain = Chain(store.block_hashes, before.chain.part_with(depth), depth)
+            chain = before.continued(depth, store.block_hashes)
         name = clip(store.request_id or "")
         holder = Request(request_id=name, number=-1, call=name, chain=chain)
         holder.block_size = store.block_size
-        holder.hidden = len(chain) * store.block_size
-        unknown = filterfalse(self._holders.get, store.block_hashes)
-        self.memory.add(self._holders, list(unknown), holder, REQUEST_WEIGHT)
+        holder.hidden_tokens = len(chain) * store.block_size
+        unknown_hashes = list(filterfalse(self._holders.get, store.block_hashes))
+        self.memory.add(self._holders, unknown_hashes, holder, REQUEST_WEIGHT)
 
     def complete(self, request: Request) -> None:
         """Let hashes stand in for the rest of a prompt whose engine stores only some blocks."""
-        self._stand_in(request, _landmarks(request))
+        self._add_stand_ins(request, _landmarks(request))
 
     def add_store(self, request: Request, store: BlockStored) -> int | None:
-        """Add the blocks that the request lacks. Returns how many come before the store's first.
+        """Add the store's blocks that the request lacks.
 
-        None if the store does not follow on from any of the request's blocks.
+        Returns:
+            How many of the request's blocks come before the store's first block. None if the
+            store does not follow on from any of the request's blocks.
         """
         depth = request.chain.depth_of(store.parent_block_hash)
         if depth is None:
             return None
-        had = len(request.chain) - depth  # after a preemption, it goes over its blocks again
-        hashes = store.block_hashes
-        if had < len(hashes) and not (store.origin == "REUSED" and self._takes_hit(request, store)):
-            self._extend(request, hashes[had:], store, had)
+        # After a preemption, a request stores blocks again that its chain has.
+        repeated_blocks = len(request.chain) - depth
+        if repeated_blocks >= len(store.block_hashes):
+            return depth
+        if store.origin != "REUSED" or not self._follow_reported_hit(request, store):
+            self._extend(request, store, repeated_blocks)
         return depth
 
-    def _takes_hit(self, request: Request, store: BlockStored) -> bool:
-        """A reported hit need not be kept once more, unless it shows tokens that were unknown."""
+    def _follow_reported_hit(self, request: Request, store: BlockStored) -> bool:
+        """A reported hit shares its holder's chain, unless the report shows unknown tokens."""
         holder = self._holders.get(store.block_hashes[-1])
-        if len(request.chain) or holder is None or (holder.hidden and store.token_ids):
+        if len(request.chain) or holder is None or (holder.hidden_tokens and store.token_ids):
             return False
         return self.follow_to(request, store.block_hashes[-1], len(store.block_hashes))
 
-    def _extend(
-        self, request: Request, hashes: list[BlockHash], store: BlockStored, had: int
-    ) -> None:
+    def _extend(self, request: Request, store: BlockStored, skipped_blocks: int) -> None:
+        hashes = store.block_hashes[skipped_blocks:]
         size = request.block_size
         start = len(request.chain) * size
         holders = list(takewhile(bool, map(self._holders.get, hashes)))
         holder = holders[-1] if holders else None
-        is_leading = request.known == start and request.prefilled_step is None
-        if is_leading and holder and holder.could_share_with(request):
-            request.known += len(holders) * size
+        is_all_known = request.known_tokens == start and request.prefilled_step is None
+        if is_all_known and holder and holder.could_share_with(request):
+            request.known_tokens += len(holders) * size
             request.holder = holder
         if self._has_tokens:
-            has_own = len(store.token_ids) == len(store.block_hashes) * size
-            # Copying an earlier request's text is much quicker than converting tokens.
-            can_copy = holder and len(holders) == len(hashes) > 1 and not holder.hidden
-            if has_own and not can_copy:
-                request.add_tokens(store, had)
+            store_has_tokens = len(store.token_ids) == len(store.block_hashes) * size
+            # Copying an earlier request's text is much quicker than converting token ids.
+            can_copy = holder and len(holders) == len(hashes) > 1 and not holder.hidden_tokens
+            if store_has_tokens and not can_copy:
+                _take_tokens(store, skipped_blocks, request)
             else:
-                request.add_tokens_of(holder, start, start + len(hashes) * size)
+                _copy_tokens(holder, request, start, start + len(hashes) * size)
         request.chain.own += hashes
         if request.is_rooted:
             self._remember(request, hashes, len(hashes))
@@ -126,38 +143,93 @@ class KnownBlocks:
                 self._replace_stand_ins(request.chain.hashes(), hashes)
 
     def _remember(self, request: Request, hashes: list[BlockHash], new_blocks: int) -> None:
-        weight = self._has_tokens * new_blocks * request.block_size // TOKENS_PER_WEIGHT
-        weight += REQUEST_WEIGHT * (new_blocks == len(request.chain))
+        weight = REQUEST_WEIGHT if new_blocks == len(request.chain) else 0
+        if self._has_tokens:
+            weight += new_blocks * request.block_size // TOKENS_PER_WEIGHT
         self.memory.add(self._holders, hashes, request, weight)
 
-    def _stand_in(self, request: Request, landmarks: list[tuple[int, BlockHash]]) -> None:
-        """A stand-in depends only on the next real hash, so prompts that share that agree."""
-        if self._stand_ins_since < self.memory.generation:
-            self._stand_ins_since = self.memory.generation
+    def _keep_chains(self, forgotten: dict[BlockHash, Request]) -> None:
+        chains = [holder.chain for holder in forgotten.values()]
+        self._old_chains.update(zip(forgotten, chains, strict=True))
+
+    def _add_stand_ins(self, request: Request, landmarks: list[tuple[int, BlockHash]]) -> None:
+        """A stand-in depends only on the next real hash, so prompts that share that hash agree."""
+        if self._stand_ins_generation < self.memory.generation and not self._keeps_all_chains:
+            self._stand_ins_generation = self.memory.generation
             self._stand_ins.clear()
         start = len(request.chain)
         for depth, block_hash in landmarks:
-            chain = request.chain
-            if depth > len(chain):
+            had_blocks = len(request.chain)
+            if depth > had_blocks:
                 first = hash((block_hash,)) % (_HASH_VALUES - depth)
-                own = [*range(first + len(chain), first + depth - 1), block_hash]
-                part = Chain(own, chain.part_with(len(chain)) if len(chain) else None, len(chain))
-                self._stand_ins[block_hash] = part
-                request.chain = Chain([], part, depth)
+                own = [*range(first + had_blocks, first + depth - 1), block_hash]
+                stand_in = request.chain.continued(had_blocks, own)
+                self._stand_ins[block_hash] = stand_in
+                request.chain = Chain([], stand_in, depth)
                 self.memory.add(self._holders, [block_hash], request, len(own))
         if self._has_tokens and start < len(request.chain):
             size = request.block_size
-            request.add_tokens_of(None, start * size, len(request.chain) * size)
+            _copy_tokens(None, request, start * size, len(request.chain) * size)
             self._remember(request, [], len(request.chain) - start)
 
-    def _replace_stand_ins(self, chain: list[BlockHash], new_hashes: list[BlockHash]) -> None:
+    def _replace_stand_ins(self, hashes: list[BlockHash], new_hashes: list[BlockHash]) -> None:
         """Blocks from before the input were computed again, so earlier hits on them are known."""
         for block_hash in self._stand_ins.keys() & new_hashes:
-            part = self._stand_ins.pop(block_hash)
-            if chain[len(part) - 1 : len(part)] == [block_hash]:
-                part.own = chain[part.start : len(part)]
+            stand_in = self._stand_ins.pop(block_hash)
+            depth = len(stand_in)
+            if hashes[depth - 1 : depth] == [block_hash]:
+                stand_in.own = hashes[stand_in.start : depth]
 
 
 def _landmarks(request: Request) -> list[tuple[int, BlockHash]]:
     hashes = request.admission.landmarks if request.admission else ()
     return list(zip(landmark_depths(request.prompt_blocks), hashes, strict=False))
+
+
+def _take_tokens(store: BlockStored, skipped_blocks: int, request: Request) -> None:
+    """Give the request the store's tokens, salt and media."""
+    size = request.block_size
+    request.later_text.append(as_text(store.token_ids[skipped_blocks * size :]))
+    keys_by_block = (store.extra_keys or [])[skipped_blocks:]
+    if keys_by_block.count(None) == len(keys_by_block):
+        return
+    # An adapter's name is a block's first key. The only other text is the first block's salt.
+    first_key = 0 if store.lora_name is None else 1
+    media = list(request.media)
+    for depth, keys in enumerate(keys_by_block, len(request.chain)):
+        for key in (keys or ())[first_key:]:
+            if isinstance(key, str) and depth == 0:
+                request.salt = key
+                continue
+            found = _media_of(key, depth * size)
+            if media and (media[-1].name, media[-1].start) == (found.name, found.start):
+                media.pop()
+            media.append(found)
+    request.media = tuple(media)
+
+
+def _media_of(key: object, block_start: int) -> Media:
+    """An image's key has its digest, and its offset from the block's start."""
+    name, offset = key if isinstance(key, list | tuple) and len(key) == 2 else (key, 0)
+    start = max(0, block_start + offset) if isinstance(offset, int) else block_start
+    return Media(clip(str(name)), start, block_start)
+
+
+def _copy_tokens(holder: Request | None, request: Request, start: int, end: int) -> None:
+    """Give the request these tokens of a holder of the same blocks, or else unknown tokens."""
+    text = "" if holder is None else holder.text
+    if holder is not None and len(text) < end:
+        text = holder.all_text()
+    if holder is None or len(text) < end:
+        request.later_text.append(_UNKNOWN_TOKEN * (end - start))
+        request.hidden_tokens = end
+        return
+    request.later_text.append(text[start:end])
+    request.hidden_tokens = max(request.hidden_tokens, min(holder.hidden_tokens, end))
+    request.salt = holder.salt
+    last_block = end - request.block_size
+    request.media = tuple(
+        media._replace(last_block=min(media.last_block, last_block))
+        for media in holder.media
+        if media.start < end
+    )

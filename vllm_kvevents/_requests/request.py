@@ -1,108 +1,73 @@
 """The one type of request, which every input becomes and every analysis reads."""
 
-from collections.abc import Iterator, Sequence
-from itertools import compress, count
-from operator import ne
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
 
-from ..schema import Admission, BlockHash, BlockStored
+from ..schema import Admission, BlockHash
 from ..updates import StreamId
-from .bounded import clip
+from .blocks import ROOT, Chain, TreePosition
 from .engine import Engine
-from .token_text import as_text, stand_in_text
+from .token_text import stand_in_text
 from .traces.rows import Row
 
-_UNKNOWN_TOKEN = "\U0010ffff"
-
-
-class Chain:
-    """The hashes of a request's full blocks. Its first `start` are those of `parent`."""
-
-    __slots__ = ("own", "parent", "start")
-
-    def __init__(self, own: list[BlockHash], parent: "Chain | None" = None, start: int = 0) -> None:
-        self.own = own
-        self.parent = parent
-        self.start = start
-
-    def __len__(self) -> int:
-        return self.start + len(self.own)
-
-    def part_with(self, depth: int) -> "Chain":
-        """The chain that has block number `depth`, counted from 1, as its own."""
-        chain = self
-        while depth <= chain.start and chain.parent is not None:
-            chain = chain.parent
-        return chain
-
-    def at(self, depth: int) -> BlockHash | None:
-        """The hash of that block, or None if there is none."""
-        chain = self.part_with(depth)
-        is_there = 0 < depth <= self.start + len(self.own)
-        return chain.own[depth - chain.start - 1] if is_there else None
-
-    def depth_of(self, block_hash: BlockHash | None) -> int | None:
-        """How many blocks lead up to this hash, if it is there. None is a prompt's start."""
-        if block_hash is None:
-            return 0
-        if block_hash == (self.own[-1] if self.own else self.at(self.start)):
-            return len(self)
-        hashes = self.hashes()
-        return hashes.index(block_hash) + 1 if block_hash in hashes else None
-
-    def hashes(self) -> list[BlockHash]:
-        """All of them. Do not change the list."""
-        if self.parent is None:
-            return self.own
-        parts = [self.own]
-        chain = self
-        while chain.parent is not None:
-            parts.append(chain.parent.own[: chain.start - chain.parent.start])
-            chain = chain.parent
-        hashes = parts.pop()
-        for part in reversed(parts):
-            hashes += part
-        return hashes
+# Shared by all requests that have dropped their content.
+_NO_CHAIN = Chain([])
+_NO_TEXT: list[str] = []
 
 
 class Media(NamedTuple):
-    """An image or an embedding in a prompt. It ends somewhere in the block at `last_block`."""
+    """An image or an embedding in a prompt.
+
+    Attributes:
+        name: the media's digest.
+        start: the position of its first token.
+        last_block: the position of the block in which the media ends.
+    """
 
     name: str
     start: int
     last_block: int
 
 
+class Times(NamedTuple):
+    """When a request arrived, was admitted, got its first token and ended."""
+
+    arrived: float
+    admitted: float
+    first_token: float
+    ended: float
+
+
 class RequestFacts(msgspec.Struct, kw_only=True, gc=False):
-    """One request on one engine, or one row of a trace. None stands for "unknown".
+    """One request on one engine, or one row of a trace or a log. None stands for "unknown".
 
     Attributes:
-        request_id: the engine's id for it. In a trace, the row's own or else its `number`.
-        number: its place in the input, by first admission.
+        request_id: the engine's id for the request. In a file, the row's id or else `number`.
+        number: the request's place in the input, by first admission or by row.
         call: the id that all requests of one client's call share, on every server.
-        server: its engine's stream, as reports name it.
-        model: the name under which that serves its model.
+        server: the stream of the request's engine, as reports name it.
+        model: the name under which the engine serves its model.
         session: the client's `session_id`.
-        tag: its `kvevents_tag`.
-        adapter: the name of its LoRA adapter.
-        prompt_tokens: the length of its prompt at its first admission.
-        output_tokens: that of its reply.
-        hit_tokens: the prompt tokens that it reused or loaded.
-        loaded_tokens: the part of those that a connector supplied.
-        measured_hit_tokens: in a trace or a log, the hit that its server reported. `hit_tokens`
-            is then that of an unlimited cache.
-        decodes: a prefill server computed its prompt, so what it loaded was handed over.
-        reads_cache: False if it never hits, as with `prompt_logprobs`.
-        readmissions: how often it came back after a preemption.
-        arrived_at: when it arrived, in Unix seconds or in a trace's own.
-        admitted_at: when it was first given blocks.
-        load_seconds: how long it then waited for a load.
-        first_token_at: when its first token was sampled.
-        ended_at: when it ended.
-        finish_reason: vLLM's, such as "stop", "length" or "abort".
-        is_guessed: an older plugin sent no records, so some of this is inferred from stores.
+        tag: the client's `kvevents_tag`.
+        adapter: the name of the LoRA adapter.
+        prompt_tokens: the length of the prompt at the first admission.
+        output_tokens: the length of the reply.
+        hit_tokens: the prompt tokens that were reused or loaded.
+        loaded_tokens: the part of `hit_tokens` that a connector supplied.
+        measured_hit_tokens: in a trace or a log, the hit that the request's server reported.
+            `hit_tokens` is then the hit in an unlimited cache.
+        decodes: a prefill server computed the prompt, so the loaded tokens were handed over.
+        reads_cache: False if the request never hits, as with `prompt_logprobs`.
+        readmissions: how often the request came back after a preemption.
+        arrived_at: when the request arrived, in Unix seconds or in a trace's own seconds.
+        admitted_at: when the request was first given blocks.
+        load_seconds: how long the request then waited for a load.
+        first_token_at: when the first token was sampled.
+        ended_at: when the request ended.
+        finish_reason: vLLM's reason, such as "stop", "length" or "abort".
+        is_guessed: an older plugin sent no records, so some of these facts are inferred.
     """
 
     request_id: str
@@ -130,68 +95,99 @@ class RequestFacts(msgspec.Struct, kw_only=True, gc=False):
     is_guessed: bool = False
 
 
-class Request(RequestFacts, kw_only=True, eq=False):
-    """Those facts, with the request's blocks and tokens.
+class Request(RequestFacts, kw_only=True, eq=False, gc=True, weakref=True):
+    """A request's facts, with its blocks, its tokens and its place in a workload.
 
-    Attributes:
-        counts: False if it came before the part of the input that counts.
-        engine: the engine that served it.
-        admission: its first, if the engine sent it.
-        row: its row, if it is of a trace.
-        block_size: the tokens in each of its blocks.
-        chain: its blocks so far, generated ones included. Where the input never shows a hash,
-            another stands in for it.
-        prompt_blocks: how many of those its prompt fills.
-        may_end_on_a_block: False if its prompt's length is a guess, and a partial block follows.
-        may_be_older: it may have been running before its stream was taken up.
-        counted_early: its tokens that were counted in another group, before a better one showed.
-        is_rooted: False if its chain does not reach back to its prompt's start.
+    Only `_requests` writes to a request. The analysis reads requests, and makes changed copies.
+
+    Where and when it was served:
+        counts: False if the request came before the part of the input that counts.
+        order: the request's place in the order of admission. A file's rows may be in another.
+        engine: the engine that served the request.
+        admission: the first admission, if the engine sent it.
+        row: the request's row, if the input is a trace.
+        measured_prompt_tokens: the prompt length that `measured_hit_tokens` was reported with.
+        seen_at: the time of the step that admitted the request.
+        admitted_step: the number of that step.
+        prefilled_step: the number of the step that stored the prompt's last full block.
+        last_step: the number of the last step that the request was in.
+
+    Its blocks:
+        block_size: the tokens in each block.
+        chain: the hashes of the full blocks so far, generated ones included. Where the input
+            never shows a hash, a made-up hash stands in.
+        prompt_blocks: how many blocks the prompt fills.
+        may_end_on_a_block: False if the prompt's length is a guess, and a partial block follows.
+        is_rooted: False if the chain does not reach back to the prompt's start.
         scope: hashes can be compared only within one scope.
-        known: its leading tokens whose blocks an earlier request had. A miss on those is due to
-            an eviction or to the routing, not to the prompt.
-        holder: while it runs, a recent request that had all of those.
-        more_input: the start and the end of each piece of input that it streamed later.
-        seen_at: the time of the batch that admitted it.
-        admitted_step: the number of the update, through all streams, that admitted it.
-        prefilled_step: that of the last one with a part of its prompt, once that is whole.
-        last_step: that of the last one that it was in.
-        text: its prompt's tokens, from `as_text`. Empty if the input has none.
-        later_text: the tokens that follow those. Until it is prefilled, all are here.
-        hidden: its tokens up to here include stand-ins, since the input does not show them.
-        salt: its cache salt.
-        media: its images and embeddings, in order.
-        conversation: the number of its conversation's first request, once it is diagnosed.
-        app: that of the first request that started much as it does.
-        replies: the start and the end of each earlier turn's reply in its prompt.
+        known_tokens: the leading tokens whose blocks an earlier request or a cache had. A miss on
+            these tokens is due to an eviction or to the routing, and not to the prompt.
+        holder: while the prompt is computed, a recent request that had the known tokens.
+
+    Its tokens:
+        text: the prompt's tokens as characters (see `as_text`), as far as full blocks show them.
+            Empty if the input has no tokens.
+        later_text: the tokens after `text`. Until the prefill is over, all tokens are here.
+        hidden_tokens: the tokens before this position include stand-ins for unknown tokens.
+        more_input: the start and the end of each piece of input that was streamed later.
+        salt: the cache salt.
+        media: the images and embeddings, in order.
+
+    Its place in a `Workload`, which a replay reads:
+        prompt_end: where the prompt's full blocks end in the workload's tree.
+        end: where the blocks end that the reply filled. Without any, this is `prompt_end`.
+        sampled_tokens: how many tokens a replay generates.
+        hittable_blocks: the most blocks that the request can hit. vLLM always computes a prompt's
+            last token.
+        unnamed_blocks: further blocks that the request left in the cache, which nothing hits.
+        server_index: the index of the server that the request was recorded on.
+        first_of_call: if the call has several requests, the index of the first.
+        is_routed: False for a made-up request, which stands for blocks that a server held before
+            the input began.
+        times: the request's times, if a real engine gave them.
+        shared_tail: if hits can end inside a block, the position up to which the prompt equals
+            the prompt of `tail_of`.
+        tail_of: the index of an earlier request, whose prompt ends at `shared_tail`.
     """
 
     counts: bool = True
+    order: int = -1
     engine: Engine | None = None
     admission: Admission | None = None
     row: Row | None = None
-    block_size: int = 0
-    chain: Chain = msgspec.field(default_factory=lambda: Chain([]))
-    prompt_blocks: int = 0
-    may_end_on_a_block: bool = True
-    may_be_older: bool = False
-    counted_early: int = 0
-    is_rooted: bool = True
-    scope: int = 0
-    known: int = 0
-    holder: "Request | None" = None
-    more_input: tuple[tuple[int, int], ...] = ()
+    measured_prompt_tokens: int | None = None
     seen_at: float = 0.0
     admitted_step: int = 0
     prefilled_step: int | None = None
     last_step: int = 0
+
+    block_size: int = 0
+    chain: Chain = msgspec.field(default_factory=lambda: Chain([]))
+    prompt_blocks: int = 0
+    may_end_on_a_block: bool = True
+    is_rooted: bool = True
+    scope: int = 0
+    known_tokens: int = 0
+    holder: "Request | None" = None
+
     text: str = ""
     later_text: list[str] = []
-    hidden: int = 0
+    hidden_tokens: int = 0
+    more_input: tuple[tuple[int, int], ...] = ()
     salt: str | None = None
-    media: list[Media] = []
-    conversation: int = -1
-    app: int = -1
-    replies: tuple[tuple[int, int], ...] = ()
+    media: tuple[Media, ...] = ()
+
+    prompt_end: TreePosition = ROOT
+    end: TreePosition = ROOT
+    sampled_tokens: int = 1
+    hittable_blocks: int = 0
+    unnamed_blocks: int = 0
+    server_index: int = 0
+    first_of_call: int | None = None
+    is_routed: bool = True
+    times: Times | None = None
+    shared_tail: int = 0
+    tail_of: int = 0
 
     def __repr__(self) -> str:
         return repr(self.facts())
@@ -200,24 +196,44 @@ class Request(RequestFacts, kw_only=True, eq=False):
         """A copy that has neither hashes nor tokens."""
         return RequestFacts(**{key: getattr(self, key) for key in RequestFacts.__struct_fields__})
 
+    def without_tokens(self) -> "Request":
+        """A copy that keeps no token alive, and no other request."""
+        return msgspec.structs.replace(self, text="", later_text=[], media=(), holder=None)
+
+    def drop_content(self) -> None:
+        """Let go of all that a replay does not read. A workload holds millions of requests."""
+        self.chain = _NO_CHAIN
+        self.engine = self.admission = self.row = None
+        self.text = ""
+        self.later_text = _NO_TEXT
+
     @property
     def stream(self) -> StreamId:
-        """That of its engine, or one with no name."""
+        """The stream of the request's engine, or a stream with no name."""
         return self.engine.stream if self.engine else StreamId("")
 
     @property
     def reused_tokens(self) -> int:
-        """Its hit in its engine's own cache."""
+        """The hit in the engine's own cache."""
         return (self.hit_tokens or 0) - self.loaded_tokens
 
+    @property
+    def loadable_blocks(self) -> int:
+        """The most blocks that vLLM's CPU tier can supply. A load stops only one token short."""
+        return self.prompt_tokens // self.block_size if self.reads_cache else 0
+
     def could_share_with(self, other: "Request") -> bool:
-        """Whether one cache could serve both. Two models can have the same hashes."""
-        return (
-            self.engine is None or other.engine is None or self.engine.could_serve_for(other.engine)
-        )
+        """Whether one cache could serve both requests. Two models can have the same hashes."""
+        if self.engine is None or other.engine is None:
+            return True
+        return self.engine.could_serve_for(other.engine)
+
+    def block_ids(self) -> list[BlockHash]:
+        """The chain's hashes, or a row's own ids, which may include one for a partial block."""
+        return self.chain.hashes() if self.row is None else self.row.hash_ids  # type: ignore[return-value]
 
     def tokens_in(self, blocks: int) -> int:
-        """The tokens in its first blocks. A trace's last block may be partial."""
+        """The tokens in the first blocks of `block_ids`."""
         if self.row is None:
             return blocks * self.block_size
         if self.row.block_token_counts is not None:
@@ -225,92 +241,46 @@ class Request(RequestFacts, kw_only=True, eq=False):
         return min(blocks * self.block_size, self.prompt_tokens)
 
     def generated_within(self, start: int, end: int) -> int:
-        """How many of its tokens from `start` to `end` the engine generated."""
+        """How many of the tokens from `start` to `end` the engine generated."""
         if end <= self.prompt_tokens:
             return 0
-        given = ((0, self.prompt_tokens), *self.more_input)
-        inputs = sum(max(0, min(end, last) - max(start, first)) for first, last in given)
-        return max(0, end - start - inputs)
+        inputs = ((0, self.prompt_tokens), *self.more_input)
+        given = sum(max(0, min(end, last) - max(start, first)) for first, last in inputs)
+        return max(0, end - start - given)
 
-    def all_replies(self) -> tuple[tuple[int, int], ...]:
-        """`replies`, and then its own as far as it is known."""
+    def reply_range(self) -> tuple[int, int]:
+        """The start and the end of the reply, as far as the reply is known so far."""
         start = self.prompt_tokens
-        end = max(start + (self.output_tokens or 0), len(self.chain) * self.block_size)
-        return (*self.replies, (start, end))
+        return start, max(start + (self.output_tokens or 0), len(self.chain) * self.block_size)
+
+    def all_text(self) -> str:
+        """The tokens of the prompt and of the reply so far."""
+        return self.text + "".join(self.later_text)
 
     def content(self) -> str:
-        """The tokens of its prompt and reply. Each image has its own in place of placeholders."""
-        text = self.text + "".join(self.later_text)
+        """`all_text`, in which each image has tokens of its own in place of placeholders."""
+        text = self.all_text()
         if not self.media:
             return text
         parts: list[str] = []
         done = 0
-        for name, start, end in self._media_spans(text):
+        for name, start, end in self._media_ranges(text):
             if done <= start < end:
                 parts += text[done:start], stand_in_text(name, end - start)
                 done = end
         return "".join([*parts, text[done:]])
 
     def count_media(self, start: int, end: int) -> int:
-        """How many of its tokens from `start` to `end` are of images and embeddings."""
-        spans = self._media_spans(self.text)
-        return sum(max(0, min(end, last) - max(start, first)) for _, first, last in spans)
+        """How many of the tokens from `start` to `end` belong to images and embeddings."""
+        ranges = self._media_ranges(self.text)
+        return sum(max(0, min(end, last) - max(start, first)) for _, first, last in ranges)
 
-    def _media_spans(self, text: str) -> Iterator[tuple[str, int, int]]:
-        """Events do not say where an image ends. That is taken to be with its placeholders."""
-        starts = [each.start for each in self.media[1:]]
-        for (name, start, last_block), limit in zip(self.media, [*starts, len(text)], strict=False):
-            sure = max(start, last_block) + 1
-            placeholders = text[max(start, sure - self.block_size) : sure]
-            rest = text[sure : last_block + self.block_size]
-            end = sure + len(rest) - len(rest.lstrip(placeholders))
+    def _media_ranges(self, text: str) -> Iterator[tuple[str, int, int]]:
+        """Events do not say where an image ends, so an image ends where its placeholders do."""
+        limits = [*(media.start for media in self.media[1:]), len(text)]
+        for (name, start, last_block), limit in zip(self.media, limits, strict=False):
+            sure_end = max(start, last_block) + 1
+            placeholders = text[max(start, sure_end - self.block_size) : sure_end]
+            rest = text[sure_end : last_block + self.block_size]
+            end = sure_end + len(rest) - len(rest.lstrip(placeholders))
             yield name, start, min(end, limit, len(text))
-
-    def add_tokens(self, store: BlockStored, first: int) -> None:
-        """Take the tokens and keys of a store, from its block `first` on."""
-        self.later_text.append(as_text(store.token_ids[first * self.block_size :]))
-        blocks = (store.extra_keys or [])[first:]
-        if blocks.count(None) == len(blocks):
-            return
-        # An adapter's name comes first. The only other text is the salt, on the first block.
-        for depth, keys in enumerate(blocks, len(self.chain)):
-            for key in (keys or ())[store.lora_name is not None :]:
-                if isinstance(key, str) and depth == 0:
-                    self.salt = key
-                else:
-                    self._add_media(key, depth * self.block_size)
-
-    def _add_media(self, key: object, block_start: int) -> None:
-        """An image's hash comes with its offset from the block's start."""
-        name, offset = key if isinstance(key, list | tuple) and len(key) == 2 else (key, 0)
-        start = max(0, block_start + offset) if isinstance(offset, int) else block_start
-        media = Media(clip(str(name)), start, block_start)
-        if self.media and self.media[-1][:2] == media[:2]:
-            self.media[-1] = media
-        else:
-            self.media.append(media)
-
-    def add_tokens_of(self, other: "Request | None", start: int, end: int) -> None:
-        """Take these tokens from a request with the same hashes, if one is known and has them."""
-        text = "" if other is None else other.text
-        if other is not None and len(text) < end:
-            text = "".join([text, *other.later_text])
-        if other is not None and len(text) >= end:
-            self.later_text.append(text[start:end])
-            self.hidden = max(self.hidden, min(other.hidden, end))
-            self.salt = other.salt
-            self.media = [
-                each._replace(last_block=min(each.last_block, end - self.block_size))
-                for each in other.media
-                if each.start < end
-            ]
-        else:
-            self.later_text.append(_UNKNOWN_TOKEN * (end - start))
-            self.hidden = end
-
-
-def common_length(ours: Sequence[BlockHash], theirs: Sequence[BlockHash]) -> int:
-    """How many blocks two prompts start with alike."""
-    # These iterators keep the loop in C, and it runs for every request.
-    differing_positions = compress(count(), map(ne, ours, theirs))
-    return next(differing_positions, min(len(ours), len(theirs)))

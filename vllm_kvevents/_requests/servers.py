@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .._cache.stream_cache import StreamUpdate
 from .._recording.capacities import parse_capacities
 from .._recording.records import Capacity
 from .._subscribe.discovery import DiscoveryError, EventsOffError, discover, fetch_metrics
 from .._subscribe.source import Source
 from ..schema import AllBlocksCleared, BlockStored
-from ..updates import Batch, Gap, Restarted, Snapshot, Stale, Update
-from .coverage import MAX_MISSING_SHARE
+from ..updates import Batch, Gap, Restarted, Snapshot, Stale
+from .run import MAX_MISSING_SHARE, Counters
 
 _TIMEOUT_SECONDS = 5.0
 _CONNECT_SECONDS = 0.5  # a new subscription may miss the first moments
@@ -23,14 +24,6 @@ _CREATED = re.compile(r"^vllm:prefix_cache_queries_created\{.*\} (\d+\.?\d*(?:e\
 _CACHING_OFF = re.compile(
     r'^vllm:cache_config_info\{.*\benable_prefix_caching="false"', re.MULTILINE | re.IGNORECASE
 )
-
-
-class Counters(NamedTuple):
-    """vLLM's own counts of ended requests, and of prompt tokens looked up and found."""
-
-    requests: int = 0
-    prompt_tokens: int = 0
-    hit_tokens: int = 0
 
 
 def sum_of(all_counters: Iterable[Counters | None]) -> Counters | None:
@@ -122,8 +115,11 @@ class EventCounts:
     is_stock: bool = False
     has_losses: bool = False
 
-    def add(self, update: Update) -> None:
-        """Count an update of the watched time."""
+    def add(self, update: StreamUpdate, counts: bool) -> None:
+        """Take an update. Unless the update `counts`, it only shows that its rank is heard."""
+        self.ranks.add(update.stream.rank)
+        if not counts:
+            return
         if isinstance(update, Gap | Snapshot):
             self.has_losses |= not update.joined
         elif isinstance(update, Stale | Restarted):
@@ -198,6 +194,17 @@ class WatchedServer:
         at_the_edges = tokens_per_second * (edge_seconds + _CONNECT_SECONDS) + events.longest_prompt
         allowed = max(at_the_edges, MAX_MISSING_SHARE * served.prompt_tokens)
         return abs(served.prompt_tokens - events.prompt_tokens) > allowed
+
+    @property
+    def events_fall_short(self) -> bool:
+        """Whether /metrics has the hit rate, and the events do not."""
+        return self.first.counters is not None and (self.disagrees or not self.first.sends_events)
+
+    @property
+    def is_a_stranger(self) -> bool:
+        """Whether /metrics is of another engine than the events, which came whole and differ."""
+        is_whole = not (self.unheard_endpoints or self.events.has_losses)
+        return self.is_a_proxy or (self.first.sends_events and is_whole and self.disagrees)
 
     def shares_an_endpoint_with(self, other: "WatchedServer") -> bool:
         """Whether both advertise one endpoint, so that only one of the two is followed there."""

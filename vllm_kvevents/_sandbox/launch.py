@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .._analysis.plan.engines import SANDBOX_LAYOUTS
+from .._analysis.replay.schedulers import SANDBOX_LAYOUTS
 from .._engine.releases import OLDEST_FOR_SANDBOX, is_older
 from .._errors import UserError
 

@@ -19,7 +19,13 @@ from vllm.v1.worker.cpu.kv_connector import get_kv_connector
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from .._analysis.plan.engines import FULL, MAMBA, SANDBOX_LAYOUTS, SANDBOX_WINDOW_BLOCKS, WINDOW
+from .._analysis.replay.schedulers import (
+    FULL,
+    MAMBA,
+    SANDBOX_LAYOUTS,
+    SANDBOX_WINDOW_BLOCKS,
+    WINDOW,
+)
 from .launch import LAYOUT_VARIABLE
 
 # Tokens are bytes, so a reply that comes back in the next turn is tokenized as it was sampled.

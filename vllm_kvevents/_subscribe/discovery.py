@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from .._text import HOW_TO_TURN_EVENTS_ON
 from .._wire import for_rank
 from ..updates import Restarted, StreamId, Trouble
 from .addresses import identity, server_root, with_brackets
@@ -20,13 +21,6 @@ from .link import EndpointLink
 from .shared import PER_STREAM, SharedState
 from .source import Source, check_endpoint
 
-# vLLM's default endpoint would publish every prompt on all interfaces, and at a fixed port, which
-# only one server on a host can bind. With port 0, vLLM binds a free port of VLLM_HOST_IP.
-HOW_TO_TURN_EVENTS_ON = (
-    "start vLLM with VLLM_HOST_IP=127.0.0.1 and --kv-events-config "
-    """'{"enable_kv_cache_events": true, "endpoint": "tcp://*:0", """
-    """"replay_endpoint": "tcp://*:0"}'"""
-)
 _MAX_REPLY_BYTES = 1 << 20
 _MAX_METRICS_BYTES = 16 << 20
 _WILDCARDS = ("*", "0.0.0.0", "[::]", "::")

@@ -10,13 +10,9 @@ from typing import NamedTuple
 
 from transformers import AutoTokenizer
 
+from tests import internals
 from tests.harness.engine import STREAM, Engine
 from tests.harness.groups import full
-from vllm_kvevents._analysis.accounting.accounts import Accounts
-from vllm_kvevents._analysis.diagnosis.diagnoser import Diagnoser
-from vllm_kvevents._analysis.explain.results import divergence_of
-from vllm_kvevents._requests.assembler import DEFAULT_HISTORY
-from vllm_kvevents._requests.request import common_length
 from vllm_kvevents.schema import decode
 from vllm_kvevents.updates import Batch, Synced
 
@@ -71,6 +67,12 @@ class ScriptedEngine(Engine):
         return [Synced(STREAM), *batches]
 
 
+def shared_length(one, other):
+    """How many first tokens two lists have in common."""
+    differences = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
+
+
 def render(tokenizer, seed, sessions, *, faulty):
     """The requests of each session. Every other session says its id."""
     apps = {**FAULTY, **HEALTHY} if faulty else FAULTY
@@ -86,7 +88,7 @@ def render(tokenizer, seed, sessions, *, faulty):
                 )
                 reply = tokenizer.encode(call.reply + tokenizer.eos_token)
                 last = sent[-1] if sent and len(call.messages) > 2 and not call.salt else None
-                token = last and common_length(prompt, last.prompt + last.reply)
+                token = last and shared_length(prompt, last.prompt + last.reply)
                 # A difference in the last turn's last, partial block costs nothing.
                 cached = last and (len(last.prompt + last.reply) - 1) // BLOCK * BLOCK
                 faults = [] if last and token >= cached else call.faults
@@ -132,12 +134,12 @@ def load_tokenizer():
 
 
 def score(seed, sessions):
-    """`lost` is what the diagnosis says, and `gain` what the scheduler saves once it is mended."""
+    """`lost` is what the diagnosis says, and `gain` what the scheduler saves once it is fixed."""
     tokenizer = load_tokenizer()
     served, hits, updates = serve(render(tokenizer, seed, sessions, faulty=True), seed)
     result = judge(served, updates, partial(tokenizer.decode, skip_special_tokens=False))
-    mended, mended_hits, _ = serve(render(tokenizer, seed, sessions, faulty=False), seed)
-    for sign, requests, hit_of in ((1, served, hits), (-1, mended, mended_hits)):
+    fixed, fixed_hits, _ = serve(render(tokenizer, seed, sessions, faulty=False), seed)
+    for sign, requests, hit_of in ((1, served, hits), (-1, fixed, fixed_hits)):
         for sent in requests:
             if sent.app in FAULTY:
                 result.counts[sent.app]["gain"] += sign * (len(sent.prompt) - hit_of[sent.name])
@@ -145,23 +147,12 @@ def score(seed, sessions):
 
 
 def judge(served, updates, detokenize):
-    findings = {}
-    diagnoser = Diagnoser(
-        DEFAULT_HISTORY,
-        has_tokens=True,
-        on_finding=lambda finding: findings.update({finding.request.request_id: finding}),
-    )
-    accounts = Accounts(diagnoser=diagnoser)
-    for update in updates:
-        accounts.apply(update)
-    accounts.finish()
-
+    diagnosed = internals.diagnose_each(updates, detokenize)
     result = Score({app: Counter() for app in {**FAULTY, **HEALTHY}}, defaultdict(set), [])
     for sent in served:
         counts = result.counts[sent.app]
         faults = sent.faults if counts["requests"] else []  # an app's first has nothing to hit
-        finding = findings.get(sent.name)
-        divergence = finding and divergence_of(finding, detokenize)
+        divergence, causes = diagnosed.get(sent.name, (None, []))
         found = [divergence, *divergence.further] if divergence else []
         is_right = len(found) == len(faults) and all(
             kind == each.kind and where in (None, each.where)
@@ -171,9 +162,9 @@ def judge(served, updates, detokenize):
         counts["requests"] += 1
         counts["faulty" if faults else "healthy"] += 1
         counts["right" if faults else "blamed"] += is_right == bool(faults)
-        if finding:
-            counts["lost"] += finding.lost_tokens
-            result.breaks[sent.app].update(cause.break_id for cause in finding.causes)
+        if divergence:
+            counts["lost"] += divergence.lost_tokens
+            result.breaks[sent.app].update(cause.break_id for cause in causes)
         if not is_right:
             result.wrong.append((sent.name, faults, sent.token, divergence))
     return result

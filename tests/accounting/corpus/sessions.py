@@ -1,6 +1,6 @@
 """Apps that send agent sessions. All share their tools, and each has at most one fault.
 
-A session's content depends only on its seed, so it can be sent both with its fault and mended.
+A session's content depends only on its seed, so it can be sent both with its fault and fixed.
 Tools and their calls are written into the messages, as models of the ChatML family expect.
 """
 
@@ -220,7 +220,7 @@ def growing_counter(system, pick, number, faulty):
 
 
 def rewritten_memory(system, pick, number, faulty):
-    """Mended, it is given with the last message, and stays there."""
+    """Fixed, it is given with the last message, and stays there."""
     every = [(turn, f"What you remember: {say(pick, 'answers', 3)}") for turn in turns(pick)]
     if not faulty:
         every = [(turn._replace(content=f"{turn.content}\n{text}"), "") for turn, text in every]

@@ -18,7 +18,7 @@ _SAMPLES = 8
 _MIN_DISTINCT = 16  # two times or numbers may well have the same digits
 
 
-class Run(NamedTuple):
+class EqualRun(NamedTuple):
     """Tokens that are the same in both sequences."""
 
     start: int
@@ -92,13 +92,13 @@ def edits_after(text: str, earlier: str, shared: int, reply_start: int) -> list[
     return _join_near([edit for edit in edits if edit is not rest])
 
 
-def _find_runs(text: str, earlier: str, shared: int) -> list[Run]:
+def _find_runs(text: str, earlier: str, shared: int) -> list[EqualRun]:
     """Common runs, in the order of `text`.
 
     While nothing matches, the search takes longer and longer strides. A run that it lands in is
     then followed back to its start.
     """
-    runs: list[Run] = []
+    runs: list[EqualRun] = []
     position = shared  # in `text`
     solid_end = expected = shared  # where the last solid run ends, in `text` and in `earlier`
     last_position = len(text) - SEED
@@ -125,7 +125,7 @@ def _find_runs(text: str, earlier: str, shared: int) -> list[Run]:
             runs.pop()
         before = min(before, position - (runs[-1].end if runs else shared))
         after = common_run(text, position, earlier, found)
-        runs.append(Run(position - before, position + after, found - before, found + after))
+        runs.append(EqualRun(position - before, position + after, found - before, found + after))
         position += after
         if before + after >= SOLID:
             solid_end, expected = position, found + after
@@ -140,15 +140,17 @@ def _find(seed: str, earlier: str, start: int, expected: int, end: int) -> int:
     return found if found >= 0 else earlier.find(seed, start, expected + SEED - 1)
 
 
-def _longest_in_order(runs: list[Run], reply_start: int, earlier_length: int) -> list[Run]:
+def _longest_in_order(
+    runs: list[EqualRun], reply_start: int, earlier_length: int
+) -> list[EqualRun]:
     """Runs that both sequences have in one order. The longest are chosen first."""
 
-    def rank(run: Run) -> tuple[bool, int]:
+    def rank(run: EqualRun) -> tuple[bool, int]:
         of_reply = run.earlier_end - max(run.earlier_start, reply_start)
         is_reply = run.earlier_end == earlier_length and of_reply >= 2 * SEED
         return is_reply, run.end - run.start
 
-    chosen: list[Run] = []
+    chosen: list[EqualRun] = []
     for run in sorted(runs, key=rank, reverse=True):
         index = bisect(chosen, run)
         first = chosen[index - 1].earlier_end if index else 0
@@ -156,7 +158,7 @@ def _longest_in_order(runs: list[Run], reply_start: int, earlier_length: int) ->
         first, last = max(first, run.earlier_start), min(last, run.earlier_end)
         if last - first >= SEED:
             shift = run.start - run.earlier_start
-            chosen.insert(index, Run(first + shift, last + shift, first, last))
+            chosen.insert(index, EqualRun(first + shift, last + shift, first, last))
     return chosen
 
 

@@ -1,68 +1,60 @@
-"""The causes of all requests, added up by break. `report --json` prints these structs."""
+"""The causes of all requests, added up by break."""
 
 import heapq
 from collections import Counter
 from dataclasses import dataclass, field
 
-import msgspec
-
 from ..._requests.request import Request
 from .findings import Cause, Finding
-from .places import Detokenize, place_of
+from .places import Detokenize, Place, place_of
+from .retention import Unretained
 
 TOP_BREAKS = 10
 _KEPT = 500
 
 
-class Break(msgspec.Struct):
-    """Requests that missed for one cause, which one change would mend.
+@dataclass(frozen=True)
+class FoundBreak:
+    """Requests that missed for one cause, which one change would fix.
 
     Attributes:
-        reason: as in `explain`.
-        token: the earliest at which any of them has it, for `edited` and `reordered`.
-        requests: how many.
-        matched_tokens: how many tokens match again after it, on average.
-        lost_tokens: how many fewer tokens would be computed, once it and `needs` are mended.
-        request_id: the latest of them, to give to `explain`.
-        id: its name within this diagnosis.
-        kind: which fault it is.
-        fix: what usually mends it.
-        alone_tokens: the part of `lost_tokens` that mending it alone would gain.
-        needs: the ids of the breaks that stand before most of that. They gain only together.
-        edit: for `edited`, most often `replaced`, `inserted` or `removed`.
-        group: for `not_retained`, the index of the KV cache group.
-        where: with a tokenizer, the message or the tool that `token` is in.
+        id: the break's name within one diagnosis.
+        first: the cause at the earliest position of any prompt.
+        requests: how many requests have the break.
+        matched_tokens: how many tokens match again after the break, on average.
+        lost_tokens: how many fewer tokens would be computed, once this break and `needs` are fixed.
+        alone_tokens: the part of `lost_tokens` that fixing this break alone would gain.
+        needs: the ids of the breaks that stand before most of the lost tokens.
+        request_id: the latest request that has the break.
+        change: the most common of the causes' changes.
+        place: with a tokenizer, the message or the tool that `first` is in.
     """
 
-    reason: str
-    token: int | None
+    id: int
+    first: Cause = field(compare=False)
     requests: int
     matched_tokens: int
     lost_tokens: int
-    request_id: str
-    id: int
-    kind: str
-    fix: str
     alone_tokens: int
-    needs: list[int]
-    edit: str | None
-    group: int | None
-    where: str | None
+    needs: tuple[int, ...]
+    request_id: str
+    change: str | None
+    place: Place | None
 
+    @property
+    def kind(self) -> str:
+        """The kind of the break's causes."""
+        return self.first.kind
 
-class Diagnosis(msgspec.Struct):
-    """Why prompts missed.
+    @property
+    def token(self) -> int | None:
+        """The earliest position at which the tokens of any request differ, if they do."""
+        return self.first.edit.start if self.first.edit and self.kind != "media" else None
 
-    Attributes:
-        cold: the cold tokens by kind, which add up to all of them. None stands for "unknown",
-            and those tokens are then under `unexplained`.
-        breaks: those that cost most, and any that they need. None without tokens to compare.
-        notes: what the diagnosis could not see.
-    """
-
-    cold: dict[str, int | None]
-    breaks: list[Break] | None
-    notes: list[str]
+    @property
+    def unretained(self) -> Unretained | None:
+        """For a hybrid model's miss, what the engine did not keep."""
+        return self.first.unretained
 
 
 @dataclass(slots=True)
@@ -111,7 +103,7 @@ class Breaks:
             for other in ahead - {cause.break_id} if len(ahead) <= TOP_BREAKS else ():
                 total.behind[other] += cause.lost_tokens
 
-    def top(self) -> list[Break]:
+    def top(self) -> list[FoundBreak]:
         """The costliest first."""
         ids = self._costliest(TOP_BREAKS)
         needed = {other for each in ids for other in self._needs(each)}.difference(ids)
@@ -126,26 +118,21 @@ class Breaks:
         least = max(1, total.lost_tokens / 2)
         return [each for each, lost in total.behind.items() if lost >= least and each in self._sums]
 
-    def _break(self, break_id: int, listed: list[int]) -> Break:
+    def _break(self, break_id: int, listed: list[int]) -> FoundBreak:
         total = self._sums[break_id]
-        cause = total.first
-        edit = cause.edit
-        where = None
+        edit = total.first.edit
+        place = None
         if edit and total.request and self._detokenize:
-            where = place_of(total.request, edit.start, self._detokenize)
-        return Break(
-            reason=cause.reason,
-            token=edit.start if edit and cause.kind != "media" else None,
+            place = place_of(total.request, edit.start, self._detokenize)
+        return FoundBreak(
+            id=break_id,
+            first=total.first,
             requests=total.requests,
             matched_tokens=total.matched_tokens // total.requests,
             lost_tokens=total.lost_tokens,
-            request_id=total.request_id,
-            id=break_id,
-            kind=cause.kind,
-            fix=cause.fix,
             alone_tokens=total.alone_tokens,
-            needs=[each for each in self._needs(break_id) if each in listed],
-            edit=total.changes.most_common(1)[0][0],
-            group=cause.unretained.group if cause.unretained else None,
-            where=where,
+            needs=tuple(needed for needed in self._needs(break_id) if needed in listed),
+            request_id=total.request_id,
+            change=total.changes.most_common(1)[0][0],
+            place=place,
         )

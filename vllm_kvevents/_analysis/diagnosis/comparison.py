@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 from ..._requests.request import Request
 from ..._requests.token_text import common_run
@@ -24,12 +25,27 @@ _MAX_REPLIES = 256
 _earlier_start = attrgetter("earlier_start")
 
 
+class Lineage(NamedTuple):
+    """Where the diagnosis has placed a request.
+
+    Attributes:
+        conversation: the `order` of the first request of the request's conversation.
+        app: the `order` of the first request that started much as the request does.
+        replies: the start and the end of each earlier turn's reply in the request's prompt.
+    """
+
+    conversation: int = -1
+    app: int = -1
+    replies: tuple[tuple[int, int], ...] = ()
+
+
 @dataclass(slots=True)
 class Comparison:
     """A prompt, held against an earlier request's prompt and reply.
 
     Attributes:
         earlier: that request.
+        lineage: that of the earlier request.
         shared: the length of their common prefix.
         differs: whether both have a token after that.
         edits: those that are followed by a match.
@@ -40,6 +56,7 @@ class Comparison:
     """
 
     earlier: Request
+    lineage: Lineage
     shared: int
     differs: bool
     edits: list[Edit]
@@ -78,9 +95,13 @@ class Comparison:
                 return False
         return end <= self.ends[0]
 
+    def earlier_replies(self) -> tuple[tuple[int, int], ...]:
+        """Where the earlier request has replies: in its prompt, and then its own."""
+        return (*self.lineage.replies, self.earlier.reply_range())
+
     def replies(self) -> tuple[tuple[int, int], ...]:
         """Where the prompt has the replies of the conversation's earlier turns."""
-        replies = self.earlier.all_replies()[-_MAX_REPLIES:]
+        replies = self.earlier_replies()[-_MAX_REPLIES:]
         if not self.edits:
             return replies
         first = self.edits[0].earlier_start
@@ -103,18 +124,18 @@ class Comparison:
         return edit.end + max(0, position - edit.earlier_end)
 
 
-def compare(prompt: Request, text: str, earlier: Request) -> Comparison | None:
+def compare(prompt: Request, text: str, earlier: Request, lineage: Lineage) -> Comparison | None:
     """None if the two are of two models, or may differ in tokens that are not known."""
     if earlier.model != prompt.model and None not in (earlier.model, prompt.model):
         return None
-    hidden = max(prompt.hidden, earlier.hidden) if text else prompt.known
+    hidden = max(prompt.hidden_tokens, earlier.hidden_tokens) if text else prompt.known_tokens
     if hidden:
         last = prompt.chain.at(hidden // prompt.block_size)
         if last is None or last != earlier.chain.at(hidden // prompt.block_size):
             return None
     theirs = earlier.content()
     shared = hidden + common_run(text, hidden, theirs, hidden)
-    found = Comparison(earlier, shared, shared < min(len(text), len(theirs)), [])
+    found = Comparison(earlier, lineage, shared, shared < min(len(text), len(theirs)), [])
     if found.differs:
         edits = edits_after(text, theirs, shared, earlier.prompt_tokens)
         found.edits = _with_reply(edits, shared, text, theirs, earlier.prompt_tokens)
@@ -142,9 +163,9 @@ def _matched(edits: Iterable[Edit]) -> int:
 def _is_worth_it(edit: Edit, prompt: Request, found: Comparison) -> bool:
     if edit.earlier_end >= found.earlier.prompt_tokens:
         return False  # it quotes the other's reply, as a subagent's task does
-    gain = min(edit.same + edit.matched, edit.end + edit.matched - prompt.known)
+    gain = min(edit.same + edit.matched, edit.end + edit.matched - prompt.known_tokens)
     length = len(prompt.text)
-    unknown = length - max(prompt.known, found.shared)
+    unknown = length - max(prompt.known_tokens, found.shared)
     return (
         gain >= _LONG_MATCH
         or (gain >= _MEDIUM_MATCH and 4 * gain >= unknown)
@@ -218,9 +239,10 @@ def _goes_on(found: Comparison, prompt: Request, seen_tokens: int) -> bool:
     if not into_reply:
         return True
     # It has some of the reply, and no more than the last message has changed before that.
-    last_message = earlier.replies[-1][1] if earlier.replies else 0
+    replies = found.lineage.replies
+    last_message = replies[-1][1] if replies else 0
     if into_reply[0].earlier_start < last_message - 2 * TEMPLATE:
         return False
     # A subagent's task is a part of its parent's reply, and nothing follows it.
-    unmatched = earlier.all_replies()[-1][1] - earlier_end
+    unmatched = earlier.reply_range()[1] - earlier_end
     return more >= min(unmatched, SOLID) + TEMPLATE // 2

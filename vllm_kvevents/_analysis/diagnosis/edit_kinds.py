@@ -13,10 +13,10 @@ _LARGE_STEP = 3  # replies that a trim has to drop at once
 
 
 def kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
-    """A key of `KINDS`. None for a trim in one large step, which is as good as trimming gets."""
+    """A kind of break. None for a trim in one large step, which is as good as trimming gets."""
     earlier = found.earlier
     start, end = edit.earlier_start, edit.earlier_end
-    replies = earlier.all_replies()
+    replies = found.earlier_replies()
     slack = 2 * TEMPLATE  # boilerplate at its ends lets an edit slide
     if found.continues and _is_of_replies(edit, replies):
         return "changed_reply"

@@ -1,6 +1,6 @@
-"""What kept one prompt from a longer hit, and what mending each cause would gain."""
+"""What kept one prompt from a longer hit, and what fixing each cause would gain."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 
 from msgspec.structs import replace
@@ -10,9 +10,9 @@ from ..._cache.layout import Layout, plain_layout
 from ..._requests.request import Request
 from ..._requests.token_text import common_run
 from .alignment import Edit
-from .comparison import FIELD, LEAD, TEMPLATE, Comparison
+from .comparison import FIELD, LEAD, TEMPLATE, Comparison, Lineage
 from .edit_kinds import LONG_FIELD, change_of, kind_of
-from .kinds import KINDS
+from .kinds import REASON_OF_KIND
 from .retention import Unretained, forgets_replies
 
 _MIN_SHARED = 16
@@ -23,9 +23,9 @@ class Cause:
     """One thing that stands between a prompt and a longer hit.
 
     Attributes:
-        kind: a key of `KINDS`.
+        kind: a key of `REASON_OF_KIND`.
         lost_tokens: how many fewer tokens would be computed, once the causes before it in the
-            prompt are mended too.
+            prompt are fixed too.
         shared_tokens: how many of the prompt's first tokens the earlier request then stands for.
         earlier_tokens: how many of the earlier request's first tokens, reply included, those are.
         edit: the first place where the tokens differ for this cause, if they do.
@@ -50,12 +50,7 @@ class Cause:
     @property
     def reason(self) -> str:
         """As `explain` and `report` give it."""
-        return KINDS[self.kind].reason
-
-    @property
-    def fix(self) -> str:
-        """What usually mends it."""
-        return self.unretained.fix if self.unretained else KINDS[self.kind].fix
+        return REASON_OF_KIND[self.kind]
 
     @property
     def is_system_prompt(self) -> bool:
@@ -73,10 +68,12 @@ class Finding:
     Attributes:
         request: that request.
         earlier: the one whose blocks it could have hit.
-        causes: in the order of the prompt. Mending one gains nothing while an earlier one stands.
+        causes: in the order of the prompt. Fixing one gains nothing while an earlier one stands.
         token: the index of the first token that differs, or None if none does.
         seen_tokens: how many of the first lost tokens are not cold, since a cache had them.
         cold_tokens: how many of the prompt's tokens no cache has had.
+        lineage: the request's conversation and app.
+        is_next_turn: the request is in the same conversation as the earlier request.
     """
 
     request: Request
@@ -85,10 +82,12 @@ class Finding:
     token: int | None
     seen_tokens: int = 0
     cold_tokens: int = 0
+    lineage: Lineage = field(default_factory=Lineage)
+    is_next_turn: bool = False
 
     @property
     def lost_tokens(self) -> int:
-        """What mending all of its causes would gain."""
+        """What fixing all of its causes would gain."""
         return sum(cause.lost_tokens for cause in self.causes)
 
     @property
@@ -106,7 +105,7 @@ class Finding:
 def diagnose(prompt: Request, found: Comparison, unretained: Unretained | None) -> Finding | None:
     """None if its miss was new content, or is explained by an eviction or the routing."""
     layout = (prompt.engine and prompt.engine.layout) or plain_layout(prompt.block_size)
-    known = prompt.known
+    known = prompt.known_tokens
     if not prompt.reads_cache and known:
         return _finding(prompt, found, [Cause("skipped_cache", known, known, known)])
 
@@ -156,11 +155,11 @@ def _other_keys(prompt: Request, found: Comparison, layout: Layout) -> list[Caus
     earlier = found.earlier
     size = max(prompt.block_size, earlier.block_size)
     usable = found.shared - layout.lookahead
-    lost = max(0, usable - usable % size - prompt.known)
-    first_lost = prompt.known // prompt.block_size + 1
+    lost = max(0, usable - usable % size - prompt.known_tokens)
+    first_lost = prompt.known_tokens // prompt.block_size + 1
     if prompt.adapter != earlier.adapter:
         kind = "adapter"
-    elif prompt.salt != earlier.salt and not (prompt.hidden or earlier.hidden):
+    elif prompt.salt != earlier.salt and not (prompt.hidden_tokens or earlier.hidden_tokens):
         kind = "salt"
     elif lost >= size and prompt.chain.at(first_lost) != earlier.chain.at(first_lost):
         kind = "hashing"
@@ -173,7 +172,7 @@ def _edit_causes(prompt: Request, found: Comparison, layout: Layout, reached: in
     """A cause for each edit, or for several in a row of one kind. The hit had `reached` so far."""
     causes: list[Cause] = []
     earlier = found.earlier
-    unmendable = 0  # new tokens, which would be computed wherever they stood
+    unfixable = 0  # new tokens, which would be computed wherever they stood
     for edit in found.edits:
         kind = kind_of(edit, prompt, found)
         if kind is None:
@@ -182,16 +181,16 @@ def _edit_causes(prompt: Request, found: Comparison, layout: Layout, reached: in
         if kind == "changing_text":  # a field can be held constant, and longer text only moved
             new = edit.end - edit.start if edit.size > FIELD else 0
         if kind != "changed_reply":
-            unmendable += max(0, min(new, edit.end - prompt.known))
+            unfixable += max(0, min(new, edit.end - prompt.known_tokens))
         end, earlier_end = edit.end + edit.matched, edit.earlier_end + edit.matched
-        length = earlier_end + prompt.prompt_tokens - end  # of the prompt once it is mended
-        hit = end - earlier_end + hit_on_prefix(layout, length, earlier_end) - unmendable
+        length = earlier_end + prompt.prompt_tokens - end  # of the prompt once it is fixed
+        hit = end - earlier_end + hit_on_prefix(layout, length, earlier_end) - unfixable
         lost = max(0, hit - reached)
         reached += lost
         cause = Cause(kind, lost, end, earlier_end, edit, None, edit.same + edit.matched)
         cause.change = change_of(edit) if cause.reason == "edited" else None
         cause.is_doubtful = _is_doubtful(cause, edit, found)
-        if cause.is_doubtful and edit.start < LEAD and edit.end <= prompt.known:
+        if cause.is_doubtful and edit.start < LEAD and edit.end <= prompt.known_tokens:
             break  # it is of another app, whose requests all start as this one does
         if causes and causes[-1].kind == kind != "changing_text" and not cause.is_doubtful:
             _extend(causes[-1], cause)
@@ -232,7 +231,7 @@ def _is_doubtful(cause: Cause, edit: Edit, found: Comparison) -> bool:
 
 def _short_of_a_block(prompt: Request, shared: int, layout: Layout) -> Cause | None:
     """The two share more than was hit, and the engine's own rule forbids the rest."""
-    if not prompt.known and _MIN_SHARED <= shared < layout.hit_unit:
+    if not prompt.known_tokens and _MIN_SHARED <= shared < layout.hit_unit:
         return Cause("below_one_block", shared, shared, shared)
     if not layout.lookahead and not any(group.held_back for group in layout.groups):
         return None

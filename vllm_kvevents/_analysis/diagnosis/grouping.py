@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import count
 
-from ..._requests.bounded import Notes
+from ..._requests.bounded import Latest
 from ..._requests.request import Request
 from .alignment import SOLID
 from .comparison import FIELD, LEAD
@@ -25,14 +25,15 @@ class Grouping:
 
     def __init__(self) -> None:
         self._ids = count(1)
-        self._id_of: Notes[Hashable, int] = Notes()
-        self._only_app: Notes[Hashable, int | None] = Notes()  # of each key of lone conversations
+        self._id_of: Latest[Hashable, int] = Latest()
+        self._only_app: Latest[Hashable, int | None] = Latest()  # of each key of lone conversations
 
     def name(self, finding: Finding, *, is_lone: bool) -> None:
         """Give each cause the id of its break. `is_lone` if its app has no other conversation."""
         request = finding.request
+        app = finding.lineage.app
         for cause in finding.causes:
-            keys, sides = _keys(cause, request)
+            keys, sides = _keys(cause, request, app)
             break_id = self._find(sides) or self._find_any(keys)
             if cause.edit is not None and not cause.is_doubtful:
                 place = cause.edit.start // SOLID if cause.kind == "changing_text" else None
@@ -40,9 +41,9 @@ class Grouping:
                 if is_lone:
                     break_id = break_id or self._id_of.get(lone)
                     keys.append(lone)
-                    is_only = self._only_app.get(lone, request.app) == request.app
-                    self._only_app.put(lone, request.app if is_only else None)
-                elif self._only_app.get(lone) == request.app:  # its app is lone no more
+                    is_only = self._only_app.get(lone, app) == app
+                    self._only_app.put(lone, app if is_only else None)
+                elif self._only_app.get(lone) == app:  # its app is lone no more
                     del self._only_app[lone]
                     self._id_of.pop(lone, None)
             cause.break_id = break_id or next(self._ids)
@@ -59,16 +60,16 @@ class Grouping:
         return next(filter(None, map(self._id_of.get, keys)), None)
 
 
-def _keys(cause: Cause, request: Request) -> tuple[list[Hashable], list[_Side]]:
+def _keys(cause: Cause, request: Request, app_id: int) -> tuple[list[Hashable], list[_Side]]:
     """What a cause's break is known by: exact keys, and text that may have shifted."""
     edit = cause.edit
     if cause.unretained is not None:
-        return [(request.model, cause.unretained.group, cause.fix)], []
+        return [(request.model, cause.unretained._replace(tokens=0))], []
     if edit is None:
         return [cause.kind], []
     if cause.kind != "changing_text":
-        return [(request.app, cause.kind)], []
-    app = request.app if edit.start >= LEAD else None  # or it is too early to tell the app
+        return [(app_id, cause.kind)], []
+    app = app_id if edit.start >= LEAD else None  # or it is too early to tell the app
     text, span, end = request.text, 3 * _ANCHOR, edit.end + edit.matched
     keys: list[Hashable] = []
     sides: list[_Side] = []

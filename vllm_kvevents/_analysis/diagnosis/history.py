@@ -9,14 +9,18 @@ import re
 from collections.abc import Hashable
 from itertools import chain, compress
 from operator import itemgetter, sub
+from weakref import WeakKeyDictionary
 
-from ..._requests.bounded import Memory, Table
+from ..._requests.bounded import Memory, MemoryTable
 from ..._requests.known_blocks import REQUEST_WEIGHT, TOKENS_PER_WEIGHT
 from ..._requests.request import Request
+from .comparison import Lineage
 
 SHORT = 16  # the tokens of a short piece. Pieces start as far apart
 LONG = 4 * SHORT  # those of a long one, which is known by its first and its last short piece
 _MAX_MODELS = 64  # any further ones share an index
+
+_NOT_DIAGNOSED = Lineage()
 
 Owners = list[Request]
 
@@ -29,34 +33,41 @@ class History:
 
     def __init__(self, blocks: int) -> None:
         self.memory: Memory[Hashable, Request] = Memory(blocks)
-        self._last_with_piece: dict[str | None, Table[Hashable, Request]] = {
+        self._last_with_piece: dict[str | None, MemoryTable[Hashable, Request]] = {
             None: self.memory.new_table()
         }
         self._last_of = self.memory.new_table()  # a conversation, a session, an app or a salt
+        self._lineages: WeakKeyDictionary[Request, Lineage] = WeakKeyDictionary()
 
-    def add_prompt(self, request: Request, text: str, start: int) -> None:
-        """Index the prompt's `text`. Up to `start`, earlier requests stand for it."""
-        groups: list[Hashable] = [request.conversation, _keys_of(request)]
+    def lineage_of(self, request: Request) -> Lineage:
+        """Where a request was placed. A request that was never diagnosed is in no conversation."""
+        return self._lineages.get(request, _NOT_DIAGNOSED)
+
+    def add_prompt(self, request: Request, lineage: Lineage, text: str, start: int) -> None:
+        """Index a prompt's `text` from `start` on. Earlier requests stand for the text before."""
+        self._lineages[request] = lineage
+        if not text:
+            return
+        groups: list[Hashable] = [lineage.conversation, _keys_of(request)]
         if request.session is not None:
             groups.append((request.model, request.session))
-        if request.conversation == request.number:
-            groups.append((request.app,))
+        if lineage.conversation == request.order:
+            groups.append((lineage.app,))
         self.memory.add(self._last_of, groups, request)
         self._index(request, text, start, REQUEST_WEIGHT + len(text) // TOKENS_PER_WEIGHT)
 
     def add_reply(self, request: Request) -> None:
         """Index the rest of a request that has ended."""
-        if request.text and any(request.later_text):
-            request.later_text = ["".join(request.later_text)]
+        if request.text and any(request.later_text) and request in self._lineages:
             self._index(request, request.content(), len(request.text), 0)
 
     def last_turn(self, request: Request) -> Request:
         """The latest request of that one's conversation."""
-        return self._last_of.get(request.conversation) or request
+        return self._last_of.get(self.lineage_of(request).conversation) or request
 
     def last_first_turn(self, request: Request) -> Request:
         """The latest request of that one's app that began a conversation."""
-        return self._last_of.get((request.app,)) or request
+        return self._last_of.get((self.lineage_of(request).app,)) or request
 
     def last_of_session(self, request: Request) -> Request | None:
         """The latest earlier request with the same session id."""
@@ -88,13 +99,13 @@ class History:
 
     def _index(self, request: Request, text: str, start: int, weight: int) -> None:
         start -= start % SHORT
-        first = max(start - LONG + SHORT, request.hidden)
+        first = max(start - LONG + SHORT, request.hidden_tokens)
         keys = list(map(hash, _whole_pieces(text, first)))
         long_keys = map(sub, keys[LONG // SHORT - 1 :], keys)
         own_keys = chain(keys[max(0, start - first) // SHORT :], long_keys)
         self.memory.add(self._pieces_of(request.model), own_keys, request, weight)
 
-    def _pieces_of(self, model: str | None) -> Table[Hashable, Request]:
+    def _pieces_of(self, model: str | None) -> MemoryTable[Hashable, Request]:
         if model not in self._last_with_piece and len(self._last_with_piece) < _MAX_MODELS:
             self._last_with_piece[model] = self.memory.new_table()
         return self._last_with_piece.get(model) or self._last_with_piece[None]

@@ -10,7 +10,7 @@ _EDIT_PENALTY = 8  # of two requests that match as much, the one with fewer edit
 _SESSION_BONUS = 64
 _MAX_CANDIDATES = 16
 
-_number = attrgetter("number")
+_order = attrgetter("order")
 
 
 def nearest(prompt: Request, text: str, history: History) -> Comparison | None:
@@ -25,7 +25,7 @@ def nearest(prompt: Request, text: str, history: History) -> Comparison | None:
         search.compare(likely)
 
     with_short_pieces = []
-    for end in probes(prompt.known, len(text)):
+    for end in probes(prompt.known_tokens, len(text)):
         if search.lacks(end - LONG, end):
             long, short = history.with_pieces(prompt, text, end)
             search.compare_owners(long, end)
@@ -56,7 +56,8 @@ class _Search:
 
     def compare(self, earlier: Request) -> Comparison | None:
         if earlier not in self._compared:
-            self._compared[earlier] = compare(self._prompt, self._text, earlier)
+            lineage = self._history.lineage_of(earlier)
+            self._compared[earlier] = compare(self._prompt, self._text, earlier, lineage)
             self.best = _best(self._prompt, list(filter(None, self._compared.values())))
         return self._compared[earlier]
 
@@ -72,7 +73,7 @@ class _Search:
             return
         # A short question at the end may be all that tells one request from the others.
         last = owners[-1:] if end == len(self._text) else []
-        for owner in (max(owners, key=_number), *last):
+        for owner in (max(owners, key=_order), *last):
             found = self.compare(self._history.last_turn(owner))
             if not (found and found.continues):
                 self.compare(owner)
@@ -91,7 +92,7 @@ def _best(prompt: Request, comparisons: list[Comparison]) -> Comparison | None:
         if prompt.session is not None and prompt.session == earlier.session:
             score += _SESSION_BONUS
         length_gap = 0 if each.continues else abs(earlier.prompt_tokens - prompt.prompt_tokens)
-        return score, -length_gap, each.shared, earlier.number
+        return score, -length_gap, each.shared, earlier.order
 
     turns = [each for each in comparisons if each.continues]
     if turns:
@@ -106,7 +107,7 @@ def _has_other_keys(prompt: Request, found: Comparison) -> bool:
 
 def _is_elsewhere(other: Comparison, turn: Comparison) -> bool:
     """Another conversation may have had the same tool result. But it differs before that."""
-    if other.earlier.conversation == turn.earlier.conversation:
+    if other.lineage.conversation == turn.lineage.conversation:
         return False
     edits = [edit for edit in other.edits if edit.start < turn.ends[0]]
     more = sum(edit.added for edit in edits) - turn.added

@@ -7,25 +7,29 @@ from ..._cache.hit_rules import hit_on_prefix
 from ..._cache.layout import CHUNKED, MAMBA, SLIDING_KINDS, SPARSE_KINDS, CacheGroup, Layout
 from ..._requests.engine import Engine
 from ..._requests.request import Request
+from ..._requests.run import Span
 from ...schema import BlockHash
-from ..accounting.entries import Entry
 
-_SETTING = "prefix_cache_retention_interval"
-# Every release takes None for every model. Since 0.36, a Mamba model refuses any other but 0.
-_KEEP_ALL = "--prefix-cache-retention-interval None"
+RETENTION = "prefix_cache_retention_interval"
 _STEP_TOKENS = 1024  # shorter steps would slow a prefill down too much
-_MORE_ROOM = (
-    "It had been evicted, since vLLM frees a window's blocks and Mamba states before those of "
-    "full attention. Give the cache more memory, or a CPU tier."
-)
 
 
 class Unretained(NamedTuple):
-    """The index of the group, the hit that full attention alone allowed, and the advice."""
+    """A group that lacked a window or a state, and what would make the engine keep that.
+
+    Attributes:
+        group: the index of the group.
+        tokens: the hit that full attention alone allowed.
+        needs_room: the engine had kept the blocks and then evicted them, so no flag helps.
+        step_tokens: for a Mamba group, the shortest sensible step. A state is kept after each step.
+        keeps_all: for a Mamba group, the engine already keeps every state that exists.
+    """
 
     group: int
     tokens: int
-    fix: str
+    needs_room: bool = False
+    step_tokens: int | None = None
+    keeps_all: bool = False
 
 
 class Residency:
@@ -36,15 +40,15 @@ class Residency:
         self._held_tokens = request.hit_tokens or 0  # by full attention
         self._causes: defaultdict[int, dict[BlockHash, str]] = defaultdict(dict)  # by group
 
-    def add(self, entry: Entry) -> None:
-        """Take an entry of the request's prefill."""
-        if entry.cause is None:
+    def add(self, span: Span) -> None:
+        """Take a span of the request's prefill."""
+        if span.cause is None:
             return
-        if not entry.counted:
-            self._causes[entry.group].update(dict.fromkeys(entry.hashes, entry.cause))
-        elif entry.cause == "duplicate" and entry.start is not None:
-            end = entry.start + entry.blocks * entry.block_size
-            if entry.start <= self._held_tokens < end:
+        if not span.counted:
+            self._causes[span.group].update(dict.fromkeys(span.hashes, span.cause))
+        elif span.cause == "duplicate" and span.start is not None:
+            end = span.start + span.blocks * span.block_size
+            if span.start <= self._held_tokens < end:
                 self._held_tokens = end
 
     def unretained(self) -> Unretained | None:
@@ -63,8 +67,8 @@ class Residency:
         lacking = next((each for each in groups if causes[each] != "duplicate"), None)
         group = lacking or groups[0]  # whose window may lack an earlier block
         if causes[group] == "evicted" or group.kind == CHUNKED:
-            return Unretained(group.index, tokens, _MORE_ROOM)
-        return Unretained(group.index, tokens, _advice(engine, layout, group))
+            return Unretained(group.index, tokens, needs_room=True)
+        return _never_kept(engine, layout, group, tokens)
 
 
 def forgets_replies(engine: Engine | None) -> Unretained | None:
@@ -73,27 +77,21 @@ def forgets_replies(engine: Engine | None) -> Unretained | None:
         return None
     for group in engine.layout.groups:
         if group.kind in SLIDING_KINDS:
-            return Unretained(group.index, 0, _advice(engine, engine.layout, group))
+            return _never_kept(engine, engine.layout, group, 0)
     return None
 
 
 def _interval(engine: Engine) -> object:
     """The engine's own, or vLLM's default if it has not said."""
-    return engine.description.settings.get(_SETTING, 0) if engine.description else 0
+    return engine.description.settings.get(RETENTION, 0) if engine.description else 0
 
 
-def _advice(engine: Engine, layout: Layout, group: CacheGroup) -> str:
+def _never_kept(engine: Engine, layout: Layout, group: CacheGroup, tokens: int) -> Unretained:
     keeps_all = _interval(engine) is None
     if group.kind != MAMBA:
-        advice = f"Serve with {_KEEP_ALL}, so that every window is kept. That takes more memory."
-        return _MORE_ROOM if keeps_all else advice
+        return Unretained(group.index, tokens, needs_room=keeps_all)
     settings = engine.description.settings if engine.description else {}
-    seqs = settings.get("max_num_seqs")  # vLLM refuses a smaller step
-    least = max(_STEP_TOKENS, seqs if isinstance(seqs, int) else 0)
-    step = least + -least % layout.common_block
-    flags = f"{_KEEP_ALL} " * (not keeps_all) + f"--max-num-batched-tokens {step}"
-    return (
-        "A Mamba state is kept where a prompt ends, and where an earlier request has missed. Send "
-        f"the shared prefix once as a prompt of its own. Or serve with {flags} to keep one after "
-        "each step, which takes more memory and slows long prefills."
-    )
+    max_num_seqs = settings.get("max_num_seqs")  # vLLM refuses a step of fewer tokens
+    least_step = max(_STEP_TOKENS, max_num_seqs if isinstance(max_num_seqs, int) else 0)
+    step_tokens = least_step + -least_step % layout.common_block
+    return Unretained(group.index, tokens, step_tokens=step_tokens, keeps_all=keeps_all)

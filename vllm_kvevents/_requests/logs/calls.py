@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from ..._cache.layout import MAX_SIZE
-from ..request import common_length
+from ..blocks import common_length
 from ..traces.fields import Facts
 from .chat import Json, with_reasoning, without_media
 from .tokenizers import Tokenizer

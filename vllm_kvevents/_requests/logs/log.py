@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from ..._errors import UserError
 from ...schema import BlockHash
+from ..blocks import Chain
 from ..bounded import clip
-from ..request import Chain, Request
+from ..request import Media, Request
 from ..token_text import as_text
 from ..traces.fields import Fields, read_fields
 from ..traces.forms import DEFAULT_BLOCK_SIZE
@@ -23,18 +24,6 @@ MAX_TOKENS = 1_000_000_000
 _PROMPT_FIELDS = ("messages", "prompt", "prompt_token_ids")
 # Unix time in nanoseconds, microseconds, milliseconds and seconds. Anything less is Mooncake's.
 _SECONDS_PER_TICK = ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3), (1e9, 1.0))
-
-
-class LoggedRequest(Request, kw_only=True, eq=False):
-    """A request of a log.
-
-    Attributes:
-        media_tokens: the token at which each image, sound or video stands, by its digest.
-        reported_tokens: the prompt's length according to the log, if the log gives one.
-    """
-
-    media_tokens: dict[str, int]
-    reported_tokens: int | None
 
 
 def is_of_a_log(fields: Fields) -> bool:
@@ -68,6 +57,8 @@ class Log:
             media is not among them, since the media's tokens are not rendered.
     """
 
+    has_tokens = True
+
     def __init__(
         self,
         paths: Sequence[Path],
@@ -83,7 +74,7 @@ class Log:
         self.rows_of_other_length = 0
         self._tokenizer = open_tokenizer(tokenizer) if tokenizer else None
         self._block_size, self._size_origin = self._choose_size(block_size)
-        self._requests: list[LoggedRequest] = []  # with no chains, which are larger than text
+        self._requests: list[Request] = []  # with no chains, which are larger than text
         self._left_out = LeftOut()
         self._counts: Counter[str] = Counter()
         self._read(paths, progress)
@@ -174,7 +165,7 @@ class Log:
         names = (call.request_id, call.id, self.rows)
         name = clip(str(next(each for each in names if isinstance(each, str | int) and each != "")))
         for each in sequences:
-            request = LoggedRequest(
+            request = Request(
                 request_id=(f"{each.sample}_" if call.n > 1 else "") + name + each.suffix,
                 number=len(self._requests),
                 call=name,
@@ -187,8 +178,8 @@ class Log:
                 text=self._requests[-1].text if each.sample else as_text(each.prompt),
                 later_text=[] if each.reply is None else [as_text(each.reply)],
                 salt=call.cache_salt or None,
-                media_tokens=each.media,
-                reported_tokens=call.reported_tokens,
+                media=_media_of(each.media, self._block_size),
+                measured_prompt_tokens=call.reported_tokens,
             )
             call.describe(request, _arrival(call))
             if len(sequences) > 1:  # the usage is of the whole call
@@ -230,14 +221,14 @@ def _arrival(call: Call) -> float | None:
     return time * (call.seconds_per_tick or by_size)
 
 
-def _name_the_one_model(requests: list[LoggedRequest]) -> None:
+def _name_the_one_model(requests: list[Request]) -> None:
     """A request that names no model is for the server's own."""
     models = {request.model for request in requests} - {None}
     for request in requests if len(models) == 1 else ():
         (request.model,) = models
 
 
-def _sort_by_arrival(requests: list[LoggedRequest]) -> None:
+def _sort_by_arrival(requests: list[Request]) -> None:
     """A row with no time is taken to have come with the one before it."""
     time = next((each.arrived_at for each in requests if each.arrived_at is not None), None)
     for request in requests:
@@ -246,7 +237,7 @@ def _sort_by_arrival(requests: list[LoggedRequest]) -> None:
     requests.sort(key=lambda request: request.arrived_at or 0.0)
 
 
-def _take_replies_from_next_turns(requests: list[LoggedRequest]) -> int:
+def _take_replies_from_next_turns(requests: list[Request]) -> int:
     """Where only a reply's length is known, it is what follows its prompt in the next turn.
 
     Returns:
@@ -278,12 +269,18 @@ def _take_replies_from_next_turns(requests: list[LoggedRequest]) -> int:
     return len(unknown)
 
 
-def _block_ids(request: LoggedRequest) -> list[BlockHash]:
+def _media_of(positions: dict[str, int], block_size: int) -> tuple[Media, ...]:
+    """A log does not show an image's tokens, so each image takes one token."""
+    by_position = sorted(positions.items(), key=lambda item: item[1])
+    return tuple(Media(name, start, start - start % block_size) for name, start in by_position)
+
+
+def _block_ids(request: Request) -> list[BlockHash]:
     """An id for each full block, which stands for its tokens, its media and the salt."""
-    text = "".join([request.text, *request.later_text])
+    text = request.all_text()
     size = request.block_size
     ids = [hash(text[end - size : end]) for end in range(size, len(text) + 1, size)]
-    for key, token in ((request.salt, 0), *request.media_tokens.items()):
+    for key, token in ((request.salt, 0), *((media.name, media.start) for media in request.media)):
         if key is not None and token // size < len(ids):
             ids[token // size] = hash((ids[token // size], key, token))
     return list(map(abs, ids))

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from ..._errors import UserError
 from ...schema import BlockHash
-from ..request import Chain, Request
+from ..blocks import Chain
+from ..request import Request
 from .forms import LEAST_FIT, MAX_SESSIONS, Form, TraceOptions, find_form, fits, states_its_size
 from .replies import reply_blocks
 from .rows import Row, WekaRow, read_rows
@@ -83,6 +84,7 @@ class Trace:
         rows_of_other_length: As for a log. Always 0.
     """
 
+    has_tokens = False
     rows_with_usage = 0
     rows_of_other_length = 0
 
@@ -228,7 +230,9 @@ class _Reading:
             call=request_id,
             prompt_tokens=tokens,
             output_tokens=row.output_length,
+            order=self.position,
             row=row,
+            measured_prompt_tokens=tokens,
             block_size=block_size,
             chain=Chain([*full_blocks, *reply_ids]),
             prompt_blocks=len(full_blocks),

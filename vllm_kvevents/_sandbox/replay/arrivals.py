@@ -1,62 +1,62 @@
 """When each request of a workload arrives in a replay, which has steps and no clock.
 
-A request arrives once as many requests have ended as had before it in the input. That keeps the
-number under way, and so the queues, as they were, whatever a step took.
+A request arrives once as many requests have ended as had ended before it in the input. That keeps
+the number of requests under way, and so the queues, as they were, however long a step took.
 """
 
 from bisect import bisect_left
 from itertools import groupby
 from typing import NamedTuple
 
-from ..._analysis.plan.workload import Action, Step, Times, Workload
+from ..._requests.request import Times
+from ..._requests.workload import Operation, Verb, Workload
 
 
 class Arrival(NamedTuple):
-    """A request, or something that happens to a server.
+    """A request that arrives, or something that happens to a server.
 
     Attributes:
-        step: which it is.
-        times: the request's.
-        after_started: how many requests had got their first token when it came.
-        after_ended: how many had ended.
+        operation: the request's admission, or the change of the server.
+        times: the request's times.
+        after_started: how many requests had got their first token when the request came.
+        after_ended: how many requests had ended by then.
     """
 
-    step: Step
+    operation: Operation
     times: Times | None = None
     after_started: int = 0
     after_ended: int = 0
 
 
-def arrivals(workload: Workload, steps: list[Step]) -> list[Arrival]:
-    """Those of some of the workload's steps, in order."""
-    times = _times(workload, steps)
-    starts = sorted(each.first_token for each in times.values())
-    ends = sorted(each.ended for each in times.values())
+def arrivals(workload: Workload, operations: list[Operation]) -> list[Arrival]:
+    """The arrivals among some of the workload's operations, in order."""
+    times = _times(workload, operations)
+    starts = sorted(own.first_token for own in times.values())
+    ends = sorted(own.ended for own in times.values())
 
-    def is_timed(step: Step) -> bool:
-        return step.action is Action.ADMIT and step.subject in times
+    def is_timed(operation: Operation) -> bool:
+        return operation.verb is Verb.ADMIT and operation.subject in times
 
     found: list[Arrival] = []
-    for are_timed, run in groupby(
-        (each for each in steps if each.action <= Action.ADMIT), is_timed
-    ):
+    arriving = (operation for operation in operations if operation.verb <= Verb.ADMIT)
+    for are_timed, in_a_row in groupby(arriving, is_timed):
         if not are_timed:
-            found += map(Arrival, run)
+            found += map(Arrival, in_a_row)
             continue
-        for step in sorted(run, key=lambda step: times[step.subject].arrived):
-            own = times[step.subject]
-            after = bisect_left(starts, own.arrived), bisect_left(ends, own.arrived)
-            found.append(Arrival(step, own, *after))
+        for operation in sorted(in_a_row, key=lambda admission: times[admission.subject].arrived):
+            own = times[operation.subject]
+            started, ended = bisect_left(starts, own.arrived), bisect_left(ends, own.arrived)
+            found.append(Arrival(operation, own, started, ended))
     return found
 
 
-def _times(workload: Workload, steps: list[Step]) -> dict[int, Times]:
-    """Each request's own, or if any has none, its places among the steps."""
+def _times(workload: Workload, operations: list[Operation]) -> dict[int, Times]:
+    """Each request's own times. If any request has none, all get their places in the list."""
     places: dict[int, Times] = {}
-    for place, (action, subject) in enumerate(steps):
-        if action is Action.ADMIT and workload.requests[subject].is_routed:
-            places[subject] = Times(place, place, place, place)
-        elif action is Action.FINISH and subject in places:
-            places[subject].ended = place
-    own = {number: times for number in places if (times := workload.requests[number].times)}
+    for place, (verb, index) in enumerate(operations):
+        if verb is Verb.ADMIT and workload.requests[index].is_routed:
+            places[index] = Times(place, place, place, place)
+        elif verb is Verb.FINISH and index in places:
+            places[index] = places[index]._replace(ended=place)
+    own = {index: times for index in places if (times := workload.requests[index].times)}
     return own if len(own) == len(places) else places

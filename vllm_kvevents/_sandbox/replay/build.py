@@ -14,8 +14,9 @@ from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_utils, single_type_kv_cache_manager
 from vllm.v1.structured_output import StructuredOutputManager
 
-from ..._analysis.plan.engines import FULL, MAMBA, NEUTRAL_OPTIONS, Tier, cpu_tier
+from ..._analysis.replay.schedulers import FULL, MAMBA
 from ..._cache.layout import DRAFT_SETTINGS, OFFLOADING, EngineDescription, GroupManager
+from ..._requests.connectors import NEUTRAL_OPTIONS, Connector, cpu_tier
 from ..launch import MODEL_DIR
 
 # A recording may not name code to import, and the rest are about the model or other ranks.
@@ -56,7 +57,7 @@ def build_scheduler(
     watch(config.cache_config)
     if offload_blocks:
         # Most other connectors keep replies too. A tier that is added has vLLM's defaults.
-        stand_in = Tier(OFFLOADING, {"offload_prompt_only": not has_tier_today})
+        stand_in = Connector(OFFLOADING, {"offload_prompt_only": not has_tier_today})
         tier = tried.get("kv_transfer_config") or cpu_tier(engine) or stand_in
         config.kv_transfer_config = _transfer_config(tier, offload_blocks // blocks_in_one)
     groups = [_group(index, each, config) for index, each in enumerate(managers)]
@@ -172,7 +173,7 @@ def _add_speculation(config: Any, settings: Mapping[str, Any]) -> None:
     config.__class__ = type("RecordedConfig", (configs.VllmConfig,), recorded)
 
 
-def _transfer_config(tier: Tier, blocks: int) -> Any:
+def _transfer_config(tier: Connector, blocks: int) -> Any:
     options = {key: value for key, value in tier.options.items() if key not in NEUTRAL_OPTIONS}
     options["cpu_bytes_to_use"] = max(1, blocks) * _BLOCK_BYTES
     return configs.KVTransferConfig(

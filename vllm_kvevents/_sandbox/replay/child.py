@@ -12,7 +12,7 @@ import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from ..._analysis.plan.on_scheduler import ReplayError
+from ..._analysis.replay.schedulers import ReplayError
 from ..._errors import UserError
 
 

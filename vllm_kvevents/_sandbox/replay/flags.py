@@ -14,13 +14,20 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.sched import scheduler as scheduler_module
 from vllm.v1.request import Request
 
-from ..._analysis.plan.engines import FULL, MAMBA, WINDOW, Tier, cpu_tier, tier_block_bytes
-from ..._analysis.plan.flags import as_json, as_text, as_words
-from ..._analysis.plan.on_scheduler import Tried
-from ..._analysis.plan.setups import Flags
+from ..._analysis.replay.schedulers import (
+    FULL,
+    MAMBA,
+    WINDOW,
+    ParsedFlags,
+    as_json,
+    as_text,
+    as_words,
+)
 from ..._cache.layout import OFFLOADING, SIMPLE_OFFLOAD, EngineDescription
 from ..._engine.vllm_internals import given_fields
 from ..._errors import UserError
+from ..._requests.connectors import Connector, cpu_tier, tier_block_bytes
+from ..._requests.workload import Flags
 from .build import build_scheduler, fields_of
 from .stepping import NEVER, SteppedScheduler
 
@@ -62,7 +69,7 @@ def settings_of(flags: Flags) -> dict[str, Any]:
     return {_SETTING_OF.get(name, name): given[name] for name in given.keys() - _SIZES}
 
 
-def read_flags(text: str, engine: EngineDescription, block_size: int) -> Tried:
+def read_flags(text: str, engine: EngineDescription, block_size: int) -> ParsedFlags:
     """Those that differ from the engine's own, or a `UserError` that names one."""
     try:
         given = _parse(shlex.split(re.sub(r"\\\r?\n", "", text)))  # a shell's continued lines
@@ -79,7 +86,7 @@ def read_flags(text: str, engine: EngineDescription, block_size: int) -> Tried:
         if _SETTING_OF.get(name, name) not in {*settings, *_BUILT_IN}:
             _refuse_as_unread(name)
         _check_can_be_known(name, value, engine, block_size)
-    tried = Tried(flags, _blocks(differing, engine), _offload_blocks(differing, engine))
+    tried = ParsedFlags(flags, _blocks(differing, engine), _offload_blocks(differing, engine))
     try:
         read = _settings_read(engine, tried)
     except Exception as error:
@@ -97,14 +104,14 @@ def _parse(words: list[str]) -> dict[str, Any]:
         raise UserError(f"--try takes flags of `vllm serve`, and no model: {shlex.join(words)}")
     given = {name: value for name, value in values.items() if value is not _UNSET}
     if transfer := given.get("kv_transfer_config"):
-        given["kv_transfer_config"] = Tier(
+        given["kv_transfer_config"] = Connector(
             transfer.kv_connector, transfer.kv_connector_extra_config, config=given_fields(transfer)
         )
     return given
 
 
 def _is_todays(name: str, value: Any, engine: EngineDescription) -> bool:
-    if isinstance(value, Tier):
+    if isinstance(value, Connector):
         tier = cpu_tier(engine)
         return tier is not None and (tier.name, tier.options) == (value.name, value.options)
     if name == "disable_hybrid_kv_cache_manager" and len(engine.managers) > 1:
@@ -113,7 +120,7 @@ def _is_todays(name: str, value: Any, engine: EngineDescription) -> bool:
 
 
 def _as_text(value: Any) -> str:
-    if isinstance(value, Tier):
+    if isinstance(value, Connector):
         return as_json(value.config or {})
     return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
 
@@ -139,13 +146,13 @@ def _check_can_be_known(name: str, value: Any, engine: EngineDescription, block_
         not value or len(sizes) > 1 or not kinds <= {FULL, WINDOW}
     ):
         why = "the model's layers decide the groups that vLLM would make"
-    elif isinstance(value, Tier) and not _is_a_cpu_tier(value):
+    elif isinstance(value, Connector) and not _is_a_cpu_tier(value):
         why = f"only {OFFLOADING} and {SIMPLE_OFFLOAD} run with no worker, and only on the CPU"
     if why:
         raise UserError(f"{flag} {_as_text(value)} cannot be replayed: {why}")
 
 
-def _is_a_cpu_tier(tier: Tier) -> bool:
+def _is_a_cpu_tier(tier: Connector) -> bool:
     is_cpu = tier.options.get("spec_name", "CPUOffloadingSpec") == "CPUOffloadingSpec"
     is_cpu &= tier.options.get("kv_offload_backend", "cpu") == "cpu"
     return is_cpu and tier.name in (OFFLOADING, SIMPLE_OFFLOAD)
@@ -172,7 +179,7 @@ def _blocks(given: dict[str, Any], engine: EngineDescription) -> int | None:
 def _offload_blocks(given: dict[str, Any], engine: EngineDescription) -> int | None:
     today = cpu_tier(engine)
     todays_bytes = today.options.get("cpu_bytes_to_use") if today and today.blocks else None
-    tier = given.get("kv_transfer_config") or today or Tier(OFFLOADING)
+    tier = given.get("kv_transfer_config") or today or Connector(OFFLOADING)
     memory = tier.options.get("cpu_bytes_to_use")
     if given.get("kv_offloading_size") is not None:
         memory = given["kv_offloading_size"] * (1 << 30)
@@ -190,7 +197,7 @@ def _offload_blocks(given: dict[str, Any], engine: EngineDescription) -> int | N
     return int(float(memory) / size)
 
 
-def _settings_read(engine: EngineDescription, tried: Tried) -> set[str]:
+def _settings_read(engine: EngineDescription, tried: ParsedFlags) -> set[str]:
     """Serve one request with the flags, and note which settings that takes.
 
     Some are read only under load, so those that the scheduler's source names count too.

@@ -5,10 +5,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
-from ..._analysis.plan.prefix_tree import Stretch
-from ..._analysis.plan.routing import Dispatcher
-from ..._analysis.plan.setups import Setup
-from ..._analysis.plan.workload import Action, Step, Workload
+from ..._analysis.replay.routing import Dispatcher
+from ..._requests.blocks import Stretch
+from ..._requests.workload import Operation, Setup, Verb, Workload
 from .arrivals import Arrival, arrivals
 from .prompts import make_request
 from .stepping import NEVER, SteppedScheduler
@@ -52,7 +51,7 @@ class Fleet:
         self.refused = 0
         self.filled = False
 
-    def serve(self, steps: list[Step], count_one: Callable[[], None]) -> None:
+    def serve(self, steps: list[Operation], count_one: Callable[[], None]) -> None:
         """Serve the requests of these steps. `count_one` is called as each arrives."""
         coming = deque(arrivals(self._workload, steps))
         while True:
@@ -79,10 +78,10 @@ class Fleet:
         )
 
     def _take(self, arrival: Arrival, count_one: Callable[[], None]) -> None:
-        action, subject = arrival.step
-        if action is not Action.ADMIT:
-            for number in self._dispatcher.emptied_by(action, subject):
-                self._reset(number, with_tier=action is not Action.CLEAR)
+        verb, subject = arrival.operation
+        if verb is not Verb.ADMIT:
+            for number in self._dispatcher.emptied_by(verb, subject):
+                self._reset(number, with_tier=verb is not Verb.CLEAR)
             return
         count_one()
         if arrival.times is None:  # it stands for blocks that a server held to begin with
@@ -103,9 +102,9 @@ class Fleet:
             if ended >= arrived:
                 break
             before = requests[other]
-            if requests[number].prompt_tokens >= before.prompt_tokens + before.output_tokens:
-                start = self._workload.tree.cut(requests[number].prompt, before.prompt[1])
-                if start == before.prompt:
+            if requests[number].prompt_tokens >= before.prompt_tokens + before.sampled_tokens:
+                start = self._workload.tree.cut(requests[number].prompt_end, before.prompt_end[1])
+                if start == before.prompt_end:
                     return other
         return None
 
@@ -124,11 +123,11 @@ class Fleet:
 
         def hit_on(server: int) -> int:
             if self._setup.offload_blocks[server]:  # asking a tier would change what it keeps
-                return _known_depth(workload.tree.path(demand.prompt), self._has_had[server])
+                return _known_depth(workload.tree.path(demand.prompt_end), self._has_had[server])
             cache = self._server(server).scheduler.kv_cache_manager
             return _cached_prefix(cache, request_for(server)) // workload.block_size
 
-        chosen = self._dispatcher.route(demand, workload.tree.path(demand.prompt), hit_on)
+        chosen = self._dispatcher.route(demand, workload.tree.path(demand.prompt_end), hit_on)
         self._dispatcher.note(path, chosen)
         had = self._has_had[chosen]
         had.update((branch, max(end, had.get(branch, 0))) for branch, _, end in path)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from ..._analysis.plan.on_scheduler import ReplayError
+from ..._analysis.replay.schedulers import ReplayError
 
 PROC = Path("/proc")
 _USABLE_SHARE = 0.8  # of the free memory. The engine's own use varies too

@@ -15,12 +15,11 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
-from ..._analysis.plan.on_scheduler import ReplayError, Served, Tried
-from ..._analysis.plan.setups import Setup
-from ..._analysis.plan.workload import Workload
+from ..._analysis.replay.schedulers import ParsedFlags, ReplayError, Served
 from ..._cache.layout import EngineDescription
 from ..._engine.releases import OLDEST_FOR_SANDBOX, is_older
 from ..._errors import UserError
+from ..._requests.workload import Setup, Workload
 from .. import launch
 from . import limits
 
@@ -61,9 +60,9 @@ class SchedulerProcess:
             )
         return version
 
-    def read_flags(self, text: str, engine: EngineDescription, block_size: int) -> Tried:
+    def read_flags(self, text: str, engine: EngineDescription, block_size: int) -> ParsedFlags:
         """Parse flags for this engine, or raise a `UserError` that names one."""
-        tried: Tried = self._call("read_flags", (text, engine, block_size), lambda done: None)
+        tried: ParsedFlags = self._call("read_flags", (text, engine, block_size), lambda done: None)
         return tried
 
     def replay(

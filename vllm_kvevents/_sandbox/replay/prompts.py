@@ -11,7 +11,7 @@ import numpy as np
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
-from ..._analysis.plan.workload import Workload
+from ..._requests.workload import Workload
 
 _DEPTH_BITS = 32
 _EARLIER_TURNS = 16  # whose prompts' ends a request can hit
@@ -30,7 +30,7 @@ def make_request(workload: Workload, number: int, scheduler: Any) -> Any:
         return hashes[len(request.block_hashes) : count]
 
     params = SamplingParams(
-        max_tokens=demand.output_tokens,
+        max_tokens=demand.sampled_tokens,
         ignore_eos=True,
         skip_reading_prefix_cache=not demand.reads_cache,
     )
@@ -40,7 +40,7 @@ def make_request(workload: Workload, number: int, scheduler: Any) -> Any:
 
 def _names(workload: Workload, number: int, unit: int) -> "np.ndarray[Any, Any]":
     demand = workload.requests[number]
-    count = (demand.prompt_tokens + demand.output_tokens) // unit
+    count = (demand.prompt_tokens + demand.sampled_tokens) // unit
     branches = np.full(count, _FIRST_OWN_BRANCH + number, np.int64)
     size = workload.block_size
     for branch, start, end in workload.tree.path(demand.end):

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 
 import vllm
 
-from ..._analysis.plan.flags import as_text
-from ..._analysis.plan.on_scheduler import ReplayError, Served, Tried
-from ..._analysis.plan.setups import RECORDED, Setup
-from ..._analysis.plan.workload import Action, Step, Workload
+from ..._analysis.replay.schedulers import ParsedFlags, ReplayError, Served, as_text
 from ..._cache.layout import EngineDescription
+from ..._requests.workload import RECORDED, Operation, Setup, Verb, Workload
 from . import flags, limits
 from .build import build_scheduler
 from .fleet import Fleet
@@ -32,7 +30,7 @@ class _Job(NamedTuple):
     """A setup, with the steps of all its servers or of one that depends on no other."""
 
     setup: Setup
-    steps: list[Step]
+    operations: list[Operation]
 
 
 class _Done(NamedTuple):
@@ -53,7 +51,7 @@ class LocalSchedulers:
         """The version that is installed."""
         return str(vllm.__version__)
 
-    def read_flags(self, text: str, engine: EngineDescription, block_size: int) -> Tried:
+    def read_flags(self, text: str, engine: EngineDescription, block_size: int) -> ParsedFlags:
         """Parse flags for this engine, or raise a `UserError` that names one."""
         return flags.read_flags(text, engine, block_size)
 
@@ -79,11 +77,11 @@ class LocalSchedulers:
 
 def _jobs(workload: Workload, setup: Setup) -> list[_Job]:
     if setup.routing != RECORDED or len(setup.blocks) == 1:
-        return [_Job(setup, workload.steps)]
-    by_server: list[list[Step]] = [[] for _ in setup.blocks]
-    for step in workload.steps:
-        is_a_request = step.action >= Action.ADMIT
-        server = workload.requests[step.subject].server if is_a_request else step.subject
+        return [_Job(setup, workload.operations)]
+    by_server: list[list[Operation]] = [[] for _ in setup.blocks]
+    for step in workload.operations:
+        is_a_request = step.verb >= Verb.ADMIT
+        server = workload.requests[step.subject].server_index if is_a_request else step.subject
         by_server[server].append(step)
     return [_Job(setup, steps) for steps in by_server]
 
@@ -108,7 +106,7 @@ class _Batch:
         self._jobs = jobs
         self._skips = skips
         self._arrived = multiprocessing.RawArray("q", len(jobs))
-        lengths = [each.prompt_tokens + each.output_tokens for each in workload.requests]
+        lengths = [each.prompt_tokens + each.sampled_tokens for each in workload.requests]
         self._longest = max(lengths) + 1
         managers = workload.engines[-1].managers
         blocks_of_a_token = sum(1 / each.block_size for each in managers)
@@ -116,9 +114,9 @@ class _Batch:
         self._longest_blocks = int(self._longest * blocks_of_a_token) + 8 * len(managers)
 
     def run(self, progress: Callable[[float], None]) -> list[_Done]:
-        total = sum(step.action is Action.ADMIT for job in self._jobs for step in job.steps)
+        total = sum(step.verb is Verb.ADMIT for job in self._jobs for step in job.operations)
         processes = self._worker_count()
-        paces = [(any(job.setup.offload_blocks), len(job.steps)) for job in self._jobs]
+        paces = [(any(job.setup.offload_blocks), len(job.operations)) for job in self._jobs]
         slowest_first = sorted(range(len(paces)), key=paces.__getitem__, reverse=True)
         fork = multiprocessing.get_context("fork")
         with ProcessPoolExecutor(processes, fork, _adopt, (self,)) as pool:
@@ -165,7 +163,7 @@ class _Batch:
         gc.collect()  # the last job's pools
         gc.disable()  # walking those of this one again and again would take a third of its time
         fleet = Fleet(workload, setup, start)
-        fleet.serve(job.steps, count_one)
+        fleet.serve(job.operations, count_one)
         return _Done(fleet.hit_tokens, fleet.served, fleet.filled, fleet.refused)
 
     def _worker_count(self) -> int:

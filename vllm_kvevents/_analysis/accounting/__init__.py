@@ -1,1 +1,0 @@
-"""From streams to blocks and tokens by origin and cause."""

@@ -1,0 +1,350 @@
+"""A fix of the prompts, as a change: the workload as it would be without some breaks.
+
+For each broken prompt, the diagnosis names the earlier request that the prompt could have hit, and
+how far. Once fixed, the prompt starts with those blocks of the earlier request. Every other request
+keeps what it shared.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from operator import itemgetter
+from typing import NamedTuple
+
+import msgspec
+
+from ..._requests.blocks import PrefixTree, Stretch, TreePosition
+from ..._requests.request import Request
+from ..._requests.workload import Setup, Workload
+from ..diagnosis.alignment import Edit
+from ..diagnosis.breaks import FoundBreak
+from ..diagnosis.comparison import FIELD
+from ..diagnosis.findings import Cause, Finding
+from .changes import Change
+
+MOST_FIXES = 5
+AUDIENCES = ("tag", "session", "model")
+_LISTED_TRAFFIC = 8
+_LONGEST_FIELD = 64
+
+# No change gains the first two kinds. What a window or Mamba group keeps is left to the flags.
+_WITHOUT_A_FIX = ("adapter", "speculation", "not_retained")
+# The fix of these kinds is a setting of the engine.
+_ENGINE_KINDS = ("below_one_block", "hashing")
+# These kinds break no hashes, so there is nothing to replay.
+_NOT_REPLAYED = ("below_one_block", "skipped_cache")
+# A replay of these kinds is only a bound, since the advice is not to send all old text again.
+_BOUNDED = ("trimmed_history",)
+# The fix of these kinds is to send the earlier text again, as it is for a field that changes.
+_RESENT = ("changed_reply", "dropped_tail", "rewritten_history")
+
+
+class FixEffect(NamedTuple):
+    """What fixing one cause of a finding, and the causes before it, does to the prompt.
+
+    Attributes:
+        break_id: the break that the cause belongs to.
+        lost_tokens: the tokens that the cause costs.
+        shared_tokens: how many of the earlier request's tokens the fixed prompt starts with.
+        inserted_tokens: by how many tokens the fix makes the prompt longer.
+        inserted_at: the position in the prompt at which the fix inserts those tokens.
+    """
+
+    break_id: int
+    lost_tokens: int
+    shared_tokens: int
+    inserted_tokens: int
+    inserted_at: int
+
+
+class BrokenPrompt(msgspec.Struct, gc=False):
+    """What a fix needs of a finding. This holds no tokens, so one is kept for every finding.
+
+    Attributes:
+        earlier: the number of the request that the prompt could have hit.
+        effects: one for each cause, in the order of the prompt.
+        tag: the request's tag.
+        session: the request's session.
+        model: the request's model.
+    """
+
+    earlier: int
+    effects: list[FixEffect]
+    tag: str | None
+    session: str | None
+    model: str | None
+
+
+BrokenPrompts = Mapping[int, BrokenPrompt]  # by the requests' numbers
+
+
+def broken_prompt_of(finding: Finding) -> BrokenPrompt:
+    """The part of a finding that a fix needs."""
+    request = finding.request
+    effects: list[FixEffect] = []
+    shift = 0  # by how much the earlier request is ahead of the prompt
+    unshared_tokens = inserted_tokens = inserted_at = 0
+    for cause in finding.causes:
+        edit = cause.edit
+        further_shift = cause.earlier_tokens - cause.shared_tokens - shift
+        shift += further_shift
+        if edit is not None:
+            if _is_resent(cause, edit):
+                inserted_tokens += further_shift
+            elif finding.is_next_turn and cause.kind != "trimmed_history":
+                inserted_tokens += max(0, edit.dropped)  # the old text stays, and the new follows
+            else:  # each prompt has its own text after the shared text
+                unshared_tokens += max(0, edit.dropped, further_shift)
+            if inserted_tokens:
+                inserted_at = edit.end
+        if cause.kind != "not_retained":  # the replay decides what is kept
+            shared_tokens = cause.earlier_tokens - unshared_tokens
+            effects.append(
+                FixEffect(
+                    cause.break_id, cause.lost_tokens, shared_tokens, inserted_tokens, inserted_at
+                )
+            )
+    earlier = finding.earlier.number
+    return BrokenPrompt(earlier, effects, request.tag, request.session, request.model)
+
+
+def _is_resent(cause: Cause, edit: Edit) -> bool:
+    keeps_its_length = edit.size <= _LONGEST_FIELD and edit.added == edit.dropped
+    is_a_field = edit.size <= FIELD or keeps_its_length
+    return cause.kind in _RESENT or (cause.kind == "changing_text" and is_a_field)
+
+
+class Traffic(msgspec.Struct):
+    """Some of the requests that a fix concerns. `by` is "tag", "session" or "model"."""
+
+    by: str
+    key: str
+    requests: int
+    lost_tokens: int
+
+
+class Audience(NamedTuple):
+    """Whose requests a fix concerns.
+
+    Attributes:
+        requests: how many requests have one of the breaks.
+        keys: for each of `AUDIENCES`, how many different keys those requests have.
+        traffic: for each of `AUDIENCES`, the keys that lose most.
+    """
+
+    requests: int
+    keys: dict[str, int]
+    traffic: list[Traffic]
+
+
+@dataclass(frozen=True)
+class PromptFix(Change):
+    """Fix one break, or several breaks that gain only when they are fixed together."""
+
+    breaks: tuple[FoundBreak, ...]  # in the order of the prompt
+    prompts: BrokenPrompts = field(compare=False)
+
+    @classmethod
+    def for_breaks(cls, breaks: list[FoundBreak], prompts: BrokenPrompts) -> "list[PromptFix]":
+        """Group the breaks that gain only together. A break joins at most one fix, the costliest.
+
+        Args:
+            breaks: the costliest first.
+            prompts: the prompts that have any break.
+        """
+        by_id = {found.id: found for found in breaks if found.kind not in _WITHOUT_A_FIX}
+        fixes = []
+        taken: set[int] = set()
+        for found in by_id.values():
+            ids = [found.id]
+            for break_id in ids:  # the list grows during the loop
+                needs = by_id[break_id].needs
+                ids += [needed for needed in needs if needed in by_id and needed not in ids]
+            if taken.isdisjoint(ids):
+                taken.update(ids)
+                together = sorted(map(by_id.__getitem__, ids), key=lambda one: one.token or 0)
+                fixes.append(cls(tuple(together), prompts))
+        return fixes[:MOST_FIXES]
+
+    @property
+    def kind(self) -> str:
+        return "engine" if all(found.kind in _ENGINE_KINDS for found in self.breaks) else "prompt"
+
+    @property
+    def can_be_replayed(self) -> bool:
+        """False if only the diagnosis can give a bound for the gain."""
+        return not any(found.kind in _NOT_REPLAYED for found in self.breaks)
+
+    @property
+    def replay_is_a_bound(self) -> bool:
+        """Whether the replay gains more than a user could."""
+        return any(found.kind in _BOUNDED for found in self.breaks)
+
+    def concerns(self, workload: Workload) -> bool:
+        """Whether any request of the workload has one of the breaks."""
+        numbers = (request.number for request in workload.requests)
+        prompts = filter(None, map(self.prompts.get, numbers))
+        return any(map(self._own_effects, prompts))
+
+    def audience(self) -> Audience:
+        """Whose requests have one of the breaks."""
+        prompts = [prompt for prompt in self.prompts.values() if self._own_effects(prompt)]
+        audience = Audience(len(prompts), {}, [])
+        for by in AUDIENCES:
+            requests: Counter[str] = Counter()
+            lost_tokens: Counter[str] = Counter()
+            for prompt in prompts:
+                if (key := getattr(prompt, by)) is not None:
+                    requests[key] += 1
+                    lost_tokens[key] += sum(own.lost_tokens for own in self._own_effects(prompt))
+            audience.keys[by] = len(requests)
+            for key, tokens in lost_tokens.most_common(_LISTED_TRAFFIC):
+                audience.traffic.append(Traffic(by, key, requests[key], tokens))
+        return audience
+
+    def changed_requests(self, workload: Workload) -> Workload:
+        builder = _FixedWorkload(workload)
+        ids = {found.id for found in self.breaks}
+        for request in workload.requests:
+            prompt = self.prompts.get(request.number)
+            # Fixing a cause gains nothing while an earlier cause stands.
+            fixed = list(takewhile(lambda e: e.break_id in ids, prompt.effects)) if prompt else []
+            if prompt and fixed:
+                builder.add(request, prompt.earlier, fixed[-1])
+            else:
+                builder.add(request)
+        return builder.finish()
+
+    def _own_effects(self, prompt: BrokenPrompt) -> list[FixEffect]:
+        ids = [found.id for found in self.breaks]
+        return [effect for effect in prompt.effects if effect.break_id in ids]
+
+
+@dataclass(frozen=True)
+class FixWith(Change):
+    """A prompt fix and a change of setup that gain only together."""
+
+    fix: PromptFix
+    setup_change: Change
+
+    @property
+    def kind(self) -> str:
+        return self.fix.kind
+
+    def changed_setup(self, setup: Setup) -> Setup:
+        return self.setup_change.changed_setup(setup)
+
+    def changed_requests(self, workload: Workload) -> Workload:
+        return self.fix.changed_requests(workload)
+
+
+class _Fixed(NamedTuple):
+    """Where a request's blocks lie once the fix is made.
+
+    Attributes:
+        end: the end of the blocks in the new tree.
+        inserted_tokens: by how many tokens the prompt has grown.
+        inserted_at: the position in the old prompt from which on that holds.
+        shown_tokens: the tokens of the request's full blocks before the fix. No event has the rest.
+    """
+
+    end: TreePosition
+    inserted_tokens: int = 0
+    inserted_at: int = 0
+    shown_tokens: int = 0
+
+
+class _FixedWorkload:
+    """Builds a new tree, in which each request starts with a part of one earlier request."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._old = workload
+        self._tree = PrefixTree()
+        self._requests: list[Request] = []
+        self._by_number: dict[int, _Fixed] = {}
+        # For each branch of the old tree: each depth that a request reached first, and the request.
+        self._pioneers: defaultdict[int, list[tuple[int, _Fixed]]] = defaultdict(list)
+
+    def add(
+        self, request: Request, earlier_number: int = -1, effect: FixEffect | None = None
+    ) -> None:
+        """Add the next request. With an effect, the request can hit the one with that number."""
+        size = self._old.block_size
+        path = self._old.tree.path(request.end)
+        earlier, shared_tokens = self._shared_today(request, path)
+        inserted_tokens = inserted_at = 0
+        slack = size // 2  # a fork lies anywhere in its block, which matters once the block moves
+        shares_more = effect and effect.shared_tokens - effect.inserted_tokens >= shared_tokens
+        if effect and shares_more and earlier_number in self._by_number:
+            earlier = self._by_number[earlier_number]
+            _, _, shared_tokens, inserted_tokens, inserted_at = effect
+            slack = 0
+        if earlier.inserted_tokens and shared_tokens >= earlier.inserted_at:
+            inserted_tokens += earlier.inserted_tokens
+            inserted_at = max(inserted_at, earlier.inserted_at)
+            if shared_tokens >= earlier.shown_tokens:
+                shared_tokens = earlier.end[1] * size
+            else:
+                shared_tokens += earlier.inserted_tokens + slack
+        changed = self._placed(request, inserted_tokens, earlier.end, max(0, shared_tokens) // size)
+        self._requests.append(changed)
+        fixed = _Fixed(changed.end, inserted_tokens, inserted_at, request.end[1] * size)
+        self._by_number[request.number] = fixed
+        for branch, _, end in path:
+            pioneers = self._pioneers[branch]
+            if not pioneers or pioneers[-1][0] < end:
+                pioneers.append((end, fixed))
+
+    def finish(self) -> Workload:
+        old = self._old
+        inserted_tokens = sum(
+            new.prompt_tokens - request.prompt_tokens
+            for new, request in zip(self._requests, old.requests, strict=True)
+            if request.counts and request.reads_cache
+        )
+        workload = replace(
+            old,
+            tree=self._tree,
+            requests=self._requests,
+            prompt_tokens=old.prompt_tokens + inserted_tokens,
+            observed_hit_tokens=None,
+        )
+        workload.straighten()
+        return workload
+
+    def _shared_today(self, request: Request, path: list[Stretch]) -> tuple[_Fixed, int]:
+        """The earlier request that shares the most blocks without a fix, and the shared tokens."""
+        earlier = _Fixed(self._old.tree.cut(request.end, 0))
+        depth = 0
+        for branch, _, end in path:
+            if pioneers := self._pioneers.get(branch):
+                depth = min(end, pioneers[-1][0])
+                _, earlier = pioneers[bisect_left(pioneers, depth, key=itemgetter(0))]
+        return earlier, depth * self._old.block_size
+
+    def _placed(
+        self, request: Request, inserted_tokens: int, earlier_end: TreePosition, shared_blocks: int
+    ) -> Request:
+        """A copy that is longer by the inserted tokens, and starts with the shared blocks."""
+        size = self._old.block_size
+        tokens = max(1, request.prompt_tokens + inserted_tokens)
+        more_blocks = max(-request.prompt_end[1], tokens // size - request.prompt_tokens // size)
+        prompt_blocks = request.prompt_end[1] + more_blocks
+        reply_blocks = request.end[1] - request.prompt_end[1]
+        if inserted_tokens and reply_blocks:
+            # The request keeps its operations, so a reply that filled a block must still fill one.
+            reply_blocks = max(1, (tokens + request.sampled_tokens - 1) // size - prompt_blocks)
+        blocks = prompt_blocks + reply_blocks
+        shared_end = self._tree.cut(earlier_end, min(blocks, shared_blocks))
+        end = self._tree.grow(shared_end, blocks - shared_end[1])
+        hittable_blocks = max(0, request.hittable_blocks + more_blocks)
+        return msgspec.structs.replace(
+            request,
+            prompt_end=self._tree.cut(end, prompt_blocks),
+            end=end,
+            prompt_tokens=tokens,
+            hittable_blocks=hittable_blocks if request.reads_cache else 0,
+            shared_tail=0 if inserted_tokens else request.shared_tail,
+        )

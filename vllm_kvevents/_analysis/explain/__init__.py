@@ -1,1 +1,0 @@
-"""One request, explained from a recording or from a request trace."""

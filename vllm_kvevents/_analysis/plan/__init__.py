@@ -1,1 +1,0 @@
-"""Replays recorded or traced requests under other settings."""

@@ -1,0 +1,251 @@
+"""One cache under vLLM's eviction order at every size at once, and its hits by size.
+
+vLLM evicts the block that has been free the longest, and frees a request's blocks from the last
+to the first. A smaller cache therefore holds the top of a larger one's stack of blocks, and a
+block is a hit in every cache that is at least as large as its distance from the top.
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from functools import cached_property
+
+from ..._requests.blocks import Stretch
+from ..._requests.workload import UNLIMITED
+
+# Consecutive blocks of a prompt: the least cache size that holds the first, and their number.
+# Each further block needs a cache that is one block larger.
+StackRun = tuple[int, int]
+
+_GROUP_BITS = 6
+_GROUP_SIZE = 1 << _GROUP_BITS
+KNEE_SHARE = 0.9
+
+
+def hit_blocks(runs: list[StackRun], size: int) -> int:
+    """How many blocks of a prompt a cache of `size` blocks has."""
+    total = 0
+    for least_size, blocks in runs:
+        if size < least_size + blocks - 1:
+            return total + max(0, size - least_size + 1)
+        total += blocks
+    return total
+
+
+class _Layers:
+    """The free blocks, as layers in the order in which they were freed."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._sizes: list[int] = []
+        self._groups: list[int] = []  # sums of 64 layers
+        self._supergroups: list[int] = []  # sums of 64 groups
+
+    def push(self, blocks: int) -> int:
+        layer = len(self._sizes)
+        if not layer % _GROUP_SIZE:
+            self._groups.append(0)
+            if not layer % _GROUP_SIZE**2:
+                self._supergroups.append(0)
+        self.total += blocks
+        self._sizes.append(blocks)
+        self._groups[-1] += blocks
+        self._supergroups[-1] += blocks
+        return layer
+
+    def resize(self, layer: int, change: int) -> None:
+        self.total += change
+        self._sizes[layer] += change
+        self._groups[layer >> _GROUP_BITS] += change
+        self._supergroups[layer >> 2 * _GROUP_BITS] += change
+
+    def blocks_above(self, layer: int) -> int:
+        next_group = (layer >> _GROUP_BITS) + 1
+        next_supergroup = (layer >> 2 * _GROUP_BITS) + 1
+        return (
+            sum(self._sizes[layer + 1 : next_group << _GROUP_BITS])
+            + sum(self._groups[next_group : next_supergroup << _GROUP_BITS])
+            + sum(self._supergroups[next_supergroup:])
+        )
+
+
+class LruStack:
+    """The blocks that running requests hold, on top of the free ones.
+
+    Args:
+        is_gpu: leave room for vLLM's null block, and for each request's last, partial block.
+        may_queue: requests overlap, so in a small cache some would have to wait.
+    """
+
+    def __init__(self, *, is_gpu: bool, may_queue: bool = False) -> None:
+        self.running = 0  # requests. The caller keeps this up to date
+        self.most_held = 0  # the most blocks that running requests have needed at once
+        self._is_gpu = is_gpu
+        self._by_admission = LruStack(is_gpu=False) if may_queue else None
+        self._most_cached = 0
+        self._held_blocks = 0
+        self._holds: dict[int, list[int]] = {}  # for each branch, where its holds end, in order
+        self._layers = _Layers()
+        # For each branch, its free blocks as (end, layer). The last is nearest to the root.
+        self._free: dict[int, list[tuple[int, int]]] = {}
+
+    @property
+    def fills(self) -> int:
+        """The largest cache that has been full so far."""
+        return max(self._most_cached, self._layers.total + self._held_blocks + self._reserved())
+
+    def look_up(self, path: list[Stretch], limit: int) -> list[StackRun]:
+        """The prompt's first blocks, `limit` at most, as far as a cache of any size has them."""
+        runs = self._held_runs(path, limit) if self._holds else []
+        first_free = self._held_blocks + self._reserved() + 1
+        for branch, start, end in path:
+            if end > limit:
+                end = limit
+            depth = start
+            if branch in self._holds and depth < end:
+                depth = min(end, self._holds[branch][-1])
+            for free_end, layer in reversed(self._free.get(branch, ())):
+                if depth >= end:
+                    break
+                reached = free_end if free_end < end else end
+                runs.append((first_free + self._layers.blocks_above(layer), reached - depth))
+                depth = reached
+            if depth < end or end == limit:
+                break
+        return runs
+
+    def hold(self, path: list[Stretch], *, as_copies: bool = False) -> None:
+        """Keep the path's blocks from eviction until `release`.
+
+        With `as_copies` they are computed without a look-up, as a reply's blocks are. Any older
+        copy of them then takes up room until it is evicted.
+        """
+        for branch, start, end in path:
+            if holds := self._holds.get(branch):
+                depth = holds[-1]
+                insort(holds, end)
+            else:
+                depth = start
+                self._holds[branch] = [end]
+            if end <= depth:
+                continue
+            self._held_blocks += end - depth
+            free = self._free.get(branch)
+            while free and depth < end:
+                free_end, layer = free[-1]
+                if free_end <= end:
+                    free.pop()
+                else:
+                    free_end = end
+                if not as_copies:
+                    self._layers.resize(layer, depth - free_end)
+                depth = free_end
+        if self._by_admission is not None:
+            self._by_admission.hold(path)
+            self._by_admission.release(path)
+        if self._held_blocks + self.running >= self.most_held:
+            self.most_held = self._held_blocks + self.running + 1
+
+    def release(self, path: list[Stretch]) -> None:
+        """End a hold. Blocks that no other request holds go on top of the free ones."""
+        for branch, start, end in reversed(path):
+            holds = self._holds[branch]
+            holds.remove(end)
+            if holds:
+                depth = holds[-1]
+            else:
+                depth = start
+                del self._holds[branch]
+            if end > depth:
+                self._held_blocks -= end - depth
+                layer = self._layers.push(end - depth)
+                self._free.setdefault(branch, []).append((end, layer))
+
+    def add_unnamed(self, blocks: int) -> None:
+        """Put blocks on top of the free ones that nothing will look up."""
+        self._layers.push(blocks)
+
+    def clear(self) -> None:
+        """Drop every free block."""
+        self._most_cached = self.fills
+        self._layers = _Layers()
+        self._free = {}
+
+    def _held_runs(self, path: list[Stretch], limit: int) -> list[StackRun]:
+        """The prompt's first blocks that running requests hold.
+
+        Any cache with room for all of those requests has them. A smaller one makes requests wait,
+        so it has only the blocks of those that were admitted last.
+        """
+        held = 0
+        for branch, _, end in path:
+            if branch not in self._holds:
+                break
+            held = min(end, limit, self._holds[branch][-1])
+            if held < end:
+                break
+        if not held or self._by_admission is None:
+            return [(1, held)] if held else []
+        runs = []
+        depth = 0
+        for least_size, blocks in self._by_admission.look_up(path, held):
+            least_size = min(least_size, self._held_blocks - held + depth + 1)
+            runs.append((least_size + self._reserved() * least_size // self._held_blocks, blocks))
+            depth += blocks
+        return runs
+
+    def _reserved(self) -> int:
+        # The null block, and a partial block for each running request and the last to finish.
+        return self.running + 2 if self._is_gpu else 0
+
+
+class Curve:
+    """The blocks that a workload hits, exactly, at every size of one tier.
+
+    Call `add` for every request before anything is read.
+    """
+
+    def __init__(self) -> None:
+        self._always = 0
+        # For some sizes, by how much more each block of cache gains from that size on.
+        self._slope_changes: defaultdict[int, int] = defaultdict(int)
+
+    def add(self, runs: list[StackRun], held_elsewhere: int) -> None:
+        """Count a prompt, of which the other tier has the first `held_elsewhere` blocks."""
+        self._always += held_elsewhere
+        to_skip = held_elsewhere
+        for least_size, blocks in runs:
+            if to_skip < blocks:
+                self._slope_changes[least_size + to_skip] += 1
+                self._slope_changes[least_size + blocks] -= 1
+                to_skip = 0
+            else:
+                to_skip -= blocks
+
+    def hit_blocks(self, size: int) -> int:
+        """The hits with a tier of `size` blocks."""
+        sizes, slopes, hits = self._corners
+        corner = bisect_right(sizes, size) - 1
+        return hits[corner] + slopes[corner] * (size - sizes[corner] + 1)
+
+    def least_size_for(self, hit_blocks: float) -> int:
+        """The smallest tier that gives this many hits, or else the most that any size gives."""
+        sizes, _, _ = self._corners
+        return bisect_left(range(max(0, sizes[-1] - 1)), hit_blocks, key=self.hit_blocks)
+
+    def knee(self, smallest: int) -> int | None:
+        """The least size with 90% of the gain from `smallest` to no limit, if there is a gain."""
+        low = self.hit_blocks(smallest)
+        gain = self.hit_blocks(UNLIMITED) - low
+        return self.least_size_for(low + KNEE_SHARE * gain) if gain else None
+
+    @cached_property
+    def _corners(self) -> tuple[list[int], list[int], list[int]]:
+        """Where the slope changes, the slope from there on, and the hits just before."""
+        sizes = [0]
+        slopes = [0]
+        hits = [self._always]
+        for size in sorted(self._slope_changes):
+            hits.append(hits[-1] + slopes[-1] * (size - sizes[-1]))
+            slopes.append(slopes[-1] + self._slope_changes[size])
+            sizes.append(size)
+        return sizes, slopes, hits

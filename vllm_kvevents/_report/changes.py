@@ -1,0 +1,153 @@
+"""The sentences for each change: what it is, what it costs, and how to make it."""
+
+import math
+from collections.abc import Sequence
+
+from .._analysis.advice.changes import (
+    NEW_TIER_FACTOR,
+    CacheAwareRouting,
+    Change,
+    IdealServing,
+    KeepMoreStates,
+    MoreRoom,
+    NewTier,
+    NoTier,
+    RoutingWith,
+    TwiceTheMemory,
+    TwiceTheServers,
+    TwiceTheTier,
+)
+from .._analysis.advice.flags import (
+    AdmissionWindow,
+    EngineFlags,
+    RetentionInterval,
+    SharedCheckpoint,
+    TierOptions,
+    flag_to_add_tier,
+    new_tier_config,
+)
+from .._analysis.advice.prompt_fixes import FixWith, PromptFix
+from .._analysis.advice.ranking import Gain
+from .._analysis.plan import tier_bytes_per_token
+from .._analysis.replay.schedulers import as_json
+from .._cache.layout import OFFLOADING, EngineDescription
+from .._requests.connectors import doubles_in_8_bits, has_no_connector, other_connectors
+from .._requests.workload import Workload
+from .breaks import break_of, fix_of, in_lower_case, name_of, retention_fix
+
+_TIER_COST = "CPU memory, and the time that a load takes"
+_NAMES: dict[type[Change], str] = {
+    CacheAwareRouting: "cache-aware routing",
+    TwiceTheMemory: "twice the memory",
+    NewTier: f"a CPU tier of {NEW_TIER_FACTOR} times the GPU cache",
+    TwiceTheTier: "twice the offload tier",
+    NoTier: "no offload tier",
+    TwiceTheServers: "twice the servers, round-robin",
+}
+_COSTS: dict[type[Change], str] = {
+    CacheAwareRouting: "a router that follows the caches, and a less even load",
+    TwiceTheMemory: "GPU memory: larger GPUs",
+    NewTier: _TIER_COST,
+    TwiceTheTier: _TIER_COST,
+    NoTier: "none",
+    TwiceTheServers: "twice the GPUs",
+    RetentionInterval: "none but cache space, which this figure includes",
+    SharedCheckpoint: "a further prefill step and Mamba state at each fork",
+    AdmissionWindow: "fairness: a request with no cached prefix waits longer",
+    TierOptions: "more copies from the GPU to the CPU",
+}
+
+
+def change_name(change: Change) -> str:
+    """A change of setup in a few words, as a plan lists it."""
+    match change:
+        case EngineFlags(text):
+            return text
+        case RoutingWith(TwiceTheServers()):
+            return "cache-aware routing and twice the servers"
+        case RoutingWith(hardware):
+            return f"cache-aware routing and {change_name(hardware)}"
+    return _NAMES[type(change)]
+
+
+def change_cost(change: Change, engines: Sequence[EngineDescription]) -> str:
+    """What a change of setup costs. `engines` is empty if the servers gave no description."""
+    if isinstance(change, RoutingWith):
+        return f"a router, and {change_cost(change.hardware, engines)}"
+    if isinstance(change, TwiceTheMemory) and doubles_in_8_bits(engines):
+        return f"{_COSTS[TwiceTheMemory]}, or a cache in 8 bits"
+    return _COSTS[type(change)]
+
+
+def what_to_do(change: Change) -> str:
+    """Any change as the first line of one of `check`'s actions."""
+    match change:
+        case PromptFix(breaks):
+            names = " and ".join(name_of(break_of(found)) for found in breaks)
+            return f"Fix {names}" + (", which gain only together" if len(breaks) > 1 else "")
+        case FixWith(fix, setup_change):
+            return f"{what_to_do(fix)}, and {in_lower_case(what_to_do(setup_change))}"
+        case EngineFlags(text):
+            return f"Start vLLM with {text}"
+        case CacheAwareRouting():
+            return "Route each request to the server that has its prefix"
+        case KeepMoreStates():
+            return "Keep more windows or Mamba states"
+        case MoreRoom():
+            return "More memory, or a CPU tier"
+        case IdealServing():
+            return "Route each request to its prefix, and evict nothing"
+    name = change_name(change)
+    return name[0].upper() + name[1:]
+
+
+def how_to(change: Change, gain: Gain) -> str:
+    """How to make a change, or what the change costs. The change is `gain`'s, or a part of it."""
+    match change:
+        case PromptFix(breaks):
+            return " ".join(dict.fromkeys(fix_of(found.first) for found in breaks))
+        case FixWith(fix, setup_change):
+            return f"They gain only together. {how_to(fix, gain)} {how_to(setup_change, gain)}"
+        case CacheAwareRouting():
+            return "Use a cache-aware router, or send prompts that start alike to one server."
+        case KeepMoreStates(unretained):
+            return retention_fix(unretained)
+        case MoreRoom():
+            return "Blocks were evicted, and then computed again."
+        case IdealServing():
+            return (
+                "A trace does not show which of the two is missing. Check the servers themselves."
+            )
+    assert gain.study is not None and gain.scenario is not None
+    workload = gain.study.workload
+    cost = f"Cost: {change_cost(change, workload.engines)}."
+    if isinstance(change, NewTier) and gain.scenario.offload_blocks:
+        return f"{_how_to_add_tier(gain.scenario.offload_blocks, workload)} {cost}"
+    return cost
+
+
+def _how_to_add_tier(blocks: int, workload: Workload) -> str:
+    """This gives no flag that could replace a connector, which vLLM does with no error."""
+    engines = workload.engines
+    token_bytes = tier_bytes_per_token(workload)
+    if token_bytes is None:
+        size = (
+            f"The tier has {blocks:,} blocks for each data-parallel rank, and has to fit in "
+            "/dev/shm. The engines do not say how many GiB that is, so upgrade their plugin."
+        )
+        return size if has_no_connector(engines) else f"{_how_to_keep(engines, OFFLOADING)} {size}"
+    gibibytes = math.ceil(blocks * workload.block_size * token_bytes / (1 << 30))
+    size = f"The {gibibytes:,} GiB are for each data-parallel rank, and have to fit in /dev/shm."
+    flag = flag_to_add_tier(engines, gibibytes)
+    if flag is None:
+        return f"{_how_to_keep(engines, as_json(new_tier_config(gibibytes)))} {size}"
+    in_place = "" if has_no_connector(engines) else " in place of today's"
+    return f"Start vLLM with {flag}{in_place}. {size}"
+
+
+def _how_to_keep(engines: Sequence[EngineDescription], tier: str) -> str:
+    kept = " and ".join(other_connectors(engines)) or "any connector that a server has"
+    return (
+        f"To keep {kept}, use a MultiConnector. Its `connectors` are today's, with all of their "
+        f"settings, and then {tier}."
+    )

@@ -1,0 +1,318 @@
+"""The answer of `check`, in words. `check --json` prints these structs."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from .._analysis.advice.prompt_fixes import Audience, FixWith, PromptFix, Traffic
+from .._analysis.advice.ranking import Gain
+from .._analysis.check import Advice
+from .._analysis.diagnosis.places import Diff
+from .._analysis.gate import Judgement, Lack, Unjudged
+from .._analysis.questions import Limits, Question
+from .._analysis.survey import LEAST_REQUESTS, RateSource, Survey
+from .._requests.run import Run
+from .._text import HOW_TO_TURN_EVENTS_ON
+from .breaks import Break, break_of, diagnosis_of
+from .changes import how_to, what_to_do
+from .plan import refusal_of, warnings_on
+from .summary import incomplete, notes_on
+from .unseen import unseen_traffic, untried_changes
+
+_GOOD_REQUESTS = 100
+_NAMED_KEYS = 2
+
+
+class Action(msgspec.Struct, kw_only=True):
+    """One thing to do, or several that gain only together.
+
+    Attributes:
+        kind: "prompt", "engine", "routing" or "hardware".
+        what: the action, in a few words.
+        how: how to do it, or what it costs.
+        whose: the traffic that the action concerns, in a few words.
+        saved_tokens: how many fewer tokens are then computed.
+        saved_share: their share of the prompt tokens that are computed today.
+        hit_tokens: today's hits and the saved tokens together. None if today's hits are unknown.
+        at_most: the saved tokens are a bound, and come from no replay of the change itself.
+        engine_flags: as in a plan's scenario.
+        with_setup: the prompt fix gains only together with a change of setup, which is included.
+        breaks: the breaks of the diagnosis that the action fixes.
+        diffs: with a tokenizer, the text at each break that has any.
+        traffic: who loses most to the breaks.
+        model: whose servers the action is about, if the input has several models.
+        then: the best further step that gains only after this one. Its figures include this one's.
+    """
+
+    kind: str
+    what: str
+    how: str
+    whose: str = "all requests"
+    saved_tokens: int
+    saved_share: float = 0.0
+    hit_tokens: int | None = None
+    at_most: bool = False
+    engine_flags: dict[str, str] = {}
+    with_setup: bool = False
+    breaks: list[Break] = []
+    diffs: list[Diff] = []
+    traffic: list[Traffic] = []
+    model: str | None = None
+    then: "Action | None" = None
+
+
+class Gate(msgspec.Struct):
+    """Whether the hit rate is good enough.
+
+    Attributes:
+        passed: None if the hit rate cannot be judged.
+        reason: why, in a sentence.
+        breaks: if the gate failed, the breaks that the baseline lacks, or else the costliest one.
+        has_baseline: whether the gate compares with a baseline.
+    """
+
+    passed: bool | None
+    reason: str
+    breaks: list[Break] = []
+    has_baseline: bool = False
+
+
+class Check(msgspec.Struct, kw_only=True):
+    """The whole answer. None stands for "unknown".
+
+    Attributes:
+        read_as: what the figures are about, in words.
+        requests: how many requests the figures are about.
+        seconds: the time over which the requests came.
+        prompt_tokens: as in `report`, each prompt once.
+        hit_tokens: today's hits. For a log, the hits in an unlimited cache.
+        actions: best first. Empty if nothing gains half a point, or if there is too little traffic.
+        verdict: if there is no action, why.
+        unseen: the parts of the traffic that were not seen, and the changes that were not tried.
+        notes: those of `unseen`, and then all else that qualifies a figure or would tell more.
+        gate: the gate, if one was asked for.
+    """
+
+    read_as: str
+    requests: int | None
+    seconds: float
+    prompt_tokens: int | None
+    hit_tokens: int | None
+    actions: list[Action] = []
+    verdict: str | None = None
+    unseen: list[str] = []
+    notes: list[str] = []
+    gate: Gate | None = None
+
+
+def check_of(survey: Survey, advice: Advice | None) -> Check:
+    """Today's figures and the advice, in words. The gate is left to `gate_of`."""
+    run, standing = survey.run, survey.standing
+    check = Check(
+        read_as=_scope(survey),
+        requests=standing.requests,
+        seconds=standing.seconds,
+        prompt_tokens=standing.prompt_tokens,
+        hit_tokens=standing.hit_tokens,
+        notes=list(_steps_that_tell_more(run)),
+    )
+    if run.watched and not run.watched.seconds:  # the notes say why no server had events
+        return check
+    check.unseen = list(_sentences(unseen_traffic(run)))
+    if advice is None:
+        check.verdict = _why_nothing_is_ranked(survey, is_partial=bool(check.unseen))
+    else:
+        check.unseen += _sentences(untried_changes(advice))
+        check.notes += _notes_on_replays(survey, advice)
+        check.actions = [_action_of(gain, survey, advice) for gain in advice.gains]
+        if not check.actions:
+            check.verdict = _why_nothing_gains(run, advice, is_partial=bool(check.unseen))
+    check.notes += _sentences([*incomplete(run), *notes_on(run)])
+    if survey.diagnosed and run.has_tokens:
+        check.notes += diagnosis_of(survey.diagnosed).notes
+    check.notes = list(dict.fromkeys([*check.unseen, *check.notes]))
+    return check
+
+
+def gate_of(judgement: Judgement | Unjudged, limits: Limits) -> Gate:
+    """A gate's judgement, in words."""
+    has_baseline = limits.max_drop is not None
+    if isinstance(judgement, Unjudged):
+        return Gate(None, _why_unjudged(judgement), has_baseline=has_baseline)
+    percent = judgement.percent
+    clauses = []
+    if judgement.is_high_enough is not None:
+        relation = "at least" if judgement.is_high_enough else "below"
+        clause = f"is {percent:.1f}%, {relation} {limits.min_hit_rate:g}%"
+        clauses.append((judgement.is_high_enough, clause))
+    if judgement.is_near_baseline is not None:
+        relation = "no more than" if judgement.is_near_baseline else "more than"
+        clause = (
+            f"went from {judgement.baseline_percent:.1f}% to {percent:.1f}%, a drop of {relation} "
+            f"{limits.max_drop:g} points"
+        )
+        clauses.append((judgement.is_near_baseline, clause))
+    deciding = [clause for is_met, clause in clauses if is_met == judgement.passed]
+    reason = f"the hit rate {', and '.join(deciding)}"
+    return Gate(judgement.passed, reason, list(map(break_of, judgement.breaks)), has_baseline)
+
+
+def _why_unjudged(unjudged: Unjudged) -> str:
+    name = "baseline" if unjudged.is_baseline else "input"
+    match unjudged.lack:
+        case Lack.TOO_MUCH_MISSING:
+            share = unjudged.survey.standing.missing_share
+            return f"about {share:.0%} of the {name} is missing or in doubt"
+        case Lack.TOO_LITTLE_TRAFFIC:
+            return f"the {name} has too little traffic"
+        case Lack.NO_HIT_RATE:
+            return f"the {name} has no known hit rate"
+
+
+def _scope(survey: Survey) -> str:
+    run = survey.run
+    match survey.standing.source:
+        case RateSource.RECORDS:
+            return f"on {len(run.streams):,} server{'' if len(run.streams) == 1 else 's'}"
+        case RateSource.UNLIMITED_CACHE:
+            return f"from {run.name}, in an unlimited cache"
+        case RateSource.REPORTED_HITS:
+            return f"from {run.name}, with the hits that it gives"
+        case RateSource.METRICS:
+            return "by the servers' /metrics"
+        case RateSource.METRICS_SINCE_START:
+            return "since the servers started, by their /metrics"
+
+
+def _action_of(
+    gain: Gain, survey: Survey, advice: Advice, *, is_a_follow_up: bool = False
+) -> Action:
+    change = gain.change
+    hit_tokens = survey.standing.hit_tokens
+    action = Action(
+        kind=change.kind,
+        what=what_to_do(change),
+        how=how_to(change, gain),
+        saved_tokens=gain.saved_tokens,
+        saved_share=gain.saved_tokens / max(1, advice.computed_tokens),
+        hit_tokens=None if hit_tokens is None else hit_tokens + gain.saved_tokens,
+        at_most=gain.at_most,
+        engine_flags=gain.scenario.engine_flags if gain.scenario else {},
+        with_setup=isinstance(change, FixWith),
+        then=_action_of(gain.then, survey, advice, is_a_follow_up=True) if gain.then else None,
+    )
+    if gain.study and len(advice.studies) > 1 and not is_a_follow_up:
+        action.model = gain.study.workload.model
+        action.whose = f"the model {action.model}"
+    fix = change.fix if isinstance(change, FixWith) else change
+    if isinstance(fix, PromptFix):
+        audience = fix.audience()
+        action.whose = _whose(audience, survey)
+        action.breaks = list(map(break_of, fix.breaks))
+        action.diffs = list(filter(None, map(survey.diff_at, fix.breaks)))
+        action.traffic = audience.traffic
+    return action
+
+
+def _whose(audience: Audience, survey: Survey) -> str:
+    total = survey.prompts.requests
+    count = f"{audience.requests:,}"
+    if total and total >= audience.requests:
+        count += f" of {total:,}"
+    has_models = len(survey.accounts.groups["model"].ranked()) > 1
+    for by, distinct in audience.keys.items():
+        if not distinct or (by == "model" and not has_models):
+            continue
+        keys = [traffic.key for traffic in audience.traffic if traffic.by == by]
+        if distinct <= _NAMED_KEYS:
+            return (
+                f"{count} requests, of the {by}{'s' if distinct > 1 else ''} {' and '.join(keys)}"
+            )
+        return f"{count} requests, of {distinct:,} {by}s such as {keys[0]}"
+    return f"{count} requests"
+
+
+def _why_nothing_is_ranked(survey: Survey, *, is_partial: bool) -> str:
+    run, standing = survey.run, survey.standing
+    lacks_events = run.has_caches and survey.requests < LEAST_REQUESTS and not run.stock_requests
+    if lacks_events and (survey.has_enough_traffic or (is_partial and not survey.requests)):
+        return "The events show too little of the traffic to rank changes."
+    requests = survey.requests if standing.requests is None else standing.requests
+    came = "No request came, so nothing is ranked."
+    if requests:
+        came = f"{requests} request{' is' if requests == 1 else 's are'} too few to rank changes."
+    if not run.has_caches:
+        return f"{came} Give a longer log or trace."
+    flag = "--for" if run.watched else "record --for"
+    if requests < 2 or standing.seconds < 1:
+        return f"{came} Watch while the servers have about {_GOOD_REQUESTS} requests: {flag} 10m."
+    minutes = math.ceil(standing.seconds * _GOOD_REQUESTS / requests / 60)
+    return f"{came} At this pace, {_GOOD_REQUESTS} would take {minutes} min: {flag} {minutes}m."
+
+
+def _why_nothing_gains(run: Run, advice: Advice, *, is_partial: bool) -> str:
+    if is_partial:
+        return "No verdict, since a part was not seen. In the rest, nothing gains half a point."
+    if not run.has_prompts:
+        return "A trace has no prompts and no setup to change. `plan` shows what cache it needs."
+    if not run.has_caches:
+        return "These prompts are healthy: no change to them gains half a point."
+    if not advice.studies:
+        return "Nothing that can be seen here would gain half a point."
+    if not run.has_tokens:
+        return "The setup is healthy: no change to flags, routing or hardware gains half a point."
+    return "This is healthy: no change to prompts, flags, routing or hardware gains half a point."
+
+
+def _steps_that_tell_more(run: Run) -> Iterator[str]:
+    without_caching = [server.address for server in run.servers if server.first.has_caching_off]
+    without_events = [server.address for server in run.servers if server.first.has_events_off]
+    if without_caching:
+        servers = _first_and_count(without_caching)
+        yield f"Prefix caching is off on {servers}. Start vLLM with --enable-prefix-caching."
+    elif without_events:
+        yield (
+            f"KV cache events are off on {_first_and_count(without_events)}. To learn what to "
+            f"change, install this package beside vLLM, and {HOW_TO_TURN_EVENTS_ON}."
+        )
+    elif run.stock_requests:
+        yield (
+            "These are stock vLLM's events, which show no requests, so each gain is only a bound. "
+            "For replays, install this package beside vLLM and restart it."
+        )
+    elif run.watched and not run.watched.seconds:
+        yield from _sentences(f"{server.address}: {server.first.trouble}" for server in run.servers)
+    elif run.has_caches and not run.has_tokens:
+        yield (
+            "The recording has no tokens, so its prompts were not compared. For that, check the "
+            "live servers, or record with --tokens."
+        )
+    if run.has_tokens:
+        yield from _sentences(run.read_as[1:])  # the first only gives the block size
+    if run.has_tokens and run.reported and run.reported.prompt_tokens:
+        rate = run.reported.hit_tokens / run.reported.prompt_tokens
+        yield f"The log's own servers reported {rate:.1%}. Check them to learn what they lose."
+
+
+def _notes_on_replays(survey: Survey, advice: Advice) -> Iterator[str]:
+    doubt = survey.no_workloads if advice.doubt is None else refusal_of(advice.doubt)
+    if advice.was_interrupted:
+        doubt = "the replays were interrupted"
+    if doubt:
+        yield f"Each gain is only a bound, because {doubt}."
+    for study in advice.studies:
+        if study.workload.today:  # an unlimited cache has nothing to warn of
+            yield from _sentences(warnings_on(survey.run, study, Question()))
+
+
+def _first_and_count(addresses: list[str]) -> str:
+    return addresses[0] + (f" and {len(addresses) - 1:,} more" if len(addresses) > 1 else "")
+
+
+def _sentences(clauses: Iterable[str]) -> Iterator[str]:
+    """A clause that starts with an address or a path keeps its small letter."""
+    for clause in clauses:
+        starts_with_a_word = clause.partition(" ")[0].isalpha()
+        sentence = clause[0].upper() + clause[1:] if starts_with_a_word else clause
+        yield sentence.removesuffix(".") + "."

@@ -1,0 +1,221 @@
+"""What a replay takes: one model's requests, the order of their starts and ends, and a setup."""
+
+import re
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from .._cache.hit_rules import hit_on_prefix
+from .._cache.layout import EngineDescription, plain_layout
+from .._errors import UserError
+from .blocks import PrefixTree
+from .bounded import Latest
+from .request import Request
+
+if TYPE_CHECKING:
+    from .run import Stream
+
+MAX_REQUESTS = 2_000_000
+UNLIMITED = 1 << 60  # blocks
+
+RECORDED = "recorded"
+ROUND_ROBIN = "round-robin"
+CACHE_AWARE = "cache-aware"
+ROUTINGS = (RECORDED, ROUND_ROBIN, CACHE_AWARE)
+
+_RANDOM_ENDING = re.compile(r"-[0-9a-f]{8}$")
+
+# Flags of `vllm serve`. Each is a name without the leading dashes, and a value as text.
+Flags = tuple[tuple[str, str], ...]
+
+
+class Setup(NamedTuple):
+    """A fleet. The sizes have an item for each server, also for a server that was replaced.
+
+    Attributes:
+        servers: how many servers the fleet has at a time.
+        blocks: vLLM's `num_gpu_blocks`.
+        offload_blocks: the size of the CPU tier, or 0 for no tier.
+        routing: one of `ROUTINGS`.
+        flags: the flags that differ from today's.
+    """
+
+    servers: int
+    blocks: tuple[int, ...]
+    offload_blocks: tuple[int, ...]
+    routing: str
+    flags: Flags = ()
+
+    def changed(
+        self,
+        *,
+        servers: int | None = None,
+        blocks: int | None = None,
+        offload_blocks: int | None = None,
+        routing: str | None = None,
+    ) -> "Setup":
+        """This setup with the given values. Another number of servers all get the mean size."""
+        count = servers or self.servers
+
+        def sizes(given: int | None, present: tuple[int, ...]) -> tuple[int, ...]:
+            if count == self.servers:
+                return present if given is None else (given,) * len(present)
+            return (mean_size(present) if given is None else given,) * count
+
+        if routing is None:
+            loses_its_servers = self.routing == RECORDED and count != self.servers
+            routing = ROUND_ROBIN if loses_its_servers else self.routing
+        tiers = sizes(offload_blocks, self.offload_blocks)
+        return Setup(count, sizes(blocks, self.blocks), tiers, routing, self.flags)
+
+
+# Stands for today's setup where no real caches served the requests.
+ONE_UNLIMITED_SERVER = Setup(1, (UNLIMITED,), (0,), ROUND_ROBIN)
+
+
+def mean_size(sizes: tuple[int, ...]) -> int:
+    """One size that stands for the sizes of all servers."""
+    return UNLIMITED if UNLIMITED in sizes else round(sum(sizes) / len(sizes))
+
+
+class Verb(IntEnum):
+    """What happens to a server or to a request. Within one engine step, this is the order."""
+
+    LEAVE = 0
+    RESTART = 1
+    CLEAR = 2
+    JOIN = 3
+    ADMIT = 4
+    REPLY = 5
+    FINISH = 6
+
+
+class Operation(NamedTuple):
+    """A verb, and the index of its request. A verb before `ADMIT` has the index of a server."""
+
+    verb: Verb
+    subject: int
+
+
+@dataclass
+class RealServers:
+    """What is known of the servers that a workload was recorded on.
+
+    Attributes:
+        streams: the servers' streams, in the order of `Request.server_index`.
+        size_source: whether the servers stated their sizes, or their evictions imply the sizes.
+        decode_servers: how many further servers only decode, and are left out.
+        is_hybrid: some engine has a group of another kind than full attention.
+        began_warm: some request hit blocks from before the input.
+        lacks_prompt_lengths: some prompts count only with their full blocks.
+        unplaced_requests: the requests that are left out, because their hits' blocks are unknown.
+    """
+
+    streams: "list[Stream]"
+    size_source: Literal["stated", "inferred", "unknown"] = "stated"
+    decode_servers: int = 0
+    is_hybrid: bool = False
+    began_warm: bool = False
+    lacks_prompt_lengths: bool = False
+    unplaced_requests: int = 0
+
+
+@dataclass
+class Workload:
+    """One model's finished requests, placed in one tree of blocks.
+
+    Attributes:
+        tree: the blocks of all requests.
+        requests: the requests, without their hashes and tokens.
+        operations: all that happened to the requests and the servers, in order.
+        model: the name under which the model is served.
+        block_size: the tokens in a block of the tree.
+        bytes_per_token: the KV cache that a token takes on one GPU, if that is known.
+        prompt_tokens: the sum over the requests that count.
+        seconds: the time over which those requests arrived.
+        today: the setup that served the requests, if real caches did.
+        servers: further facts of that setup.
+        engines: how each server was set up, if all of them said.
+        observed_hit_tokens: what the requests hit under that setup. None for changed requests.
+        has_one_key: False if the same block has different hashes in different files.
+        is_part: the workload has been cut to what vLLM's scheduler replays in time.
+    """
+
+    tree: PrefixTree = field(default_factory=PrefixTree)
+    requests: list[Request] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+    model: str | None = None
+    block_size: int = 0
+    bytes_per_token: float | None = None
+    prompt_tokens: int = 0
+    seconds: float = 0.0
+    today: Setup | None = None
+    servers: RealServers | None = None
+    engines: list[EngineDescription] = field(default_factory=list)
+    observed_hit_tokens: int | None = None
+    has_one_key: bool = True
+    is_part: bool = False
+    _first_of_calls: Latest[object, tuple[int, str]] = field(default_factory=Latest, init=False)
+
+    def add(self, request: Request) -> None:
+        """Place a finished request in the tree. The request belongs to the workload afterwards."""
+        check_request_count(len(self.requests))
+        size = request.block_size = self.block_size
+        tokens = request.prompt_tokens
+        request.end = self.tree.add(request.chain.hashes(), request.scope)
+        request.prompt_end = self.tree.cut(request.end, request.prompt_blocks)
+        least_reply = request.end[1] * size + 1 - tokens  # that fills the request's blocks
+        request.sampled_tokens = max(1, request.output_tokens or 0, least_reply)
+        if request.reads_cache:
+            layout = (request.engine and request.engine.layout) or plain_layout(size)
+            length = tokens if request.may_end_on_a_block else tokens + 1
+            request.hittable_blocks = hit_on_prefix(layout, length, tokens) // size
+            if request.counts:
+                self.prompt_tokens += tokens
+        if request.call != request.request_id:
+            self._join_call(request)
+        self.requests.append(request)
+
+    def operations_of(self, index: int) -> list[Operation]:
+        """What happens to a request, in order."""
+        request = self.requests[index]
+        if request.end == request.prompt_end:
+            return [Operation(Verb.ADMIT, index), Operation(Verb.FINISH, index)]
+        return [Operation(verb, index) for verb in (Verb.ADMIT, Verb.REPLY, Verb.FINISH)]
+
+    def straighten(self) -> None:
+        """Make every path of the tree short, once all requests are there."""
+        if self.tree.is_crooked:
+            self.tree, moved = self.tree.straightened()
+            for request in self.requests:
+                request.prompt_end = moved(request.prompt_end)
+                request.end = moved(request.end)
+
+    def counted_requests(self) -> int:
+        """How many requests count. The others only warm the caches."""
+        return sum(request.counts for request in self.requests)
+
+    def last_moves(self) -> dict[int, Verb]:
+        """Whether each server last joined or left, in the order of those last moves."""
+        moves: dict[int, Verb] = {}
+        for verb, server in self.operations:
+            if verb is Verb.JOIN or verb is Verb.LEAVE:
+                moves.pop(server, None)
+                moves[server] = verb
+        return moves
+
+    def _join_call(self, request: Request) -> None:
+        """A client may use an id again. The first request of that call then comes again."""
+        key = (request.call, request.server)
+        name = _RANDOM_ENDING.sub("", request.request_id)
+        first, first_name = self._first_of_calls.get(key, (0, name))
+        if name == first_name:
+            self._first_of_calls.put(key, (len(self.requests), name))
+        else:
+            self.requests[first].first_of_call = request.first_of_call = first
+
+
+def check_request_count(requests: int) -> None:
+    """Raise a `UserError` if a workload of this many requests has no room for another."""
+    if requests >= MAX_REQUESTS:
+        raise UserError(f"the input has over {MAX_REQUESTS:,} requests. Plan on a part of it")
