@@ -3,10 +3,10 @@
 import contextlib
 
 from tests.accounting.corpus.score import ScriptedEngine
-from tests.accounting.test_requests import recording
+from tests.accounting.published import recording
 from tests.harness.groups import full, mamba, sliding
-from tests.plain import test_diagnosis_of_agents as faults
-from tests.plain.test_diagnosis_of_agents import LEAD, SYSTEM, flat, history, words
+from tests.plain import agents
+from tests.plain.agents import LEAD, SYSTEM, flat, history, words
 
 TURNS = 6
 MODELS = {
@@ -36,16 +36,16 @@ def retrieved_text(session, turn, past, faulty):
 
 
 FAULTS = {
-    "a clock": faults.clock,
-    "a name of any length": faults.name_of_any_length,
-    "a long id": faults.long_id,
+    "a clock": agents.clock,
+    "a name of any length": agents.name_of_any_length,
+    "a long id": agents.long_id,
     "two fields": two_fields,
     "a counter": counter,
-    "a memory": faults.memory,
+    "a memory": agents.memory,
     "retrieved text": retrieved_text,
-    "shuffled tools": faults.shuffle,
-    "dropped thinking": faults.REPLY_FAULTS[0][0],
-    "a reminder": faults.reminder,
+    "shuffled tools": agents.shuffle,
+    "dropped thinking": agents.REPLY_FAULTS[0][0],
+    "a reminder": agents.reminder,
 }
 
 

@@ -8,7 +8,7 @@ from importlib import metadata
 import pytest
 
 from tests.accounting import fixes
-from tests.accounting.test_plan_on_scheduler import WINDOWED, run
+from tests.accounting.served_traffic import WINDOWED, run
 from vllm_kvevents import analysis
 
 

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from tests import internals
+from tests.accounting.published import updates
 from tests.accounting.seeded_changes import play
-from tests.accounting.test_real_streams import updates
 from tests.harness.engine import Engine
 from tests.harness.groups import full
 from tests.plain.made_up import record

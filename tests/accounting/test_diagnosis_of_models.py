@@ -8,7 +8,7 @@ from vllm.engine.arg_utils import get_kwargs
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from tests.accounting.corpus.score import ScriptedEngine
-from tests.accounting.test_requests import recording, text
+from tests.accounting.published import recording, text
 from tests.harness.groups import full, mamba, sliding
 from vllm_kvevents import analysis
 

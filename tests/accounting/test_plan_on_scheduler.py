@@ -1,6 +1,5 @@
 """`plan`'s replays on vLLM's scheduler, against that scheduler serving the real tokens."""
 
-import functools
 import json
 import mmap
 import shlex
@@ -11,7 +10,8 @@ import vllm
 
 from tests import internals
 from tests.accounting import one_child
-from tests.accounting.fleet import Call, Settings, chats, questions, serve
+from tests.accounting.fleet import Call, Settings, serve
+from tests.accounting.served_traffic import QUEUED, TRAFFIC, WINDOWED, run
 from tests.harness.connectors import OFFLOAD_CONNECTORS
 from tests.harness.engine import Engine
 from tests.harness.groups import full, mamba, sliding
@@ -21,20 +21,8 @@ from vllm_kvevents._sandbox.replay.schedulers import LocalSchedulers
 from vllm_kvevents.schema import decode
 from vllm_kvevents.updates import Batch, Synced
 
-MIXED = chats(0, 16, steps_between=10, pause=60) + questions(0, 50, documents=5, steps_between=8)
-TRAFFIC = {
-    "mixed": sorted(MIXED, key=lambda call: call.step),
-    "queue": questions(0, 70, documents=6, steps_between=4),
-}
-WINDOWED = Settings(1, 900, model="gpt-oss")
 MAMBA = Settings(1, 250, model="mamba")
-QUEUED = Settings(1, 260, seqs=2)
 PICKY = Settings(1, 300, 350, tier_options=(("store_threshold", 2),))
-
-
-@functools.cache
-def run(settings):
-    return serve(TRAFFIC["queue" if settings.blocks == QUEUED.blocks else "mixed"], settings)
 
 
 @pytest.fixture

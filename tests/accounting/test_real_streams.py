@@ -4,22 +4,18 @@ from collections import Counter
 
 import pytest
 
+from tests.accounting.published import updates
 from tests.harness.connectors import Load, connector, scripted
 from tests.harness.engine import Engine
 from tests.harness.groups import full, mamba, sliding
 from tests.harness.laws import Twins
 from tests.harness.spans import span
 from tests.harness.workload import Workload
-from tests.plain.made_up import A, nonzero, record, report_with_rows, summary_of
+from tests.plain.made_up import nonzero, record, report_with_rows, summary_of
 from tests.scheduler.test_laws import SCENARIOS
-from vllm_kvevents.schema import AllBlocksCleared, BlockRemoved, BlockStored, decode
-from vllm_kvevents.updates import Batch, Synced
+from vllm_kvevents.schema import AllBlocksCleared, BlockRemoved, BlockStored
 
 ALL = {"report_reuse": "all"}
-
-
-def updates(payloads):
-    return [Synced(A), *(Batch(A, seq, decode(payload)) for seq, payload in enumerate(payloads))]
 
 
 def causes_block_by_block(events):

@@ -8,35 +8,19 @@ import msgspec
 import pytest
 
 from tests.accounting.fleet import Settings, chats, serve
-from tests.accounting.test_real_streams import updates
+from tests.accounting.published import recording, text, updates
 from tests.harness.connectors import Load, scripted
 from tests.harness.engine import Engine
 from tests.harness.groups import full, mamba
 from tests.harness.workload import Alone, Workload
-from tests.plain.made_up import A, B, record
+from tests.plain.made_up import A, record
 from tests.scheduler.test_laws import MAY_OVERDRAW, SCENARIOS
 from vllm_kvevents import CacheMirror, Health, analysis
 from vllm_kvevents._recording.folder import FolderLimits, FolderWriter
 from vllm_kvevents._recording.keys import HashKey
-from vllm_kvevents.schema import decode
 from vllm_kvevents.updates import Batch, Gap, Synced
 
 KEY = HashKey("a secret of some length")
-
-
-def text(number, tokens):
-    return list(range(number << 12, (number << 12) + tokens))
-
-
-def recording(path, *engines, **options):
-    streams = (A, B)
-    batches = [
-        Batch(stream, seq, decode(payload))
-        for stream, engine in zip(streams, engines, strict=False)
-        for seq, payload in enumerate(engine.payloads)
-    ]
-    batches.sort(key=lambda each: each.batch.ts)
-    return record(path, [*map(Synced, streams[: len(engines)]), *batches], **options)
 
 
 def watch_hits(engine):

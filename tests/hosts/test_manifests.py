@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.plain.scraping import eventually
-from tests.plain.test_prometheus import program
+from tests.programs import program
 from tests.server.helpers import Process
 from vllm_kvevents._cli.main import _build_parser
 from vllm_kvevents._cli.sources import parse_sources

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.plain.test_prometheus import program
+from tests.programs import program
 
 pytestmark = pytest.mark.by_hand
 

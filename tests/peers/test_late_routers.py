@@ -13,7 +13,7 @@ from tests.harness.engine import Engine
 from tests.harness.groups import full
 from tests.peers.dynamo import BLOCK_SIZE, Dynamo
 from tests.peers.llm_d import LlmD
-from tests.peers.test_smg import Gateway
+from tests.peers.smg import Gateway
 from tests.server.helpers import eventually, relay
 from tests.sockets.network import loopback
 

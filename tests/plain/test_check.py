@@ -8,9 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tests.plain.chats import RULES, TEMPLATES, model_with, say
-from tests.plain.made_up import HOSTILE, A, B, record
-from tests.plain.test_diagnosis_of_agents import (
+from tests.plain.agents import (
     LEAD,
     PROMPT_FAULTS,
     REPLY_FAULTS,
@@ -19,6 +17,8 @@ from tests.plain.test_diagnosis_of_agents import (
     flat,
     words,
 )
+from tests.plain.chats import RULES, TEMPLATES, model_with, say
+from tests.plain.made_up import HOSTILE, A, B, record
 from tests.plain.unlimited import UnlimitedCache
 from vllm_kvevents import analysis
 from vllm_kvevents._recording.records import Capacity

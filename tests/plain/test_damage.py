@@ -7,7 +7,7 @@ import pytest
 
 from tests.plain import format_1
 from tests.plain.made_up import A, B, batch, new, record, removed
-from tests.plain.test_recording import EVERY_TYPE, FORMAT_1, read
+from tests.plain.recordings import EVERY_TYPE, FORMAT_1, flipped, read
 from vllm_kvevents import CacheMirror, Health
 from vllm_kvevents._recording import writer
 from vllm_kvevents.updates import Batch, Gap, Snapshot, Synced
@@ -34,10 +34,6 @@ def frame_starts(data):
     while offset < len(data):
         yield offset
         offset += format_1.FRAME_HEAD.size + format_1.FRAME_HEAD.unpack_from(data, offset)[0]
-
-
-def flipped(data, offset, bit=0x10):
-    return data[:offset] + bytes([data[offset] ^ bit]) + data[offset + 1 :]
 
 
 def test_one_flipped_bit_costs_under_a_megabyte(tmp_path):

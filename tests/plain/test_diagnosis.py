@@ -7,29 +7,12 @@ import pytest
 
 from tests import internals
 from tests.plain.gateway import handling, send
-from tests.plain.made_up import HOSTILE, A, B, batch, offloaded, record, removed, stored
+from tests.plain.made_up import HOSTILE, A, B, batch, offloaded, record, removed
+from tests.plain.prompts import CHAT, SIZE, request, stamped
 from vllm_kvevents import HashScheme, block_hashes
 from vllm_kvevents._sandbox.launch import MODEL_DIR
 from vllm_kvevents.schema import Admission
 from vllm_kvevents.updates import Synced, Trouble
-
-CHAT = list(range(1000, 1200))
-SIZE = 16
-
-
-def request(name, tokens, *, hit=0, on=A, at=0.0, salt=None, generated=0, label="NEW", **fields):
-    """One batch with a request's stores. Its hit is reported by hashes alone."""
-    hashes = block_hashes(tokens, HashScheme(SIZE), cache_salt=salt)
-    blocks = hit // SIZE
-    common = dict(size=SIZE, request=name)
-    events = [stored("REUSED", *hashes[:blocks], **common)] if blocks else []
-    keys = [(salt,) if salt and not index else None for index in range(blocks, len(hashes))]
-    parent = hashes[blocks - 1] if blocks else None
-    rest = dict(parent=parent, tokens=tokens[hit : len(hashes) * SIZE], extra_keys=keys)
-    load = fields.pop("load_seconds", None)
-    events.append(stored(label, *hashes[blocks:], load_seconds=load, **rest, **common))
-    events[0].admission = Admission(len(tokens) - generated, hit, **fields)
-    return batch(*events, on=on, at=at)
 
 
 @pytest.fixture
@@ -46,10 +29,6 @@ def recording(tmp_path):
 def divergence(cli, path, name="second"):
     found = cli.json("explain", path, name)["requests"][0]["divergence"]
     return found and (found["reason"], found["request_id"], found["token"])
-
-
-def stamped(number):
-    return [*CHAT[:9], number, *CHAT[10:]]
 
 
 @pytest.mark.parametrize(

@@ -5,25 +5,14 @@ import random
 import pytest
 
 from tests.plain.made_up import HOSTILE
+from tests.plain.traces import MOONCAKE, lines, sizes
 
-MOONCAKE = [
-    dict(timestamp=0, input_length=1100, output_length=5, hash_ids=[0, 1, 2]),
-    dict(timestamp=1, input_length=1500, output_length=5, hash_ids=[0, 1, 3]),
-    dict(timestamp=2, input_length=600, output_length=5, hash_ids=[0, 4]),
-    dict(timestamp=3, input_length=10, output_length=5, hash_ids=[5]),
-    dict(timestamp=4, input_length=2000, output_length=5, hash_ids=[0, 1, 6, 7]),
-    dict(timestamp=5, input_length=2000, output_length=5, hash_ids=[0, 1, 6, 7]),
-]
 _CHAT = dict(type="text", timestamp=0.5, output_length=3)
 BAILIAN = [
     dict(chat_id=0, parent_chat_id=-1, turn=1, input_length=40, hash_ids=[1, 2, 3], **_CHAT),
     dict(chat_id=7, parent_chat_id=-1, turn=1, input_length=64, hash_ids=[1, 9, 4, 5], **_CHAT),
     dict(chat_id=8, parent_chat_id=0, turn=2, input_length=60, hash_ids=[1, 2, 4, 5], **_CHAT),
 ]
-
-
-def lines(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 def quoted(rows):
@@ -38,10 +27,6 @@ def file(tmp_path):
         return tmp_path / "t"
 
     return write
-
-
-def sizes(others):
-    return [(other["request_id"], other["blocks"], other["tokens"]) for other in others]
 
 
 def test_mooncake(cli, file):

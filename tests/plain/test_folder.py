@@ -11,7 +11,7 @@ import pytest
 
 from tests.plain import format_1
 from tests.plain.made_up import COMMAND, A, B, batch, every_cause, new, offloaded, record, removed
-from tests.plain.test_damage import flipped
+from tests.plain.recordings import flipped
 from vllm_kvevents import CacheMirror
 from vllm_kvevents._errors import UserError
 from vllm_kvevents._recording import reader, series

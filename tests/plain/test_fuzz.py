@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.msgpack import encode
 
-from tests.plain.test_schema import LABELLED, V0_22, store
+from tests.plain.wire_forms import LABELLED, V0_22, store
 from vllm_kvevents._fast_decoders import decode_without_tokens
 from vllm_kvevents.schema import DecodeError, decode
 

@@ -8,8 +8,7 @@ import pytest
 from tests import internals
 from tests.plain.chats import RULES, TEMPLATES, TOOLS, call, model_with, parts, say
 from tests.plain.made_up import HOSTILE
-from tests.plain.test_explain_trace import MOONCAKE, lines
-from tests.plain.test_trace_forms import hits
+from tests.plain.traces import MOONCAKE, hits, lines
 from vllm_kvevents import analysis
 
 ANSWER = "The fuse is behind the left panel, as page seven of the manual shows. " * 3

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import shutil
 import subprocess
 from pathlib import Path
 from string import Template
@@ -14,6 +13,7 @@ import pytest
 from tests import internals
 from tests.plain.made_up import COMMAND, A, B, batch, every_cause, hostile_updates, record, stored
 from tests.plain.scraping import eventually, get
+from tests.programs import program
 from tests.server.helpers import Process
 from vllm_kvevents._sandbox.server import free_port
 from vllm_kvevents.schema import Admission
@@ -22,10 +22,6 @@ from vllm_kvevents.updates import Gap, Restarted, StreamId, Synced, Trouble
 pytestmark = pytest.mark.prometheus
 RULES = Path(__file__).parents[2] / "examples" / "alerts.yml"
 DASHBOARD = Path(__file__).parents[2] / "deploy" / "grafana-dashboard.json"
-
-
-def program(name):
-    return shutil.which(name) or pytest.fail(f"{name} is not on PATH")
 
 
 def promtool(*words, **options):

@@ -11,34 +11,14 @@ from msgspec import msgpack
 
 from tests.plain import format_1
 from tests.plain.format_1 import FRAME_HEAD, HEADER, MAGIC, frame, record_frame
-from tests.plain.made_up import COMMAND, A, B, batch, every_cause, new, record
+from tests.plain.made_up import COMMAND, A, batch, new, record
+from tests.plain.recordings import EVERY_TYPE, FORMAT_1, C, read
 from tests.server.helpers import Process
 from vllm_kvevents._errors import UserError
 from vllm_kvevents._recording import reader, writer
-from vllm_kvevents._recording.reader import RecordingFile
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.schema import decode
-from vllm_kvevents.updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced, Trouble
-
-# Written once by the first release. Never write it again.
-FORMAT_1 = Path(__file__).parent / "data" / "format-1.kvev"
-C = StreamId("c", 1, "topic")
-EVERY_TYPE = [
-    *every_cause(),
-    Trouble("c", "nothing listens"),
-    Gap(C, None, "joined late"),
-    Stale(C, "waiting"),
-    Snapshot(C, 7, [batch(new(b"\x01" * 32)).batch, batch(new(2**64 - 1, lora_name="poet")).batch]),
-    Gap(B, 2, "no replay"),
-    Restarted(B),
-]
-
-
-def read(path, data=None):
-    if data is not None:
-        path.write_bytes(data)
-    recording = RecordingFile(path)
-    return list(recording), " ".join(recording.flaws)
+from vllm_kvevents.updates import Batch, Gap, Snapshot, Synced
 
 
 def test_every_update_comes_back(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.plain.made_up import A, batch, new, record
-from tests.plain.test_recording import EVERY_TYPE, FORMAT_1
+from tests.plain.recordings import EVERY_TYPE, FORMAT_1
 from vllm_kvevents.recording import Recording, RecordingError
 from vllm_kvevents.updates import Snapshot
 

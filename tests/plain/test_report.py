@@ -24,7 +24,7 @@ from tests.plain.made_up import (
     record,
     stored,
 )
-from tests.plain.test_diagnosis import request, stamped
+from tests.plain.prompts import request, stamped
 from vllm_kvevents.updates import StreamId, Synced
 
 

@@ -5,6 +5,7 @@ import pickle
 import pytest
 from msgspec.msgpack import encode
 
+from tests.plain.wire_forms import LABELLED, STORE, V0_10, V0_18, V0_22, V0_33, store
 from vllm_kvevents import _fast_decoders as decoders
 from vllm_kvevents.schema import (
     MAX_PAYLOAD_BYTES,
@@ -18,21 +19,10 @@ from vllm_kvevents.schema import (
     decode,
 )
 
-STORE = dict(block_hashes=[11, 12], parent_block_hash=10, token_ids=[1, 2, 3, 4], block_size=2)
-V0_10 = dict(STORE, lora_id=3, medium="GPU")
-V0_18 = dict(V0_10, lora_name="poet", extra_keys=[("poet", "salt"), None])
-V0_22 = dict(V0_18, group_idx=1, kv_cache_spec_kind="sliding", kv_cache_spec_sliding_window=8)
-V0_33 = dict(V0_22, locality="LOCAL", ownership="o", session_id="s", lookahead_token_ids=[[3], [5]])
-LABELLED = dict(V0_33, origin="PROMOTED", promotion="LOADED", request_id="r", load_seconds=0.5)
-
 
 def only_event(event):
     (decoded,) = decode(encode([1.5, [event]])).events
     return decoded
-
-
-def store(**fields):
-    return {"type": "BlockStored", **STORE, **fields}
 
 
 @pytest.mark.parametrize("fields", [STORE, V0_10, V0_18, V0_22])

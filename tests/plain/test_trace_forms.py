@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests.plain.test_explain_trace import MOONCAKE, lines, sizes
+from tests.plain.traces import MOONCAKE, hits, lines, sizes
 from vllm_kvevents import analysis
 
 
@@ -146,15 +146,6 @@ def test_a_broken_document_is_named(cli, save):
     assert "item 1 is left out" in cli.error("plan", save(json.dumps(weka(), indent=1)[:-9]))
     broken = weka("local", {"t": 1, "hash_ids": [1]})
     assert "field requests[2].in: it is missing" in cli.error("plan", save([broken]))
-
-
-def hits(path, **options):
-    """Each request's hit in an unlimited cache, on which `report` and `plan` must agree."""
-    found = [request.hit_tokens for request in analysis.requests(path, **options)]
-    assert analysis.report(path, **options).prompts.hit_tokens == sum(found)
-    plan = analysis.plan(path, **options)
-    assert sum(each.ceiling_hit_tokens for each in (plan, *plan.other_models)) == sum(found)
-    return found
 
 
 def turns(reply_kept=400):

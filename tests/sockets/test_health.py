@@ -6,7 +6,7 @@ from vllm.distributed import kv_events
 
 from tests.server.helpers import eventually, relay
 from tests.sockets.network import Follower, Publisher, loopback
-from tests.sockets.test_relay import Router
+from tests.sockets.router import Router
 from vllm_kvevents import Health, Source, Subscriber
 
 

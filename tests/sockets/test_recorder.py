@@ -13,7 +13,7 @@ from tests.plain.made_up import COMMAND
 from tests.plain.scraping import eventually, get
 from tests.server.helpers import Process
 from tests.sockets.network import Follower, Publisher, loopback
-from tests.sockets.test_relay import Router
+from tests.sockets.router import Router
 from vllm_kvevents import CacheMirror, Health
 from vllm_kvevents._cache.position import Position
 from vllm_kvevents._subscribe import subscriber

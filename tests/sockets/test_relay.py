@@ -5,45 +5,15 @@ import time
 
 import psutil
 import pytest
-import zmq
 from msgspec import msgpack
 from vllm.distributed import kv_events
 
 from tests.server.helpers import eventually, relay
 from tests.sockets.network import Follower, Proxy, Publisher, loopback
+from tests.sockets.router import Router
 from vllm_kvevents import Source, Subscriber
 from vllm_kvevents._sandbox.server import free_port
 from vllm_kvevents.block_pool_ext import OriginBlockStored
-
-
-class Router:
-    """Keeps a set, with vLLM's own decoder."""
-
-    def __init__(self, endpoint, bind=False):
-        self.blocks, self.messages = set(), []
-        self._socket = zmq.Context.instance().socket(zmq.SUB)
-        self._socket.rcvhwm = 10
-        self._socket.subscribe(b"")
-        (self._socket.bind if bind else self._socket.connect)(endpoint)
-
-    def read(self):
-        while self._socket.poll(20):
-            topic, seq, payload = self._socket.recv_multipart()
-            self.messages.append((topic, int.from_bytes(seq), payload[:1000]))
-            for event in msgpack.decode(payload, type=kv_events.KVEventBatch).events:
-                if isinstance(event, kv_events.BlockStored):
-                    self.blocks.update(event.block_hashes)
-                elif isinstance(event, kv_events.BlockRemoved):
-                    self.blocks.difference_update(event.block_hashes)
-                else:
-                    self.blocks.clear()
-        return self.blocks
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exc_info):
-        self._socket.close(0)
 
 
 @pytest.fixture

@@ -1,0 +1,31 @@
+"""Sample recordings, and ways to read and to damage a recording."""
+
+from pathlib import Path
+
+from tests.plain.made_up import B, batch, every_cause, new
+from vllm_kvevents._recording.reader import RecordingFile
+from vllm_kvevents.updates import Gap, Restarted, Snapshot, Stale, StreamId, Trouble
+
+# Written once by the first release. Never write it again.
+FORMAT_1 = Path(__file__).parent / "data" / "format-1.kvev"
+C = StreamId("c", 1, "topic")
+EVERY_TYPE = [
+    *every_cause(),
+    Trouble("c", "nothing listens"),
+    Gap(C, None, "joined late"),
+    Stale(C, "waiting"),
+    Snapshot(C, 7, [batch(new(b"\x01" * 32)).batch, batch(new(2**64 - 1, lora_name="poet")).batch]),
+    Gap(B, 2, "no replay"),
+    Restarted(B),
+]
+
+
+def read(path, data=None):
+    if data is not None:
+        path.write_bytes(data)
+    recording = RecordingFile(path)
+    return list(recording), " ".join(recording.flaws)
+
+
+def flipped(data, offset, bit=0x10):
+    return data[:offset] + bytes([data[offset] ^ bit]) + data[offset + 1 :]
