@@ -1,6 +1,7 @@
 """The entry point. It picks a command, and turns errors and signals into an exit status."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -34,6 +35,8 @@ _COMMANDS = (
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command in `argv`, or else in `sys.argv`, and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a caller may have put any object there
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale lacks
     # Importing every command takes longer than some commands run, so import only the one named.
     names_a_command = bool(argv) and argv[0] in _COMMANDS
     parser = _build_parser(argv[:1] if names_a_command else _COMMANDS)

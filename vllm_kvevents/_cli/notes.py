@@ -82,7 +82,7 @@ def _write(text: str) -> bool:
 
 
 class ProgressLine:
-    """Shows progress. Call it with the fraction done. A lower fraction starts another pass.
+    """Shows progress. Call the object with the fraction done. A lower fraction starts another pass.
 
     On a terminal, one line is rewritten and at the end erased. Elsewhere each report is a line.
 

@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     signals: list[int] = []
     for signum in (signal.SIGINT, signal.SIGTERM):  # stop between batches, never inside one
         signal.signal(signum, lambda signum, frame: signals.append(signum))
-    # Each collection walks every hash that the relay holds, and it makes next to no cycles.
+    # Each collection walks every hash that the relay holds, and relaying makes few cycles.
     gc.set_threshold(200_000)
     outputs = Outputs(args.publish, args.connect, args.serve_replay, args.serve_snapshots, needs)
     relay(source, outputs, log, lambda: bool(signals))

@@ -1,4 +1,4 @@
-"""Explanations as Markdown. Text from a file is always in a code span, where it stays text."""
+"""Explanations as Markdown. Text from a file is always in a code span, and so is never markup."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,8 +31,10 @@ def render(explanation: RecordedRequest | TracedRequest) -> str:
     """What `explain` prints without `--json`, for a request of any input."""
     if isinstance(explanation, TracedRequest):
         parts = _traced(explanation)
+    elif explanation.read_as:
+        parts = _logged(explanation)
     else:
-        parts = _logged(explanation) if explanation.read_as else _recorded(explanation)
+        parts = _recorded(explanation)
     return "\n\n".join((f"# Request {_code(explanation.request_id)}", *parts))
 
 
@@ -66,7 +68,7 @@ def _logged(explanation: RecordedRequest) -> Iterator[str]:
         yield f"In an unlimited cache, it would hit {request.hit.tokens or 0:,} tokens."
         yield from _diagnosis(request, has_servers=False)
         yield "### Earlier requests that share its prefix"
-        rows = ((_code(each.request_id), f"{each.tokens:,}") for each in request.overlaps)
+        rows = ((_code(other.request_id), f"{other.tokens:,}") for other in request.overlaps)
         yield _table(("request", ">tokens"), rows)
 
 
@@ -105,7 +107,9 @@ def _diagnosis(request: EngineRequest, *, has_servers: bool) -> Iterator[str]:
         yield "Nothing in its prompt kept it from a longer hit."
     else:
         stream = StreamId(divergence.source, divergence.rank)
-        earlier = _code(divergence.request_id) + f" on {_code(str(stream))}" * has_servers
+        earlier = _code(divergence.request_id)
+        if has_servers:
+            earlier += f" on {_code(str(stream))}"
         yield f"### Why it missed: {divergence.reason}"
         yield (
             f"It is most like {earlier}, and computed {divergence.lost_tokens:,} tokens that it "
@@ -118,8 +122,8 @@ def _faults(divergence: Divergence) -> Iterator[str]:
     further = divergence.further
     first = replace(
         divergence,
-        lost_tokens=divergence.lost_tokens - sum(each.lost_tokens for each in further),
-        matched_tokens=divergence.matched_tokens - sum(each.matched_tokens for each in further),
+        lost_tokens=divergence.lost_tokens - sum(fault.lost_tokens for fault in further),
+        matched_tokens=divergence.matched_tokens - sum(fault.matched_tokens for fault in further),
     )
     for fault in (first, *further):
         gain = "Fixing it gains" if fault is first else "Fixing that too gains another"
@@ -271,7 +275,7 @@ def _related(others: list[Related]) -> str:
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Padded, to be read in a terminal too. A header that starts with ">" is aligned right."""
+    """A table, padded for a terminal. A column whose header starts with ">" is aligned right."""
     body = [[_escape_pipes(cell) for cell in row] for row in rows]
     if not body:
         return "None."
@@ -289,12 +293,12 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _escape_pipes(cell: str) -> str:
-    """Backslashes before a pipe are doubled, or they would undo its escape."""
+    """Backslashes before a pipe are doubled, or they would undo the pipe's escape."""
     return re.sub(r"(\\*)\|", r"\1\1\\|", cell)
 
 
 def _code(text: str) -> str:
-    """`text` as a code span, fenced with more backticks than any run of them inside it."""
+    """`text` as a code span, fenced with more backticks than any run inside the text."""
     text = printable(text) or " "
     longest_run = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * (longest_run + 1)

@@ -1,6 +1,6 @@
 """A run's figures as Prometheus metrics. Needs the `export` extra.
 
-The labels are bounded as the streams and their tiers are. None names a request or a LoRA.
+Labels name only streams and tiers, whose number is bounded. No label names a request or a LoRA.
 """
 
 import math
@@ -62,7 +62,7 @@ class Exporter(Collector):
         self._started_at = time.monotonic()
 
     def note_progress(self) -> None:
-        """Once this has been called, /healthz fails unless it is called at least once a minute."""
+        """Show that the main loop is alive. /healthz fails a minute after the latest call."""
         self._progress_at = time.monotonic()
 
     def apply(self, update: Update, counts: bool = True) -> None:
@@ -70,10 +70,10 @@ class Exporter(Collector):
         with self._lock:
             self._accounts.add(self._run.apply(update, counts))
             if isinstance(update, Trouble) and update.settled and is_url(update.source):
-                self._sources.discard(clip(update.source))  # it repeats another source
+                self._sources.discard(clip(update.source))  # the URL repeats another source
 
     def read_all(self) -> None:
-        """Count the whole input of a run that has one, such as a recording."""
+        """Count the whole input of a finite run, such as a recording."""
         with self._lock:
             for step in self._run.read(Needs(spans=True)):
                 self._accounts.add(step)
@@ -112,7 +112,7 @@ class Exporter(Collector):
     def _with_health_check(self, serve_metrics: Any) -> Any:
         """A WSGI application that answers /healthz without the cost of a scrape."""
         # Each request has a new thread, and glibc keeps what a thread has freed in one of many
-        # arenas. Scrapes are large, so they all run on this one.
+        # arenas. Scrapes are large, so they all run on one thread.
         scraper = ThreadPoolExecutor(1)
 
         def answer(request: dict[str, Any], start_reply: Any) -> Any:
@@ -174,7 +174,7 @@ def _sources_up(
     streams: list[StreamSummary], sources: set[str], troubled: set[str], *, has_waited: bool
 ) -> Metric:
     working = {stream.source for stream in streams if stream.health != Health.STALE}
-    # An endpoint has no stream until its first batch, and a list never has one.
+    # An endpoint has no stream until its first batch, and a list never has a stream.
     quiet = sources - troubled - {stream.source for stream in streams}
     working |= {source for source in quiet if has_waited or is_list(source)}
     up = GaugeMetricFamily(

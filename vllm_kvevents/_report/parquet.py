@@ -11,7 +11,7 @@ from .._requests.run import Span
 from .summary import hash_text
 
 _ROWS_PER_GROUP = 32_768
-_who_asks = attrgetter(*GROUPINGS[:-1])
+_grouping_values = attrgetter(*GROUPINGS[:-1])
 _SCHEMA = pa.schema(
     {
         "time": pa.timestamp("us", "UTC"),
@@ -61,7 +61,7 @@ class ParquetTable:
             (
                 round(span.time * 1e6),
                 source,
-                rank if rank < 1 << 63 else None,  # a larger one would not fit the column
+                rank if rank < 1 << 63 else None,  # a larger rank would not fit the column
                 topic,
                 span.medium,
                 span.group,
@@ -76,7 +76,7 @@ class ParquetTable:
                 span.held_by,
                 span.evicted_seconds,
                 span.load_seconds,
-                *(_who_asks(request) if request else (None, None, None, span.lora_name)),
+                *(_grouping_values(request) if request else (None, None, None, span.lora_name)),
                 str(span.stream),
             )
         )

@@ -14,7 +14,7 @@ from .._cache.layout import (
     EngineDescription,
 )
 
-# The options of vLLM's CPU tier that the quick model stands for, and those that change no hit.
+# The options of vLLM's CPU tier with the values that the quick replay assumes.
 _USUAL_OPTIONS: dict[str, tuple[object, ...]] = {
     "access_mode": ("read_write",),
     "blocks_per_chunk": (1,),
@@ -24,6 +24,7 @@ _USUAL_OPTIONS: dict[str, tuple[object, ...]] = {
     "store_threshold": (0, 1),
     "store_trigger": ("on_compute",),
 }
+# These options change no hit.
 NEUTRAL_OPTIONS = (
     "async_init",
     "async_init_pin_pace",
@@ -39,13 +40,13 @@ _NOT_MLA_KINDS = ("chunked_local_attention", "full_attention", "mamba", "sliding
 
 
 class Connector(msgspec.Struct):
-    """A connector.
+    """One of an engine's KV connectors.
 
     Attributes:
-        name: that of its class.
-        options: its `kv_connector_extra_config`. An engine leaves out any that may be secret.
-        blocks: its size, if it is a CPU tier and that is known.
-        config: the JSON of its `--kv-transfer-config`, or None unless all of that is known.
+        name: the name of the connector's class.
+        options: the `kv_connector_extra_config`. An engine leaves out options that may be secret.
+        blocks: the size of a CPU tier, or 0 if the size is unknown.
+        config: the JSON of `--kv-transfer-config`, or None if part of the JSON is unknown.
     """
 
     name: str
@@ -54,7 +55,7 @@ class Connector(msgspec.Struct):
     config: dict[str, Any] | None = None
 
     def unusual_options(self) -> list[str]:
-        """Those that may change its hits."""
+        """The names of the options that may make hits differ from the quick replay's."""
         return [
             name
             for name, value in self.options.items()
@@ -71,20 +72,22 @@ def connectors_of(engine: EngineDescription) -> list[Connector] | None:
 
 
 def has_no_connector(engines: Sequence[EngineDescription]) -> bool:
-    """Whether every engine has said that it has no connector."""
+    """Whether every engine is known to have no connector."""
     return bool(engines) and all(connectors_of(engine) == [] for engine in engines)
 
 
 def other_connectors(engines: Sequence[EngineDescription]) -> list[str]:
     """The names of the engines' connectors, other than vLLM's CPU tiers."""
-    names = {each.name for engine in engines for each in connectors_of(engine) or ()}
+    names = {connector.name for engine in engines for connector in connectors_of(engine) or ()}
     return sorted(names - {MULTI_CONNECTOR, OFFLOADING, SIMPLE_OFFLOAD})
 
 
 def cpu_tier(engine: EngineDescription) -> Connector | None:
-    """The engine's CPU tier, if it has just one, which is vLLM's own and has none behind it."""
+    """The engine's only CPU tier. None unless the tier is vLLM's own, with no tier behind it."""
     connectors = connectors_of(engine) or []
-    tiers = [each for each in connectors if each.name in (OFFLOADING, SIMPLE_OFFLOAD)]
+    tiers = [
+        connector for connector in connectors if connector.name in (OFFLOADING, SIMPLE_OFFLOAD)
+    ]
     is_shared = engine.layout is not None and engine.layout.offload == SHARED_TIER
     return tiers[0] if len(tiers) == 1 and not is_shared else None
 
@@ -132,8 +135,8 @@ def _may_share_one_copy(engine: EngineDescription) -> bool:
 def doubles_in_8_bits(engines: Sequence[EngineDescription]) -> bool:
     """Whether a cache in 8 bits is known to hold twice the blocks, of the same size as today.
 
-    It does not where values have 8 bits or fewer already, or where a sparse model's index keeps
-    its size. A Mamba state keeps its size too, so vLLM doubles a Mamba hybrid's block size.
+    The blocks do not double if values have 8 bits or fewer already, or if a sparse model's index
+    keeps its size. A Mamba state keeps its size too, so vLLM doubles a Mamba hybrid's block size.
     """
     managers = [manager for engine in engines for manager in engine.managers]
     return bool(managers) and all(manager.value_bits >= 16 for manager in managers)

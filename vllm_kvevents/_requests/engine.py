@@ -1,4 +1,4 @@
-"""What one engine process has said or shown of itself."""
+"""What is known of one engine process, from its records and its stores."""
 
 import math
 from typing import NamedTuple
@@ -22,28 +22,28 @@ MediumGroup = tuple[str, int]  # a medium and a KV cache group, which together a
 
 
 class _TierKind(NamedTuple):
-    """What a tier stores. Of two kinds, the greater tells more of a request."""
+    """What a tier stores. The greater of two kinds is the better tier to count requests in."""
 
     is_labelled: bool
-    is_dense: bool  # it stores every block
+    is_dense: bool  # the tier stores every block
 
 
 class Engine:
     """One engine, from its start or from when it was first followed.
 
     Attributes:
-        stream: where its events come from.
-        model: the name under which it serves its model.
-        description: its own, once it has sent one.
-        layout: what decides its hits, once it has said.
-        decodes: it has taken over a request from a prefill server.
-        sends_admissions: it gives its prompts' lengths.
-        sends_records: it also reports every hit and every request's end.
-        shows_reuse: it has sent a `REUSED` store.
-        batches_since_loss: since the last gap or snapshot, if it has had one.
-        counted: where the blocks are that stand for its requests. Every group of a hybrid model
-            stores the same tokens, so one has to stand for all.
-        block_size: that of a full block there.
+        stream: where the engine's events come from.
+        model: the name under which the engine serves its model.
+        description: the engine's description of itself, once one has arrived.
+        layout: the groups and settings that decide hits, once they have arrived.
+        decodes: the engine has taken over a request from a prefill server.
+        sends_admissions: the engine gives the lengths of prompts.
+        sends_records: the engine also reports every hit and every request's end.
+        shows_reuse: the engine has sent a `REUSED` store.
+        batches_since_loss: the batches since the last gap or snapshot. Infinite if there was none.
+        counted: the tier whose blocks count as the requests' blocks. Every group of a hybrid
+            model stores the same tokens, so one group has to stand for all.
+        block_size: the tokens in a full block of the counted tier.
     """
 
     def __init__(self, stream: StreamId) -> None:
@@ -71,11 +71,11 @@ class Engine:
 
     @property
     def is_hybrid(self) -> bool:
-        """Whether it has any group but one of full attention."""
+        """Whether the engine has several groups, or a single group that is not full attention."""
         return self.is_sparse or sum(kind.is_labelled for kind in self._kinds.values()) > 1
 
     def could_serve_for(self, other: "Engine") -> bool:
-        """Whether a router could send the other's requests here, as far as is known."""
+        """Whether a router might send the other engine's requests to this engine."""
         may_be_one_model = self.model == other.model or None in (self.model, other.model)
         return may_be_one_model and self.decodes == other.decodes
 
@@ -85,7 +85,7 @@ class Engine:
         return is_counted and store.block_size == self.block_size > 0 and bool(store.block_hashes)
 
     def learn(self, batch: KVEventBatch) -> None:
-        """Take a batch's news of the engine, before any of its stores is counted."""
+        """Learn what a batch says of the engine. Call this before counting the batch's stores."""
         self.batches_since_loss += 1
         for event in batch.events:
             if isinstance(event, AllBlocksCleared):
@@ -118,10 +118,10 @@ class Engine:
         known = self._kinds.get(tier)
         is_labelled = store.origin is not None
         self.shows_reuse |= store.origin == "REUSED"
-        if (known is None or is_labelled > known.is_labelled) and (is_labelled or tier[0] == GPU):
-            self._learn_kind(
-                tier, _TierKind(is_labelled, store.kv_cache_spec_kind not in SPARSE_KINDS)
-            )
+        is_news = known is None or (is_labelled and not known.is_labelled)
+        if is_news and (is_labelled or tier[0] == GPU):
+            is_dense = store.kv_cache_spec_kind not in SPARSE_KINDS
+            self._learn_kind(tier, _TierKind(is_labelled, is_dense))
         if tier == self.counted and self.block_size < store.block_size <= MAX_SIZE:
             self.block_size = store.block_size  # partial entries are smaller
 
@@ -150,10 +150,11 @@ class Engine:
             self._choose_counted()
 
     def _choose_counted(self) -> None:
-        """It is the group that the engine names, or else the first seen of the best kind."""
+        """Count in the group that the engine names, or else in the first tier of the best kind."""
         named = self._named_group
         tiers = [tier for tier in self._kinds if named in (None, tier[1])]
         best = max(tiers, key=self._kinds.__getitem__, default=(GPU, named or 0))
         if best != self.counted:
             self.counted = best
-            self.block_size *= named is not None
+            if named is None:
+                self.block_size = 0  # the new tier's stores will show its size

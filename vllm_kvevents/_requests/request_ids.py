@@ -1,8 +1,9 @@
 """From the id that a client saw to the ids that engines report.
 
-vLLM puts its API's name before a client's own id, and after it a prompt's index and eight random
-digits. With `n` above 1, a choice's index comes first. Beam search makes a request for each step
-and beam, with random digits for the step. The plugin then cuts ids that are too long.
+An engine's id is the API's name, the client's id, the prompt's index and eight random digits, as
+in `cmpl-mine-0-8f3a2c1d`. With `n` above 1, a choice's index comes first. Beam search makes a
+request for each step and beam, with random digits for the step. The plugin cuts ids that are too
+long.
 """
 
 import re
@@ -13,7 +14,7 @@ _RANDOM = r"(?:-[0-9a-f]{16,32}-beam-\d+)?(?:-[0-9a-f]{8})?"
 # What may come before the client's id.
 _PREFIXES = (re.compile(""), re.compile(_CHOICE), re.compile(_CHOICE + _API))
 
-# An id that the plugin has cut: the part that it kept, "~" and a digest.
+# An id that the plugin has cut: the start of the id, "~" and a digest.
 _CUT_ID = re.compile(r"(.{27,})~[0-9a-f]{16}", re.DOTALL)
 _CUT_ID_BYTES = range(125, 129)  # a character may have been dropped at the cut
 # What is left of the prompt's index and the random digits if the cut fell among them.
@@ -40,7 +41,7 @@ class IdMatcher:
         self._forms = [re.compile(pattern) for pattern in patterns]
 
     def distance(self, engine_id: str) -> int | None:
-        """0 for the very same id, more for each looser reading of it, None for another id."""
+        """0 for the wanted id itself, more for a looser match, and None for no match."""
         if self._wanted in engine_id:
             for distance, form in enumerate(self._forms):
                 if form.fullmatch(engine_id):

@@ -12,7 +12,7 @@ _PAST_VOCABULARIES = 0x100000
 
 
 def as_text(token_ids: list[int]) -> str:
-    """The tokens as characters. No vocabulary is so large that two would share one."""
+    """The tokens as characters. No vocabulary is so large that two tokens share a character."""
     try:
         return _decode_utf_32(array("I", token_ids), "surrogatepass", True)[0]
     except (OverflowError, UnicodeDecodeError):

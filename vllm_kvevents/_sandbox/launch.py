@@ -14,7 +14,7 @@ LAYOUT_VARIABLE = "KVEVENTS_SANDBOX_LAYOUT"
 MODEL_NAME = "sandbox"
 MODEL_DIR = Path(__file__).parent / "model"
 
-# Holds the platform's entry point. vLLM sees it only when the launcher puts it on the path.
+# Holds the platform's entry point. Only a sandbox server has this folder on its path.
 _SITE_DIR = Path(__file__).parent / "site"
 
 
@@ -41,7 +41,7 @@ def check_vllm() -> None:
 
 
 def command(flags: Sequence[str]) -> list[str]:
-    """`vllm serve` in this interpreter. Where `flags` repeat a default, they win."""
+    """`vllm serve` in this interpreter. A flag in `flags` replaces the sandbox's default."""
     defaults = {"--host": "127.0.0.1", "--served-model-name": MODEL_NAME}
     given = {flag.split("=")[0].replace("_", "-") for flag in flags}
     kept = []

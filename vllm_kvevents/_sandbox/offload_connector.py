@@ -1,7 +1,7 @@
 """An offload tier for the sandbox, where vLLM's own offload workers cannot run: they need CUDA.
 
-It remembers which blocks finished requests had, and loads them back asynchronously. The
-sandbox computes no KV, so there is none to copy.
+The tier remembers the blocks of finished requests, and loads them back asynchronously. The
+sandbox computes no KV, so no data is copied.
 """
 
 from collections import OrderedDict

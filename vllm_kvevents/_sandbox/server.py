@@ -34,11 +34,11 @@ def free_port() -> int:
 
 
 class VllmServer:
-    """Starts at once, in a process group of its own, which `stop` ends as a whole.
+    """A server that starts at once, in its own process group. `stop` ends the whole group.
 
     Args:
         command: A command line of `vllm serve` that binds loopback.
-        variables: Its whole environment.
+        variables: The server's whole environment.
         port: The HTTP port, or None for a free one.
     """
 

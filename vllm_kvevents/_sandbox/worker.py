@@ -83,7 +83,7 @@ class SandboxWorker(WorkerBase):
         }
 
     def determine_available_memory(self) -> int:
-        """Enough for one request of the longest length, in every layout."""
+        """Enough memory for one request of the longest length, in every layout."""
         return self.cache_config.kv_cache_memory_bytes or _CACHE_BYTES
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:

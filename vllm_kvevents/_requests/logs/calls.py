@@ -1,4 +1,4 @@
-"""One row of a log, and the tokens that an engine had for it: its prompts' and its replies'."""
+"""One call in a log, and the tokens of the call's prompts and replies."""
 
 import sys
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from .chat import Json, with_reasoning, without_media
 from .tokenizers import Tokenizer
 
 _Tokens = list[Annotated[int, msgspec.Meta(ge=0, le=sys.maxunicode)]]
-_MAX_SEQUENCES = 16_384
+_MAX_SAMPLES = 16_384
 _CHAT_FIELDS = (
     "tools",
     "documents",
@@ -27,13 +27,13 @@ _CHAT_FIELDS = (
     "add_generation_prompt",
     "continue_final_message",
 )
-# Two texts that stand in for media. The tokens in which they differ show where that is.
+# Two texts that stand in for media. Rendering with each text shows where the media are.
 _STAND_IN = "[media 0]"
 _OTHER_STAND_IN = "[media 1]"
-# What the two chats of these have in common is the template's own.
+# Two chats that differ only in the answer. The tokens that both have come from the template.
 _ASK = {"role": "user", "content": "?"}
 _ANSWERS = [{"role": "assistant", "content": text} for text in ("Yes", "No")]
-# Sampled tokens can be shorter than those that a tokenizer chooses, but not by this much.
+# A reply can take more sampled tokens than its text does. A larger excess is hidden thinking.
 _HIDDEN_SHARE = 0.25
 _HIDDEN_TOKENS = 8
 
@@ -72,13 +72,13 @@ class Call(Facts):
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    # These show that it is of a kind that cannot be rendered.
+    # These fields mark a call that cannot be rendered.
     system: Any = None
     suffix: str | None = None
     prompt_embeds: Any = None
-    # Its reply.
+    # The reply.
     choices: tuple[_Choice, ...] = ()
-    response: Any = None  # its text, if there is no more
+    response: Any = None  # the reply's text, if the row has no `choices`
     output_token_ids: _Tokens | None = None
     status_code: int = 200
     error: Any = None
@@ -89,33 +89,33 @@ class Call(Facts):
         if self.input_length is not None:
             return self.input_length
         token_ids = self.prompt_token_ids or self.prompt
-        if isinstance(token_ids, list) and all(isinstance(each, int) for each in token_ids):
+        if isinstance(token_ids, list) and all(isinstance(token, int) for token in token_ids):
             return len(token_ids)
         return None
 
     @property
     def reads_cache(self) -> bool:
-        """vLLM computes all of a prompt whose logprobs it has to give."""
+        """False if the call asks for the prompt's logprobs. vLLM then computes the whole prompt."""
         echoes_logprobs = self.echo and (self.messages is not None or self.logprobs is not None)
         return self.prompt_logprobs is None and not echoes_logprobs
 
 
-class Sequence(NamedTuple):
-    """One request of the engine's.
+class Sample(NamedTuple):
+    """One reply to one prompt of a call. The engine runs each sample as a request.
 
     Attributes:
-        suffix: what tells it from the call's other prompts.
-        sample: its index, among the `n` of its prompt.
-        prompt: its tokens.
-        media: the token at which each image, sound or video stands, by a digest of it.
+        suffix: the end of the request's id, if the call has several prompts.
+        number: the index among the `n` samples of the prompt.
+        prompt: the prompt's tokens.
+        media: the position of each image, sound or video, by its digest.
         reply: the generated tokens that the engine computed, which are all but the last. None if
-            the log does not have them.
-        output_tokens: how many it generated, if that is known.
-        finish_reason: why it stopped.
+            the log lacks the reply.
+        output_tokens: how many tokens were generated, if the log says.
+        finish_reason: why the reply ended.
     """
 
     suffix: str
-    sample: int
+    number: int
     prompt: list[int]
     media: dict[str, int]
     reply: list[int] | None
@@ -124,19 +124,19 @@ class Sequence(NamedTuple):
 
 
 class NeedsTokenizer(Exception):
-    """A prompt is text."""
+    """A prompt is text, and no tokenizer was given."""
 
 
 class Renderer:
-    """Gives one call's tokens. It raises ValueError, with the reason, if it cannot."""
+    """Turns one call into tokens. A ValueError says why the call cannot be rendered."""
 
     def __init__(self, call: Call, tokenizer: Tokenizer | None) -> None:
         self._call = call
         self._tokenizer = tokenizer
         self._messages, self._digests = without_media(call.messages or [], _STAND_IN)
 
-    def sequences(self) -> Iterator[Sequence]:
-        """One for each sample of each prompt."""
+    def samples(self) -> Iterator[Sample]:
+        """Yield each sample of each prompt."""
         call = self._call
         prompts = self._prompts()
         choices = {
@@ -145,9 +145,9 @@ class Renderer:
         }
         is_alone = len(prompts) * call.n == 1
         counted = call.output_length if is_alone else None  # the usage adds up all replies
-        if len(prompts) * call.n > _MAX_SEQUENCES or (counted or 0) > MAX_SIZE:
+        if len(prompts) * call.n > _MAX_SAMPLES or (counted or 0) > MAX_SIZE:
             raise ValueError(
-                f"it has over {_MAX_SEQUENCES:,} replies, or one over {MAX_SIZE:,} tokens"
+                f"it has over {_MAX_SAMPLES:,} replies, or one over {MAX_SIZE:,} tokens"
             )
         bare_reply = self._bare_reply() if is_alone else _Choice()
         for index, whole in enumerate(prompts):
@@ -158,7 +158,7 @@ class Renderer:
                 choice = choices.get(index * call.n + sample, bare_reply)
                 reply, length = self._reply(choice, whole, counted)
                 suffix = f"-{index}" if len(prompts) > 1 else ""
-                yield Sequence(suffix, sample, prompt, media, reply, length, choice.finish_reason)
+                yield Sample(suffix, sample, prompt, media, reply, length, choice.finish_reason)
 
     def _prompts(self) -> list[list[int]]:
         call = self._call
@@ -175,7 +175,7 @@ class Renderer:
         if call.prompt is None:
             raise ValueError("it has no `messages`, `prompt` or token ids")
         is_several = isinstance(call.prompt, list) and any(
-            isinstance(each, str | list) for each in call.prompt[:1]
+            isinstance(first, str | list) for first in call.prompt[:1]
         )
         try:
             prompts = msgspec.convert(
@@ -184,7 +184,9 @@ class Renderer:
         except msgspec.ValidationError:
             raise ValueError("field prompt: it is neither text nor token ids") from None
         special = call.add_special_tokens is not False
-        return [self._text(each, special) if isinstance(each, str) else each for each in prompts]
+        return [
+            self._text(prompt, special) if isinstance(prompt, str) else prompt for prompt in prompts
+        ]
 
     def _media(self, prompt: list[int]) -> dict[str, int]:
         if not self._digests:
@@ -216,21 +218,22 @@ class Renderer:
     def _reply(
         self, choice: _Choice, prompt: list[int], counted: int | None
     ) -> tuple[list[int] | None, int | None]:
-        """Its computed tokens and its length. `counted` is the length that the server gave."""
+        """The reply's computed tokens and its length. `counted` is the length in the usage."""
         if choice.token_ids:
             return choice.token_ids[:-1], len(choice.token_ids)
         if self._tokenizer is None or (choice.message is None and choice.text is None):
             return None, counted
         tokens = self._generated(choice, prompt, counted)
         if counted is None:
-            counted = len(tokens) + (choice.finish_reason != "length")  # the token that ends it
+            stop_tokens = 0 if choice.finish_reason == "length" else 1
+            counted = len(tokens) + stop_tokens
         hidden = counted - 1 - len(tokens)
         if hidden > max(_HIDDEN_TOKENS, _HIDDEN_SHARE * len(tokens)):
             tokens = self._text("?")[:1] * hidden + tokens  # thinking that the reply does not show
         return tokens[: max(0, counted - 1)], counted
 
     def _generated(self, choice: _Choice, prompt: list[int], counted: int | None) -> list[int]:
-        """Plain text is as it was generated. The template shows how thinking and calls were."""
+        """The reply's tokens. The chat template shows how thinking and tool calls were written."""
         message = with_reasoning(choice.message or {"content": choice.text})
         content = message.get("content") or ""
         reasoning = message.get("reasoning") or ""
@@ -249,13 +252,14 @@ class Renderer:
         has_opening = bool(reasoning) or plain[: len(opening)] == opening
         if counted is not None:
             has_opening |= counted - 1 - len(rest) > len(opening) / 2
-        return max(opening * has_opening + rest, plain, key=len)  # some drop the thinking
+        rendered = opening + rest if has_opening else rest
+        return max(rendered, plain, key=len)  # some templates drop the thinking
 
     def _as_rendered(self, reply: Json, prompt: list[int]) -> tuple[list[int], list[int]]:
         """What the template adds to the prompt for this reply, up to what closes any reply.
 
         Returns:
-            The tokens with which it opens any reply, if it does so here, and those that follow.
+            The tokens that open every reply, if this reply has them, and the remaining tokens.
         """
         closed = {"add_generation_prompt": False, "continue_final_message": False}
         whole = self._chat([*self._messages, reply], **closed)

@@ -1,6 +1,6 @@
-"""What vLLM's OpenAI server makes of a chat request, before it applies the chat template.
+"""What vLLM's OpenAI server makes of a chat request, before the chat template is applied.
 
-tests/server/test_logs.py holds this against the server.
+tests/server/test_logs.py compares the result with a real server's.
 """
 
 import hashlib
@@ -27,7 +27,7 @@ _BILLING_HEADER = "x-anthropic-billing-header"  # Claude Code changes it in ever
 
 
 def without_media(messages: list[Json], stand_in: str) -> tuple[list[Json], list[str]]:
-    """The messages with this text for each image, sound or video, and a digest of each of those."""
+    """The messages with `stand_in` for each image, sound or video, and the media's digests."""
     digests = []
 
     def as_text(part: Any) -> Any:
@@ -47,7 +47,7 @@ def without_media(messages: list[Json], stand_in: str) -> tuple[list[Json], list
 
 
 def with_reasoning(message: Json) -> Json:
-    """The message with its thinking under today's name. /tokenize does not know the older one."""
+    """The message with its thinking as `reasoning`. /tokenize ignores `reasoning_content`."""
     if message.get("reasoning") is None and message.get("reasoning_content") is not None:
         return {**message, "reasoning": message["reasoning_content"]}
     return message
@@ -77,12 +77,12 @@ def conversation(messages: list[Json], *, takes_parts: bool, knows_developer: bo
     """The messages as the template gets them.
 
     Args:
-        messages: the request's, with no media.
-        takes_parts: the template goes through a content's parts. Otherwise they are joined.
-        knows_developer: it has that role. Otherwise such messages join the system's.
+        messages: the request's messages, with no media.
+        takes_parts: the template goes through a content's parts. Otherwise the parts are joined.
+        knows_developer: the template has that role. Otherwise such messages join the system prompt.
 
     Raises:
-        ValueError: vLLM would refuse them.
+        ValueError: vLLM would refuse the messages.
     """
     parsed = [_message(message, takes_parts) for message in messages]
     if knows_developer or all(message["role"] != "developer" for message in parsed):
@@ -96,7 +96,7 @@ def conversation(messages: list[Json], *, takes_parts: bool, knows_developer: bo
 
 
 def _tool(tool: Json) -> Json:
-    """vLLM puts the keys in its own order, adds those that are missing and drops all others."""
+    """The tool with exactly vLLM's keys, in vLLM's order."""
     function = tool.get("function")
     if not isinstance(function, dict) or "name" not in function:
         raise ValueError("one of its tools has no `function` with a `name`")
@@ -142,7 +142,9 @@ def _message(message: Json, takes_parts: bool) -> Json:
 
 def _parts(content: Any, *, is_system: bool) -> list[Json]:
     parts = []
-    for part in content if isinstance(content, list) else [content] * (content is not None):
+    if not isinstance(content, list):
+        content = [] if content is None else [content]
+    for part in content:
         if isinstance(part, str):
             part = {"type": "text", "text": part}
         kind = str(part.get("type")) if isinstance(part, dict) else ""
@@ -167,7 +169,7 @@ def _joined(content: str | list[Json]) -> str:
 
 
 def _tool_call(call: Any) -> Json:
-    """Its keys get vLLM's order. Its arguments become an object, for the template to write out."""
+    """The call with its keys in vLLM's order, and its arguments parsed for the template."""
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict):
         raise ValueError("one of its tool calls has no `function`")

@@ -22,7 +22,8 @@ from .tokenizers import open_tokenizer
 
 MAX_TOKENS = 1_000_000_000
 _PROMPT_FIELDS = ("messages", "prompt", "prompt_token_ids")
-# Unix time in nanoseconds, microseconds, milliseconds and seconds. Anything less is Mooncake's.
+# Unix time in nanoseconds, microseconds, milliseconds and seconds. A smaller number is a count
+# of milliseconds, as in Mooncake's traces.
 _SECONDS_PER_TICK = ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3), (1e9, 1.0))
 
 
@@ -45,7 +46,7 @@ class Log:
     Args:
         paths: the files. The Batch API's replies may be in files of their own.
         tokenizer: a model's name or folder, or a server's URL. Token ids need none.
-        block_size: that of the engine. None is the server's, or else vLLM's default.
+        block_size: the engine's block size. With None, the server's or else vLLM's default.
         progress: called now and then with the fraction that has been read.
 
     Attributes:
@@ -138,7 +139,9 @@ class Log:
                 if _is_batch_reply(fields):
                     continue
                 if waiting := replies.get(str(fields.values.get("custom_id"))):
-                    given = {key: each for key, each in fields.values.items() if each is not None}
+                    given = {
+                        key: value for key, value in fields.values.items() if value is not None
+                    }
                     fields.values = waiting.popleft() | given
                 self._take_row(path, fields)
         self._conclude()
@@ -161,38 +164,38 @@ class Log:
             )
 
     def _add(self, call: Call) -> None:
-        sequences = list(Renderer(call, self._tokenizer).sequences())
+        samples = list(Renderer(call, self._tokenizer).samples())
         names = (call.request_id, call.id, self.rows)
-        name = clip(str(next(each for each in names if isinstance(each, str | int) and each != "")))
-        for each in sequences:
+        name = clip(str(next(name for name in names if isinstance(name, str | int) and name != "")))
+        for sample in samples:
             request = Request(
-                request_id=(f"{each.sample}_" if call.n > 1 else "") + name + each.suffix,
+                request_id=(f"{sample.number}_" if call.n > 1 else "") + name + sample.suffix,
                 number=len(self._requests),
                 call=name,
-                prompt_tokens=len(each.prompt),
-                output_tokens=each.output_tokens,
-                finish_reason=each.finish_reason,
+                prompt_tokens=len(sample.prompt),
+                output_tokens=sample.output_tokens,
+                finish_reason=sample.finish_reason,
                 reads_cache=call.reads_cache,
                 block_size=self._block_size,
-                prompt_blocks=len(each.prompt) // self._block_size,
-                text=self._requests[-1].text if each.sample else as_text(each.prompt),
-                later_text=[] if each.reply is None else [as_text(each.reply)],
+                prompt_blocks=len(sample.prompt) // self._block_size,
+                text=self._requests[-1].text if sample.number else as_text(sample.prompt),
+                later_text=[] if sample.reply is None else [as_text(sample.reply)],
                 salt=call.cache_salt or None,
-                media=_media_of(each.media, self._block_size),
+                media=_media_of(sample.media, self._block_size),
                 measured_prompt_tokens=call.reported_tokens,
             )
             call.describe(request, _arrival(call))
-            if len(sequences) > 1:  # the usage is of the whole call
+            if len(samples) > 1:  # the usage is of the whole call
                 request.measured_hit_tokens = None
             self._requests.append(request)
-            self._counts["tokens"] += len(each.prompt) + len(each.reply or ())
+            self._counts["tokens"] += len(sample.prompt) + len(sample.reply or ())
             self._counts["requests"] += 1
-            self._counts["media"] += bool(each.media)
+            self._counts["media"] += bool(sample.media)
         if call.input_length is not None:
             self.rows_with_usage += 1
             # The usage counts each prompt once, however many samples the prompt has.
-            rendered_tokens = sum(len(each.prompt) for each in sequences if each.sample == 0)
-            if rendered_tokens != call.input_length and not sequences[0].media:
+            rendered_tokens = sum(len(sample.prompt) for sample in samples if sample.number == 0)
+            if rendered_tokens != call.input_length and not samples[0].media:
                 self.rows_of_other_length += 1
 
     def _conclude(self) -> None:
@@ -222,15 +225,17 @@ def _arrival(call: Call) -> float | None:
 
 
 def _name_the_one_model(requests: list[Request]) -> None:
-    """A request that names no model is for the server's own."""
+    """If the log names only one model, give that model to the requests that name none."""
     models = {request.model for request in requests} - {None}
-    for request in requests if len(models) == 1 else ():
-        (request.model,) = models
+    if len(models) == 1:
+        (model,) = models
+        for request in requests:
+            request.model = model
 
 
 def _sort_by_arrival(requests: list[Request]) -> None:
-    """A row with no time is taken to have come with the one before it."""
-    time = next((each.arrived_at for each in requests if each.arrived_at is not None), None)
+    """Sort the requests by time. A request with no time gets the time of the row before."""
+    time = next((row.arrived_at for row in requests if row.arrived_at is not None), None)
     for request in requests:
         time = time if request.arrived_at is None else request.arrived_at
         request.arrived_at = time
@@ -238,7 +243,7 @@ def _sort_by_arrival(requests: list[Request]) -> None:
 
 
 def _take_replies_from_next_turns(requests: list[Request]) -> int:
-    """Where only a reply's length is known, it is what follows its prompt in the next turn.
+    """Where the log has only a reply's length, copy the reply from the next turn's prompt.
 
     Returns:
         How many requests have a next turn, and a reply of which nothing is known.
@@ -248,8 +253,8 @@ def _take_replies_from_next_turns(requests: list[Request]) -> int:
         return requests[place].model or "", requests[place].session or ""
 
     unknown = set()
-    starts: list[int] = []  # the prompts that the one at hand starts with, the longest last
-    # In this order, a prompt is followed by all those that start with it.
+    starts: list[int] = []  # the prompts that are prefixes of the current prompt, longest last
+    # In this order, a prompt is followed by all prompts of which it is a prefix.
     for place in sorted(range(len(requests)), key=lambda at: (conversation(at), requests[at].text)):
         text = requests[place].text
         while starts and not (
@@ -276,7 +281,7 @@ def _media_of(positions: dict[str, int], block_size: int) -> tuple[Media, ...]:
 
 
 def _block_ids(request: Request) -> list[BlockHash]:
-    """An id for each full block, which stands for its tokens, its media and the salt."""
+    """An id for each full block, made from the block's tokens and media, and from the salt."""
     text = request.all_text()
     size = request.block_size
     ids = [hash(text[end - size : end]) for end in range(size, len(text) + 1, size)]

@@ -1,6 +1,6 @@
 """The tokenizer of a vLLM server, over HTTP.
 
-/tokenize ignores some fields of a chat request, and more of them in older releases. The server's
+/tokenize ignores some fields of a chat request, and more fields in older releases. The server's
 render route ignores none, but exists only under `--enable-scale-out`.
 """
 
@@ -29,7 +29,7 @@ _REFUSALS = (
     HTTPStatus.UNPROCESSABLE_ENTITY,
 )
 _RENDER_ROUTE = "/v1/chat/completions/render"
-# The first release whose /tokenize has each of these.
+# The first release whose /tokenize handles each of these features.
 _HARMONY_SINCE = (0, 33)
 _RESPONSE_FORMAT_SINCE = (0, 34)
 _EFFORT_AND_DOCUMENTS_SINCE = (0, 35)
@@ -51,7 +51,7 @@ class _Detokenized(msgspec.Struct):
 
 
 class ServerTokenizer:
-    """Each method raises a `UserError` if the server cannot serve it."""
+    """A `Tokenizer` that asks a server. A server that fails is a `UserError`."""
 
     def __init__(self, url: str) -> None:
         try:
@@ -62,12 +62,12 @@ class ServerTokenizer:
         self._root = server_root(server.address)
 
     def block_size(self) -> int | None:
-        """That of its engine, if /metrics gives it."""
+        """The engine's block size, if /metrics has it."""
         metrics = self._fetch("/metrics").body.decode(errors="replace")
-        return next((each.block_size for each in parse_capacities(metrics).values()), None)
+        return next((rank.block_size for rank in parse_capacities(metrics).values()), None)
 
     def tokenize(self, request: Json) -> list[int]:
-        """The tokens of a `prompt` or of `messages`. ValueError if the server refuses this one."""
+        """The tokens of a `prompt` or of `messages`. ValueError if the server refuses them."""
         if "messages" not in request:
             return self._tokenize(request)
         ignored = self._ignored_fields(request)
@@ -88,7 +88,7 @@ class ServerTokenizer:
         return tokens
 
     def detokenize(self, token_ids: list[int]) -> str:
-        """Their text, with any special tokens."""
+        """The tokens' text, with any special tokens."""
         reply = self._fetch("/detokenize", msgspec.json.encode({"tokens": token_ids}))
         return self._read("/detokenize", reply, _Detokenized).prompt
 

@@ -17,22 +17,22 @@ _TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt")
 
 
 class Tokenizer(Protocol):
-    """Raises `UserError` if it can serve no request at all."""
+    """Text to tokens and back. A `UserError` means that no request at all can be served."""
 
     def tokenize(self, request: Json) -> list[int]:
-        """As vLLM's /tokenize, for a `prompt` or for `messages`. ValueError if it is refused."""
+        """As vLLM's /tokenize, for a `prompt` or for `messages`. ValueError for a bad request."""
 
     def detokenize(self, token_ids: list[int]) -> str:
         """The tokens' text, with any special tokens."""
 
     def block_size(self) -> int | None:
-        """That of its engine, if it has one and that says."""
+        """The block size of the tokenizer's server, if there is a server that gives one."""
 
 
 def open_tokenizer(name: str) -> Tokenizer:
     """The tokenizer of a vLLM server's URL, a model's folder, a file or a Hugging Face name.
 
-    A model's tokenizer is loaded again only if another was opened since, or if its files changed.
+    A model's tokenizer is loaded again only after another tokenizer, or if its files changed.
     """
     if name.lower().startswith(("http://", "https://")):
         from .server_tokenizer import ServerTokenizer  # HTTP is slow to import
@@ -60,7 +60,7 @@ def _load(name: str) -> Any:
     """The model's own tokenizer class, or else its tokenizer.json. No code of the model's runs."""
     require("transformers", extra="tokenizer")
     require("jinja2", extra="tokenizer")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it asks for torch
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or the import asks for torch
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     path = Path(name).expanduser()
@@ -126,7 +126,7 @@ class _Model:
         return self._apply(template, messages, arguments)
 
     def _goes_through_parts(self, template: str) -> bool:
-        """One that does not fails on a list of parts, or prints it as Python would."""
+        """Whether the template takes a list of parts. Other templates fail, or print the list."""
         parts = [{"type": "text", "text": text} for text in ("first part", "second part")]
         try:
             text = self._apply(template, [{"role": "user", "content": parts}], {})

@@ -18,8 +18,8 @@ from .unreadable import Unreadable
 if TYPE_CHECKING:
     from ..request import RequestFacts
 
-# Of two names in one row, the earlier here wins. A dot leads into an object. A field that is not
-# here has only its own name.
+# Each field, with the names that rows use for it. If a row has two of the names, the earlier name
+# wins. A dot leads into an object. A field that is not listed has only its own name.
 NAMES = {
     "hash_ids": "hash_ids block_ids replay.input_sequence_hashes",
     "block_size": "block_size replay.trace_block_size",
@@ -48,7 +48,7 @@ NAMES = {
     "status_code": "status_code response.status_code",
     "error": "error response.error error_str",
 }
-# What is in one of these objects counts as if it stood beside it.
+# The keys inside these objects are read as keys of the row itself.
 _WRAPPERS = frozenset(("event", "request", "body", "extra_body", "model_parameters"))
 _SECONDS_PER_TICK = {
     "request_received_ms": 1e-3,
@@ -56,7 +56,7 @@ _SECONDS_PER_TICK = {
     "created": 1.0,
     "response.created": 1.0,
 }
-# Some files list the tokens under a name that others give to their number.
+# Some files list the tokens under a name that other files use for the number of tokens.
 _IF_LISTED = {"input_length": "prompt_token_ids", "output_length": "output_token_ids"}
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
@@ -73,7 +73,7 @@ _OBJECTS = {name[: dot.start()] for name in _FIELDS_BY_NAME for dot in re.findit
 
 
 class Facts(msgspec.Struct, kw_only=True, gc=False):
-    """What a row of either kind may say of its request, besides its prompt."""
+    """What a row of a trace or a log may say of its request, besides the prompt."""
 
     request_id: str | int | None = None
     session_id: int | str | None = None
@@ -94,7 +94,7 @@ class Facts(msgspec.Struct, kw_only=True, gc=False):
             raise ValueError("field timestamp: it is no time")
 
     def describe(self, request: "RequestFacts", arrived_at: float | None) -> None:
-        """Give the request its names, and what its server measured."""
+        """Copy the row's names, times and reported hit to the request."""
         request.session = _name(self.session_id)
         request.model = _name(self.model)
         request.tag = _name(self.tag)
@@ -115,12 +115,12 @@ def _after(start: float | None, milliseconds: float | None) -> float | None:
 
 
 class Fields:
-    """One row.
+    """One row, with its fields under their standard names.
 
     Attributes:
-        place: where it is in its file, such as "line 3".
-        values: by the fields' names in `NAMES`. One that is null, NaN or infinite is left out.
-        names: what the row itself calls those of `NAMES`.
+        place: where the row is in its file, such as "line 3".
+        values: the values, by the keys of `NAMES`. A null, NaN or infinite value is left out.
+        names: for each key of `NAMES` that the row has, the name that the row uses.
     """
 
     def __init__(self, place: str, row: dict[str, Any]) -> None:
@@ -135,10 +135,10 @@ class Fields:
         self._read_time()
 
     def as_struct(self, kind: type[T]) -> T:
-        """The row as a struct, which takes the fields that it knows.
+        """The row as a struct, without the fields that the struct lacks.
 
         Raises:
-            ValueError: a field is wrong. The message calls it what the row does.
+            ValueError: a field is wrong. The message uses the row's own name for the field.
         """
         try:
             return msgspec.convert(self.values, kind, strict=False)
@@ -156,7 +156,7 @@ class Fields:
             name = prefix + key
             if value is None or (type(value) is float and not math.isfinite(value)):
                 continue
-            if value == "" and key == "session_id":  # LiteLLM's own would hide the request's
+            if value == "" and key == "session_id":  # LiteLLM writes this beside the real id
                 continue
             if type(value) is dict and key in _WRAPPERS:
                 self._take(value, prefix)
@@ -175,7 +175,7 @@ class Fields:
         time = self.values.get("timestamp")
         self.values["seconds_per_tick"] = _SECONDS_PER_TICK.get(self.names.get("timestamp", ""))
         if isinstance(time, str) and _ISO_DATE.match(time):
-            with contextlib.suppress(ValueError):  # it is then refused as no number
+            with contextlib.suppress(ValueError):  # `as_struct` then refuses the text
                 moment = datetime.fromisoformat(time)
                 self.values["timestamp"] = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
                 self.values["seconds_per_tick"] = 1.0
@@ -184,7 +184,7 @@ class Fields:
 def read_fields(
     path: Path, progress: Callable[[float], None] = lambda done: None
 ) -> Iterator[Fields | Unreadable]:
-    """Yield the file's rows. Of Dynamo's events, only a request's end is one."""
+    """Yield the file's rows. Of Dynamo's events, only the end of a request is a row."""
     for row in json_rows(path, progress):
         if isinstance(row, Unreadable):
             yield row

@@ -44,7 +44,7 @@ _REVERSED_STRING_OR_BRACE = re.compile(r'"(?:[^"]+|"(?=\\))*+"|[{}]')
 
 
 class JsonRow(NamedTuple):
-    """A JSON object, and its place in its file, such as "line 3"."""
+    """A JSON object, and its place in the file, such as "line 3"."""
 
     place: str
     values: dict[str, Any]
@@ -61,7 +61,7 @@ def json_rows(
     """Yield the file's objects, and each part that cannot be read. An array gives its items.
 
     Raises:
-        UserError: the file is a table, or is so damaged that its rows cannot be counted.
+        UserError: the file is a table, or is so damaged that the rows cannot be counted.
     """
     with open_input(path) as file:
         size = max(1, os.fstat(file.fileno()).st_size)
@@ -154,7 +154,7 @@ def _describe_table(header: str) -> str:
 
 
 def _rows_of_line(place: str, text: str) -> list[JsonRow | Unreadable]:
-    """A writer that crashed and went on has put its next row on the line of the cut one."""
+    """The line's row. After a crash, a writer appends its next row to the line that was cut."""
     row = _parse(place, text)
     if isinstance(row, Unreadable) and (start := _start_of_appended_row(text)):
         appended = _parse(place, text[start:])
@@ -179,7 +179,7 @@ def _start_of_appended_row(line: str) -> int | None:
 
 
 def _items(document: str, progress: Callable[[float], None]) -> Iterator[JsonRow | Unreadable]:
-    """The objects of a document and of its arrays. ValueError if they cannot be told apart."""
+    """The objects of a document and of its arrays. ValueError if an object's end is unclear."""
     if len(document) > MAX_DOCUMENT_CHARS:
         raise ValueError(
             f"the JSON that starts here is over {MAX_DOCUMENT_CHARS:,} characters long. "
@@ -236,7 +236,7 @@ def _parse(place: str, text: str) -> JsonRow | Unreadable:
 def _decode_leniently(text: str) -> Any:
     """Accept NaN, Infinity and lone surrogates, which `json.dumps` writes and JSON forbids.
 
-    A lone surrogate becomes U+FFFD, since it can be neither tokenized nor printed.
+    A lone surrogate becomes U+FFFD, since a surrogate can be neither tokenized nor printed.
     """
     unescaped = json.dumps(json.loads(text), ensure_ascii=False)
     return json.loads(_LONE_SURROGATE.sub("\ufffd", unescaped))

@@ -1,4 +1,4 @@
-"""Works out a trace's form, its block size and what its later turns list."""
+"""Works out a trace's form: its origin, its block size, and whether turns list whole prompts."""
 
 from collections import Counter
 from pathlib import Path
@@ -24,7 +24,7 @@ LEAST_FIT = 0.9
 
 
 class TraceOptions(NamedTuple):
-    """What the user says of traces and logs that do not say it themselves.
+    """The user's options, for what a trace or a log leaves unsaid.
 
     Attributes:
         block_size: the tokens that a hash id stands for, in rows that name no size. Tokens and
@@ -42,11 +42,11 @@ class Form(NamedTuple):
     """How to read one file.
 
     Attributes:
-        name: whose form it is, such as Mooncake.
-        block_size: for the rows that name none. None if all of the first rows do.
-        cut_size: that of the blocks into which pieces with token counts are cut.
-        names_turns: its rows say which session or chat they are of.
-        first_row_with_time: rows before it are taken to have come with it.
+        name: the project that the form comes from, such as Mooncake.
+        block_size: the size for rows that name no size. None if the first rows all name a size.
+        cut_size: the block size into which pieces with token counts are cut.
+        names_turns: the rows say which session or chat they belong to.
+        first_row_with_time: earlier rows, which have no time, get this row's time.
         only_new_tokens: a session's later turns leave out the turns before them.
     """
 
@@ -64,7 +64,7 @@ class Form(NamedTuple):
 
 
 def fits(length: int, num_ids: int, block_size: int) -> bool:
-    """Whether a prompt has this many ids. Its last, partial block may have one or not."""
+    """Whether a prompt has this many ids. A last, partial block need not have an id."""
     return abs(num_ids * block_size - length) < block_size
 
 
@@ -74,10 +74,10 @@ def states_its_size(row: Row) -> bool:
 
 
 def find_form(path: Path, options: TraceOptions) -> Form:
-    """Read as much of the file as it takes to tell its form.
+    """Read as much of the file as is needed to tell the file's form.
 
     Raises:
-        UserError: it could be read in several ways. The message names the flag that settles it.
+        UserError: the file could be read in several ways. The message names the flag to give.
     """
     name = "Mooncake"
     shapes: list[tuple[int, int]] = []  # the length and the number of ids of rows with no size
@@ -110,7 +110,7 @@ def find_form(path: Path, options: TraceOptions) -> Form:
 
 
 def _size_of_all(pieces: list[list[int]]) -> int | None:
-    """Their one size, if they are blocks already. A prompt's last may be partial."""
+    """The size that all pieces share, if any. A prompt's last piece may be shorter."""
     sizes = {count for counts in pieces for count in counts[:-1]}
     longest = max(map(max, pieces), default=None)
     return longest if sizes == {longest} else None
@@ -137,7 +137,7 @@ def _fitting_block_size(path: Path, shapes: list[tuple[int, int]], usual: int) -
 
 
 class _LaterTurns:
-    """Counts whether later turns start as their session's first did."""
+    """Counts the later turns that start with the same id as their session's first turn."""
 
     def __init__(self) -> None:
         self._first_ids: dict[int | str | None, int] = {}

@@ -1,6 +1,6 @@
 """Decompresses a gzip file whose writer has not finished, or crashed and then appended to it.
 
-`gzip.GzipFile` would take the member that follows a cut one for more of the cut one's data.
+`gzip.GzipFile` would read the member after a cut member as more of the cut member's data.
 """
 
 import io

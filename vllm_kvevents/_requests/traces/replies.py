@@ -1,4 +1,4 @@
-"""Finds the blocks of a trace's replies, which it lists only in the prompts of later turns."""
+"""Finds the blocks of replies, which a trace lists only in the prompts of later turns."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -8,10 +8,10 @@ from typing import NamedTuple
 from ...schema import BlockHash
 from ..request import Request
 
-_MAX_ALIKE = 64  # of the turns of one conversation that have the same full blocks
+_MAX_ALIKE = 64  # the most turns kept of one conversation that have the same full blocks
 
 
-class _Turn(NamedTuple):
+class _TracedTurn(NamedTuple):
     prompt_tokens: int
     arrived_at: float
     number: int
@@ -19,18 +19,18 @@ class _Turn(NamedTuple):
 
 
 _Conversation = tuple[int, str, str]
-_Turns = dict[tuple[_Conversation, int], list[_Turn]]  # by the digest of their full blocks
+_Turns = dict[tuple[_Conversation, int], list[_TracedTurn]]  # by the digest of their full blocks
 
 
 def reply_blocks(read: Callable[[], Iterable[Request]]) -> dict[int, list[BlockHash]]:
-    """By a request's number, the ids that its next turn has for the blocks that its reply filled.
+    """The ids of the blocks that each reply filled, by request number, as the next turn lists them.
 
-    A next turn is of the same conversation, starts with all of its full blocks, and has room for
-    the whole reply. `read` is called twice, since the turns may be in any order.
+    A request's next turn is in the same conversation, starts with all of the request's full blocks,
+    and has room for the whole reply. `read` is called twice, since turns may be in any order.
     """
     turns: _Turns = defaultdict(list)
     for request in read():
-        turn = _Turn(
+        turn = _TracedTurn(
             request.prompt_tokens,
             request.arrived_at or 0.0,
             request.number,
@@ -38,7 +38,8 @@ def reply_blocks(read: Callable[[], Iterable[Request]]) -> dict[int, list[BlockH
         )
         for conversation in _conversations(request, with_parent=False):
             alike = turns[conversation, _digests(request)[-1]]
-            alike += [turn] * (len(alike) < _MAX_ALIKE)
+            if len(alike) < _MAX_ALIKE:
+                alike.append(turn)
     replies: dict[int, list[BlockHash]] = {}
     for request in read():
         last = _last_turn(request, turns)
@@ -51,8 +52,8 @@ def reply_blocks(read: Callable[[], Iterable[Request]]) -> dict[int, list[BlockH
     return replies
 
 
-def _last_turn(request: Request, turns: _Turns) -> _Turn | None:
-    """The longest earlier prompt of its conversation that it goes on from."""
+def _last_turn(request: Request, turns: _Turns) -> _TracedTurn | None:
+    """The longest earlier turn of the request's conversation that the request starts with."""
     conversations = list(_conversations(request, with_parent=True))
     for digest in reversed(_digests(request)):
         earlier = [
@@ -70,7 +71,7 @@ def _last_turn(request: Request, turns: _Turns) -> _Turn | None:
 def _conversations(request: Request, *, with_parent: bool) -> Iterator[_Conversation]:
     row = request.row
     if row is None or request.prompt_blocks < request.prompt_tokens // request.block_size:
-        return  # it has too few ids to tell where its reply starts
+        return  # the row has too few ids to tell where the reply starts
     if request.session is not None:
         yield request.scope, "session", request.session
     for chat in (row.chat_id, row.parent_chat_id if with_parent else None):
@@ -79,6 +80,6 @@ def _conversations(request: Request, *, with_parent: bool) -> Iterator[_Conversa
 
 
 def _digests(request: Request) -> list[int]:
-    """One for each start of its prompt, since a trace's id need not stand for what comes before."""
+    """A digest of each prefix of the prompt. A trace's id need not depend on the blocks before."""
     ids = request.chain.own[: request.prompt_blocks]
-    return list(accumulate(ids, lambda digest, each: hash((digest, each)), initial=0))
+    return list(accumulate(ids, lambda digest, block: hash((digest, block)), initial=0))

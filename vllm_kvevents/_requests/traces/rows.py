@@ -20,7 +20,7 @@ class Row(Facts, gc=False):
     """One request, with the fields of every form. Other fields are ignored."""
 
     hash_ids: list[int]
-    form: str | None = None  # if the names of its fields tell
+    form: str | None = None  # if the names of the row's fields show the form
     block_size: _BlockSize | None = None
     block_token_counts: list[Annotated[int, msgspec.Meta(ge=1, le=1 << 53)]] | None = None
     chat_id: int | str | None = None
@@ -57,7 +57,7 @@ class _WekaSession(msgspec.Struct):
 def read_rows(
     path: Path, progress: Callable[[float], None] = lambda done: None
 ) -> Iterator[Row | Unreadable]:
-    """Yield the file's rows. One that cannot be read is named by its place and its field."""
+    """Yield the file's rows. An `Unreadable` names a bad row's place and field."""
     for fields in read_fields(path, progress):
         if isinstance(fields, Unreadable):
             yield fields
@@ -76,15 +76,15 @@ def _parse(fields: Fields) -> list[Row]:
         return [_checked(fields.as_struct(Row))]
     session = fields.as_struct(_WekaSession)
     rows = list(_weka_rows(session.requests, 0.0))
-    for each in rows:
-        each.block_size = session.block_size
-        each.session_id = fields.place if session.id is None else session.id
-        each.local_to = None if session.hash_id_scope == "global" else fields.place
+    for row in rows:
+        row.block_size = session.block_size
+        row.session_id = fields.place if session.id is None else session.id
+        row.local_to = None if session.hash_id_scope == "global" else fields.place
     return sorted(map(_checked, rows), key=lambda row: row.timestamp or 0)
 
 
 def _weka_rows(requests: list[_WekaRequest], start: float) -> Iterator[WekaRow]:
-    # Some sets time a subagent's requests from its own start, and others from the session's.
+    # Some sets time a subagent's requests from the subagent's start, others from the session's.
     offset = start if requests and requests[0].t < start else 0.0
     for index, request in enumerate(requests):
         time = offset + request.t

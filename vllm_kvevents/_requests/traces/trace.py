@@ -17,7 +17,7 @@ from .replies import reply_blocks
 from .rows import Row, WekaRow, read_rows
 from .unreadable import LeftOut, Unreadable
 
-MAX_REQUESTS = 2_000_000  # that are held at once
+MAX_REQUESTS = 2_000_000  # the most that are held in memory at once
 MAX_SESSION_BLOCKS = 1 << 20
 _FIRST_MADE_UP_ID = 1 << 63
 _MAX_DESCRIPTIONS = 8
@@ -25,8 +25,8 @@ _MAX_DESCRIPTIONS = 8
 
 @dataclass(slots=True)
 class _Session:
-    first_ids: list[int]  # of the full blocks of its first prompt
-    made_up_base: int  # block n, if it comes after those, has this id plus n
+    first_ids: list[int]  # the ids of the first prompt's full blocks
+    made_up_base: int  # any later block n has the id `made_up_base + n`
     tokens: int = 0  # every prompt and reply so far
 
     def ids(self, start: int, end: int) -> list[int]:
@@ -35,11 +35,12 @@ class _Session:
         return [*self.first_ids[start:end], *made_up]
 
 
-class Sessions:
-    """Each turn's prompt is every earlier prompt and reply of its session, and its new tokens.
+class _GrowingSessions:
+    """Builds whole prompts for a trace whose later turns list only their new tokens.
 
-    A reply shifts all that follows it, so the ids of later turns no longer mark whole blocks.
-    Those blocks get ids that no other session has.
+    A turn's prompt is every earlier prompt and reply of its session, and then the new tokens.
+    A reply shifts all later tokens, so the ids of later turns no longer mark whole blocks.
+    The blocks of later turns therefore get ids that no other session has.
     """
 
     def __init__(self) -> None:
@@ -72,7 +73,7 @@ class Sessions:
 
 
 class Trace:
-    """The requests in trace files. Each iteration reads them from the start, file by file.
+    """The requests in trace files. Each iteration reads the files again, one by one.
 
     Args:
         paths: The files, which may be gzipped.
@@ -167,20 +168,20 @@ class _Reading:
     def __init__(self, options: TraceOptions) -> None:
         self.descriptions: dict[str, None] = {}
         self.left_out = LeftOut()
-        self.position = 0  # of the next row. A row that is left out has a position too
+        self.position = 0  # the next row's position. A row that is left out has a position too
         self.misfits = 0
         self.files_that_share_ids = 0
         self._options = options
         self._seconds = 0.0
         self._scopes: dict[tuple[int | None, str | None, str | None], int] = {}
-        self._sessions = Sessions()
+        self._sessions = _GrowingSessions()
         self._last_turn_at: dict[int | str, float] = {}
 
     def file(
         self, number: int, path: Path, form: Form, progress: Callable[[float], None]
     ) -> Iterator[Request]:
         """Yield the requests of the `number`th file."""
-        kinds: Counter[tuple[int, bool]] = Counter()  # rows by size, and whether they state it
+        kinds: Counter[tuple[int, bool]] = Counter()  # by block size, and if it is stated
         misfits = 0
         shares_ids = False
         if form.first_row_with_time is not None:

@@ -11,7 +11,7 @@ class Unreadable(NamedTuple):
 
     Attributes:
         place: where the row is in its file, such as "line 3". None if no row is concerned.
-        reason: what is wrong. It never quotes the row.
+        reason: what is wrong. A reason never quotes the row, which may hold a prompt.
     """
 
     place: str | None
@@ -33,7 +33,7 @@ class LeftOut:
         self._has_more = False
 
     def add(self, path: Path, unreadable: Unreadable) -> None:
-        """Note one more, of this file."""
+        """Count an unreadable part of the file at `path`."""
         if unreadable.place is not None:
             self.rows += 1
         if len(self._named) < _MAX_NAMED:
@@ -42,7 +42,7 @@ class LeftOut:
             self._has_more = True
 
     def flaws(self, all_rows: int) -> list[str]:
-        """The named ones, and the total if there are more."""
+        """A sentence for each of the first few parts, and the total if there are more."""
         if self._has_more:
             return [*self._named, f"{self.rows:,} of {all_rows:,} rows are left out"]
         return list(self._named)

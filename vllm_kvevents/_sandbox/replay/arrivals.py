@@ -1,7 +1,7 @@
 """When each request of a workload arrives in a replay, which has steps and no clock.
 
-A request arrives once as many requests have ended as had ended before it in the input. That keeps
-the number of requests under way, and so the queues, as they were, however long a step took.
+If n requests had ended when a request arrived in the input, the request arrives in the replay once
+n requests have ended. The queues then stay as long as they were, however long a real step took.
 """
 
 from bisect import bisect_left

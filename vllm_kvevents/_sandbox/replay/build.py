@@ -19,7 +19,7 @@ from ..._cache.layout import DRAFT_SETTINGS, OFFLOADING, EngineDescription, Grou
 from ..._requests.connectors import NEUTRAL_OPTIONS, Connector, cpu_tier
 from ..launch import MODEL_DIR
 
-# A recording may not name code to import, and the rest are about the model or other ranks.
+# A recording must not name code to import. The other settings concern the model or other ranks.
 _NOT_REPLAYED = (
     "enable_prefill_hold",
     "is_multimodal_model",
@@ -27,7 +27,7 @@ _NOT_REPLAYED = (
     "runner_type",
     "scheduler_cls",
 )
-_BLOCK_BYTES = mmap.PAGESIZE  # a CPU tier pads each block to that
+_BLOCK_BYTES = mmap.PAGESIZE  # a CPU tier pads each block to a page
 
 
 def build_scheduler(
@@ -40,15 +40,15 @@ def build_scheduler(
     has_tier_today: bool = False,
     watch: Callable[[Any], None] = lambda config: None,
 ) -> Any:
-    """A scheduler that sends no events. It raises whatever vLLM does for settings that it refuses.
+    """A scheduler that sends no events. vLLM's own errors for bad settings pass through.
 
     Args:
-        engine: the recorded one.
-        tried: settings that differ from its own.
-        blocks: the size of its pool, in the recorded engine's blocks.
-        offload_blocks: that of its CPU tier.
+        engine: the recorded engine.
+        tried: the settings that differ from the recorded engine's.
+        blocks: the size of the GPU pool, in the recorded engine's blocks.
+        offload_blocks: the size of the CPU tier, in the same blocks.
         longest: the tokens of the longest request.
-        has_tier_today: if that tier is not vLLM's own, vLLM's own stands in for it.
+        has_tier_today: the engine has an offload tier. vLLM's CPU tier stands in for any other.
         watch: is given the scheduler's and the cache's config before the scheduler reads them.
     """
     managers, blocks_in_one = _managers(engine, tried)
@@ -60,7 +60,7 @@ def build_scheduler(
         stand_in = Connector(OFFLOADING, {"offload_prompt_only": not has_tier_today})
         tier = tried.get("kv_transfer_config") or cpu_tier(engine) or stand_in
         config.kv_transfer_config = _transfer_config(tier, offload_blocks // blocks_in_one)
-    groups = [_group(index, each, config) for index, each in enumerate(managers)]
+    groups = [_group(index, manager, config) for index, manager in enumerate(managers)]
     sizes = [group.block_size for group in groups if group.prefix_cacheable]
     config.cache_config.block_size = min(sizes)
     config.cache_config.num_gpu_blocks = max(2, blocks // blocks_in_one)
@@ -92,22 +92,23 @@ def fields_of(config_class: type) -> set[str]:
 def _managers(
     engine: EngineDescription, tried: Mapping[str, Any]
 ) -> tuple[list[GroupManager], int]:
-    """The groups under the tried flags, and how many recorded blocks' memory one block takes."""
+    """The groups under the tried flags, and the size of a new block in recorded blocks."""
     managers = list(engine.managers)
-    smallest = min(each.block_size for each in managers)
+    smallest = min(manager.block_size for manager in managers)
     factor = tried.get("block_size", smallest) // smallest
     if tried.get("disable_hybrid_kv_cache_manager"):
         return [GroupManager(FULL, smallest * factor)], factor * len(managers)
     larger = [
-        msgspec.structs.replace(each, block_size=each.block_size * factor) for each in managers
+        msgspec.structs.replace(manager, block_size=manager.block_size * factor)
+        for manager in managers
     ]
     return larger, factor
 
 
 class NoModel(torch.nn.Module):
-    """Has the methods by which vLLM knows a model that generates text. It is never built.
+    """A stand-in with the methods by which vLLM recognises a text model. No instance is made.
 
-    To learn as much of a real class, vLLM starts another process and writes a cache file.
+    To inspect a real model's class, vLLM starts another process and writes a cache file.
     """
 
     def __init__(self, vllm_config: Any, prefix: str = "") -> None: ...
@@ -133,25 +134,25 @@ def _model(max_model_len: int) -> Any:
 def _config(engine: EngineDescription, tried: Mapping[str, Any], longest: int) -> Any:
     recorded = {key: value for key, value in engine.settings.items() if key not in _NOT_REPLAYED}
     if "max_num_batched_tokens" in tried:
-        recorded.pop("max_num_scheduled_tokens", None)  # vLLM derives it from that
+        recorded.pop("max_num_scheduled_tokens", None)  # vLLM derives this from the tried flag
     settings = {**recorded, **tried}
 
-    def those_for(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    def values_for(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: values[name] for name in fields_of(config_class).intersection(values)}
 
     max_model_len = max(settings.get("max_model_len", 0), longest)
     config = configs.VllmConfig(
         model_config=_model(max_model_len),
         device_config=configs.DeviceConfig("cpu"),
-        cache_config=configs.CacheConfig(**those_for(configs.CacheConfig, tried)),
+        cache_config=configs.CacheConfig(**values_for(configs.CacheConfig, tried)),
         scheduler_config=configs.SchedulerConfig(
             max_model_len=max_model_len,
             is_encoder_decoder=False,
-            **those_for(configs.SchedulerConfig, settings),
+            **values_for(configs.SchedulerConfig, settings),
         ),
     )
     # vLLM would check these against the model and the machine, which are not the recorded ones.
-    for name, value in those_for(configs.CacheConfig, settings).items():
+    for name, value in values_for(configs.CacheConfig, settings).items():
         setattr(config.cache_config, name, value)
     for name in ("decode_context_parallel_size", "pipeline_parallel_size"):
         setattr(config.parallel_config, name, settings.get(name, 1))
@@ -162,7 +163,7 @@ def _config(engine: EngineDescription, tried: Mapping[str, Any], longest: int) -
 
 
 def _add_speculation(config: Any, settings: Mapping[str, Any]) -> None:
-    """Have the config say of speculation what the engine's did, though it has no draft model."""
+    """Give the config the recorded engine's speculation settings, without a draft model."""
     config.speculative_config = configs.SpeculativeConfig(
         method="ngram",
         num_speculative_tokens=settings["num_speculative_tokens"],

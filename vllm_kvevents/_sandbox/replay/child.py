@@ -1,7 +1,7 @@
-"""The child of a `SchedulerProcess`. It answers calls on the socket that its argument names.
+"""The child of a `SchedulerProcess`. The argument names the socket on which calls arrive.
 
-Its standard input is a pipe that only the command holds open. The child and each worker wait for
-that pipe's end, so none of them outlives the command, however the command ends.
+Standard input is a pipe that only the command holds open. The child and each worker exit when the
+pipe closes, so no process outlives the command, however the command ends.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from ..._errors import UserError
 def main() -> None:
     """Answer until the command has gone."""
     connection = Connection(int(sys.argv[1]))
-    # The command learns that this process has died from the socket's end, so no worker may hold it.
+    # The socket's closing tells the command that this process died. So workers close their copies.
     os.register_at_fork(after_in_child=connection.close)
     os.register_at_fork(after_in_child=_end_with_the_command)
     _end_with_the_command()

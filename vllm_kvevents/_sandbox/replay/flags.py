@@ -1,4 +1,4 @@
-"""Reads `--try` with vLLM's own parser, and has a scheduler accept the result."""
+"""Reads `--try` with vLLM's own parser, and checks that a scheduler accepts the flags."""
 
 import argparse
 import inspect
@@ -33,7 +33,7 @@ from .stepping import NEVER, SteppedScheduler
 
 _SETTING_OF = {"scheduling_policy": "policy"}  # where a flag has another name
 _SIZES = ("num_gpu_blocks_override", "kv_cache_memory_bytes", "kv_offloading_size")
-# These decide how a scheduler is built, and it does not read them itself.
+# These settings decide how a scheduler is built, so they matter though no scheduler reads them.
 _BUILT_IN = (
     *_SIZES,
     "block_size",
@@ -59,7 +59,9 @@ def _parser() -> tuple[Any, list[str]]:
 
 def cause_of(error: Exception) -> str:
     """What vLLM said, in one line."""
-    said = [each["msg"] for each in error.errors()] if hasattr(error, "errors") else [str(error)]
+    said = (
+        [detail["msg"] for detail in error.errors()] if hasattr(error, "errors") else [str(error)]
+    )
     return " ".join(" ".join(said).removeprefix("Value error, ").split()) or repr(error)
 
 
@@ -70,7 +72,7 @@ def settings_of(flags: Flags) -> dict[str, Any]:
 
 
 def read_flags(text: str, engine: EngineDescription, block_size: int) -> ParsedFlags:
-    """Those that differ from the engine's own, or a `UserError` that names one."""
+    """The flags in `text` that change the engine's settings. A `UserError` names a bad flag."""
     try:
         given = _parse(shlex.split(re.sub(r"\\\r?\n", "", text)))  # a shell's continued lines
     except UserError:
@@ -134,8 +136,8 @@ def _refuse_as_unread(name: str) -> NoReturn:
 
 def _check_can_be_known(name: str, value: Any, engine: EngineDescription, block_size: int) -> None:
     flag = "--" + name.replace("_", "-")
-    kinds = {each.name for each in engine.managers}
-    sizes = {each.block_size for each in engine.managers}
+    kinds = {manager.name for manager in engine.managers}
+    sizes = {manager.block_size for manager in engine.managers}
     shown = engine.layout.hit_unit if engine.layout and name == "prefix_match_unit" else block_size
     why = None
     if name in ("block_size", "prefix_match_unit") and (value or shown) % shown:
@@ -169,7 +171,7 @@ def _block_bytes(engine: EngineDescription, flag: str) -> int:
 
 def _blocks(given: dict[str, Any], engine: EngineDescription) -> int | None:
     if blocks := given.get("num_gpu_blocks_override"):
-        smallest = min(each.block_size for each in engine.managers)
+        smallest = min(manager.block_size for manager in engine.managers)
         return int(blocks * given.get("block_size", smallest) // smallest)
     if memory := given.get("kv_cache_memory_bytes"):
         return int(memory // _block_bytes(engine, "--kv-cache-memory-bytes"))
@@ -198,9 +200,9 @@ def _offload_blocks(given: dict[str, Any], engine: EngineDescription) -> int | N
 
 
 def _settings_read(engine: EngineDescription, tried: ParsedFlags) -> set[str]:
-    """Serve one request with the flags, and note which settings that takes.
+    """Serve one request with the flags, and return the names of the settings that were read.
 
-    Some are read only under load, so those that the scheduler's source names count too.
+    Some settings are read only under load, so any that the scheduler's source names count too.
     """
     named = re.findall(r"config\.(\w+)", inspect.getsource(scheduler_module))
     read = set(named).difference(_OF_ENCODERS)

@@ -1,4 +1,4 @@
-"""Serves a workload on the schedulers of one setup. They all step together."""
+"""Serves a workload on the schedulers of one setup. All schedulers step together."""
 
 from bisect import insort
 from collections import defaultdict, deque
@@ -24,8 +24,8 @@ class Fleet:
         start: makes the scheduler of the server with this number.
 
     Attributes:
-        hit_tokens: of the requests that count.
-        served: how many of those each server got.
+        hit_tokens: the hit tokens of the requests that count.
+        served: how many counted requests each server got.
         refused: the requests that were too long for their cache.
         filled: whether some GPU cache came to evict.
     """
@@ -41,30 +41,31 @@ class Fleet:
         self._now = 0
         self._started = 0
         self._ended = 0
-        self._under_way: list[tuple[float, int]] = []  # by their ends in the input
+        self._under_way: list[tuple[float, int]] = []  # (end in the input, request), sorted
         self._ends: dict[int, float] = {}
         self._next_turns: defaultdict[int, list[int]] = defaultdict(list)
         self._hits: dict[int, Any] = {}
-        self._has_had: defaultdict[int, dict[int, int]] = defaultdict(dict)  # a depth by branch
+        # For each server, how deep its requests so far have reached into each branch of the tree.
+        self._depths_sent: defaultdict[int, dict[int, int]] = defaultdict(dict)
         self.hit_tokens = 0
         self.served = self._dispatcher.served
         self.refused = 0
         self.filled = False
 
     def serve(self, steps: list[Operation], count_one: Callable[[], None]) -> None:
-        """Serve the requests of these steps. `count_one` is called as each arrives."""
+        """Serve the requests of these steps. `count_one` is called at each arrival."""
         coming = deque(arrivals(self._workload, steps))
+        servers = self._servers.values()
         while True:
-            next_step = min((each.next_step for each in self._servers.values()), default=NEVER)
+            next_step = min((server.next_step for server in servers), default=NEVER)
             if coming and (next_step == NEVER or self._is_due(coming[0])):
                 self._take(coming.popleft(), count_one)
             elif next_step == NEVER:
                 break
             else:
                 self._now = max(self._now, next_step)
-                for server in [
-                    each for each in self._servers.values() if each.next_step == next_step
-                ]:
+                due = [server for server in servers if server.next_step == next_step]
+                for server in due:
                     self._step(server)
         for server in self._servers.values():
             self._retire(server)
@@ -72,7 +73,7 @@ class Fleet:
     def _is_due(self, arrival: Arrival) -> bool:
         if self._ended < arrival.after_ended:
             return False
-        # One that has to wait longer than it did must not hold up those that come after it.
+        # A request that waits longer than it did in the input must not hold up later arrivals.
         return self._started >= arrival.after_started or not any(
             server.is_prefilling for server in self._servers.values()
         )
@@ -84,7 +85,7 @@ class Fleet:
                 self._reset(number, with_tier=verb is not Verb.CLEAR)
             return
         count_one()
-        if arrival.times is None:  # it stands for blocks that a server held to begin with
+        if arrival.times is None:  # a made-up request, for blocks that a server began with
             self._drain(self._send(subject))
             return
         last_turn = self._unfinished_turn_before(subject, arrival.times.arrived)
@@ -96,7 +97,7 @@ class Fleet:
             self._next_turns[last_turn].append(subject)
 
     def _unfinished_turn_before(self, number: int, arrived: float) -> int | None:
-        """A request that had ended by then in the input, and whose reply this one may hold."""
+        """A running request that had ended by `arrived` in the input, and that `number` extends."""
         requests = self._workload.requests
         for ended, other in self._under_way:
             if ended >= arrived:
@@ -110,8 +111,8 @@ class Fleet:
 
     def _send(self, number: int) -> SteppedScheduler:
         workload = self._workload
-        demand = workload.requests[number]
-        path = workload.tree.path(demand.end)
+        recorded = workload.requests[number]
+        path = workload.tree.path(recorded.end)
         made: dict[tuple[int, int], Any] = {}
 
         def request_for(server: int) -> Any:
@@ -123,16 +124,18 @@ class Fleet:
 
         def hit_on(server: int) -> int:
             if self._setup.offload_blocks[server]:  # asking a tier would change what it keeps
-                return _known_depth(workload.tree.path(demand.prompt_end), self._has_had[server])
+                return _known_depth(
+                    workload.tree.path(recorded.prompt_end), self._depths_sent[server]
+                )
             cache = self._server(server).scheduler.kv_cache_manager
             return _cached_prefix(cache, request_for(server)) // workload.block_size
 
-        chosen = self._dispatcher.route(demand, workload.tree.path(demand.prompt_end), hit_on)
+        chosen = self._dispatcher.route(recorded, workload.tree.path(recorded.prompt_end), hit_on)
         self._dispatcher.note(path, chosen)
-        had = self._has_had[chosen]
+        had = self._depths_sent[chosen]
         had.update((branch, max(end, had.get(branch, 0))) for branch, _, end in path)
         request = request_for(chosen)
-        if demand.counts:
+        if recorded.counts:
             self._hits[number] = request.prefill_stats
         self._server(chosen).add(request, self._now)
         return self._server(chosen)
@@ -145,7 +148,9 @@ class Fleet:
     def _step(self, server: SteppedScheduler) -> None:
         server.step()
         if server.started:
-            self._started += sum(int(each.request_id) in self._ends for each in server.started)
+            self._started += sum(
+                int(request.request_id) in self._ends for request in server.started
+            )
             server.started.clear()
         while server.ended:
             self._end(int(server.ended.pop(0).request_id))
@@ -171,7 +176,7 @@ class Fleet:
             server.scheduler.reset_prefix_cache()
             if with_tier:
                 self._retire(self._servers.pop(number))
-                self._has_had.pop(number)
+                self._depths_sent.pop(number)
 
     def _retire(self, server: SteppedScheduler) -> None:
         self._note_if_filled(server)
@@ -179,16 +184,16 @@ class Fleet:
         server.scheduler.shutdown()
 
     def _note_if_filled(self, server: SteppedScheduler) -> None:
-        """vLLM takes a pool's blocks in order, and evicts none until it has used the last."""
+        """vLLM takes a pool's blocks in order, and evicts nothing until the last block is used."""
         blocks = server.scheduler.kv_cache_manager.block_pool.blocks
         last = blocks[-max(2, int(len(blocks) * _LAST_BLOCKS_SHARE)) :]
         self.filled |= any(block.block_hash is not None for block in last)
 
 
 def _cached_prefix(cache: Any, request: Any) -> int:
-    """Its tokens in the full-attention group, if there is one, which is what routers go by.
+    """The request's cached tokens. As routers do, go by the full-attention group if there is one.
 
-    A window or Mamba group may miss there, but it then keeps that state for the next request.
+    A window or Mamba group may miss on that prefix, but then keeps the state for the next request.
     """
     group = getattr(cache.coordinator, "full_attention_group_id", None)
     if group is None:

@@ -1,7 +1,7 @@
 """The cores and the memory that replays may use. Imports nothing from vLLM.
 
-Replays often run in an engine's container. If they went over its memory limit, the kernel could
-kill the engine. A limit can be on the process's own cgroup or on any above it, in v1 or v2.
+Replays often run in an engine's container. If replays went over the container's memory limit, the
+kernel could kill the engine. A limit can be on the process's cgroup or on a parent, in v1 or v2.
 """
 
 import math
@@ -24,20 +24,20 @@ def usable_cores() -> int:
     return max(1, min([cores, *quotas]))
 
 
-def count_that_fits(wanted: int, bytes_of_each: int, purpose: str) -> int:
+def count_that_fits(wanted: int, bytes_per_process: int, purpose: str) -> int:
     """How many of `wanted` processes fit into the memory that is free now.
 
     Raises:
-        ReplayError: not even one does. `purpose` says there what the process is for.
+        ReplayError: not even one process fits. `purpose` names the process in the message.
     """
     free = free_memory()
     if free is None:
         return wanted
-    fitting = int(free * _USABLE_SHARE / bytes_of_each)
+    fitting = int(free * _USABLE_SHARE / bytes_per_process)
     if fitting < 1:
         raise ReplayError(
-            f"{purpose} needs {bytes_of_each / _USABLE_SHARE / 1e6:,.0f} MB of free memory, and "
-            f"this container or machine has {free / 1e6:,.0f} MB. Record here, and read the "
+            f"{purpose} needs {bytes_per_process / _USABLE_SHARE / 1e6:,.0f} MB of free memory, "
+            f"and this container or machine has {free / 1e6:,.0f} MB. Record here, and read the "
             "recording where there is more"
         )
     return min(wanted, fitting)
@@ -45,7 +45,7 @@ def count_that_fits(wanted: int, bytes_of_each: int, purpose: str) -> int:
 
 def free_memory() -> int | None:
     """The bytes that are left under the tightest limit, or on the machine. None if unknown."""
-    free = [each for folder in _cgroups("memory") for each in _free_in_cgroup(folder)]
+    free = [left for folder in _cgroups("memory") for left in _free_in_cgroup(folder)]
     if (kibibytes := _figures(PROC / "meminfo").get("MemAvailable:")) is not None:
         free.append(kibibytes * 1024)
     return max(0, min(free)) if free else None
@@ -64,8 +64,8 @@ def _cpu_quota(folder: Path) -> Iterator[float]:
 def _free_in_cgroup(folder: Path) -> Iterator[int]:
     """What is left under each of the cgroup's limits.
 
-    The kernel drops cached files before it kills, and a model's weights leave many. So they count
-    as free. Files in /dev/shm, such as a CPU tier, are not among them.
+    Cached files, such as a model's weights, count as free, because the kernel drops them before
+    killing a process. Files in /dev/shm, such as a CPU tier, count as used.
     """
     stat = _figures(folder / "memory.stat")
     used = _number(folder / "memory.current")
@@ -74,7 +74,7 @@ def _free_in_cgroup(folder: Path) -> Iterator[int]:
         cached_files = stat.get("active_file", 0) + stat.get("inactive_file", 0)
     else:
         used = _number(folder / "memory.usage_in_bytes") or 0
-        # The second limit includes those of the parents that a container cannot see.
+        # The second limit includes the limits of parents that a container cannot see.
         limits = [_number(folder / "memory.limit_in_bytes"), stat.get("hierarchical_memory_limit")]
         cached_files = stat.get("total_active_file", 0) + stat.get("total_inactive_file", 0)
     for limit in limits:
@@ -83,7 +83,7 @@ def _free_in_cgroup(folder: Path) -> Iterator[int]:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of the process's cgroup and of those above it, as far as they are mounted."""
+    """The folders of the process's cgroup and of its parents, as far as they are mounted."""
     paths = {}  # by a controller of v1, or by "" for v2
     for line in _text(PROC / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

@@ -29,9 +29,9 @@ _EXIT_SECONDS = 5
 
 
 class SchedulerProcess:
-    """A context manager, which ends the child and all that it has forked.
+    """A context manager, which ends the child and the child's workers.
 
-    Any failure of those processes is a `ReplayError`. The next call then starts a new child.
+    Any failure of the child or a worker is a `ReplayError`. The next call then starts a new child.
     """
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class SchedulerProcess:
         self._stop()
 
     def release(self) -> str:
-        """The version that is installed, or a `UserError` that says how to get one."""
+        """The installed vLLM's version, or a `UserError` that says how to get vLLM."""
         from importlib import metadata  # slow to import, and most plans never ask
 
         try:
@@ -61,7 +61,7 @@ class SchedulerProcess:
         return version
 
     def read_flags(self, text: str, engine: EngineDescription, block_size: int) -> ParsedFlags:
-        """Parse flags for this engine, or raise a `UserError` that names one."""
+        """Parse flags for this engine, or raise a `UserError` that names a bad flag."""
         tried: ParsedFlags = self._call("read_flags", (text, engine, block_size), lambda done: None)
         return tried
 
@@ -75,7 +75,7 @@ class SchedulerProcess:
     def _call(self, name: str, arguments: object, progress: Callable[[float], None]) -> Any:
         try:
             answer = self._ask(name, arguments, progress)
-        except BaseException:  # also Ctrl-C, after which the child's answer would be a stale one
+        except BaseException:  # also Ctrl-C, after which the child's answer would be stale
             self._stop()
             raise
         if isinstance(answer, ReplayError):
@@ -103,7 +103,7 @@ class SchedulerProcess:
             raise ReplayError(f"the process that runs vLLM's scheduler {self._ending()}") from None
 
     def _ending(self) -> str:
-        """How the child has ended, to go on a sentence with."""
+        """How the child ended, as the rest of a sentence about the child."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(_EXIT_SECONDS)
         status = self._child.returncode or 0

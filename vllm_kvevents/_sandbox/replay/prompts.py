@@ -14,13 +14,13 @@ from vllm.v1.request import Request
 from ..._requests.workload import Workload
 
 _DEPTH_BITS = 32
-_EARLIER_TURNS = 16  # whose prompts' ends a request can hit
-_FIRST_OWN_BRANCH = 1 << 30  # each request has one for the tokens that no other has
+_EARLIER_TURNS = 16  # a request can hit the partial last blocks of this many earlier turns
+_FIRST_OWN_BRANCH = 1 << 30  # each request gets a branch for the tokens that it alone has
 
 
 def make_request(workload: Workload, number: int, scheduler: Any) -> Any:
-    """That request of the workload, for this scheduler or one like it."""
-    demand = workload.requests[number]
+    """The workload's request `number`, for any scheduler that hashes as `scheduler` does."""
+    recorded = workload.requests[number]
     unit = scheduler.hash_block_size
     lookahead = scheduler.num_hash_lookahead_tokens
     hashes = _names(workload, number, unit).view("V8").tolist()
@@ -30,26 +30,26 @@ def make_request(workload: Workload, number: int, scheduler: Any) -> Any:
         return hashes[len(request.block_hashes) : count]
 
     params = SamplingParams(
-        max_tokens=demand.sampled_tokens,
+        max_tokens=recorded.sampled_tokens,
         ignore_eos=True,
-        skip_reading_prefix_cache=not demand.reads_cache,
+        skip_reading_prefix_cache=not recorded.reads_cache,
     )
-    tokens = np.zeros(max(1, demand.prompt_tokens), np.int32)
+    tokens = np.zeros(max(1, recorded.prompt_tokens), np.int32)
     return Request(str(number), tokens, params, None, block_hasher=new_hashes)
 
 
 def _names(workload: Workload, number: int, unit: int) -> "np.ndarray[Any, Any]":
-    demand = workload.requests[number]
-    count = (demand.prompt_tokens + demand.sampled_tokens) // unit
+    recorded = workload.requests[number]
+    count = (recorded.prompt_tokens + recorded.sampled_tokens) // unit
     branches = np.full(count, _FIRST_OWN_BRANCH + number, np.int64)
     size = workload.block_size
-    for branch, start, end in workload.tree.path(demand.end):
+    for branch, start, end in workload.tree.path(recorded.end):
         branches[start * size // unit : end * size // unit] = branch
     for _ in range(_EARLIER_TURNS):
-        if not demand.shared_tail:
+        if not recorded.shared_tail:
             break
-        tail, owner = demand.shared_tail, demand.tail_of
-        demand = workload.requests[owner]
-        branch, depth = workload.tree.cut(demand.end, math.ceil(tail / size))
+        tail, owner = recorded.shared_tail, recorded.tail_of
+        recorded = workload.requests[owner]
+        branch, depth = workload.tree.cut(recorded.end, math.ceil(tail / size))
         branches[tail // unit - 1] = branch if depth * size >= tail else _FIRST_OWN_BRANCH + owner
     return branches << _DEPTH_BITS | np.arange(count)

@@ -1,4 +1,4 @@
-"""`Schedulers` in a process that has vLLM. It forks to replay on each core that it may use."""
+"""`Schedulers` in a process that has vLLM. Replays run in one fork for each usable core."""
 
 import gc
 import multiprocessing
@@ -27,7 +27,7 @@ _PROGRESS_SECONDS = 0.2
 
 
 class _Job(NamedTuple):
-    """A setup, with the steps of all its servers or of one that depends on no other."""
+    """A setup, with the steps of all its servers or of one server that is independent."""
 
     setup: Setup
     operations: list[Operation]
@@ -42,17 +42,17 @@ class _Done(NamedTuple):
 
 
 class LocalSchedulers:
-    """With `skips` False, every token of a reply takes a step of its own."""
+    """Replays on this process's vLLM. With `skips` False, each token of a reply takes a step."""
 
     def __init__(self, *, skips: bool = True) -> None:
         self._skips = skips
 
     def release(self) -> str:
-        """The version that is installed."""
+        """The installed vLLM's version."""
         return str(vllm.__version__)
 
     def read_flags(self, text: str, engine: EngineDescription, block_size: int) -> ParsedFlags:
-        """Parse flags for this engine, or raise a `UserError` that names one."""
+        """Parse flags for this engine, or raise a `UserError` that names a bad flag."""
         return flags.read_flags(text, engine, block_size)
 
     def replay(
@@ -61,8 +61,10 @@ class LocalSchedulers:
         """Serve the workload under each setup."""
         jobs = {setup: _jobs(workload, setup) for setup in setups}
         try:
-            batch = _Batch(workload, [job for some in jobs.values() for job in some], self._skips)
-            done = iter(batch.run(progress))
+            job_set = _JobSet(
+                workload, [job for some in jobs.values() for job in some], self._skips
+            )
+            done = iter(job_set.run(progress))
         except BrokenProcessPool:
             raise ReplayError(
                 "a replay's worker was killed, perhaps because memory ran out"
@@ -98,18 +100,18 @@ def _added_up(parts: list[_Done]) -> Served:
     )
 
 
-class _Batch:
-    """Jobs on one workload. The forked processes inherit it, so nothing large is sent."""
+class _JobSet:
+    """Jobs on one workload. The forked processes inherit the set, so nothing large is sent."""
 
     def __init__(self, workload: Workload, jobs: list[_Job], skips: bool) -> None:
         self._workload = workload
         self._jobs = jobs
         self._skips = skips
         self._arrived = multiprocessing.RawArray("q", len(jobs))
-        lengths = [each.prompt_tokens + each.sampled_tokens for each in workload.requests]
+        lengths = [request.prompt_tokens + request.sampled_tokens for request in workload.requests]
         self._longest = max(lengths) + 1
         managers = workload.engines[-1].managers
-        blocks_of_a_token = sum(1 / each.block_size for each in managers)
+        blocks_of_a_token = sum(1 / manager.block_size for manager in managers)
         self._all_blocks = int(sum(lengths) * blocks_of_a_token) + 8 * len(lengths) * len(managers)
         self._longest_blocks = int(self._longest * blocks_of_a_token) + 8 * len(managers)
 
@@ -161,13 +163,13 @@ class _Batch:
             self._arrived[number] += 1
 
         gc.collect()  # the last job's pools
-        gc.disable()  # walking those of this one again and again would take a third of its time
+        gc.disable()  # collections that walk this job's pools would take a third of the time
         fleet = Fleet(workload, setup, start)
         fleet.serve(job.operations, count_one)
         return _Done(fleet.hit_tokens, fleet.served, fleet.filled, fleet.refused)
 
     def _worker_count(self) -> int:
-        """As many as there are cores for, and memory for if each has the largest job."""
+        """How many workers the cores allow, and the memory if every worker has the largest job."""
         jobs = [job for job in self._jobs if self._pool_blocks(job) <= MAX_POOL_BLOCKS]
         most_blocks = max(map(self._pool_blocks, jobs), default=1)
         wanted = min(limits.usable_cores(), len(self._jobs), MAX_POOL_BLOCKS // most_blocks)
@@ -193,14 +195,14 @@ class _Batch:
         return max(sizes) if job.setup.routing == RECORDED else sum(sizes)
 
 
-_batch: _Batch  # in a forked process
+_job_set: _JobSet  # in a forked process
 
 
-def _adopt(batch: _Batch) -> None:
-    global _batch
-    _batch = batch
+def _adopt(job_set: _JobSet) -> None:
+    global _job_set
+    _job_set = job_set
     gc.freeze()
 
 
 def _serve(number: int) -> _Done:
-    return _batch.serve(number)
+    return _job_set.serve(number)

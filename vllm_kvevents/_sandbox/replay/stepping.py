@@ -1,9 +1,9 @@
 """Steps one of vLLM's schedulers as an engine does, and answers for its workers.
 
-Most steps of a reply only add a token to a block that the request already has. So the request sits
-those out, and is given their tokens at once. It is scheduled again, at its proper step, when it
-needs a new block or is about to end. In a large pool it takes several blocks at a time, since it
-hardly matters there that it takes some of them late.
+Most steps of a reply only add a token to a block that the request already has. So the request is
+paused for those steps, and then gets all their tokens at once. The request is scheduled again, at
+the proper step, when it needs a new block or is about to end. In a large pool, a pause spans
+several blocks, since taking a few blocks late hardly changes what the pool evicts.
 """
 
 import heapq
@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
-NEVER = 1 << 62  # a step
+NEVER = 1 << 62  # a step that never comes
 _MOST_FRUITLESS_STEPS = 8
 _MOST_LATE_BLOCKS = 7  # of one request in one group
 _MOST_LATE_SHARE = 0.005  # of the pool
 
 
-class _Batch(NamedTuple):
+class _ScheduledStep(NamedTuple):
     """A step that has been scheduled, and whose output the scheduler has not seen yet."""
 
     number: int
@@ -33,7 +33,7 @@ class _Pause(NamedTuple):
     until: int
     name: str
     tokens: int
-    with_room: int  # how many of those fit into the blocks that it has
+    with_room: int  # how many of `tokens` fit into the blocks that the request has
     preemptions: int
 
 
@@ -41,10 +41,10 @@ class SteppedScheduler:
     """Call `step` at the step `next_step`, and then take `started` and `ended`.
 
     Attributes:
-        next_step: the first at which anything can happen.
+        next_step: the first step at which anything can happen.
         started: the requests that have got their first token.
-        ended: those that are over.
-        refused: how many of all were too long for the cache.
+        ended: the requests that are over.
+        refused: how many requests were too long for the cache.
         is_prefilling: the last step left a prompt part done, or its first token under way.
     """
 
@@ -56,15 +56,14 @@ class SteppedScheduler:
         self.refused = 0
         self.is_prefilling = False
         managers = scheduler.kv_cache_manager.coordinator.single_type_managers
-        self._block_size = math.gcd(*(each.block_size for each in managers)) if skips else 1
-        may_be_late = (
-            skips and not scheduler.has_mamba_layers
-        )  # it keeps states only at steps' ends
-        pool = scheduler.kv_cache_manager.block_pool.num_gpu_blocks
-        self._late_blocks = may_be_late * int(_MOST_LATE_SHARE * pool / len(managers))
+        self._block_size = math.gcd(*(manager.block_size for manager in managers)) if skips else 1
+        self._late_blocks = 0
+        if skips and not scheduler.has_mamba_layers:  # Mamba keeps states only at steps' ends
+            pool = scheduler.kv_cache_manager.block_pool.num_gpu_blocks
+            self._late_blocks = int(_MOST_LATE_SHARE * pool / len(managers))
         self._depth = scheduler.vllm_config.max_concurrent_batches
         self._prefill_interval = scheduler.scheduler_config.prefill_schedule_interval
-        self._batches: deque[_Batch] = deque()
+        self._batches: deque[_ScheduledStep] = deque()
         self._pauses: list[_Pause] = []
         self._fruitless_steps = 0
 
@@ -97,7 +96,7 @@ class SteppedScheduler:
             self._note_fruitless_step()
             goes_on = True
         has_freed = len(self.ended) > ended and (waiting or scheduler.connector is not None)
-        are_paused = all(each.next_decode_eligible_step for each in scheduler.running)
+        are_paused = all(request.next_decode_eligible_step for request in scheduler.running)
         if goes_on or has_freed or not are_paused:
             self.next_step = now + 1
         else:
@@ -112,7 +111,7 @@ class SteppedScheduler:
                 request.num_computed_tokens += pause.with_room
                 request.next_decode_eligible_step = 0
 
-    def _run_model(self, now: int, scheduled: Any) -> _Batch:
+    def _run_model(self, now: int, scheduled: Any) -> _ScheduledStep:
         names = list(scheduled.num_scheduled_tokens)
         tokens: list[list[int]] = []
         sampling = []
@@ -130,9 +129,9 @@ class SteppedScheduler:
             sampled_token_ids=tokens,
             kv_connector_output=None if transfers is None else _finish_transfers(transfers),
         )
-        return _Batch(now, scheduled, output, sampling)
+        return _ScheduledStep(now, scheduled, output, sampling)
 
-    def _finish(self, batch: _Batch) -> None:
+    def _finish(self, batch: _ScheduledStep) -> None:
         self.scheduler.update_from_output(batch.scheduled, batch.output)
         late_blocks = min(
             _MOST_LATE_BLOCKS, self._late_blocks // (len(self.scheduler.running) or 1)
@@ -154,7 +153,7 @@ class SteppedScheduler:
             heapq.heappush(self._pauses, pause)
 
     def _note_fruitless_step(self) -> None:
-        """A request that cannot run even alone would hold up all others for ever."""
+        """Abort a request that cannot run even alone, which would block the queue for ever."""
         self._fruitless_steps += 1
         if self._fruitless_steps > _MOST_FRUITLESS_STEPS:
             queue = self.scheduler.waiting
