@@ -1,4 +1,5 @@
 import itertools
+import os
 import re
 import socket
 import subprocess
@@ -213,3 +214,15 @@ def test_the_plain_install_reports_and_explains(recording, tmp_path):
     )
     for words in (("report", recording, "--html", tmp_path / "page"), ("explain", recording, "x")):
         assert b"evicted" in subprocess.check_output([sys.executable, "-c", script, *words])
+
+
+def test_a_name_that_the_locale_lacks_is_escaped(save):
+    log = save([{"prompt": [1, 2, 3], "session_id": "Grüße"}])
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run(
+        [sys.executable, "-m", "vllm_kvevents", "report", log, "--by", "session"],
+        env=os.environ | ascii_only,
+        capture_output=True,
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert rb"Gr\xfc\xdfe" in done.stdout
