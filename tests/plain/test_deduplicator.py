@@ -51,7 +51,7 @@ def follow(router, events, *, clears_every_tier=False):
     return router
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("clears_every_tier", [False, True])
 def test_a_set_keeping_router_mirrors_the_engine(seed, clears_every_tier):
     pick, relay, truth, router = random.Random(seed), Deduplicator(), Counter(), set()

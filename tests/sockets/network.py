@@ -52,6 +52,18 @@ class Publisher:
         if wait and object not in map(type, events):
             self._publisher._event_queue.join()
 
+    def answer_waiting_replays(self):
+        """Returns once the publisher has answered a replay request that was sent earlier."""
+        if self.replay is None:
+            return
+        with zmq.Context.instance().socket(zmq.DEALER) as socket:
+            socket.rcvtimeo, socket.linger = 20_000, 0
+            socket.connect(self.replay)
+            # The publisher takes its clients in turn, so at most our first request jumps the queue.
+            for _ in range(2):
+                socket.send_multipart([b"", (1 << 40).to_bytes(8, "big")])
+                socket.recv_multipart()  # a start in the future gets only the end marker
+
     def stop(self):
         self._publisher.shutdown()
         time.sleep(0.2)  # ZMQ lets go of the ports in the background

@@ -101,18 +101,20 @@ def test_a_restart_on_a_direct_connection(use, tmp_path, stores):
 
 
 @pytest.mark.parametrize(
-    ("options", "kept"), [({"replay": False}, range(25, 26)), ({"buffer_steps": 6}, range(20, 26))]
+    ("options", "missed", "kept"),
+    [({"replay": False}, 20, range(25, 26)), ({"buffer_steps": 6}, 15, range(20, 26))],
 )
-def test_what_cannot_be_recovered_is_reported(engine, follow, proxy, options, kept):
+def test_what_cannot_be_recovered_is_reported(engine, follow, proxy, options, missed, kept):
     publisher = engine(**options)
     follower = follow(publisher)
     publisher.store(range(5))
     follower.until_mirrors(range(5))
+    publisher.answer_waiting_replays()  # a late answer would bring a few of the unheard batches
     unheard(proxy, publisher, range(5, 25))
     publisher.store([25])
     follower.until_mirrors(kept, Health.PARTIAL)
-    # A replay that was already asked for may bring a few of the unheard batches.
-    assert sum(gap.missed for gap in follower.of(Gap)) == 26 - len(follower.delivered()) > 0
+    assert [gap.missed for gap in follower.of(Gap)] == [missed]
+    assert follower.delivered() == [*range(5), *kept]
 
 
 @pytest.mark.parametrize("told_of", ["replay", "snapshot"])
