@@ -16,10 +16,10 @@ from msgspec.structs import astuple, replace
 
 from tests.harness.connectors import connector
 from tests.harness.engine import SAMPLED_TOKEN, Engine
+from tests.harness.events import is_about_blocks
 from tests.harness.groups import chunked, full, mamba, sliding
 from vllm_kvevents._recording.records import Capacity
 from vllm_kvevents._recording.writer import RecordingWriter
-from vllm_kvevents._text import is_about_blocks
 from vllm_kvevents.schema import Admission, AllBlocksCleared, BlockStored, decode
 from vllm_kvevents.updates import Batch, StreamId, Synced
 

@@ -24,11 +24,11 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from vllm_kvevents import CacheMirror
 from vllm_kvevents._sandbox.launch import MODEL_DIR
-from vllm_kvevents._text import is_about_blocks
 from vllm_kvevents.schema import decode
 from vllm_kvevents.updates import Batch, StreamId, Synced
 
 from .connectors import transfer_config, worker_answer
+from .events import is_about_blocks
 from .groups import block_size_of
 
 load_general_plugins()

@@ -7,9 +7,9 @@ import pytest
 from vllm.distributed import kv_events
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
-from vllm_kvevents._text import label
 from vllm_kvevents.schema import AllBlocksCleared, BlockRemoved, BlockStored
 
+from .events import label
 from .oracle import Oracle
 from .spans import span
 

@@ -1,7 +1,8 @@
 """Event streams as text. NEW(0:8) covers a request's tokens 0 to 8; REMOVED(6) its first 6."""
 
-from vllm_kvevents._text import label
 from vllm_kvevents.schema import BlockRemoved, BlockStored
+
+from .events import label
 
 
 def prefix_lengths(engine, request):

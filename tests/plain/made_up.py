@@ -41,6 +41,16 @@ def batch(*events, on=A, at=0.0, seq=0):
     return Batch(on, seq, KVEventBatch(at, list(events)))
 
 
+def landmarks_of(prompt):
+    """The hashes of blocks 1 to 8, of four more to each doubling, and of the last block."""
+    landmarks = []
+    depth = 1
+    while depth < len(prompt):
+        landmarks.append(prompt[depth - 1])
+        depth += 1 if depth < 8 else 2 ** int(math.log2(depth)) // 4
+    return (*landmarks, *prompt[-1:])
+
+
 def every_cause(request="cmpl-x-0-0123abcd"):
     """Its last store has 1 duplicate, 2 other_tier, 3 other_server, 4 evicted and 5 cold blocks.
 

@@ -3,6 +3,7 @@
 import json
 import random
 from collections import OrderedDict
+from itertools import takewhile
 
 import pytest
 
@@ -44,7 +45,10 @@ def test_the_quick_replay_hits_what_a_mirror_of_its_cache_would(tmp_path, seed):
     for prompt in prompts:
         hashes = block_hashes(prompt, SCHEME)
         rows.append(json.dumps(dict(block_size=4, input_length=len(prompt), hash_ids=hashes)))
-        hits += mirror.match(prompt)[A].tokens
+        before_last_token = hashes[: (len(prompt) - 1) // 4]
+        hit = 4 * len(list(takewhile(lru.__contains__, before_last_token)))
+        assert mirror.match(prompt)[A].tokens == hit
+        hits += hit
         gained = [each for each in hashes if each not in lru]
         for each in reversed(hashes):
             lru[each] = None

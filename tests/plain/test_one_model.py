@@ -160,6 +160,10 @@ def check_snapshot(store, stream, copies, health):
         KVEventBatch(0, msgpack.decode(events, type=list[Event]))
         for events in store.state().snapshot()
     ]
+    reader = Oracle()
+    for batch in batches:
+        reader.apply(batch.events)
+    assert reader.located() == copies
     mirror.apply(Snapshot(stream, 0, batches))
     mirror.apply(Synced(stream))
     assert (located(mirror, stream), mirror.health(stream)) == (copies, health)

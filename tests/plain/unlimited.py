@@ -1,13 +1,22 @@
 """The records of a made-up engine that never evicts. It is the oracle for what a fix gains."""
 
+import hashlib
 import itertools
 
-from vllm_kvevents import HashScheme, block_hashes
-from vllm_kvevents._cache.naming import landmark_depths
 from vllm_kvevents.schema import Admission, BlockRemoved, Ending
 from vllm_kvevents.updates import Synced
 
-from .made_up import A, batch, stored
+from .made_up import A, batch, landmarks_of, stored
+
+
+def prefix_hashes(tokens, block_size):
+    """For each full block, a hash of all tokens up to the block's end."""
+    digest = hashlib.sha256()
+    hashes = []
+    for end in range(block_size, len(tokens) + 1, block_size):
+        digest.update(str(tokens[end - block_size : end]).encode())
+        hashes.append(int.from_bytes(digest.digest()[:8], "big"))
+    return hashes
 
 
 class UnlimitedCache:
@@ -24,7 +33,7 @@ class UnlimitedCache:
         size = self._block_size
         name, time = f"r{self.requests}", float(self.requests)
         tokens = [*prompt, *reply[:-1]]
-        hashes = block_hashes(tokens, HashScheme(size))
+        hashes = prefix_hashes(tokens, size)
         hit = sum(each in self._cached for each in hashes[: (len(prompt) - 1) // size])
         blocks = len(prompt) // size
         self._cached.update(hashes)
@@ -42,7 +51,7 @@ class UnlimitedCache:
             session_id=session,
             block_size=size,
             blocks=blocks,
-            landmarks=tuple(hashes[depth - 1] for depth in landmark_depths(blocks)),
+            landmarks=landmarks_of(hashes[:blocks]),
             hit_hash=hashes[hit - 1] if hit else None,
         )
         first = BlockRemoved([], request_id=name, admission=admission)
