@@ -137,9 +137,12 @@ def test_the_entry_point_imports_nothing_heavy():
     script = (
         "import sys; from importlib.metadata import entry_points;"
         "entry_points(group='vllm.general_plugins')['kvevents'].load()();"
-        "print(sorted({'vllm', 'torch'} & set(sys.modules)))"
+        "print(*sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"vllm", "torch"} & set(modules)
+    ours = {name.split(".")[1] for name in modules if name.startswith("vllm_kvevents.")}
+    assert ours == {"_engine"}
 
 
 def test_the_pool_works_without_a_scheduler(start):
