@@ -7,7 +7,7 @@ from typing import Any
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
-from ..block_pool_ext import OriginBlockPool, report_hit, start_labelling
+from ..block_pool_ext import OriginBlockPool
 from . import vllm_internals
 from .describe import Description
 from .fallback import Fallback
@@ -30,8 +30,9 @@ def label_events(
         hooks.replace(pool, "emit_cached_block_events", lambda *args, **kwargs: None)
         kind: type = type(pool)
         hooks.replace(pool, "__class__", _labelling_class(kind))
-    start_labelling(pools, fallback, description, settings.report_reuse != "hashes")
+    reuse_has_tokens = settings.report_reuse != "hashes"
     for pool in pools:
+        pool._start_labelling(pools, fallback, description, reuse_has_tokens)
         # Changing the class leaves CPython with a kind of __dict__ that slows every attribute.
         pool.__dict__ = dict(vars(pool).items())
 
@@ -69,6 +70,6 @@ def _report_hits(scheduler: Any, hooks: Hooks, *, reports_every_hit: bool) -> No
                 group = groups[group_id]
                 kept = group.req_to_blocks[request_id][: len(found)]
                 tokens = num_local_computed_tokens
-                report_hit(group.block_pool, request, kept, tokens, group.block_size, group_id)
+                group.block_pool._report_hit(request, kept, tokens, group.block_size, group_id)
 
     hooks.after(scheduler.kv_cache_manager.coordinator, "allocate_new_computed_blocks", took_hit)

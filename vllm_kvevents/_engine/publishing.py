@@ -11,7 +11,6 @@ from typing import Any
 import msgspec
 from vllm.distributed.kv_events import BlockRemoved, KVCacheEvent, KVEventBatch
 
-from .._wire import send
 from . import vllm_internals
 from .hooks import Hooks, require
 from .offload_resets import announce_offload_resets
@@ -23,7 +22,6 @@ MAX_BATCH_BYTES = 2 << 20
 _EVENT_BYTES = 256
 _TOKEN_BYTES = 5
 _HASH_BYTES = 36
-_FEW_EVENTS = 128
 _MAX_REMOVAL_HASHES = MAX_BATCH_BYTES // _HASH_BYTES
 
 
@@ -39,9 +37,6 @@ def improve_publishing(scheduler: Any, settings: Settings, hooks: Hooks) -> None
     if settings.snapshot_endpoint is not None:
         _serve_snapshots(scheduler, settings.snapshot_endpoint)
     _split_large_batches(scheduler, hooks)
-    socket = vllm_internals.publishing_socket(scheduler)
-    if socket is not None:  # pyzmq's own takes a fifth of all that a step's events cost
-        socket.send_multipart = lambda parts: send(socket, *parts)
 
 
 def _serve_snapshots(scheduler: Any, endpoint: str) -> None:
@@ -66,16 +61,11 @@ def _publish_now(scheduler: Any) -> None:
 
 def _split_large_batches(scheduler: Any, hooks: Hooks) -> None:
     publish = scheduler.kv_event_publisher.publish
-    pool = scheduler.kv_cache_manager.block_pool
-    pool_tells = hasattr(pool, "has_long_events") and vllm_internals.has_one_tier(scheduler)
 
     def publish_in_parts(events: KVEventBatch, *args: Any, **kwargs: Any) -> None:
-        batch = events  # vLLM's name for it
-        if pool_tells and not pool.has_long_events and len(batch.events) <= _FEW_EVENTS:
-            return publish(batch, *args, **kwargs)  # a step of decoding, which is not worth a look
+        batch = events  # `events` is vLLM's name for the parameter
         parts = [batch]
         try:
-            pool.has_long_events = not getattr(pool, "_labelling", False)
             if _estimated_bytes(batch.events) > MAX_BATCH_BYTES:
                 replace = msgspec.structs.replace
                 parts = [replace(batch, events=some) for some in _split(batch.events)]

@@ -72,7 +72,6 @@ def watch_loads(scheduler: Any, hooks: Hooks) -> None:
         # The cache manager can also be driven directly, with requests unknown to the scheduler.
         request = requests.get(request_id)
         if request is not None and num_external_computed_tokens:
-            request._kvevents_plain_id = None  # see `block_pool_ext`
             request._kvevents_load = Load(
                 num_local_computed_tokens,
                 num_local_computed_tokens + num_external_computed_tokens,

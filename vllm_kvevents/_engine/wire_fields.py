@@ -4,7 +4,6 @@ vLLM's helpers work block by block, which is most of what stock events cost. Tes
 shortcut here equal to the helper that it replaces.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -57,24 +56,19 @@ class HashConverter:
             return list(map(self.one, digests))
         return _column(b"".join(digests), len(digests[0]), ">u8", _INT_HASH_BYTES).tolist()
 
-    def by_group(self, keys: list[bytes]) -> Iterable[tuple[int, list[Any]]]:
-        """Convert pool keys to (group id, hashes), keeping their order within each group."""
-        if len(keys) == 1:
-            key = keys[0]
-            return ((_from_bytes(key[-GROUP_ID_BYTES:]), [self.one(key[:-GROUP_ID_BYTES])]),)
+    def by_group(self, keys: list[bytes]) -> dict[int, list[Any]]:
+        """Convert pool keys to each group's wire hashes, keeping their order within the group."""
         if len(keys) < _FEW or not self._as_int:
             grouped: dict[int, list[Any]] = {}
             for key in keys:
                 group = grouped.setdefault(_from_bytes(key[-GROUP_ID_BYTES:]), [])
                 group.append(self.one(key[:-GROUP_ID_BYTES]))
-            return grouped.items()
+            return grouped
         rows = b"".join(keys)
         width = len(keys[0])
         hashes = _column(rows, width, ">u8", _INT_HASH_BYTES + GROUP_ID_BYTES)
         groups = _column(rows, width, ">u4", GROUP_ID_BYTES)
-        if groups.tobytes() == rows[-GROUP_ID_BYTES:] * len(keys):
-            return ((_from_bytes(rows[-GROUP_ID_BYTES:]), hashes.tolist()),)
-        return [(group, hashes[groups == group].tolist()) for group in set(groups.tolist())]
+        return {group: hashes[groups == group].tolist() for group in set(groups.tolist())}
 
 
 def _column(rows: bytes, width: int, dtype: str, from_end: int) -> "np.ndarray[Any, Any]":
@@ -88,6 +82,8 @@ def extra_keys(
     """The `extra_keys` of the blocks from token `start` to `end`."""
     num_blocks = (end - start) // block_size
     if not request.mm_features and request.prompt_embeds is None:
+        if not request.lora_request and (start > 0 or not request.cache_salt):
+            return [None] * num_blocks
         # A salt marks only the first block, and a LoRA name marks every block alike.
         end = min(end, start + 2 * block_size)
     hashed = []
