@@ -17,7 +17,7 @@ from .._publish.served_stream import (
     REBIND_SECONDS,
     ServedStream,
     StreamOptions,
-    open_router,
+    open_request_socket,
 )
 from .._publish.snapshot_process import SnapshotProcess
 from .._wire import Socket, for_rank
@@ -166,13 +166,13 @@ def _create(config: Any, rank: int) -> Any:
 def _open(endpoint: str, config: Any, rank: int) -> Socket:
     """As in vLLM, tcp://*:0 means a free port on this node's address."""
     if endpoint == _ANY_PORT:
-        return open_router(get_tcp_uri(get_ip(), 0), config.buffer_steps)
+        return open_request_socket(get_tcp_uri(get_ip(), 0), config.buffer_steps)
     address = for_rank(endpoint, rank)
     port = address.rpartition(":")[2]
     if address.startswith("tcp://") and port.isdecimal() and int(port) > MAX_PORT:
         raise OSError(f"cannot use {address}: its port is above {MAX_PORT}")
     try:
-        return open_router(address, config.buffer_steps)
+        return open_request_socket(address, config.buffer_steps)
     except OSError as error:
         raise OSError(f"{error}. Rank n adds n to each port, so leave room between them") from None
 

@@ -1,1 +1,1 @@
-"""Puts the labelling into a vLLM tree. It reads vLLM's source, and never imports it."""
+"""Puts the labelling into a vLLM tree. This reads vLLM's source, and never imports vLLM."""

@@ -1,6 +1,6 @@
-"""The lines that the patch adds to vLLM's own files. It changes and removes none.
+"""The lines that the patch adds to vLLM's own files. No existing line is changed or removed.
 
-Anchors are found in the syntax tree, so they hold when a release or a fork rewords its code.
+Anchors are found in the syntax tree, so reworded code in a release or a fork still fits.
 """
 
 import ast
@@ -15,13 +15,13 @@ _ENGINE = f"vllm.{modules.PACKAGE}._engine"
 
 
 class _Insertion(NamedTuple):
-    """New lines that follow `anchor`, indented as it is."""
+    """New lines that follow `anchor`, with the anchor's indentation."""
 
     anchor: ast.stmt | ast.expr
     lines: list[str]
 
 
-class _MismatchError(Exception):
+class _DoesNotFitError(Exception):
     """vLLM's source does not have the shape that an edit needs."""
 
 
@@ -41,19 +41,19 @@ def _edit_events(module: ast.Module) -> Iterator[_Insertion]:
     for node in declared:
         name = ast.unparse(node.target)
         if name in fields:
-            raise _MismatchError(f"BlockStored already has `{name}`")
+            raise _DoesNotFitError(f"BlockStored already has `{name}`")
     if not declared:
-        raise _MismatchError("BlockStored declares no fields")
+        raise _DoesNotFitError("BlockStored declares no fields")
     yield _Insertion(declared[-1], [line for lines in fields.values() for line in lines])
 
-    # It must end in `return hash((...))`, with the closing bracket on a line after the last item.
+    # `__hash__` must end in `return hash((...))`, with the closing bracket on a line of its own.
     match _method(module, "BlockStored", "__hash__").body[-1]:
         case ast.Return(ast.Call(ast.Name("hash"), [ast.Tuple([*_, last]) as items])) if (
             items.end_lineno != last.end_lineno
         ):
             yield _Insertion(last, [f"self.{name}," for name in modules.hashed_fields()])
         case _:
-            raise _MismatchError("BlockStored.__hash__ does not hash a tuple of one item a line")
+            raise _DoesNotFitError("BlockStored.__hash__ does not hash a tuple of one item a line")
 
 
 def _edit_scheduler(module: ast.Module) -> Iterator[_Insertion]:
@@ -61,12 +61,13 @@ def _edit_scheduler(module: ast.Module) -> Iterator[_Insertion]:
     above = module.body[: module.body.index(_class(module, "Scheduler"))]
     imports = [node for node in above if isinstance(node, ast.Import | ast.ImportFrom)]
     if not imports:
-        raise _MismatchError("there is no import above Scheduler")
+        raise _DoesNotFitError("there is no import above Scheduler")
     yield _Insertion(imports[-1], [f"from {_ENGINE}.attach import attach as attach_kvevents"])
     yield _Insertion(last, ["attach_kvevents(self)"])
 
 
-# In the order of writing. Each needs only those before it, so vLLM runs at every stage.
+# The files are written in this order. Each edit needs only the earlier edits, so vLLM still runs if
+# the command is interrupted.
 _EDITS: dict[str, Callable[[ast.Module], Iterator[_Insertion]]] = {
     "config/vllm.py": _edit_config,
     "distributed/kv_events.py": _edit_events,
@@ -95,12 +96,12 @@ def edited(path: str, stock: bytes) -> bytes:
             last_line = lines[anchor.end_lineno - 1]
             starts_its_line = not first_line[: anchor.col_offset].strip(b" ")
             if not starts_its_line or not last_line.endswith(b"\n"):
-                raise _MismatchError(f"no line can be added after line {anchor.end_lineno}")
+                raise _DoesNotFitError(f"no line can be added after line {anchor.end_lineno}")
             after_anchor = last_line[anchor.end_col_offset :]
             if isinstance(anchor, ast.expr) and not after_anchor.startswith(b","):
-                raise _MismatchError(f"line {anchor.end_lineno} has no comma after its item")
+                raise _DoesNotFitError(f"line {anchor.end_lineno} has no comma after its item")
             lines[anchor.end_lineno - 1] += marked_block(added, anchor.col_offset, newline)
-    except (_MismatchError, SyntaxError, ValueError) as error:
+    except (_DoesNotFitError, SyntaxError, ValueError) as error:
         raise UserError(f"the patch does not fit vllm/{path}: {error}") from None
     return b"".join(lines)
 
@@ -109,18 +110,18 @@ def _class(module: ast.Module, name: str) -> ast.ClassDef:
     for node in reversed(module.body):
         if isinstance(node, ast.ClassDef) and node.name == name:
             return node
-    raise _MismatchError(f"there is no class {name}")
+    raise _DoesNotFitError(f"there is no class {name}")
 
 
 def _method(module: ast.Module, owner: str, name: str) -> ast.FunctionDef:
     for node in reversed(_class(module, owner).body):
         if isinstance(node, ast.FunctionDef) and node.name == name:
             return node
-    raise _MismatchError(f"there is no {owner}.{name}")
+    raise _DoesNotFitError(f"there is no {owner}.{name}")
 
 
 def _last_statement(module: ast.Module, owner: str, name: str) -> ast.stmt:
     last = _method(module, owner, name).body[-1]
     if isinstance(last, ast.Return | ast.Raise):
-        raise _MismatchError(f"a line at the end of {owner}.{name} would never run")
+        raise _DoesNotFitError(f"a line at the end of {owner}.{name} would never run")
     return last

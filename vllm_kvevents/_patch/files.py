@@ -1,7 +1,7 @@
 """Changes several files together, or none of them.
 
-A file is replaced by renaming a new one over it. Installers link their files to a shared cache,
-and opening one for writing would change every environment that was made from that cache.
+A file is replaced by renaming a draft over it. Installers hard-link their files to a shared cache,
+so writing to a file in place would change every environment that was made from that cache.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ _UNCHECKED_BYTECODE = b"\x01\0\0\0"  # the flags of a .pyc that ignores its sour
 
 @contextlib.contextmanager
 def locked(package: Path) -> Iterator[None]:
-    """Keep other patch commands away from `package`. Fails at once if one is at work."""
+    """Keep other patch commands away from `package`. Fails at once if another is running."""
     descriptor = os.open(package, os.O_RDONLY)
     try:
         try:
@@ -34,9 +34,9 @@ def locked(package: Path) -> Iterator[None]:
 
 
 def change(package: Path, contents: Mapping[Path, bytes | None]) -> None:
-    """Give the files their new contents, or put them all back if anything fails.
+    """Give the files their new contents, or restore every file if anything fails.
 
-    Every new content is first written to a draft beside its file, and then renamed over it.
+    Every new content is first written to a draft beside its file, and then renamed over the file.
 
     Args:
         package: vLLM's folder. Nothing outside it is written.
@@ -83,7 +83,7 @@ def _check_writable(package: Path, path: Path) -> None:
     folder = next(parent for parent in path.parents if parent.exists())
     if not folder.resolve().is_relative_to(package):
         raise UserError(f"{folder} is a link that leaves the package. Nothing was changed.")
-    # root may write anywhere, but whoever took the write bits away meant it.
+    # root may write anywhere, but a folder without write bits is meant to stay unchanged.
     if not os.access(folder, os.W_OK) or not folder.stat().st_mode & 0o222:
         raise UserError(f"{folder} is read-only. Nothing was changed.")
 
@@ -108,7 +108,7 @@ def _write_draft(package: Path, path: Path, content: bytes | None) -> None:
 
 
 def _copy_access(model: Path, path: Path) -> None:
-    """Whoever could read vLLM still can, whatever this process's user and umask."""
+    """Give `path` the owner and mode of `model`, whatever this process's user and umask are."""
     status = model.stat()
     with contextlib.suppress(OSError):  # only root can give a file away
         os.chown(path, status.st_uid, status.st_gid)

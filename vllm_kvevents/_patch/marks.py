@@ -1,7 +1,7 @@
-"""The comments that say which lines are the patch's.
+"""Marks are the comments that say which lines and files belong to the patch.
 
-Each carries a digest of what was written. So the tree alone tells what to remove and whether
-anyone has changed it, whichever version wrote it and even if it came through `git apply`.
+Each mark has a digest of the text that it marks. So the tree alone shows what to remove and whether
+anyone has edited the text, whichever version of the patch wrote it, and even after `git apply`.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ def _digest(body: bytes) -> bytes:
 
 
 def with_unix_newlines(text: bytes) -> bytes:
-    """`text` with Unix line ends. git may convert those of a checkout, which is no edit."""
+    """`text` with Unix line ends. git may convert line ends, and that is not an edit."""
     return text.replace(b"\r\n", b"\n")
 
 
@@ -32,7 +32,7 @@ def marked_file(body: bytes) -> bytes:
 
 
 def file_is_intact(content: bytes) -> bool:
-    """Whether this is an empty `__init__.py`, or what `marked_file` returned."""
+    """Whether `content` is an empty `__init__.py`, or what `marked_file` returned."""
     if not content:
         return True
     content = with_unix_newlines(content)
@@ -55,7 +55,7 @@ def without_blocks(content: bytes) -> bytes:
 
 
 def first_changed_line(content: bytes) -> int | None:
-    """The line of the first mark that has lost its partner, or whose block has been edited."""
+    """The line number of the first unpaired mark, or of the first block that has been edited."""
     intact = [
         range(*block.span())
         for block in _BLOCK.finditer(content)

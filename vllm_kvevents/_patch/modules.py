@@ -14,10 +14,10 @@ _POOL = PurePosixPath("block_pool_ext.py")
 _STORE_CLASS = "OriginBlockStored"
 
 
-def copies() -> dict[str, bytes]:
+def copied_modules() -> dict[str, bytes]:
     """The files that the patch adds, by their paths inside vLLM's package.
 
-    They are `_engine/attach.py` and every module of ours that it imports, directly or not.
+    The files are `_engine/attach.py` and every module of ours that it imports, directly or not.
     """
     files: dict[PurePosixPath, bytes] = {}
     pending = [_ENTRY]
@@ -34,8 +34,8 @@ def copies() -> dict[str, bytes]:
 
 
 def vllm_imports() -> Iterator[tuple[str, str]]:
-    """The (module, name) pairs that the copies import from vLLM."""
-    for source in copies().values():
+    """The (module, name) pairs that the copied modules import from vLLM."""
+    for source in copied_modules().values():
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom) and not node.level:
                 module = node.module or ""
@@ -44,7 +44,7 @@ def vllm_imports() -> Iterator[tuple[str, str]]:
 
 
 def added_fields() -> dict[str, list[str]]:
-    """Each field that `OriginBlockStored` declares, as its lines with the comment above it."""
+    """The source lines of each field that `OriginBlockStored` declares, including its comment."""
     source = _read(_POOL)
     lines = [line.strip() for line in source.splitlines()]
     fields = {}
@@ -59,7 +59,7 @@ def added_fields() -> dict[str, list[str]]:
 
 
 def hashed_fields() -> list[str]:
-    """Those of the added fields that `OriginBlockStored.__hash__` reads."""
+    """The added fields that `OriginBlockStored.__hash__` reads."""
     body = _store_class(_read(_POOL)).body
     (method,) = (node for node in body if getattr(node, "name", None) == "__hash__")
     used = {node.attr for node in ast.walk(method) if isinstance(node, ast.Attribute)}
@@ -76,12 +76,12 @@ def _store_class(source: str) -> ast.ClassDef:
 
 
 def _pool_source() -> str:
-    """The pool's module, made to send vLLM's own `BlockStored`."""
+    """The source of `block_pool_ext.py`, changed to send vLLM's own `BlockStored`."""
     source = _read(_POOL)
     lines = source.splitlines(keepends=True)
     node = _store_class(source)
     lines[node.lineno - 1 : node.end_lineno] = [
-        f"{_STORE_CLASS} = BlockStored  # which has the fields itself in a patched vLLM\n"
+        f"{_STORE_CLASS} = BlockStored  # the patch adds the fields to vLLM's class\n"
     ]
     return "".join(lines)
 

@@ -1,6 +1,8 @@
-"""Compares a vLLM package with its stock and patched forms, and moves it to either."""
+"""Compares a vLLM package with its stock and patched forms, and applies or reverts the patch."""
 
 import contextlib
+import difflib
+import io
 import shutil
 from enum import StrEnum
 from pathlib import Path
@@ -9,9 +11,8 @@ from typing import NamedTuple
 from .._errors import UserError
 from . import files, marks, modules, tree
 from .edits import EDITED_FILES, edited
-from .unified import file_diff
 
-# By path inside the package: the files that the patch edits or adds.
+# The contents of the files that the patch edits or adds, by their paths inside the package.
 _Contents = dict[str, bytes]
 
 
@@ -64,10 +65,10 @@ def apply(package: Path) -> bool:
 
 
 def revert(package: Path) -> bool:
-    """Remove whatever there is of the patch. Returns whether any file changed."""
+    """Remove the patch, or any part of it. Returns whether any file changed."""
     with files.locked(package):
         found = _read_unedited(package)
-        # In the opposite order to `apply`, so that vLLM still runs at every stage.
+        # In the opposite order to `apply`, so that vLLM still runs after an interruption.
         stock = dict(reversed(_stock(found).items()))
         return _write(package, _changes(found, stock))
 
@@ -77,12 +78,12 @@ def diff(package: Path) -> bytes:
     stock = _stock(_read_unedited(package))
     patched = _patched(stock)
     tree.check_fit(package)
-    paths = sorted(patched, key=lambda path: path not in stock)  # what needs review comes first
-    return b"".join(file_diff(f"vllm/{path}", stock.get(path), patched[path]) for path in paths)
+    paths = sorted(patched, key=lambda path: path not in stock)  # vLLM's own files come first
+    return b"".join(_file_diff(f"vllm/{path}", stock.get(path), patched[path]) for path in paths)
 
 
 def _read(package: Path) -> _Contents:
-    """The files that the patch edits, and those that any version of it has added."""
+    """The files that the patch edits, and the files that any version of the patch has added."""
     added = (
         path
         for path in sorted((package / modules.PACKAGE).rglob("*"))
@@ -127,7 +128,7 @@ def _patched(stock: _Contents) -> _Contents:
     for path in EDITED_FILES:
         if path not in stock:
             raise UserError(f"the patch does not fit this vLLM, which has no vllm/{path}")
-    return modules.copies() | {path: edited(path, stock[path]) for path in EDITED_FILES}
+    return modules.copied_modules() | {path: edited(path, stock[path]) for path in EDITED_FILES}
 
 
 def _same(one: bytes | None, other: bytes | None) -> bool:
@@ -139,7 +140,7 @@ def _same(one: bytes | None, other: bytes | None) -> bool:
 
 
 def _changes(found: _Contents, wanted: _Contents) -> dict[str, bytes | None]:
-    """Writes in the order of `wanted`, then removals: nothing goes while it is imported."""
+    """The writes in the order of `wanted`, then the removals, so no import is ever left broken."""
     writes = {path: new for path, new in wanted.items() if not _same(found.get(path), new)}
     removals = {path: None for path in found if path not in wanted}
     return {**writes, **removals}
@@ -149,13 +150,13 @@ def _write(package: Path, changes: dict[str, bytes | None]) -> bool:
     try:
         files.change(package, {package / path: new for path, new in changes.items()})
     finally:
-        with contextlib.suppress(OSError):  # what stays behind is harmless
+        with contextlib.suppress(OSError):  # leftover drafts and folders are harmless
             _tidy(package)
     return bool(changes)
 
 
 def _tidy(package: Path) -> None:
-    """Remove a killed run's drafts, and those of our folders that hold only bytecode."""
+    """Remove the drafts of a killed command, and the patch's folders that hold only bytecode."""
     files.remove_drafts(package / path for path in EDITED_FILES)
     ours = package / modules.PACKAGE
     if ours.is_symlink():
@@ -167,3 +168,22 @@ def _tidy(package: Path) -> None:
             continue
         if all(child.name == "__pycache__" for child in folder.iterdir()):
             shutil.rmtree(folder)
+
+
+def _file_diff(path: str, old: bytes | None, new: bytes) -> bytes:
+    """One file's change in the format of `git diff`. `old` is None for a new file."""
+    name = path.encode()
+    header = b"diff --git a/%s b/%s\n" % (name, name)
+    if old is None:
+        header += b"new file mode 100644\n"
+    lines = difflib.diff_bytes(
+        difflib.unified_diff,
+        io.BytesIO(old or b"").readlines(),
+        io.BytesIO(new).readlines(),
+        b"/dev/null" if old is None else b"a/" + name,
+        b"b/" + name,
+    )
+    return header + b"".join(
+        line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
+        for line in lines
+    )

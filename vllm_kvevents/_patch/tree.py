@@ -33,7 +33,7 @@ def version_of(package: Path) -> str | None:
 
 
 def check_fit(package: Path) -> None:
-    """Raise a `UserError` if the release is too old, or lacks a name that the copies import."""
+    """Raise a `UserError` if the release is too old, or lacks a name that the patch imports."""
     version = version_of(package)
     reason = too_old(version) if version else None
     if reason:

@@ -1,1 +1,1 @@
-"""Sends streams: the publisher, its snapshots, and the relay for existing routers."""
+"""Sends streams: an engine's replays and snapshots, and the relay for existing routers."""

@@ -1,6 +1,7 @@
-"""Reduces a stream to the first copy of each hash and the removal of its last.
+"""Reduces a stream to one store for a hash's first copy, and one removal for its last copy.
 
-On what is left, a router that keeps a set and one that counts references agree.
+Some routers keep a set of hashes, and others count references. Both kinds read the reduced stream
+correctly.
 """
 
 from collections.abc import Mapping
@@ -13,10 +14,19 @@ from .._cache.copies import GPU, Copies, TierId
 from .._cache.stream_cache import CacheListener, StreamCache, StreamUpdate
 from .._fast_decoders import decode_event_with_raw_tokens
 from ..schema import BlockHash, BlockRemoved, BlockStored, KVEventBatch
+from .events import (
+    CLEARED,
+    StockStored,
+    encode,
+    in_batches,
+    removals,
+    slice_store,
+    stock_removal,
+    stock_store,
+    token_list,
+)
 from .routers import ANY_ROUTER, IndexedGroup, RouterNeeds
 from .snapshot_store import SnapshotStore
-from .stock_events import CLEARED, StockStored, encode, stock_removal, stock_store
-from .stores import in_batches, removals, slice_store, token_list
 
 MAX_BLOCKS = 20_000_000
 
@@ -25,19 +35,19 @@ class Deduplicator(CacheListener):
     """Follows one stream, and says what routers should be sent for each update.
 
     Args:
-        needs: those of the routers.
+        needs: what the routers need.
     """
 
     def __init__(self, needs: RouterNeeds = ANY_ROUTER) -> None:
         self.cache = StreamCache(self, max_blocks=MAX_BLOCKS)
-        # It has the stores that were passed on.
+        # Keeps the reduced stores, for announcements and snapshots.
         self.store = SnapshotStore(self.cache, one_copy=True, compact=False)
         self._needs = needs
         self._indexed_group = IndexedGroup()
         self._output: list[Raw] = []
 
     def reduce(self, update: StreamUpdate) -> list[Raw]:
-        """Take the stream's next update. Returns the encoded events that stand for it."""
+        """Take the stream's next update. Returns the encoded events to send for the update."""
         self.cache.apply(update)
         self.store.clean_up_if_due()
         return self.take_output()
@@ -48,21 +58,19 @@ class Deduplicator(CacheListener):
 
     def announcement(self) -> list[Raw]:
         """Events that take a router from empty to the present state."""
-        # A snapshot may store a hash twice and remove it once, which a set cannot follow.
-        again = _Announcer(self._needs, self._indexed_group)
+        # A snapshot may store a hash twice and remove it once. A router that keeps a set would
+        # lose that hash, so reduce the snapshot like any other stream.
+        announcer = _Announcer(self._needs, self._indexed_group)
         for encoded in in_batches(self.store.state().events()):
             events = list(map(decode_event_with_raw_tokens, encoded))
-            again.cache.apply_batch(KVEventBatch(0, events), live=False)
-        return again.take_output()
+            announcer.cache.apply_batch(KVEventBatch(0, events), live=False)
+        return announcer.take_output()
 
     def stored(self, event: BlockStored, tier: TierId, gained: list[BlockHash]) -> None:
         if not gained:
             return
         if self._needs.reads_only_group_0:
-            for dropped in self._indexed_group.note_store(event, tier):
-                if dropped in self.cache.tiers:
-                    hashes = list(self.cache.tiers[dropped].hashes)
-                    self._output += removals(dropped._replace(group=0), hashes)
+            self._choose_indexed_group(event, tier)
         stock = stock_store(event)
         if not self._needs.accepts_lookahead:
             stock.lookahead_token_ids = None
@@ -89,6 +97,13 @@ class Deduplicator(CacheListener):
         self._output += self._withdrawal(lost)
         self.store.clear()
         self._indexed_group = IndexedGroup()  # the engine may now serve another model
+
+    def _choose_indexed_group(self, store: BlockStored, tier: TierId) -> None:
+        """If the store shows a better group for the router, remove the previous group's blocks."""
+        for dropped in self._indexed_group.note_store(store, tier):
+            if dropped in self.cache.tiers:
+                hashes = list(self.cache.tiers[dropped].hashes)
+                self._output += removals(dropped._replace(group=0), hashes)
 
     def _pass_on(self, tier: TierId, store: BlockStored) -> None:
         encoded = encode(store)
@@ -121,14 +136,14 @@ class Deduplicator(CacheListener):
         return [*events, CLEARED]
 
     def take_output(self) -> list[Raw]:
-        """The events that stand for all that the cache has applied since the last call."""
+        """The events to send for everything that the cache has applied since the last call."""
         output = self._output
         self._output = []
         return output
 
 
 class _Announcer(Deduplicator):
-    """Reduces one announcement, and so need not keep its stores."""
+    """Reduces one announcement. Unlike its base class, it keeps no stores."""
 
     def __init__(self, needs: RouterNeeds, indexed_group: IndexedGroup) -> None:
         super().__init__(needs)
@@ -139,7 +154,7 @@ class _Announcer(Deduplicator):
 
 
 def _split(store: StockStored, gained: list[BlockHash]) -> list[StockStored]:
-    """The stretches of a store in which a hash got its first copy."""
+    """Split a store into its runs of `gained` hashes, which have just got their first copy."""
     waiting = set(gained)
     is_first = []
     for block_hash in store.block_hashes:
@@ -148,13 +163,13 @@ def _split(store: StockStored, gained: list[BlockHash]) -> list[StockStored]:
 
     fields = msgspec.structs.asdict(store)
     fields["token_ids"] = token_list(store.token_ids) or []
-    # Stock vLLM leaves a hybrid model's skipped blocks in the tokens, and nothing says which
-    # they were. Such blocks go on without tokens, as an offload connector's do.
+    # For a hybrid model, stock vLLM also sends the tokens of blocks that it skipped, and does not
+    # say which blocks those were. Parts of such a store are sent without tokens.
     without_tokens = {**fields, "token_ids": [], "block_size": 0}
     parts = []
     start = 0
-    for keep, stretch in groupby(is_first):
-        end = start + len(list(stretch))
+    for keep, run in groupby(is_first):
+        end = start + len(list(run))
         if keep:
             part = slice_store(fields, start, end) or slice_store(without_tokens, start, end)
             assert part is not None

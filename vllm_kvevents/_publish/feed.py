@@ -1,4 +1,4 @@
-"""One rank's outgoing stream."""
+"""The stream that the relay sends to routers for one data-parallel rank."""
 
 import contextlib
 import time
@@ -13,22 +13,21 @@ from .._cache.stream_cache import CacheListener, StreamUpdate
 from .._wire import Socket, for_rank
 from ..updates import Batch, Gap, StreamId
 from .deduplicator import Deduplicator
+from .events import CLEARED, MAX_BATCH_BYTES, encode, in_batches
 from .request_server import due_again_at
 from .routers import RouterNeeds
-from .served_stream import Publisher, StreamOptions, open_router, open_socket
-from .stock_events import CLEARED, encode
-from .stores import MAX_BATCH_BYTES, in_batches
+from .served_stream import Publisher, StreamOptions, open_request_socket, open_socket
 
 _BUFFER_STEPS = 10_000
 _QUEUED_BATCHES = 1000
-_FORWARDED_BYTES = 64 << 10  # ZMQ bounds a queue by its batches, so keep those small
+_FORWARDED_BYTES = 64 << 10  # ZMQ limits a queue by its number of batches, not by bytes
 _SLOW_ROUTER_MS = 1000
 _ANNOUNCE_SPACING_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """Rank 0's endpoints, and what the routers on them need."""
+    """Rank 0's endpoints, and what the routers that use those endpoints need."""
 
     publish: str
     connect: bool = False
@@ -38,10 +37,11 @@ class Outputs:
 
 
 class Feed:
-    """Routers cannot ask for the state, so each one that subscribes makes the feed send it anew.
+    """Publishes one rank's reduced events.
 
-    That one rule covers a late or restarted router, a restarted relay and a router that fell
-    behind, whose connection is dropped.
+    Routers cannot ask for the cache's state. So whenever a router subscribes, the feed makes an
+    *announcement*: it withdraws every block, and then sends the whole state. This covers a late or
+    restarted router, a restarted relay, and a slow router whose connection the feed has dropped.
     """
 
     def __init__(self, stream: StreamId, outputs: Outputs, log: Callable[[str], None]) -> None:
@@ -50,18 +50,19 @@ class Feed:
         self._log = log
         self._deduplicator = Deduplicator(outputs.needs)
         self._cache = self._deduplicator.cache
-        self._flaws = _FlawLog(stream, log)
-        self._cache.listeners.append(self._flaws)
+        self._partial_log = _PartialLog(stream, log)
+        self._cache.listeners.append(self._partial_log)
         self._withdrawn = False  # routers have been told that the engine holds nothing
         self._announcement_due = False
         self._announce_at = 0.0
-        # With none of these, a mirror of this feed is never exact and needs no health reports.
+        # Without replay, snapshots or numbers from 0, a mirror of this feed can never be exact, so
+        # health reports would tell the mirror nothing.
         self._reports_health = bool(
             outputs.replay or outputs.snapshot or outputs.needs.numbers_from_0
         )
         self._reported = Health.EXACT
         self._publisher = self._open_publisher()
-        if self._reports_health:  # before any replay can pass an empty stream off as exact
+        if self._reports_health:  # otherwise an early replay would show an exact, empty cache
             self._send_stale_and_empty()
         self._publisher.start()
         verb = "connected to" if outputs.connect else "publishing on"
@@ -73,7 +74,7 @@ class Feed:
         return self._cache.synced
 
     def forward(self, batches: Sequence[Batch]) -> None:
-        """Batches that waited together leave as one, so the relay gets cheaper as it lags."""
+        """Send the batches' reduced events together, which lets a lagging relay catch up."""
         with self._publisher.lock:
             events = []
             for batch in batches:
@@ -84,9 +85,9 @@ class Feed:
     def notify(self, update: StreamUpdate) -> None:
         """Act on a snapshot or a notice."""
         with self._publisher.lock:
-            self._flaws.muted = isinstance(update, Gap)  # the relay has logged the gap itself
+            self._partial_log.muted = isinstance(update, Gap)  # the relay has logged the gap itself
             events = self._deduplicator.reduce(update)
-            self._flaws.muted = False
+            self._partial_log.muted = False
             if not self._withdrawn:
                 self._send_state(events)
             elif self._cache.synced:
@@ -104,7 +105,7 @@ class Feed:
             self._send_state(self._deduplicator.withdrawal())
 
     def tick(self) -> None:
-        """Do what is due: an announcement for new routers, and a heartbeat. Call it often."""
+        """Send an announcement or a heartbeat if one is due. Call this often."""
         self._look_for_new_routers()
         started = time.monotonic()
         if self._announcement_due and started >= self._announce_at:
@@ -118,7 +119,7 @@ class Feed:
                 self._drop_routers()
 
     def close(self) -> None:
-        """Close the sockets, after up to a second for what is still queued."""
+        """Close the sockets, waiting up to a second for queued batches to leave."""
         self._publisher.close(linger_ms=_SLOW_ROUTER_MS)
 
     def _look_for_new_routers(self) -> None:
@@ -128,21 +129,22 @@ class Feed:
                 break
             if publisher.live.recv().startswith(b"\x01"):  # a subscription
                 self._announcement_due = True
-        if self._outputs.needs.numbers_from_0 and publisher.missed_a_replay_from_0:
+        if self._outputs.needs.numbers_from_0 and publisher.missed_replay_from_0:
             self._announcement_due = True
 
     def _announce(self) -> None:
         self._announcement_due = False
         if self._outputs.needs.numbers_from_0:
-            self._publisher.missed_a_replay_from_0 = False
+            self._publisher.missed_replay_from_0 = False
             if self._publisher.buffer.starts_after(0):
                 self._publisher.renumber()
-            # llm-d skips a batch with the number that it saw last, so this one is to spare.
+            # llm-d skips a batch that has the same number as the last batch it saw. So the first
+            # batch must be one that llm-d can do without.
             self._send_stale_and_empty()
         events = self._deduplicator.withdrawal()
         if not self._withdrawn:
             events += self._deduplicator.announcement()
-        self._reported = Health.EXACT  # as a new subscriber assumes
+        self._reported = Health.EXACT  # a new subscriber assumes this health
         self._send_state(events)
         if self._outputs.needs.numbers_from_0 and self._publisher.buffer.starts_after(0):
             self._log(f"{self.stream}: batch 0 has left the replay buffer during an announcement")
@@ -158,7 +160,7 @@ class Feed:
         self._send([self._report(Health.STALE), CLEARED])
 
     def _send_state(self, events: list[Raw]) -> None:
-        """Send events that replace the whole state. Until their last, a mirror is stale."""
+        """Send events that replace the whole state. Mirrors are stale until the last event."""
         if events and self._reports_health:
             events = [self._report(Health.STALE), *events]
         self._send_with_health(events)
@@ -168,7 +170,7 @@ class Feed:
     ) -> None:
         health = self._cache.health
         if self._reports_health and health is not self._reported:
-            # A mirror must stop being exact before the events, and may start only after them.
+            # A mirror must stop being exact before these events, and may become exact only after.
             position = 0 if self._reported is Health.EXACT else len(events)
             events.insert(position, self._report(health))
         self._send(events, ts, max_bytes)
@@ -192,19 +194,22 @@ class Feed:
         outputs = self._outputs
         with contextlib.ExitStack() as on_failure:
             live = on_failure.enter_context(self._open_live())
-            routers = [
-                on_failure.enter_context(open_router(self._for_rank(endpoint), _BUFFER_STEPS))
+            request_sockets = [
+                on_failure.enter_context(
+                    open_request_socket(self._for_rank(endpoint), _BUFFER_STEPS)
+                )
                 for endpoint in filter(None, (outputs.replay, outputs.snapshot))
             ]
             on_failure.pop_all()
-        # Dynamo ignores a number that it has passed. The clock in microseconds is above any
-        # earlier relay's numbers, with no state to keep.
+        # Dynamo ignores a batch whose number is below the last that it saw. The time in
+        # microseconds is above all of an earlier relay's numbers, and needs no stored state.
         first_seq = 0 if outputs.needs.numbers_from_0 else time.time_ns() // 1000
         options = StreamOptions(self.stream.rank, self.stream.topic, _BUFFER_STEPS, first_seq)
-        return Publisher(live, routers, options, self._capture if outputs.snapshot else None)
+        capture = self._capture if outputs.snapshot else None
+        return Publisher(live, request_sockets, options, capture)
 
     def _drop_routers(self) -> None:
-        # ZMQ cannot drop one peer, nor tell when a slow one has caught up.
+        # ZMQ cannot drop a single peer, and cannot tell when a slow peer has caught up.
         self._log(f"{self.stream}: a router fell behind, so all must reconnect and start anew")
         self._publisher.live.close()
         self._publisher.live = self._open_live()
@@ -228,8 +233,8 @@ class Feed:
         return for_rank(endpoint, self.stream.rank)
 
 
-class _FlawLog(CacheListener):
-    """Logs why the relay's knowledge is partial, unless that is the reason it logged last."""
+class _PartialLog(CacheListener):
+    """Logs why the relay knows only part of the cache. A repeated reason is logged once."""
 
     def __init__(self, stream: StreamId, log: Callable[[str], None]) -> None:
         self.muted = False

@@ -1,4 +1,4 @@
-"""Follows one source and keeps a feed for each of its ranks."""
+"""The relay's main loop. It follows one source, and keeps a feed for each data-parallel rank."""
 
 import time
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def relay(
 
 
 class _Feeds:
-    """A feed for each rank, opened when the rank is first heard of."""
+    """A feed for each rank, opened at the rank's first update."""
 
     def __init__(self, outputs: Outputs, log: Callable[[str], None]) -> None:
         self._outputs = outputs
@@ -47,7 +47,7 @@ class _Feeds:
         self._by_rank: dict[int, Feed] = {}
 
     def take(self, updates: list[Update]) -> None:
-        batches: list[Batch] = []  # consecutive ones of one stream
+        batches: list[Batch] = []  # consecutive batches of one stream
         for update in updates:
             if batches and not (isinstance(update, Batch) and update.stream == batches[0].stream):
                 self._feed_for(batches[0].stream).forward(batches)

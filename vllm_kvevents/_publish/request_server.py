@@ -26,7 +26,7 @@ _REST_FACTOR = 4
 _MAX_REST_SECONDS = 5.0
 _MAX_WAITING_CLIENTS = 256
 _MAX_UNREAD_SNAPSHOTS = 4
-# A long replay pauses this often, so that it leaves the GIL to an engine's scheduler.
+# A long replay pauses this often, to leave the GIL to the engine's scheduler.
 _REPLIES_PER_BURST = 64
 _PAUSE_SECONDS = 0.002
 
@@ -34,10 +34,10 @@ _logger = logging.getLogger("vllm.kvevents")
 
 
 class SnapshotUnavailableError(Exception):
-    """No true snapshot can be given now."""
+    """No correct snapshot can be made now."""
 
 
-class _Stream(Protocol):
+class _StreamToServe(Protocol):
     topic: bytes
     id: bytes
     serves_snapshots: bool
@@ -47,20 +47,21 @@ class _Stream(Protocol):
 
 
 class _Client(NamedTuple):
-    router: Socket
+    socket: Socket
     identity: bytes
 
 
-class _Build(NamedTuple):
+class _SnapshotBuild(NamedTuple):
     clients: set[_Client]
     started: float
     reply: "Future[Sequence[bytes]]"
 
 
 def due_again_at(started: float, least_spacing: float) -> float:
-    """When to repeat costly work that has just ended, so that it takes a fifth of the time.
+    """The earliest time to repeat costly work that began at `started` and has just ended.
 
-    The rest is capped, since what took long may have been stalled and not busy.
+    A rest after the work keeps the work to a fifth of the time. The rest has a limit, because work
+    that took long may have been waiting and not computing.
     """
     now = time.monotonic()
     rest = min(_REST_FACTOR * (now - started), _MAX_REST_SECONDS)
@@ -68,22 +69,22 @@ def due_again_at(started: float, least_spacing: float) -> float:
 
 
 class RequestServer:
-    """Serves `stream` on each of the `routers`, which it owns, until it is closed."""
+    """Answers requests for `stream` on the ROUTER `sockets`, which the server owns and closes."""
 
-    def __init__(self, stream: _Stream, routers: Sequence[Socket]) -> None:
+    def __init__(self, stream: _StreamToServe, sockets: Sequence[Socket]) -> None:
         self._stream = stream
-        self._routers = list(routers)
-        # All who ask while a snapshot is too soon share the next one.
+        self._sockets = list(sockets)
+        # Clients that ask before the next snapshot may start all get that one snapshot.
         self._waiting: set[_Client] = set()
-        self._building: _Build | None = None
+        self._building: _SnapshotBuild | None = None
         self._next_snapshot_at = 0.0
         self._unread_snapshots: list[zmq.MessageTracker] = []
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="kvevents-server", daemon=True)
 
     def start(self) -> None:
-        """Begin to answer."""
-        if self._routers:
+        """Start answering requests."""
+        if self._sockets:
             self._thread.start()
 
     def close(self) -> None:
@@ -91,18 +92,18 @@ class RequestServer:
         self._stopping.set()
         if self._thread.is_alive():
             self._thread.join()
-        for router in self._routers:
-            router.close()
+        for socket in self._sockets:
+            socket.close()
 
     def _serve(self) -> None:
         poller = zmq.Poller()
-        for router in self._routers:
-            poller.register(router, zmq.POLLIN)
+        for socket in self._sockets:
+            poller.register(socket, zmq.POLLIN)
         while not self._stopping.is_set():
             try:
-                for router, _ in poller.poll(_BUILDING_POLL_MS if self._building else _POLL_MS):
-                    identity, *request = router.recv_multipart()
-                    self._take_request(_Client(router, identity), request)
+                for socket, _ in poller.poll(_BUILDING_POLL_MS if self._building else _POLL_MS):
+                    identity, *request = socket.recv_multipart()
+                    self._take_request(_Client(socket, identity), request)
                 if self._building is not None:
                     if self._building.reply.done():
                         self._send_snapshot(self._building)
@@ -117,20 +118,20 @@ class RequestServer:
             if len(self._waiting) < _MAX_WAITING_CLIENTS:
                 self._waiting.add(client)
             else:
-                send(client.router, client.identity, b"", *self._unavailable())
+                send(client.socket, client.identity, b"", *self._unavailable())
         elif len(request) == 2:
             self._send_replay(client, int.from_bytes(request[1]))
 
     def _send_replay(self, client: _Client, start: int) -> None:
         head = (client.identity, b"", self._stream.topic)
         for count, (seq, payload) in enumerate(self._stream.replay(start), 1):
-            send_shared(client.router, *head, pack_seq(seq), payload)
+            send_shared(client.socket, *head, pack_seq(seq), payload)
             if count % _REPLIES_PER_BURST == 0:
                 time.sleep(_PAUSE_SECONDS)
-        send(client.router, client.identity, b"", b"", END_OF_REPLAY, b"")
+        send(client.socket, client.identity, b"", b"", END_OF_REPLAY, b"")
 
     def _start_snapshot(self) -> None:
-        self._building = _Build(self._waiting, time.monotonic(), Future())
+        self._building = _SnapshotBuild(self._waiting, time.monotonic(), Future())
         self._waiting = set()
         self._unread_snapshots = [sent for sent in self._unread_snapshots if not sent.done]
         if len(self._unread_snapshots) >= _MAX_UNREAD_SNAPSHOTS:
@@ -139,7 +140,7 @@ class RequestServer:
             threading.Thread(target=self._build, args=(self._building.reply,), daemon=True).start()
 
     def _build(self, reply: "Future[Sequence[bytes]]") -> None:
-        """It may take long or hang, and replays must not wait for it."""
+        """Make a snapshot. This runs on its own thread, so that a slow one delays no replay."""
         try:
             seq, publisher_id, payloads = self._stream.snapshot()
             reply.set_result([pack_seq(seq), publisher_id, *payloads])
@@ -148,7 +149,7 @@ class RequestServer:
                 _logger.exception("kvevents could not make a snapshot.")
             reply.set_result(self._unavailable())
 
-    def _send_snapshot(self, build: _Build) -> None:
+    def _send_snapshot(self, build: _SnapshotBuild) -> None:
         self._building = None
         seq, publisher_id, *payloads = build.reply.result()
         batches = [zmq.Frame(payload, track=True, copy=False) for payload in payloads]
@@ -156,7 +157,7 @@ class RequestServer:
             self._unread_snapshots.append(zmq.MessageTracker(*batches))
         for client in build.clients:
             parts: list[bytes | zmq.Frame] = [client.identity, b"", seq, publisher_id, *batches]
-            client.router.send_multipart(parts, copy=False)
+            client.socket.send_multipart(parts, copy=False)
         self._next_snapshot_at = due_again_at(build.started, _SNAPSHOT_SPACING_SECONDS)
 
     def _unavailable(self) -> list[bytes]:

@@ -8,13 +8,13 @@ from ..schema import BlockStored
 
 
 class RouterNeeds(NamedTuple):
-    """The defaults are those of a relay that is not told its router.
+    """One router's needs. The defaults apply when the relay has no `--router`.
 
     Attributes:
         numbers_from_0: number batches from 0 and not from the clock, and start from 0 again
             for a router that joins once batch 0 can no longer be replayed.
-        accepts_lookahead: it accepts the key `lookahead_token_ids`.
-        accepts_publisher_id: it accepts the fourth element of a batch, which snapshots add.
+        accepts_lookahead: the router accepts the key `lookahead_token_ids`.
+        accepts_publisher_id: the router accepts a batch's fourth element, which snapshots add.
         reads_only_group_0: the router looks prompts up in KV cache group 0 alone.
     """
 

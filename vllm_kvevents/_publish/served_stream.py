@@ -16,11 +16,11 @@ from .request_server import RequestServer, SnapshotUnavailableError
 
 MAX_BUFFER_BYTES = 256 << 20
 HEARTBEAT_SECONDS = 1.0
-REBIND_SECONDS = 2  # ZMQ closes in the background, so an address's last owner may need this long
+REBIND_SECONDS = 2  # ZMQ closes sockets in the background, so an address may stay in use this long
 _MAX_REQUEST_BYTES = 1024
 
-# Captures the cache as of the last batch. It is called under the stream's lock and must be
-# quick: its result, the encoded events of each batch of a snapshot, is read afterwards.
+# Captures the cache as of the last batch, and returns the encoded events of each batch of a
+# snapshot. The call holds the stream's lock and must be quick. The result is read without the lock.
 CaptureSnapshot = Callable[[], Iterable[Raw]]
 
 
@@ -62,7 +62,7 @@ class ReplayBuffer:
 
 
 class StreamOptions(NamedTuple):
-    """What marks a stream's batches, and how many of them can be replayed."""
+    """A stream's rank, topic and first number, and how many of its batches can be replayed."""
 
     rank: int
     topic: str
@@ -74,33 +74,36 @@ class ServedStream:
     """Keeps the batches that were sent, and answers requests from a thread of its own.
 
     Args:
-        routers: ROUTER sockets on which to answer requests.
+        request_sockets: ROUTER sockets on which to answer requests.
         options: the stream's rank, topic and numbering.
-        capture: makes snapshots. With it, batches carry a publisher id and every router
-            answers snapshot requests too. Change the cache behind it only under `lock`, along
-            with the `keep` of the batch that announces the change.
+        capture: makes snapshots. If it is given, batches carry a publisher id, and every request
+            socket also answers snapshot requests. Hold `lock` while changing the cache that
+            `capture` reads, until `keep` has the batch that announces the change.
     """
 
     def __init__(
-        self, routers: Sequence[Socket], options: StreamOptions, capture: CaptureSnapshot | None
+        self,
+        request_sockets: Sequence[Socket],
+        options: StreamOptions,
+        capture: CaptureSnapshot | None,
     ) -> None:
         self.lock = threading.RLock()
         self.topic = options.topic.encode()
         self.serves_snapshots = capture is not None
         self.id = uuid.uuid4().bytes
-        self.buffer = ReplayBuffer(options.buffer_steps if routers else 0)
+        self.buffer = ReplayBuffer(options.buffer_steps if request_sockets else 0)
         self.next_seq = options.first_seq
-        self.missed_a_replay_from_0 = False  # a client asked for it after it had been dropped
+        self.missed_replay_from_0 = False  # a client asked for batch 0 after it was dropped
         self._rank = options.rank
         self._capture = capture
-        self._server = RequestServer(self, routers)
+        self._server = RequestServer(self, request_sockets)
 
     def start(self) -> None:
         """Begin to answer requests."""
         self._server.start()
 
     def keep(self, seq: int, payload: bytes) -> None:
-        """Take the stream's next batch."""
+        """Keep the stream's next batch for replays."""
         with self.lock:
             self.buffer.add(seq, payload)
             self.next_seq = seq + 1
@@ -109,7 +112,7 @@ class ServedStream:
         """The numbers and payloads of the batches from `start` on that are still kept."""
         with self.lock:
             if start == 0 and self.buffer.starts_after(0):
-                self.missed_a_replay_from_0 = True
+                self.missed_replay_from_0 = True
             return self.buffer.since(start)
 
     def snapshot(self) -> tuple[int, bytes, list[bytes]]:
@@ -130,7 +133,7 @@ class ServedStream:
         return msgpack.encode((ts, events, self._rank))
 
     def close(self) -> None:
-        """Stop answering, and close the routers."""
+        """Stop answering, and close the request sockets."""
         self._server.close()
 
 
@@ -143,23 +146,23 @@ def open_socket(
     return attach(socket, endpoint, bind=bind, patience=REBIND_SECONDS)
 
 
-def open_router(endpoint: str, buffer_steps: int) -> Socket:
+def open_request_socket(endpoint: str, buffer_steps: int) -> Socket:
     """A bound socket for replay and snapshot requests."""
     # Room for a whole replay and its end marker, with ZMQ's lag in acknowledging reads.
     return open_socket(zmq.ROUTER, endpoint, bind=True, hwm=2 * (buffer_steps + 1))
 
 
 class Publisher(ServedStream):
-    """One outgoing stream. Its `live` socket, a PUB or an XPUB, belongs to one thread at a time."""
+    """A served stream that also sends its live batches. `live` is not thread-safe."""
 
     def __init__(
         self,
         live: Socket,
-        routers: Sequence[Socket],
+        request_sockets: Sequence[Socket],
         options: StreamOptions,
         capture: CaptureSnapshot | None = None,
     ) -> None:
-        super().__init__(routers, options, capture)
+        super().__init__(request_sockets, options, capture)
         self.live = live
         self._sent_at = time.monotonic()
 
@@ -172,13 +175,13 @@ class Publisher(ServedStream):
         self._sent_at = time.monotonic()
 
     def heartbeat(self) -> float:
-        """Send an empty batch if one is due. Returns the seconds until the next may be."""
+        """Send an empty batch if one is due. Returns the seconds until the next is due."""
         if time.monotonic() - self._sent_at >= HEARTBEAT_SECONDS:
             self.send(time.time(), [])
         return max(0, self._sent_at + HEARTBEAT_SECONDS - time.monotonic())
 
     def renumber(self) -> None:
-        """Go on from batch 0, as a new process would."""
+        """Start again from batch 0, as a new process would."""
         with self.lock:
             self.next_seq = 0
             self.id = uuid.uuid4().bytes

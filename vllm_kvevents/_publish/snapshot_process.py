@@ -1,7 +1,7 @@
-"""The engine's end of the process that keeps its snapshots.
+"""The engine's side of the snapshot worker, the process that keeps the engine's snapshots.
 
-Cleaning up stores and making snapshots takes seconds for a large cache. On a thread that would
-hold up the scheduler, which gives the GIL away at every torch call.
+For a large cache, cleaning up stores and making a snapshot take seconds. A thread doing that work
+would delay the scheduler, which releases the GIL at every torch call.
 """
 
 import contextlib
@@ -26,11 +26,11 @@ MAX_BACKLOG_BYTES = 256 << 20
 _WRITE_BYTES = 4 << 20
 _WRITE_SECONDS = 0.1
 _REPLY_SECONDS = 120
-# Copying a snapshot's batch holds the GIL for a moment, so an engine's steps get time in between.
+# Copying one batch of a snapshot holds the GIL. A pause after each batch lets the engine step.
 _PAUSE_SECONDS = 0.01
 
 # In a patched vLLM the package is `vllm._kvevents`, and importing that would import torch. So
-# the worker finds it by its folder, under a name of its own.
+# the worker imports the package from its folder, under the name `kvevents`.
 _START_WORKER = """
 import sys, types
 sys.modules["kvevents"] = types.ModuleType("kvevents")
@@ -43,7 +43,7 @@ _logger = logging.getLogger("vllm.kvevents")
 
 
 class SnapshotProcess:
-    """Starts the worker. No call waits for it, but for reading a snapshot.
+    """Starts the worker and feeds it batches. Only reading a snapshot waits for the worker.
 
     If the worker dies, hangs or falls too far behind, there are no more snapshots.
 
@@ -52,25 +52,26 @@ class SnapshotProcess:
     """
 
     def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
+        self._socket, worker_socket = socket.socketpair()
         # Blocking, so that a whole message is read without taking the GIL in between.
         self._socket.setblocking(True)
-        theirs.setblocking(True)
+        worker_socket.setblocking(True)
         timeout = struct.pack("ll", _REPLY_SECONDS, 0)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
-        with theirs:
-            self._worker = _start_worker(theirs.fileno())
+        with worker_socket:
+            self._worker = _start_worker(worker_socket.fileno())
         self._backlog: deque[bytes] = deque()
-        self._bytes_queued = 0  # each of these two is changed by one thread only
+        # Each counter is changed by only one thread, so neither needs a lock.
+        self._bytes_queued = 0
         self._bytes_written = 0
         self._wake = threading.Event()
-        self._ending = threading.Lock()  # taken once, for good
+        self._ended = threading.Lock()  # a flag: acquired once, and never released
         self._writer = threading.Thread(target=self._write, name="kvevents-feeder", daemon=True)
         self._writer.start()
 
     def feed(self, payload: bytes) -> None:
         """Pass on the engine's next batch."""
-        if self._ending.locked():
+        if self._ended.locked():
             return
         self._backlog.append(payload)
         self._bytes_queued += len(payload)
@@ -78,15 +79,15 @@ class SnapshotProcess:
             self.give_up(f"its snapshot process fell {MAX_BACKLOG_BYTES >> 20} MiB behind")
 
     def capture(self) -> Iterator[Raw]:
-        """Ask for a snapshot as of the last batch fed. Read it whole before asking again."""
-        if self._ending.locked():
+        """Ask for a snapshot as of the last batch fed. Read all of it before the next call."""
+        if self._ended.locked():
             raise SnapshotUnavailableError
         self._backlog.append(b"")
         self._wake.set()
         return self._read_snapshot()
 
     def give_up(self, reason: str) -> None:
-        """End the worker because no later snapshot would be true, and log that once."""
+        """End the worker because no later snapshot would be correct, and log the reason once."""
         if self._end():
             _logger.error("kvevents serves no more snapshots: %s. Events go on.", reason)
 
@@ -97,19 +98,19 @@ class SnapshotProcess:
         self._socket.close()
 
     def _end(self) -> bool:
-        """Returns whether this call was the first."""
-        if not self._ending.acquire(blocking=False):
+        """Kill the worker. Returns False if an earlier call has done so."""
+        if not self._ended.acquire(blocking=False):
             return False
         self._worker.kill()
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # wakes the threads that wait on it
+            self._socket.shutdown(socket.SHUT_RDWR)  # wakes the threads that wait on the socket
         self._wake.set()
         return True
 
     def _write(self) -> None:
-        """Batches leave together a few times a second: a wake-up for each would cost more."""
+        """Write the backlog a few times a second. A wake-up for each batch would cost more."""
         with contextlib.suppress(OSError):
-            while not self._ending.locked() and self._worker.poll() is None:
+            while not self._ended.locked() and self._worker.poll() is None:
                 self._wake.wait(_WRITE_SECONDS)
                 self._wake.clear()
                 while self._backlog:
@@ -133,7 +134,7 @@ class SnapshotProcess:
             while length := int.from_bytes(self._read(LENGTH_BYTES)):
                 yield Raw(self._read(length))
                 time.sleep(_PAUSE_SECONDS)
-        except BaseException as error:  # the rest of this answer would pass for the next one
+        except BaseException as error:  # the unread rest would be taken for the next snapshot
             self.give_up("its snapshot process does not answer")
             if isinstance(error, OSError):
                 raise SnapshotUnavailableError from None

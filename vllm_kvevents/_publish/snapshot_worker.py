@@ -1,7 +1,8 @@
 """The process that keeps an engine's snapshots. It imports neither vLLM nor torch.
 
-The engine sends it each batch's payload. An empty message asks for a snapshot, and the answer is
-the encoded events of each of its batches, and then an empty message.
+The engine sends the worker each batch's payload, or an empty message to ask for a snapshot. The
+worker answers with one message of encoded events for each batch of the snapshot, and then an empty
+message.
 """
 
 import contextlib
@@ -19,11 +20,11 @@ from .._cache.copies import TierId
 from .._cache.stream_cache import DEFAULT_MAX_UNREMOVED_TOKENS, CacheListener, StreamCache
 from .._fast_decoders import decode_with_raw_tokens
 from ..schema import BlockHash, BlockStored
+from .events import encode, stock_store
 from .snapshot_store import SnapshotStore
-from .stock_events import encode, stock_store
 
 LENGTH_BYTES = 8  # each message starts with its length
-_NICENESS = 10  # where cores are short, the engine goes first
+_NICENESS = 10  # if cores are scarce, the engine has priority
 
 
 class _EncodedBatch(msgspec.Struct, array_like=True):
@@ -35,19 +36,20 @@ _split_batch = msgpack.Decoder(_EncodedBatch).decode
 
 
 class SnapshotKeeper(CacheListener):
-    """Follows an engine's batches from its first, and keeps its stores as they were sent."""
+    """Follows an engine's stream from the first batch, and keeps the stores as they were sent."""
 
     def __init__(self, max_unremoved_tokens: int = DEFAULT_MAX_UNREMOVED_TOKENS) -> None:
         self.cache = StreamCache(self, max_unremoved_tokens=max_unremoved_tokens)
         self.cache.synced = True
         self.store = SnapshotStore(self.cache)
-        self._encoded: dict[int, Raw] = {}  # the events being applied, by their identity
+        self._encoded: dict[int, Raw] = {}  # the current batch's events, by `id` of each
 
     def apply(self, payload: bytes) -> None:
         """Take the engine's next batch."""
         encoded = _split_batch(payload).events
         batch = decode_with_raw_tokens(payload)
-        if batch.unknown_events and len(encoded) > 1:  # the others no longer line up
+        if batch.unknown_events and len(encoded) > 1:
+            # The decoder left events out, so `batch.events` and `encoded` do not line up.
             for event in encoded:
                 self.apply(msgpack.encode(_EncodedBatch(0, [event])))
             return
@@ -65,15 +67,15 @@ class SnapshotKeeper(CacheListener):
 
 
 def framed(message: bytes | Raw) -> tuple[bytes, bytes | Raw]:
-    """A message with its length before it."""
+    """The two parts to send for a message: its length, and the message."""
     return len(message).to_bytes(LENGTH_BYTES), message
 
 
 def main(descriptor: int, engine_pid: int) -> None:
-    """Serve the engine at the other end of the socket, until it is gone."""
+    """Serve the engine at the other end of the socket, until the engine is gone."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the engine to act on
     os.nice(_NICENESS)
-    # Each collection would walk every hash, and next to no cycles are made.
+    # Each garbage collection would walk every hash, and the worker makes almost no cycles.
     gc.set_threshold(1_000_000)
     threading.Thread(target=_exit_with, args=(engine_pid,), daemon=True).start()
     with socket.socket(fileno=descriptor) as engine, contextlib.suppress(ConnectionError):
@@ -98,7 +100,7 @@ def _serve(engine: socket.socket) -> None:
 
 
 def _exit_with(engine_pid: int) -> None:
-    """The socket alone would not tell, if a fork of the engine still had its other end."""
+    """Exit when the engine does. A fork of the engine could keep the socket open."""
     while os.getppid() == engine_pid:
         time.sleep(1)
     os._exit(0)

@@ -1,24 +1,68 @@
-"""Cutting encoded events to size."""
+"""Builds, cuts and batches the events that snapshots and the relay send."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import msgspec
 from msgspec import Raw, ValidationError, msgpack
 
 from .._cache.copies import TierId
-from ..schema import BlockHash
+from ..schema import AllBlocksCleared, BlockHash, BlockRemoved, BlockStored
 
 MAX_BATCH_BYTES = 4 << 20
 _MAX_BATCH_EVENTS = 1000
 _HASHES_PER_REMOVAL = 50_000
+_NUM_STOCK_FIELDS = BlockStored.__struct_fields__.index("origin")
+_encode = msgpack.Encoder().encode
 _decode_tokens = msgpack.Decoder(list[int]).decode
 
 # The fields of a store that have one item for each block.
 PER_BLOCK_FIELDS = ("block_hashes", "extra_keys", "lookahead_token_ids")
 
 
+class StockStored(BlockStored, tag="BlockStored"):
+    """A store with only stock vLLM's keys.
+
+    vLLM's decoder requires the three keys below. Without a default, they are always sent.
+    """
+
+    lora_id: int | None
+    medium: str | None
+    lora_name: str | None
+
+    def __post_init__(self) -> None:
+        """Skip the checks, which the original store has already passed."""
+
+
+class _StockRemoved(BlockRemoved, tag="BlockRemoved"):
+    """A removal that always has `medium`, which vLLM's decoder requires."""
+
+    medium: str | None
+
+
+def stock_store(event: BlockStored) -> StockStored:
+    """The store without the plugin's keys. Every consumer counts the result as a new copy."""
+    stock = StockStored(*msgspec.structs.astuple(event)[:_NUM_STOCK_FIELDS])
+    if event.origin == "REUSED" and token_list(event.token_ids) == []:
+        stock.block_size = 0  # the hit was reported without tokens
+    return stock
+
+
+def stock_removal(event: BlockRemoved, hashes: list[BlockHash]) -> BlockRemoved:
+    """A removal of `hashes` from the tier that `event` names."""
+    return _StockRemoved(hashes, event.medium, event.group_idx, event.locality, event.ownership)
+
+
+def encode(value: object) -> Raw:
+    """Encode an event or a list of events. A batch can include the result unchanged."""
+    return Raw(_encode(value))
+
+
+CLEARED = encode(AllBlocksCleared())
+
+
 def slice_store(fields: dict[str, Any], start: int, end: int) -> dict[str, Any] | None:
-    """Blocks `start` to `end` of a store, or None if its tokens do not line up with its hashes."""
+    """The fields of a store's blocks `start` to `end`. None if tokens and hashes do not line up."""
     hashes = fields["block_hashes"]
     block_size = fields["block_size"]
     tokens = fields["token_ids"]
@@ -46,7 +90,7 @@ def removals(tier: TierId, hashes: Sequence[BlockHash]) -> list[Raw]:
 
 
 def in_batches(events: Iterable[Raw], max_bytes: int = MAX_BATCH_BYTES) -> Iterator[list[Raw]]:
-    """Split events into batches that routers' limits let through."""
+    """Split events into batches that are small enough for routers to accept."""
     batch: list[Raw] = []
     size = 0
     for event in events:
@@ -61,7 +105,7 @@ def in_batches(events: Iterable[Raw], max_bytes: int = MAX_BATCH_BYTES) -> Itera
 
 
 def token_list(tokens: list[int] | Raw) -> list[int] | None:
-    """A store's tokens, decoded if they were left encoded. None if they are no token ids."""
+    """A store's tokens as a list, decoded if necessary. None if they are not token ids."""
     if not isinstance(tokens, Raw):
         return tokens
     try:
