@@ -18,8 +18,14 @@ from ._engine.describe import Description
 from ._engine.fallback import Fallback
 from ._engine.hooks import argument_reader, require
 from ._engine.labels import LOADED, REUSED, Label
-from ._engine.request_notes import current_load, wire_id
-from ._engine.wire_fields import HashConverter, check_event_fields, extra_keys, lookahead_tokens
+from ._engine.loads import current_load
+from ._engine.wire_fields import (
+    HashConverter,
+    check_event_fields,
+    extra_keys,
+    lookahead_tokens,
+    wire_id,
+)
 
 __all__ = ["OriginBlockPool", "OriginBlockStored"]
 
@@ -51,7 +57,7 @@ class OriginBlockStored(BlockStored, tag="BlockStored"):  # type: ignore[call-ar
     request_id: str | None = None
     # Time from admission until an asynchronous load was ready.
     load_seconds: float | None = None
-    # On a store that starts a prompt: what decides the engine's hits, as JSON.
+    # On a store that starts a prompt: the engine's cache groups and hit rules, as JSON.
     layout: str | None = None
     # On the first store that an admission makes: the prompt's length, its hit, and more.
     admission: dict[str, Any] | None = None

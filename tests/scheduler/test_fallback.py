@@ -17,7 +17,7 @@ from vllm_kvevents.schema import BlockStored, KVEventBatch, decode
 from vllm_kvevents.updates import Snapshot, Synced
 
 POOL_MODULE = sys.modules[LabellingPool.__module__]
-REQUEST_NOTES = sys.modules[POOL_MODULE.current_load.__module__]
+LOADS = sys.modules[POOL_MODULE.current_load.__module__]
 
 FAULTS = {
     "building a store": (POOL_MODULE, "OriginBlockStored"),
@@ -25,7 +25,7 @@ FAULTS = {
     "labelling full blocks": (POOL_MODULE.labels, "label_full_blocks"),
     "labelling a partial entry": (POOL_MODULE.labels, "label_partial_block"),
     "labelling a hit": (POOL_MODULE.labels, "label_hit"),
-    "noting a load": (REQUEST_NOTES, "Load"),
+    "noting a load": (LOADS, "Load"),
 }
 
 
@@ -66,7 +66,7 @@ def test_the_engine_serves_on_with_stock_events(start, log, monkeypatch, fault):
     assert all(block_hash in resident for block_hash in announced(engine) if block_hash in mirror)
 
 
-RECORDS = import_module(REQUEST_NOTES.__name__.replace("request_notes", "records"))
+RECORDS = import_module(LOADS.__name__.replace("loads", "records"))
 RECORD_FAULTS = {
     "admission": (RECORDS, "landmark_depths", fail),
     "ending": (RECORDS._Reporter, "_queue", fail),

@@ -12,7 +12,7 @@ from tests.harness.groups import full, sliding
 from tests.harness.producer import SERIES, LabelledStored
 from tests.harness.workload import POET
 from vllm_kvevents import schema
-from vllm_kvevents._engine.records import Record
+from vllm_kvevents._engine.records import RecordEvent
 
 LABEL_FIELDS = ["origin", "promotion", "request_id", "load_seconds", "layout", "admission"]
 # vLLM always sends these. SGLang and early vLLM releases do not.
@@ -53,7 +53,7 @@ def test_the_schema_has_vllms_other_events_and_the_records():
     assert shape(schema.AllBlocksCleared) == shape(stock.AllBlocksCleared)
     vllms = shape(stock.BlockRemoved)
     assert shape(schema.BlockRemoved)[: len(vllms)] == vllms
-    assert schema.BlockRemoved.__struct_fields__ == Record.__struct_fields__
+    assert schema.BlockRemoved.__struct_fields__ == RecordEvent.__struct_fields__
 
 
 @pytest.mark.skipif(SERIES, reason="the series alone sends no records")

@@ -1,6 +1,6 @@
-"""Starts the plugin on a newly built scheduler, or logs why it cannot.
+"""Starts the plugin on a newly built scheduler, or logs why the plugin cannot start.
 
-vLLM's own modules are imported late and under guard, since any release may have moved a name.
+vLLM's modules are imported late and inside a `try`, because any release may have moved a name.
 """
 
 from typing import Any
@@ -17,11 +17,12 @@ from .settings import (
     warn_if_unused,
 )
 
+# The `patch` command copies this module into vLLM, and adds `origin` to vLLM's `BlockStored`.
 _IS_THE_PATCH = __name__.startswith("vllm.")
 
 
 def attach(scheduler: Any) -> None:
-    """Label the scheduler's events if they are on. If that cannot be done, leave them stock.
+    """Label the scheduler's events if they are on. On any failure, leave vLLM's stock events.
 
     Raises:
         SettingError: a setting is malformed.
@@ -53,21 +54,25 @@ def _start(scheduler: Any, settings: Settings) -> None:
 
     from .describe import Description
     from .fallback import Fallback
-    from .labelling import label_events
-    from .own_labels import name_stores
-    from .publishing import improve_publishing
+    from .loads import watch_loads
+    from .native_labels import name_stores
+    from .pool_upgrade import label_events
+    from .publishing import serve_snapshots, split_large_batches
     from .records import report_requests
-    from .request_notes import watch_loads
+    from .resets import publish_resets
 
-    has_own_labels = "origin" in BlockStored.__struct_fields__ and not _IS_THE_PATCH
+    has_native_labels = "origin" in BlockStored.__struct_fields__ and not _IS_THE_PATCH
     description = Description(scheduler)
     fallback = Fallback(scheduler.kv_cache_manager.block_pool)
     hooks = Hooks(on_fault=fallback.take)
     try:
         watch_loads(scheduler, hooks)
-        if not has_own_labels:
+        if not has_native_labels:
             label_events(scheduler, settings, description, fallback, hooks)
-        improve_publishing(scheduler, settings, hooks)
+        publish_resets(scheduler, hooks)
+        if settings.snapshot_endpoint is not None:
+            serve_snapshots(scheduler, settings.snapshot_endpoint)
+        split_large_batches(scheduler, hooks)
     except Exception:
         fallback.undo()
         hooks.remove()
@@ -76,14 +81,14 @@ def _start(scheduler: Any, settings: Settings) -> None:
     hooks = Hooks(on_fault=fallback.skip_record)
     try:
         report_requests(scheduler, description, fallback, hooks)
-        if has_own_labels:
+        if has_native_labels:
             name_stores(scheduler, hooks)
-    except Exception as error:  # the labels can do without
+    except Exception as error:  # the labels do not need the records
         hooks.remove()
         logger.warning("kvevents reports no requests: %s.", error)
 
-    if has_own_labels:
-        _log_own_labels(scheduler.vllm_config, settings)
+    if has_native_labels:
+        _log_native_labels(scheduler.vllm_config, settings)
     else:
         logger.info("kvevents is active: KV cache events carry their origin (%s).", settings)
     untested = releases.untested(version)
@@ -91,7 +96,7 @@ def _start(scheduler: Any, settings: Settings) -> None:
         logger.warning("%s Its start-up checks have passed.", untested)
 
 
-def _log_own_labels(config: Any, settings: Settings) -> None:
+def _log_native_labels(config: Any, settings: Settings) -> None:
     logger.info("kvevents leaves the labels to this vLLM, whose BlockStored has its own origin.")
     if not getattr(config.kv_events_config, "report_origin", True):
         logger.warning('Events have no origin: set "report_origin": true in --kv-events-config.')

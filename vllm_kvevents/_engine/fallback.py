@@ -1,4 +1,4 @@
-"""What happens when the labelling fails inside a running engine."""
+"""What happens when the plugin raises an exception inside a running engine."""
 
 import contextlib
 from collections.abc import Callable
@@ -11,10 +11,14 @@ from .settings import logger
 
 
 class Fallback:
-    """The way back to stock events, shared by all that observes one scheduler.
+    """Handles the plugin's faults for one scheduler. Its pools and hooks share one `Fallback`.
 
     Args:
         pool: the pool whose event queue the scheduler publishes.
+
+    Attributes:
+        taken: whether the engine has gone back to stock events.
+        undo_steps: the functions that make each pool send stock events again.
     """
 
     def __init__(self, pool: BlockPool) -> None:
@@ -24,7 +28,7 @@ class Fallback:
         self._has_skipped_a_record = False
 
     def take(self) -> None:
-        """Call this while handling an exception. Only the first call does anything."""
+        """Go back to stock events for good. Call this while handling a fault in the labelling."""
         if self.taken:
             return
         self.taken = True
@@ -38,7 +42,7 @@ class Fallback:
         self.undo()
 
     def skip_record(self) -> None:
-        """Call this while handling an exception in a record. The labels do not need records."""
+        """Log the first fault in a record, and keep the labels. Call this while handling one."""
         if not self._has_skipped_a_record:
             self._has_skipped_a_record = True
             logger.exception(

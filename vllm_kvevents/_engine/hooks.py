@@ -89,15 +89,16 @@ class Hooks:
     def replace(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute that `owner` already has."""
         require(owner, name)
-        # `vars(owner)` would tell too, but CPython then reads each of its attributes more slowly.
         old = getattr(owner, name)
+        # A method that comes from the class is restored by deleting the replacement. Do not look
+        # in `vars(owner)` for it: that call slows all later access to `owner`'s attributes.
         if inspect.ismethod(old) and old.__func__ is getattr(type(owner), name, None):
             old = _ABSENT
         setattr(owner, name, value)
         self._replaced.append((owner, name, old))
 
     def before(self, owner: Any, name: str, observer: Callable[..., None]) -> None:
-        """Call `observer` before each call of a method, with the arguments that it names."""
+        """Call `observer` before each call of a method, with the arguments in its signature."""
         observe = self._observe(owner, name, observer)
         method = getattr(owner, name)
 
@@ -109,7 +110,7 @@ class Hooks:
         self.replace(owner, name, observed)
 
     def after(self, owner: Any, name: str, observer: Callable[..., None]) -> None:
-        """As `before`, but when the call is over, even if it has raised."""
+        """Like `before`, but call `observer` after the method, even if the method has raised."""
         observe = self._observe(owner, name, observer)
         method = getattr(owner, name)
 
@@ -123,7 +124,7 @@ class Hooks:
         self.replace(owner, name, observed)
 
     def remove(self) -> None:
-        """Leave every object as it was found."""
+        """Restore every attribute that was replaced."""
         while self._replaced:
             owner, name, old = self._replaced.pop()
             if old is _ABSENT:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
-from .request_notes import current_load
+from .loads import current_load
 
 
 class Label(NamedTuple):
-    """What a store says of its blocks."""
+    """A store's `origin` and `promotion`."""
 
     origin: str
     promotion: str | None = None
@@ -23,7 +23,7 @@ REUSED = Label("REUSED")
 LOADED = Label("PROMOTED", "LOADED")
 IN_PLACE = Label("PROMOTED", "IN_PLACE")
 
-# A label, and the request's tokens from a start to an end.
+# A label, and the start and the end of the request's tokens that have the label.
 LabelledSpan = tuple[Label, int, int]
 
 _is_null = attrgetter("is_null")
@@ -38,19 +38,16 @@ def label_full_blocks(
     block_size: int,
     block_mask: list[bool] | None,
 ) -> list[LabelledSpan]:
-    """Label `blocks[first:last]`. Null and masked blocks are not cached, and so left out."""
+    """Label `blocks[first:last]`. Null and masked blocks are not cached, and get no label."""
     if first >= last:
         return []
     load = current_load(request)
-    is_plain = block_mask is None and load is None
     to_cache = blocks[first:last]
-    if is_plain and not any(map(_hash_of, to_cache)) and not any(map(_is_null, to_cache)):
+    has_null_or_cached = any(map(_is_null, to_cache)) or any(map(_hash_of, to_cache))
+    if block_mask is None and load is None and not has_null_or_cached:  # the usual case
         return [(NEW, first * block_size, last * block_size)]
 
-    labels: list[Label | None] = [
-        None if block.is_null else NEW if block.block_hash is None else IN_PLACE
-        for block in to_cache
-    ]
+    labels = list(map(_label_unless_loaded, to_cache))
     if block_mask is not None:
         labels = [label if keep else None for label, keep in zip(labels, block_mask, strict=False)]
     if load is not None:
@@ -64,7 +61,7 @@ def label_full_blocks(
 
 
 def label_partial_block(request: Request, num_tokens: int, *, was_cached: bool) -> Label:
-    """Label the entry that ends after `num_tokens`, inside a block that may have had another."""
+    """Label a partial entry that ends at `num_tokens`. `was_cached`: its block had an entry."""
     if was_cached:
         return IN_PLACE
     load = current_load(request)
@@ -72,13 +69,21 @@ def label_partial_block(request: Request, num_tokens: int, *, was_cached: bool) 
 
 
 def label_hit(blocks: Sequence[KVCacheBlock], block_size: int) -> list[LabelledSpan]:
-    """Label the full blocks of a hit. Those outside an attention window are null."""
+    """Label the full blocks of a hit. Blocks outside an attention window are null."""
     if any(map(_is_null, blocks)):
         return _spans([None if block.is_null else REUSED for block in blocks], 0, block_size)
     return [(REUSED, 0, len(blocks) * block_size)] if blocks else []
 
 
+def _label_unless_loaded(block: KVCacheBlock) -> Label | None:
+    if block.is_null:
+        return None
+    # A block that already has a hash held a partial entry, and has now been filled.
+    return NEW if block.block_hash is None else IN_PLACE
+
+
 def _spans(labels: list[Label | None], start: int, block_size: int) -> list[LabelledSpan]:
+    """Join neighbouring blocks with equal labels. The first block begins at token `start`."""
     spans = []
     for label, same in groupby(labels):
         end = start + len(list(same)) * block_size

@@ -1,7 +1,7 @@
 """The `vllm.general_plugins` entry point.
 
-vLLM loads it in the API server, the workers and the model registry as well as in the engine.
-Importing the scheduler there costs seconds, so nothing here imports it.
+vLLM loads plugins in the API server, the workers and the model registry as well as in the engine.
+Importing the scheduler costs seconds, so this module waits until vLLM itself imports the scheduler.
 """
 
 import sys
@@ -25,7 +25,7 @@ def register() -> None:
 
 
 def _run_after(class_name: str, name: str, then: Callable[[Any], None], module: ModuleType) -> None:
-    """Call `then(self)` after each call of a method. Doing this twice changes nothing."""
+    """Call `then(self)` after each call of a method. A second `_run_after` does nothing."""
     owner: Any = getattr(module, class_name, None)
     if owner is None or not hasattr(owner, name):
         logger.warning("kvevents cannot watch %s.%s: this vLLM has none.", class_name, name)
@@ -52,7 +52,7 @@ def _check_config(config: Any) -> None:
 
 @cache
 def _look_for_scheduler() -> None:
-    """A scheduler that has moved is never attached to, so nothing else would say why."""
+    """Log if the scheduler's module has moved. `attach` would then never run, and log nothing."""
     if not _exists(_SCHEDULER_MODULE):
         log_inactive(f"this vLLM has no {_SCHEDULER_MODULE}")
 
@@ -71,12 +71,12 @@ def _vllm_has_our_patch() -> bool:
 def _exists(module_name: str) -> bool:
     try:
         return find_spec(module_name) is not None
-    except ModuleNotFoundError:  # of a package above it
+    except ModuleNotFoundError:  # a parent package is missing
         return False
 
 
 def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
-    """Call `callback` with the module `name`: now if it is imported, and otherwise once it is."""
+    """Call `callback` with the module `name`: now, or as soon as the module is imported."""
     if name in sys.modules:
         callback(sys.modules[name])
     else:
@@ -84,6 +84,8 @@ def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
 
 
 class _Finder:
+    """An import hook that calls `callback` after the module `name` has been executed."""
+
     def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
         self._name = name
         self._callback = callback
@@ -108,6 +110,6 @@ class _Finder:
             if module.__name__ == self._name:  # a loader may serve several modules
                 self._callback(module)
 
-        # The finder stays in place: someone may look for the spec and not import it.
+        # The finder stays installed, because a caller may find the spec and not import the module.
         spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec

@@ -1,45 +1,28 @@
-"""Keeps the published stream true and readable: resets at once, small batches, snapshots.
+"""Changes to vLLM's publisher: smaller batches, and snapshots.
 
-None of this depends on the labels, so it also serves a vLLM that has its own.
+Neither depends on the plugin's labels, so both also work on a vLLM with native labels.
 """
 
-import time
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import msgspec
 from vllm.distributed.kv_events import BlockRemoved, KVCacheEvent, KVEventBatch
 
-from . import vllm_internals
-from .hooks import Hooks, require
-from .offload_resets import announce_offload_resets
-from .settings import Settings, log_no_snapshots
+from .hooks import Hooks
+from .settings import log_no_snapshots
 
-# Encoding a batch holds the GIL, and subscribers limit what they accept.
+# Encoding a batch holds the GIL, and subscribers limit the size of a batch.
 MAX_BATCH_BYTES = 2 << 20
-# Upper estimates of what is on the wire.
+# Upper estimates of the encoded sizes.
 _EVENT_BYTES = 256
 _TOKEN_BYTES = 5
 _HASH_BYTES = 36
 _MAX_REMOVAL_HASHES = MAX_BATCH_BYTES // _HASH_BYTES
 
 
-def improve_publishing(scheduler: Any, settings: Settings, hooks: Hooks) -> None:
-    """Install all of it on a scheduler that has published nothing yet."""
-    require(scheduler, "connector", "kv_event_publisher")
-    publish_now = partial(_publish_now, scheduler)
-    # Even a reset that fails may have emptied a tier.
-    hooks.after(scheduler, "reset_prefix_cache", publish_now)
-    if scheduler.connector is not None:
-        hooks.after(scheduler, "reset_connector_cache", publish_now)
-        announce_offload_resets(scheduler, hooks)
-    if settings.snapshot_endpoint is not None:
-        _serve_snapshots(scheduler, settings.snapshot_endpoint)
-    _split_large_batches(scheduler, hooks)
-
-
-def _serve_snapshots(scheduler: Any, endpoint: str) -> None:
+def serve_snapshots(scheduler: Any, endpoint: str) -> None:
+    """Add snapshots to a publisher that has sent nothing yet, or log why that is not possible."""
     try:
         from .snapshots import with_snapshots
 
@@ -52,14 +35,8 @@ def _serve_snapshots(scheduler: Any, endpoint: str) -> None:
     scheduler.kv_event_publisher = with_snapshots(publisher, config, rank, endpoint)
 
 
-def _publish_now(scheduler: Any) -> None:
-    """vLLM publishes only at the end of a step, and an idle engine takes none."""
-    events = vllm_internals.take_events(scheduler)
-    if events:
-        scheduler.kv_event_publisher.publish(KVEventBatch(ts=time.time(), events=events))
-
-
-def _split_large_batches(scheduler: Any, hooks: Hooks) -> None:
+def split_large_batches(scheduler: Any, hooks: Hooks) -> None:
+    """Publish a step's events as several batches if they exceed `MAX_BATCH_BYTES`."""
     publish = scheduler.kv_event_publisher.publish
 
     def publish_in_parts(events: KVEventBatch, *args: Any, **kwargs: Any) -> None:

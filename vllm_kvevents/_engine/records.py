@@ -1,6 +1,8 @@
-"""Reports each request's admissions and its end, and now and then the engine and its pool.
+"""Adds records to the stream: of requests, of the engine's settings, and of its pool's size.
 
-The keys of each map are the fields of its struct in `schema`, less those at their defaults.
+A request has a record for each admission, for each piece of streamed input, and for its ending.
+The keys of each record's map are the fields of the matching struct in `schema`. A field that has
+its default value is left out.
 """
 
 import math
@@ -22,17 +24,17 @@ from . import vllm_internals
 from .describe import Description
 from .fallback import Fallback
 from .hooks import Hooks, require
-from .request_notes import Load, current_load, was_prefilled_elsewhere, wire_id
-from .wire_fields import HashConverter
+from .loads import Load, current_load, was_prefilled_elsewhere
+from .wire_fields import HashConverter, wire_id
 
 TAG = "kvevents_tag"  # in a request's `vllm_xargs`
-# A busy engine repeats what it says of itself this often, for subscribers that join late.
-_REPEAT_SECONDS = 1.0
-_REPEAT_ADMISSIONS = 16
+# A busy engine repeats its description this often, for subscribers that join late.
+_DESCRIBE_EVERY_SECONDS = 1.0
+_DESCRIBE_EVERY_ADMISSIONS = 16
 
 
-class Record(BlockRemoved, tag="BlockRemoved"):  # type: ignore[call-arg]
-    """A removal of no hashes. Routers would drop a batch with an event of a new type."""
+class RecordEvent(BlockRemoved, tag="BlockRemoved"):  # type: ignore[call-arg]
+    """A record travels as a removal of no hashes, because routers reject new types of event."""
 
     request_id: str | None = None
     admission: dict[str, Any] | None = None
@@ -44,7 +46,7 @@ class Record(BlockRemoved, tag="BlockRemoved"):  # type: ignore[call-arg]
 
 @dataclass(slots=True)
 class _Progress:
-    """What a request's ending needs from earlier on."""
+    """Facts that are collected while a request runs, for the record of its ending."""
 
     input_tokens: int
     first_load: Load | None
@@ -54,7 +56,7 @@ class _Progress:
 def report_requests(
     scheduler: Any, description: Description, fallback: Fallback, hooks: Hooks
 ) -> None:
-    """Put the records among the events of a scheduler whose stores name their requests."""
+    """Add records to the scheduler's events. Its stores must already have a `request_id`."""
     manager = scheduler.kv_cache_manager
     require(manager, "prefix_cache_lookup_enabled", "take_events")
     reporter = _Reporter(scheduler, description, fallback)
@@ -66,7 +68,7 @@ def report_requests(
 
 
 class _Reporter:
-    """Observers of one scheduler. Their parameters have the names of vLLM's."""
+    """Writes one scheduler's records. Each observer's parameters are named as in vLLM's method."""
 
     def __init__(self, scheduler: Any, description: Description, fallback: Fallback) -> None:
         self._manager = scheduler.kv_cache_manager
@@ -77,37 +79,22 @@ class _Reporter:
         self._hashes = HashConverter()
         self._group = vllm_internals.counted_group(scheduler)
         self._block_size = vllm_internals.groups(scheduler)[self._group].block_size
-        self._hashes_in_a_block = self._block_size // self._pool.hash_block_size
+        self._hashes_per_block = self._block_size // self._pool.hash_block_size
         self._is_only_tier = vllm_internals.has_one_tier(scheduler)
         self._before_first_token: dict[Request, _Progress] = {}
-        self._repeat_at = -math.inf
-        self._admissions_until_repeat = 0
+        self._describe_at = -math.inf
+        self._admissions_until_description = 0
         self._count_is_due = False
 
     def admitted(self, request: Request, num_hits: int) -> None:
-        load = current_load(request)
-        loaded = load.num_tokens if load else 0
-        admission = {"prompt_tokens": request.num_tokens, "hit_tokens": int(num_hits) + loaded}
-        admission["block_size"] = self._block_size
-        optional = {
-            "loaded_tokens": loaded,
-            "group": self._group,
-            "readmitted": request.num_preemptions > 0,
-            "hit_hash": self._hash_at(request, num_hits // self._block_size),
-        }
-        if not request.num_preemptions:
-            optional |= self._who_asks(request) | self._landmarks(request)
-            optional["decodes"] = load.is_handed_over if load else was_prefilled_elsewhere(request)
-            admission["arrived_at"] = float(request.arrival_time)
-            admission["queue_seconds"] = max(0.0, time.time() - request.arrival_time)
-            request._kvevents_progress = _Progress(request.num_tokens, load)
+        admission = self._admission(request, int(num_hits))
+        if request.num_preemptions == 0:
+            request._kvevents_progress = _Progress(request.num_tokens, current_load(request))
             self._before_first_token[request] = request._kvevents_progress
-        admission |= {key: value for key, value in optional.items() if value}
-        if not self._manager.prefix_cache_lookup_enabled(request):
-            admission["reads_cache"] = False
-        self._admissions_until_repeat -= 1
-        if self._admissions_until_repeat <= 0:
-            self._repeat_at = -math.inf
+        self._admissions_until_description -= 1
+        if self._admissions_until_description <= 0:
+            self._describe_at = -math.inf
+        # An admission rides on its first store if it has one, which saves an event.
         first_store = self._first_store(wire_id(request))
         if first_store is None:
             self._queue(request, admission=admission)
@@ -133,8 +120,8 @@ class _Reporter:
         if progress.first_token_at is not None:
             ending["first_token_at"] = progress.first_token_at
         load = progress.first_load
-        is_under_way = delay_free_blocks and load is current_load(request)
-        if load and not is_under_way:
+        is_still_loading = delay_free_blocks and load is current_load(request)
+        if load and not is_still_loading:
             ending["loaded_tokens"] = load.num_tokens
         self._queue(request, ending=ending)
         self._count_is_due = True
@@ -149,13 +136,39 @@ class _Reporter:
             if self._before_first_token:
                 for request in list(self._before_first_token):
                     self._note_first_token(request)
-            if events and (self._count_is_due or monotonic() >= self._repeat_at):
+            if events and (self._count_is_due or monotonic() >= self._describe_at):
                 self._add_count(events)
         except Exception:
             self._fallback.skip_record()
         return events
 
-    def _who_asks(self, request: Request) -> dict[str, Any]:
+    def _admission(self, request: Request, num_local_tokens: int) -> dict[str, Any]:
+        load = current_load(request)
+        num_loaded_tokens = load.num_tokens if load else 0
+        admission: dict[str, Any] = {
+            "prompt_tokens": request.num_tokens,
+            "hit_tokens": num_local_tokens + num_loaded_tokens,
+            "block_size": self._block_size,
+        }
+        # The defaults of these fields are 0, False or empty, and are left out.
+        optional = {
+            "loaded_tokens": num_loaded_tokens,
+            "group": self._group,
+            "readmitted": request.num_preemptions > 0,
+            "hit_hash": self._hash_at(request, num_local_tokens // self._block_size),
+        }
+        if request.num_preemptions == 0:
+            admission["arrived_at"] = float(request.arrival_time)
+            admission["queue_seconds"] = max(0.0, time.time() - request.arrival_time)
+            optional |= self._caller_fields(request) | self._landmarks(request)
+            decodes = load.is_from_prefill_server if load else was_prefilled_elsewhere(request)
+            optional["decodes"] = decodes
+        admission |= {key: value for key, value in optional.items() if value}
+        if not self._manager.prefix_cache_lookup_enabled(request):
+            admission["reads_cache"] = False
+        return admission
+
+    def _caller_fields(self, request: Request) -> dict[str, Any]:
         params = request.sampling_params
         tag = (params.extra_args or {}).get(TAG) if params else None
         names = {
@@ -168,18 +181,19 @@ class _Reporter:
         return {key: bounded(str(name)) for key, name in names.items() if name is not None}
 
     def _landmarks(self, request: Request) -> dict[str, Any]:
+        """A few of the prompt's hashes, by which subscribers recognise prompts that start alike."""
         digests = request.block_hashes
-        step = self._hashes_in_a_block
+        step = self._hashes_per_block
         blocks = len(digests) // step
         landmarks = [digests[depth * step - 1] for depth in landmark_depths(blocks)]
         return {"blocks": blocks, "landmarks": self._hashes.many(landmarks)}
 
     def _hash_at(self, request: Request, blocks: int) -> bytes | int | None:
-        index = blocks * self._hashes_in_a_block - 1
+        index = blocks * self._hashes_per_block - 1
         return self._hashes.one(request.block_hashes[index]) if blocks else None
 
     def _first_store(self, request_id: str) -> Any:
-        """The stores that an admission has made so far are the last in the pool's queue."""
+        """The first store of the admission in progress, whose stores are the last in the queue."""
         first_store = None
         for event in reversed(self._pool.kv_event_queue):
             if isinstance(event, BlockStored):
@@ -187,10 +201,11 @@ class _Reporter:
                     break
                 first_store = event
             elif not getattr(event, "block_hashes", None):
-                break
+                break  # a record or a clear, which comes from before this admission
         return first_store
 
     def _note_first_token(self, request: Request) -> _Progress | None:
+        """Note the time if the request has just got its first token. Returns its progress."""
         progress: _Progress | None = getattr(request, "_kvevents_progress", None)
         if request.num_output_tokens and progress and progress.first_token_at is None:
             progress.first_token_at = time.time()
@@ -199,20 +214,21 @@ class _Reporter:
 
     def _queue(self, request: Request, **fields: Any) -> None:
         if not self._fallback.taken:
-            record = Record(block_hashes=[], medium=MEDIUM_GPU, **fields)
+            record = RecordEvent(block_hashes=[], medium=MEDIUM_GPU, **fields)
             record.request_id = wire_id(request)
             self._pool.kv_event_queue.append(record)
 
     def _add_count(self, events: list[Any]) -> None:
+        """Add a record of the pool's size, with the engine's description if that is due."""
         now = monotonic()
-        record = Record(block_hashes=[], medium=MEDIUM_GPU)
+        record = RecordEvent(block_hashes=[], medium=MEDIUM_GPU)
         blocks = len(self._pool.cached_block_hash_to_block)
         copies = self._pool.num_copies
         record.cached = {"blocks": blocks, "copies": copies, "is_only_tier": self._is_only_tier}
         self._count_is_due = False
-        if now >= self._repeat_at:
-            self._repeat_at = now + _REPEAT_SECONDS
-            self._admissions_until_repeat = _REPEAT_ADMISSIONS
+        if now >= self._describe_at:
+            self._describe_at = now + _DESCRIBE_EVERY_SECONDS
+            self._admissions_until_description = _DESCRIBE_EVERY_ADMISSIONS
             record.engine = self._description.engine
         if not self._fallback.taken:
             events.append(record)

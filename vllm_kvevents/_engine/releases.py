@@ -1,6 +1,6 @@
 """The vLLM releases that this package is tested on. Imports nothing from vLLM.
 
-This is the only list of them. The Makefile and the native series read it too.
+`TESTED` is the only list of those releases. The Makefile and the native series also read it.
 """
 
 import re
@@ -10,7 +10,7 @@ OLDEST_FOR_SANDBOX = "0.35"
 
 
 def release_of(version: str) -> str | None:
-    """ "0.35" for "0.35.1rc2+cu130". None if vLLM was built without its git tags."""
+    """The release, such as "0.35" for "0.35.1rc2+cu130". None for a build without git tags."""
     match = re.match(r"\d+\.\d+", version)
     return match[0] if match and not version.startswith("0.1.dev") else None
 
@@ -27,7 +27,7 @@ def too_old(version: str) -> str | None:
 
 
 def untested(version: str) -> str | None:
-    """A sentence that says that this version is untested, or None if it is tested."""
+    """A warning that this version is untested, or None for a tested version."""
     if release_of(version) in TESTED:
         return None
     return f"kvevents is tested on vLLM {TESTED[0]} to {TESTED[-1]}, and {version} is untested."

@@ -22,7 +22,7 @@ _ENDPOINT = re.compile(r"tcp://\S+:(?P<port>[0-9]{1,20})|(ipc|inproc)://.+")
 
 
 class SettingError(ValueError):
-    """A setting is unknown or malformed. Nothing else of the plugin's stops a server."""
+    """A setting is unknown or malformed. This is the plugin's only error that stops a server."""
 
 
 @dataclass(frozen=True)
@@ -59,23 +59,23 @@ def read_settings(vllm_config: Any) -> Settings:
 
 def check_settings(vllm_config: Any) -> None:
     """Refuse a malformed setting now, and not minutes later when the model has loaded."""
-    with contextlib.suppress(AttributeError):  # of another vLLM's config, which `attach` reports
+    with contextlib.suppress(AttributeError):  # `attach` reports a config that differs
         read_settings(vllm_config)
 
 
 def warn_if_unused(vllm_config: Any) -> None:
-    """Say that any settings are in vain. For an engine whose events are off."""
+    """For an engine whose events are off, warn if the plugin has any settings."""
     if _in_config(vllm_config) or _from_environment():
         logger.warning("kvevents settings have no effect: KV cache events are off.")
 
 
 def log_inactive(reason: str) -> None:
-    """Say that the engine sends its stock events, and why."""
+    """Log that the engine sends its stock events, and why."""
     logger.warning("kvevents is not active, so KV cache events have no origin: %s.", reason)
 
 
 def log_no_snapshots(cause: Exception) -> None:
-    """Say that `snapshot_endpoint` has no effect, and why."""
+    """Log that `snapshot_endpoint` has no effect, and why."""
     logger.error("kvevents serves no snapshots: %s. Events go on.", cause)
 
 
@@ -97,7 +97,7 @@ def _from_config(vllm_config: Any) -> dict[str, Any]:
 
 
 def _from_environment() -> dict[str, str]:
-    """An empty variable counts as unset, since templates leave many behind."""
+    """An empty variable counts as unset, because deployment templates often produce them."""
     values = {name: os.environ.get(variable, "").strip() for name, variable in _VARIABLES.items()}
     values["report_reuse"] = values["report_reuse"].lower()
     return {name: value for name, value in values.items() if value}
@@ -111,7 +111,7 @@ def _problem(name: str, value: Any) -> str | None:
     endpoint = _ENDPOINT.fullmatch(value) if isinstance(value, str) else None
     if endpoint is None:
         return f"snapshot_endpoint {value!r} is not a ZMQ endpoint"
-    if int(endpoint["port"] or 0) > MAX_PORT:  # ZMQ would silently bind another
+    if int(endpoint["port"] or 0) > MAX_PORT:  # ZMQ would silently bind another port
         return f"snapshot_endpoint {value!r} has a port above {MAX_PORT}"
     return None
 

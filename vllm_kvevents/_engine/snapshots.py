@@ -1,4 +1,4 @@
-"""Adds snapshots to vLLM's own publisher, which goes on numbering and sending every batch."""
+"""Adds snapshots to vLLM's own publisher, which still numbers and sends every batch."""
 
 import contextlib
 import dataclasses
@@ -33,11 +33,11 @@ class _IdentifiedBatch(KVEventBatch):
 
 
 def with_snapshots(publisher: Any, config: Any, rank: int, snapshot_endpoint: str) -> Any:
-    """A publisher of vLLM's that serves snapshots. If none can, log why and give a plain one.
+    """Return a vLLM publisher that serves snapshots. On failure, log why and return a stock one.
 
     Args:
-        publisher: vLLM's publisher, which has sent nothing yet. It may be shut down.
-        config: the `KVEventsConfig` that it was made from.
+        publisher: vLLM's publisher, which has sent nothing yet. This call may shut it down.
+        config: the `KVEventsConfig` that `publisher` was made from.
         rank: the engine's data-parallel rank.
         snapshot_endpoint: rank 0's endpoint for snapshot requests.
     """
@@ -45,18 +45,21 @@ def with_snapshots(publisher: Any, config: Any, rank: int, snapshot_endpoint: st
     try:
         _check(publisher, config)
         with contextlib.ExitStack() as on_failure:
-            routers = [on_failure.enter_context(_open(snapshot_endpoint, config, rank))]
+            request_sockets = [on_failure.enter_context(_open(snapshot_endpoint, config, rank))]
             process = SnapshotProcess()
             on_failure.callback(process.close)
             if config.replay_endpoint is not None:
                 # Discovery has no field for snapshots, so the replay socket has to serve them.
+                # Take that socket over, with a new publisher that has no replay endpoint.
                 is_shut_down = True
                 publisher.shutdown()
                 replay = on_failure.enter_context(_open(config.replay_endpoint, config, rank))
-                routers.insert(0, replay)
+                request_sockets.insert(0, replay)
                 publisher = _create(dataclasses.replace(config, replay_endpoint=None), rank)
                 on_failure.callback(publisher.shutdown)
-            address = _advertised(config.replay_endpoint or snapshot_endpoint, rank, routers[0])
+            address = _advertised(
+                config.replay_endpoint or snapshot_endpoint, rank, request_sockets[0]
+            )
             resolved = dataclasses.replace(
                 publisher.get_publisher_config(), replay_endpoint=address
             )
@@ -65,33 +68,35 @@ def with_snapshots(publisher: Any, config: Any, rank: int, snapshot_endpoint: st
     except Exception as error:
         log_no_snapshots(error)
         return _create(config, rank) if is_shut_down else publisher
-    _EngineStream(routers, options, process).wrap(publisher, resolved)
+    _EngineStream(request_sockets, options, process).wrap(publisher, resolved)
     return publisher
 
 
 class _EngineStream(ServedStream):
-    """Stands in for the replay buffer of vLLM's publisher, and so sees each batch that it sends."""
+    """Replaces the replay buffer of vLLM's publisher, and so sees each batch that is sent."""
 
     def __init__(
-        self, routers: Sequence[Socket], options: StreamOptions, process: SnapshotProcess
+        self, request_sockets: Sequence[Socket], options: StreamOptions, process: SnapshotProcess
     ) -> None:
         self._process = process
         self._batch_numbers = itertools.count(1)
         self._num_published = 0
         self._sent_at = time.monotonic()
         self._closing = threading.Event()
-        super().__init__(routers, options, process.capture)
+        super().__init__(request_sockets, options, process.capture)
 
     def wrap(self, publisher: Any, config: Any) -> None:
-        """Make the publisher name itself in each batch, send heartbeats and advertise `config`."""
+        """Make the publisher put its id in each batch, send heartbeats and advertise `config`."""
         self._publish = publisher.publish
         self._shutdown = publisher.shutdown
         publisher.publish = self.publish
         publisher.shutdown = self.shutdown
         publisher.get_publisher_config = lambda: config
         publisher._buffer = self
-        self._heart = threading.Thread(target=self._beat, name="kvevents-heartbeat", daemon=True)
-        self._heart.start()
+        self._heartbeat_thread = threading.Thread(
+            target=self._send_heartbeats, name="kvevents-heartbeat", daemon=True
+        )
+        self._heartbeat_thread.start()
         self.start()
 
     def publish(self, events: KVEventBatch, *args: Any, **kwargs: Any) -> None:
@@ -101,13 +106,13 @@ class _EngineStream(ServedStream):
 
     def shutdown(self, *args: Any, **kwargs: Any) -> None:
         self._closing.set()
-        self._heart.join(HEARTBEAT_SECONDS)
+        self._heartbeat_thread.join(HEARTBEAT_SECONDS)
         self._shutdown(*args, **kwargs)
         self._process.close()
         self.close()
 
     def append(self, sent: tuple[int, bytes]) -> None:
-        """vLLM's thread calls this. It would pause after an error, so none may reach it."""
+        """Keep a sent batch. This must not raise, or vLLM's publisher thread would pause."""
         try:
             seq, payload = sent
             with self.lock:
@@ -128,13 +133,13 @@ class _EngineStream(ServedStream):
         return super().snapshot()
 
     def _catch_up(self) -> None:
-        """A client may have had a batch live that `append` has not been given yet."""
+        """Wait until `append` has every published batch. A client may have seen one live."""
         num_published = self._num_published
         deadline = time.monotonic() + 2 * HEARTBEAT_SECONDS
         while self.next_seq < num_published and time.monotonic() < deadline:
             time.sleep(0.001)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         wait = HEARTBEAT_SECONDS
         while not self._closing.wait(wait):
             wait = self._sent_at + HEARTBEAT_SECONDS - time.monotonic()
@@ -152,7 +157,7 @@ def _check(publisher: Any, config: Any) -> None:
 
 
 def _create(config: Any, rank: int) -> Any:
-    """A new publisher of vLLM's, on addresses that the last one may not have let go of yet."""
+    """Make a new vLLM publisher. Retry while the previous publisher still holds the addresses."""
     deadline = time.monotonic() + REBIND_SECONDS
     while True:
         try:
@@ -164,7 +169,7 @@ def _create(config: Any, rank: int) -> Any:
 
 
 def _open(endpoint: str, config: Any, rank: int) -> Socket:
-    """As in vLLM, tcp://*:0 means a free port on this node's address."""
+    """Bind a request socket. As in vLLM, tcp://*:0 means a free port on this node's address."""
     if endpoint == _ANY_PORT:
         return open_request_socket(get_tcp_uri(get_ip(), 0), config.buffer_steps)
     address = for_rank(endpoint, rank)

@@ -1,7 +1,7 @@
-"""Hashes and extra keys in their wire form, for a whole run of blocks at once.
+"""The fields of events in their wire form, made for a whole run of blocks at once.
 
-vLLM's helpers work block by block, which is most of what stock events cost. Tests hold each
-shortcut here equal to the helper that it replaces.
+vLLM's helpers work block by block, which is most of what stock events cost. Tests compare each
+shortcut here with the helper that the shortcut replaces.
 """
 
 from typing import Any
@@ -13,6 +13,7 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash, to_event_extra_keys
 from vllm.v1.request import Request
 
+from .._cache.naming import MAX_NAME_BYTES, bounded
 from .hooks import MismatchError
 from .vllm_internals import GROUP_ID_BYTES, block_extra_keys, num_lookahead_tokens
 
@@ -21,14 +22,14 @@ _LAST_BYTES = slice(-_INT_HASH_BYTES, None)
 _from_bytes = int.from_bytes
 _FEW = 16  # below this many hashes, numpy's set-up costs more than it saves
 
-# The fields of vLLM's that the pool fills in.
+# The fields of vLLM's events that the pool fills in.
 _REMOVAL_FIELDS = {"block_hashes", "medium", "group_idx"}
 _STORE_FIELDS = _REMOVAL_FIELDS | {"parent_block_hash", "token_ids", "block_size", "extra_keys"}
 _STORE_FIELDS |= {"lora_id", "lora_name", "session_id"}
 
 
 def check_event_fields(store_class: type[msgspec.Struct]) -> None:
-    """Raise a `MismatchError` unless vLLM's events have those fields, and need no others."""
+    """Raise a `MismatchError` if vLLM's events lack a field that the pool fills, or need more."""
     for kind, filled in ((store_class, _STORE_FIELDS), (BlockRemoved, _REMOVAL_FIELDS)):
         fields = kind.__struct_fields__
         required = fields[: len(fields) - len(kind.__struct_defaults__)]
@@ -37,8 +38,18 @@ def check_event_fields(store_class: type[msgspec.Struct]) -> None:
             raise MismatchError(f"this vLLM's events differ in the field `{min(differing)}`")
 
 
+def wire_id(request: Request) -> str:
+    """The request's id, shortened if necessary. Clients choose it, and every store repeats it."""
+    request_id = request.request_id
+    if len(request_id) <= MAX_NAME_BYTES and request_id.isascii():
+        return request_id
+    if not hasattr(request, "_kvevents_id"):
+        request._kvevents_id = bounded(request_id)
+    return request._kvevents_id
+
+
 class HashConverter:
-    """`maybe_convert_block_hash`, with its environment look-up done once.
+    """Does what `maybe_convert_block_hash` does, but reads the environment only once.
 
     An engine has one hash algorithm, so all of its digests have one length.
     """
@@ -83,8 +94,9 @@ def extra_keys(
     num_blocks = (end - start) // block_size
     if not request.mm_features and request.prompt_embeds is None:
         if not request.lora_request and (start > 0 or not request.cache_salt):
-            return [None] * num_blocks
-        # A salt marks only the first block, and a LoRA name marks every block alike.
+            return [None] * num_blocks  # plain text has no extra keys
+        # A salt marks only the first block, and a LoRA name marks every block alike. So the
+        # keys of the first two blocks are enough, and the second block's are repeated below.
         end = min(end, start + 2 * block_size)
     hashed = []
     mm_index = 0

@@ -1,7 +1,7 @@
-"""What the plugin remembers about a request.
+"""Follows the tokens that a KV connector loads for each request.
 
-It is kept on the request itself, so it cannot outlive it, and is still there when a pool
-caches a finished request's blocks late.
+A `Load` is kept as an attribute of its request. It therefore cannot outlive the request, and is
+still there when a pool caches a finished request's blocks late.
 """
 
 import time
@@ -11,7 +11,6 @@ from typing import Any
 
 from vllm.v1.request import Request
 
-from .._cache.naming import MAX_NAME_BYTES, bounded
 from .hooks import Hooks, require
 
 
@@ -23,43 +22,33 @@ class Load:
     end: int
     num_preemptions: int
     admitted_at: float
-    is_handed_over: bool  # by the call's prefill server
-    seconds: float | None = None
+    is_from_prefill_server: bool
+    seconds: float | None = None  # from the admission until an asynchronous load was ready
 
     @property
     def num_tokens(self) -> int:
-        """A plain `int`. A connector may count in numpy's, which would spoil a whole batch."""
+        """A Python `int`. Connectors may count in numpy integers, which msgspec cannot encode."""
         return int(self.end - self.start)
 
     def cut_back(self, end: int) -> None:
-        """Nothing from this token on has arrived. The engine computes the rest."""
+        """Note that the tokens from `end` on did not arrive, so the engine computes them."""
         self.end = max(self.start, min(self.end, end))
 
 
 def current_load(request: Request) -> Load | None:
-    """The request's load, unless a preemption has since taken its blocks away."""
+    """The request's load, unless a preemption has since freed the loaded blocks."""
     load: Load | None = getattr(request, "_kvevents_load", None)
     return load if load is not None and load.num_preemptions == request.num_preemptions else None
 
 
 def was_prefilled_elsewhere(request: Request) -> bool:
-    """Whether this is the decode half of a call. A connector clears the flag once it loads."""
+    """Whether a prefill server computed the prompt. A connector clears the flag when it loads."""
     params = request.kv_transfer_params
     return isinstance(params, dict) and bool(params.get("do_remote_prefill"))
 
 
-def wire_id(request: Request) -> str:
-    """The request's id within the limit. Clients choose most of it, and every store repeats it."""
-    request_id = request.request_id
-    if len(request_id) <= MAX_NAME_BYTES and request_id.isascii():
-        return request_id
-    if not hasattr(request, "_kvevents_id"):
-        request._kvevents_id = bounded(request_id)
-    return request._kvevents_id
-
-
 def watch_loads(scheduler: Any, hooks: Hooks) -> None:
-    """Keep `current_load` true for each of the scheduler's requests."""
+    """Keep `current_load` up to date for each of the scheduler's requests."""
     require(scheduler, "requests", "connector")
     if scheduler.connector is None:
         return

@@ -1,4 +1,8 @@
-"""Names the request on each store of a vLLM that has labels of its own, and counts its copies."""
+"""Supplies what the records need on a vLLM with native labels, whose pools stay stock.
+
+The records need each store's `request_id`, and the GPU pool's `num_copies`. On any other vLLM,
+`OriginBlockPool` supplies both.
+"""
 
 from typing import Any
 
@@ -8,7 +12,7 @@ from vllm.v1.request import Request
 
 from . import vllm_internals
 from .hooks import Hooks
-from .request_notes import wire_id
+from .wire_fields import wire_id
 
 
 class _NamedStore(BlockStored, tag="BlockStored"):  # type: ignore[call-arg]
@@ -17,12 +21,13 @@ class _NamedStore(BlockStored, tag="BlockStored"):  # type: ignore[call-arg]
 
 
 def name_stores(scheduler: Any, hooks: Hooks) -> None:
-    """After each call that may queue stores for a request, give those its id."""
+    """Add the request's id to each store that vLLM queues, and count the GPU pool's copies."""
     manager = scheduler.kv_cache_manager
     gpu_pool = manager.block_pool
     take_as_stock = gpu_pool.take_events
 
     def name_latest(request: Request) -> None:
+        """The stores that have no id yet are the last in the queue, and are this request's."""
         queue = gpu_pool.kv_event_queue
         for index in reversed(range(len(queue))):
             if isinstance(queue[index], _NamedStore):
@@ -36,7 +41,7 @@ def name_stores(scheduler: Any, hooks: Hooks) -> None:
         try:
             for event in events:
                 if not isinstance(event, BlockStored | BlockRemoved):
-                    gpu_pool.num_copies = 0
+                    gpu_pool.num_copies = 0  # `AllBlocksCleared`
                 elif event.medium == MEDIUM_GPU and getattr(event, "origin", None) != "REUSED":
                     sign = 1 if isinstance(event, BlockStored) else -1
                     gpu_pool.num_copies += sign * len(event.block_hashes)
@@ -46,7 +51,7 @@ def name_stores(scheduler: Any, hooks: Hooks) -> None:
 
     gpu_pool.num_copies = 0
     hooks.replace(gpu_pool, "take_events", take_events)
-    hooks.before(manager, "record_prefix_cache_stats", name_latest)  # for its reuse reports
+    hooks.before(manager, "record_prefix_cache_stats", name_latest)  # names the reuse reports
     for pool in vllm_internals.pools(scheduler):
         hooks.after(pool, "cache_full_blocks", name_latest)
         hooks.after(pool, "cache_partial_block", name_latest)
