@@ -110,6 +110,13 @@ def test_a_checkout_that_names_no_release_is_patched_with_a_note(root, patch, ve
     assert "does not say which release it is" in err
 
 
+def test_a_name_that_only_the_engines_description_uses_is_not_required(root, patch):
+    assert not (root / "vllm/v1/kv_offload").exists()
+    assert patch("apply").code == 0
+    internals = root / "vllm/_kvevents/_engine/vllm_internals.py"
+    assert "from vllm.v1.kv_offload" in internals.read_text()
+
+
 def test_the_patch_follows_the_plugins_imports_and_fields(root, plugin_source):
     (plugin_source / "_late").mkdir()
     (plugin_source / "_late/__init__.py").write_text("import heavy\n")

@@ -33,10 +33,13 @@ def copied_modules() -> dict[str, bytes]:
     return {f"{PACKAGE}/{path}": files[path] for path in sorted(files)}
 
 
-def vllm_imports() -> Iterator[tuple[str, str]]:
-    """The (module, name) pairs that the copied modules import from vLLM."""
+def required_vllm_names() -> Iterator[tuple[str, str]]:
+    """The (module, name) pairs that the copied modules import from vLLM at their top level.
+
+    An import inside a function is not required, because the function's caller handles a failure.
+    """
     for source in copied_modules().values():
-        for node in ast.walk(ast.parse(source)):
+        for node in ast.parse(source).body:
             if isinstance(node, ast.ImportFrom) and not node.level:
                 module = node.module or ""
                 if module.partition(".")[0] == "vllm":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .._engine.releases import release_of, too_old
 from .._errors import UserError
-from .modules import vllm_imports
+from .modules import required_vllm_names
 
 
 def find_package(root: Path | None) -> Path:
@@ -33,12 +33,12 @@ def version_of(package: Path) -> str | None:
 
 
 def check_fit(package: Path) -> None:
-    """Raise a `UserError` if the release is too old, or lacks a name that the patch imports."""
+    """Raise a `UserError` if the release is too old, or lacks a name that the patch needs."""
     version = version_of(package)
     reason = too_old(version) if version else None
     if reason:
         raise UserError(reason)
-    for module, name in vllm_imports():
+    for module, name in required_vllm_names():
         if not _provides(package.joinpath(*module.split(".")[1:]), name):
             raise UserError(f"the patch does not fit this vLLM, which has no {module}.{name}")
 
