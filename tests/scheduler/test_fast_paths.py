@@ -40,7 +40,7 @@ def test_key_conversion(converter, count, groups):
         group = groups[index % len(groups)]
         keys.append(helpers.make_block_hash_with_group_id(digest, group))
         expected.setdefault(group, []).append(helpers.maybe_convert_block_hash(digest))
-    assert dict(converter.by_group(keys)) == expected
+    assert converter.by_group(keys) == expected
 
 
 LORA = LoRARequest("poet", 3, "poet")

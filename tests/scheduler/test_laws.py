@@ -12,7 +12,8 @@ from tests.harness.laws import PoolOverdrawnError, Twins
 from tests.harness.producer import vllm_is_before
 from tests.harness.workload import Workload
 
-SEEDS = int(os.environ.get("KVEVENTS_SEEDS", "4"))
+# Even seeds report every hit and odd seeds do not, so a scenario needs at least two.
+SEEDS = max(2, int(os.environ.get("KVEVENTS_SEEDS", "4")))
 ALWAYS = {"NEW", "REUSED", "REMOVED"}
 LOADS = {"PROMOTED/LOADED", "abort during a load"}
 GROWS = {"PROMOTED/IN_PLACE"}

@@ -27,14 +27,15 @@ _TRANSFER_CHOICES = ("kv_buffer_device", "kv_connector", "kv_load_failure_policy
 
 
 class Description:
-    """What one scheduler says of itself.
+    """One scheduler's description, for the `layout` and `engine` fields of its events.
 
-    The texts are made at their first use, since vLLM draws its root hash after it builds a
-    scheduler.
+    Both fields are encoded at their first use, because vLLM chooses its root hash only after it
+    has built the scheduler.
 
     Attributes:
-        model: the name under which it is served.
-        on_every_store: without full attention, the start of a prompt may never be stored.
+        model: the name under which the model is served.
+        on_every_store: whether every store needs the layout, and not only a prompt's first store.
+            A model without full attention may never store the start of a prompt.
     """
 
     def __init__(self, scheduler: Any) -> None:
@@ -63,12 +64,12 @@ class Description:
 
     @cached_property
     def layout(self) -> str | None:
-        """The `layout` field of its stores."""
+        """The `layout` field of the engine's stores."""
         return msgspec.json.encode(self._rooted_layout()).decode() if self._layout else None
 
     @cached_property
     def engine(self) -> str:
-        """The `engine` field of its records."""
+        """The `engine` field of the engine's records."""
         engine = EngineDescription(
             self.model or "",
             vllm.__version__,
@@ -87,7 +88,7 @@ class Description:
 
 
 def _settings_of(scheduler: Any) -> dict[str, Any]:
-    """All that the scheduler and the cache were given, so that a new release's are there too."""
+    """Every plain setting of the scheduler and the cache, including any that a release adds."""
     config = scheduler.vllm_config
     settings = _plain(vars(config.scheduler_config) | vars(config.cache_config))
     settings["max_model_len"] = config.model_config.max_model_len

@@ -1,38 +1,38 @@
 """What the labelling relies on inside vLLM, and where the supported releases differ.
 
-Private or undocumented names. Each is looked for at start-up, if this engine needs it:
+Private or undocumented names. The plugin checks at start-up for each name that it needs:
 
 Scheduler
     `__init__` has built `kv_cache_manager` when it returns, and no block is cached yet.
     `_update_from_kv_xfer_finished` learns that asynchronous loads are over.
-    `_update_waiting_for_remote_kv` caches a load. A failed one has already cut
+    `_update_waiting_for_remote_kv` caches a load. A failed load has already cut
     `request.num_computed_tokens` back. `_handle_invalid_blocks` learns which blocks failed.
     `_update_request_as_session` adds streamed input. `_free_request` ends every request, with
     `delay_free_blocks` if its load is still under way.
-    `kv_event_publisher` has sent nothing yet. It was made from `kv_events_config` and
-    `parallel_config.data_parallel_index`, and appends each batch that it has sent to `_buffer`.
-    If it has a socket `_pub`, that gets a quicker `send_multipart`.
+    `kv_event_publisher` has sent nothing yet. The publisher was made from `kv_events_config` and
+    `parallel_config.data_parallel_index`, and appends each sent batch to `_buffer`.
     `reset_prefix_cache` and `reset_connector_cache` queue events and publish none.
 Connectors
     `MultiConnector._connectors` are its parts. A reset of `OffloadingConnector` empties its CPU
     tier alone. `SimpleCPUOffloadConnector` sends `AllBlocksCleared` when its own tier is emptied.
 KVCacheManager
     `record_prefix_cache_stats` is called once for each admission, just after its blocks are
-    allocated, also with statistics off. `prefix_cache_lookup_enabled` says if it reads the cache.
+    allocated, also with statistics off. `prefix_cache_lookup_enabled` says whether a request
+    reads the cache.
 KVCacheCoordinator
     `allocate_new_computed_blocks` is called once for each admission with a hit or a load, when
-    it can no longer fail and before any of its blocks is cached.
+    the admission can no longer fail and before any of its blocks is cached.
     `single_type_managers` each have `block_pool`, `block_size` and `req_to_blocks`.
 BlockPool
     `cache_full_blocks` and `cache_partial_block` are the only ways for a hash to gain a copy.
     `emit_cached_block_events` is the stock reuse report, sent at every lookup.
-    `_emit_block_removed_events` is told of every copy that goes, except in a reset.
+    `_emit_block_removed_events` is called for every copy that is removed, except in a reset.
     `enable_kv_cache_events` switches the pool's own events off, and nothing else.
     `kv_event_queue`, `cached_block_hash_to_block` and `cached_block_hashes_by_block`.
     A key is the block hash followed by four bytes of group id.
     The pools of all groups share one event queue, as HiSparse's pool on the host does.
 
-Read only to describe the engine. What needs a missing one is left out:
+Names that only the engine's description uses. If one is missing, the description is shorter:
 
     The coordinator's `attention_groups` and `_cache_hit_alignment_tokens`. The cache manager's
     `kv_cache_event_metadata`. Each group's `use_eagle`, if it has one. The scheduler's
@@ -94,7 +94,7 @@ def connectors(scheduler: Any) -> list[Any]:
 
 
 def offload_connector(scheduler: Any) -> tuple[str | None, int]:
-    """The name of its offload connector, if it has just one of vLLM's, and a chunk's blocks."""
+    """The offload connector's name and its blocks per chunk, if there is exactly one of vLLM's."""
     found = []
     for connector in connectors(scheduler):
         if is_a(connector, "OffloadingConnector"):
@@ -104,24 +104,26 @@ def offload_connector(scheduler: Any) -> tuple[str | None, int]:
     return found[0] if len(found) == 1 else (None, 1)
 
 
-def _offloading_connector(half: Any) -> tuple[str, int]:
+def _offloading_connector(scheduler_side: Any) -> tuple[str, int]:
     def is_read(tier: Any) -> bool:
         return not hasattr(tier, "access_mode") or tier.access_mode.can_read
 
-    if not is_read(half):
+    if not is_read(scheduler_side):
         return WRITE_ONLY, 1
-    if any(map(is_read, getattr(half.manager, "secondary_tiers", ()))):
+    if any(map(is_read, getattr(scheduler_side.manager, "secondary_tiers", ()))):
         return SHARED_TIER, 1
-    return OFFLOADING, half.config.blocks_per_chunk
+    return OFFLOADING, scheduler_side.config.blocks_per_chunk
 
 
 def tier_blocks(connector: Any) -> int:
     """The size of one of vLLM's CPU tiers, in the GPU's blocks. 0 if it is not known."""
     if is_a(connector, OFFLOADING):
-        half = connector.connector_scheduler
-        return getattr(half.manager, "_num_chunks", 0) * half.config.blocks_per_chunk
-    half = connector.scheduler_manager if is_a(connector, SIMPLE_OFFLOAD) else None
-    return getattr(half, "num_cpu_blocks", 0)
+        scheduler_side = connector.connector_scheduler
+        num_chunks = getattr(scheduler_side.manager, "_num_chunks", 0)
+        return num_chunks * scheduler_side.config.blocks_per_chunk
+    if is_a(connector, SIMPLE_OFFLOAD):
+        return getattr(connector.scheduler_manager, "num_cpu_blocks", 0)
+    return 0
 
 
 def params_and_block_size(group: Any) -> tuple[Any, int]:
@@ -203,20 +205,20 @@ def given_fields(transfer: Any) -> dict[str, Any]:
 
 
 def has_one_tier(scheduler: Any) -> bool:
-    """Whether all of its events are of the GPU's pool."""
+    """Whether all of the scheduler's events come from the GPU's pool."""
     senders = (type(each).take_events.__qualname__ for each in connectors(scheduler))
     silent = ("KVConnectorBase_V1.take_events", "MultiConnector.take_events")
     return len(pools(scheduler)) == 1 and all(sender in silent for sender in senders)
 
 
 def counted_group(scheduler: Any) -> int:
-    """The first group that stores all of a request's blocks, or else the first of all."""
+    """The first group that stores all of a request's blocks, or else the first group."""
     kinds = [kind for kind, _ in scheduler.kv_cache_manager.kv_cache_event_metadata]
     return min(groups_in_hits(scheduler), key=lambda index: kinds[index] in SPARSE_KINDS)
 
 
 def groups_in_hits(scheduler: Any) -> list[int]:
-    """The indexes of the groups that a lookup asks. The others hold scratch space."""
+    """The indexes of the groups that take part in a hit. Other groups hold scratch space."""
     coordinator = scheduler.kv_cache_manager.coordinator
     if len(groups(scheduler)) == 1:
         return [0]
@@ -231,7 +233,7 @@ def hit_unit(scheduler: Any) -> int:
 
 
 def kind_and_window(scheduler: Any, index: int) -> tuple[str, int | None]:
-    """As in a group's events. The kind is "unknown" if its hits follow a rule of their own."""
+    """A group's kind of attention and its window. The kind is "unknown" for a custom hit rule."""
     kind, window = scheduler.kv_cache_manager.kv_cache_event_metadata[index]
     lookup = type(groups(scheduler)[index]).find_longest_cache_hit
     is_usual = lookup.__qualname__.partition(".")[0] in _USUAL_MANAGERS
@@ -268,18 +270,13 @@ def take_events(scheduler: Any) -> list[Any]:
     return events
 
 
-def publishing_socket(scheduler: Any) -> Any:
-    """The publisher's live socket, on a release that is known to send it only lists of bytes."""
-    is_known = releases.untested(vllm.__version__) is None
-    return getattr(scheduler.kv_event_publisher, "_pub", None) if is_known else None
-
-
 def divert_removals(pool: BlockPool, sink: Callable[[list[bytes]], None]) -> None:
-    """Give removed keys to `sink` in place of one stock event each."""
+    """Make the pool pass the keys of removed blocks to `sink`, and queue no event for them."""
     read = argument_reader(pool, "_emit_block_removed_events", "block_hashes")
     takes_no_more = len(inspect.signature(pool._emit_block_removed_events).parameters) == 1
     if takes_no_more and releases.untested(vllm.__version__) is None:
-        pool._emit_block_removed_events = sink  # it is called for every block, so add no call
+        # vLLM calls this for every evicted block. A tested release passes only the keys.
+        pool._emit_block_removed_events = sink
     else:
         pool._emit_block_removed_events = lambda *args, **kwargs: sink(*read(args, kwargs))
 
