@@ -30,11 +30,14 @@ from ._options import File, Inputs
 from ._recording.excerpt import WHOLE
 from ._recording.moments import ALL
 from ._recording.reader import is_recording
-from ._report import check_page, page, plan_page
 from ._report.check import Check, check_of, gate_of
+from ._report.check_document import check_document_with_evidence
 from ._report.explanation import RecordedRequest, TracedRequest, explanation_of, flaws_of, not_found
+from ._report.page import as_html
 from ._report.plan import Plan, plan_of, refusal_of, why_no_requests
+from ._report.plan_document import plan_document
 from ._report.summary import Summary, summarize
+from ._report.summary_document import summary_document
 from ._requests.inputs import ReadOptions, open_run
 from ._requests.logs.tokenizers import open_tokenizer
 from ._requests.recorded_workloads import NoRequestsError
@@ -120,7 +123,8 @@ def check(
             answer.gate = gate_of(judge(survey, before, limits), limits)
         if page_file:
             title = options.title_of(paths) if paths else run.name
-            page_file.write(check_page.render(answer, survey, advice, title).encode())
+            document = check_document_with_evidence(answer, survey, advice)
+            page_file.write(as_html(document, f"KV cache check: {title}").encode())
     return answer
 
 
@@ -192,7 +196,8 @@ def report(
         summary = _summary(run, by, diagnoser, timeline, add_to_table)
         summary.baseline = before
         if page_file and timeline:
-            page_file.write(page.render(summary, timeline, options.title_of(paths)).encode())
+            title = f"KV cache report: {options.title_of(paths)}"
+            page_file.write(as_html(summary_document(summary, timeline), title).encode())
     return summary
 
 
@@ -271,7 +276,8 @@ def plan(
         first = plans[0]
         first.other_models = plans[1:]
         if page_file:
-            page_file.write(plan_page.render(first, options.title_of(paths)).encode())
+            document = plan_document(first, was_asked=any(question))
+            page_file.write(as_html(document, f"KV cache plan: {options.title_of(paths)}").encode())
     return first
 
 

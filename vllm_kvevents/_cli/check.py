@@ -9,7 +9,8 @@ import os
 
 from .. import analysis
 from .._errors import UserError
-from .._report import check_text
+from .._report.check_document import check_document
+from .._report.document import as_text
 from .reading import add_options_of, analyse, print_json
 from .sources import SOURCE_OPTIONS, add_source_arguments, parse_sources
 
@@ -30,10 +31,10 @@ def run(args: argparse.Namespace) -> int:
     args.inputs = parse_sources(args) if has_options else args.sources
     for name in ("sources", *SOURCE_OPTIONS):
         delattr(args, name)
-    is_live = not any(os.path.exists(each) for each in args.inputs if isinstance(each, str))
+    is_live = not any(os.path.exists(given) for given in args.inputs if isinstance(given, str))
     check = analyse(analysis.check, args, "watching" if is_live else "reading", "replaying")
     if args.json:
         print_json(check)
     else:
-        print(check_text.render(check))
+        print(as_text(check_document(check)))
     return _EXIT_STATUS[check.gate.passed] if check.gate else 0

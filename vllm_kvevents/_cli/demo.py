@@ -12,8 +12,9 @@ from .._analysis.accounting import Accounts
 from .._analysis.check import advise
 from .._analysis.survey import Survey
 from .._errors import UserError
-from .._report import check_text
 from .._report.check import check_of
+from .._report.check_document import check_document
+from .._report.document import as_text
 from .._report.summary import Summary, summarize
 from .._requests.live import LiveRun
 from .._requests.logs.tokenizers import open_tokenizer
@@ -134,7 +135,7 @@ def _check(server: SandboxServer, opening: str) -> str:
     survey = Survey(watch, open_tokenizer(server.url).detokenize, for_advice=True)
     with SchedulerProcess() as schedulers:
         advice = advise(survey, schedulers, lambda done: None)
-    return textwrap.indent(check_text.render(check_of(survey, advice)), "    ")
+    return textwrap.indent(as_text(check_document(check_of(survey, advice))), "    ")
 
 
 class _StartupProgress:

@@ -8,7 +8,8 @@ import argparse
 from pathlib import Path
 
 from .. import analysis
-from .._report import plan_text
+from .._report.document import as_text
+from .._report.plan_document import plan_document
 from .reading import add_options_of, analyse, print_json
 
 
@@ -31,5 +32,5 @@ def run(args: argparse.Namespace) -> int:
         print_json(plan)
     else:
         lists = (args.servers, args.blocks, args.offload_blocks, args.routing, args.try_flags)
-        print(plan_text.render(plan, was_asked=any(lists)))
+        print(as_text(plan_document(plan, was_asked=any(lists))))
     return 0

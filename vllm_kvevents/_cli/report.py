@@ -7,7 +7,8 @@ import argparse
 from pathlib import Path
 
 from .. import analysis
-from .._report import text
+from .._report.document import as_text
+from .._report.summary_document import summary_document
 from .reading import add_options_of, analyse, print_json
 
 
@@ -29,5 +30,5 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(summary)
     else:
-        print(text.render(summary))
+        print(as_text(summary_document(summary)))
     return 0

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .._analysis.accounting import Sums
-from .tables import duration, moment, short
+from .numbers import duration, moment, short
 
 # Told apart with the common kinds of colour blindness. Grey is work that nothing could avoid.
 COLOURS = {

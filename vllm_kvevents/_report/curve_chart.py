@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from .._analysis.advice.curves import SizeCurve
-from . import plan_tables
+from .._analysis.replay.schedulers import as_flags
+from .._text import printable
 from .charts import COLOURS, round_step
+from .numbers import short
 from .plan import Plan
-from .tables import short
 
 # In SVG units, where y grows downwards.
 _WIDTH = 520
@@ -81,7 +82,7 @@ class _Labels:
 def curve_chart(plan: Plan, curves: Sequence[SizeCurve], title: str) -> str:
     """A figure of curves that vary the same size. The first is that of today's setup, if any.
 
-    `title` is the label for screen readers. It is not escaped, so it must be safe markup.
+    `title` is the label for screen readers.
     """
     first = curves[0]
     axes = _Axes(plan, first)
@@ -96,16 +97,16 @@ def curve_chart(plan: Plan, curves: Sequence[SizeCurve], title: str) -> str:
             f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>'
         )
         if curve.base.replayed_on == "vllm":  # only these sizes were replayed
-            places = ((axes.x(each.blocks), axes.y(each.hit_tokens)) for each in curve.points)
+            places = ((axes.x(p.blocks), axes.y(p.hit_tokens)) for p in curve.points)
             parts += [f'<circle cx="{x}" cy="{y}" r="2.5" fill="{colour}"/>' for x, y in places]
         name = f"{curve.base.routing} routing" if curve.base.servers > 1 else "one server"
         if curve.base.engine_flags:
-            name = escape(plan_tables.flags_of(curve.base))
+            name = escape(printable(as_flags(tuple(curve.base.engine_flags.items()))))
         legend.append(f'<span class="key" style="background:{colour}"></span>{name}')
     parts += _marks(plan, axes, first, labels)
     return (
         f"<figure><figcaption>{' &nbsp; '.join(legend)}</figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">'
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
         f"{''.join(parts)}</svg></figure>"
     )
 
@@ -117,10 +118,10 @@ def _grid(plan: Plan, axes: _Axes) -> Iterator[str]:
         yield _text(_LEFT - 6, y + 4, f"{percent}%", "end")
     sizes = axes.round_sizes()
     rows = {"blocks": [short(size) for size in sizes]}
-    if plan_tables.shows_tokens(plan):
+    if plan.shows_tokens:
         rows["tokens"] = [short(size * plan.block_size) for size in sizes]
-    if plan_tables.shows_memory(plan):
-        rows["GiB"] = [plan_tables.gibibytes(plan, size) for size in sizes]
+    if plan.shows_memory:
+        rows["GiB"] = [plan.gibibytes(size) for size in sizes]
     for size in sizes:
         yield f'<path class="grid" d="M{axes.x(size)} {_TOP}V{_BOTTOM + 4}"/>'
     for line, (unit, labels) in enumerate(rows.items(), 1):
@@ -145,7 +146,7 @@ def _unfilled(axes: _Axes, curve: SizeCurve, labels: _Labels) -> Iterator[str]:
 def _ceiling(plan: Plan, axes: _Axes, labels: _Labels) -> Iterator[str]:
     y = axes.y(plan.ceiling_hit_tokens)
     yield f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="currentColor" stroke-dasharray="4 4"/>'
-    words = f"ceiling {plan_tables.rate(plan, plan.ceiling_hit_tokens)}"
+    words = f"ceiling {plan.rate(plan.ceiling_hit_tokens)}"
     yield labels.place(words, _LEFT + 4, y - 5, "axis")
 
 
@@ -165,7 +166,7 @@ def _marks(plan: Plan, axes: _Axes, curve: SizeCurve, labels: _Labels) -> Iterat
         if not own_size:
             name = "today, no tier" if plan.today else "no tier"
         yield f'<circle cx="{x}" cy="{y}" r="5" fill="{COLOURS["evicted"]}"/>'
-        words = f"{name}: {plan_tables.rate(plan, base.hit_tokens)}"
+        words = f"{name}: {plan.rate(base.hit_tokens)}"
         yield labels.place(words, x + 7, y + 15, "mark")
 
 

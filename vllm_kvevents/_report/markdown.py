@@ -11,7 +11,7 @@ from .._text import printable
 from ..updates import StreamId
 from .breaks import KINDS
 from .explanation import Divergence, EngineRequest, Fault, RecordedRequest, Related, TracedRequest
-from .tables import duration, moment
+from .numbers import duration, moment
 
 _DIFFERENCES = {
     "edited": "At {place}, text was {edit}, and then {matched} tokens match again.",

@@ -1,16 +1,12 @@
-"""The report as one HTML page. It has no script and loads nothing."""
+"""Writes a document as one HTML page. The page has no script and loads nothing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from html import escape
 
-from .._analysis.accounting import Timeline
+from .._analysis.diagnosis.places import Diff
 from .._text import printable
-from . import comparison, markup, reasons, tables
-from .charts import COLOURS, Layer, stacked_bars
-from .diagnosis_tables import costliest_break, diagnosis_tables
-from .summary import Summary
+from .document import Chart, Document, Headline, Item, Paragraph, Ranking, Remark, Table
 
-_ORIGINS_BOTTOM_UP = ("reused", "loaded", "in_place", "unlabelled", "new")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 :root { color-scheme: light dark; --soft: #5c6672; --line: #d9dee4; --warn: #fff3d6;
@@ -21,10 +17,11 @@ body { font: 14px/1.45 system-ui, sans-serif; max-width: 1120px; margin: 24px au
   padding: 0 20px }
 h1 { font-size: 22px; margin: 4px 0 12px }
 h2 { font-size: 16px; margin: 22px 0 6px }
-header p, figcaption, th { color: var(--soft); font-weight: normal; margin: 0 }
+body > p:first-of-type, figcaption, th { color: var(--soft); font-weight: normal; margin: 0 }
+p { margin: 6px 0 }
 .remark { background: var(--warn); padding: 6px 10px; margin: 6px 0; overflow-wrap: anywhere }
 .pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr));
-  gap: 0 40px }
+  gap: 0 40px; align-items: start }
 section { overflow-x: auto }
 figure { margin: 0 0 8px; max-width: 640px }
 details { border-bottom: 1px solid var(--line); padding: 8px 0 }
@@ -49,62 +46,73 @@ th, td { text-align: left; padding: 3px 16px 3px 0; border-bottom: 1px solid var
 """
 
 
-def render(summary: Summary, timeline: Timeline, name: str) -> str:
-    """The whole page. `timeline` feeds the charts, and `name` is the recording's file name."""
-    title = escape(printable(name))
-    findings = [*tables.measured_hit_rate(summary), *reasons.findings(summary)]
-    findings.append(" ".join(costliest_break(summary)))
-    findings += tables.left_out(summary)
-    body = [
-        f"<header><p>KV cache report of {title}. {escape(tables.period(summary))}.</p>",
-        f"<h1>{tables.hit_rate(summary)}</h1></header>",
-        *(f"<p>{escape(line)}</p>" for line in findings if line),
-        *map(remark, tables.remarks(summary)),
-        *(_comparison(summary.baseline, summary) if summary.baseline else ()),
-        '<div class="pair">',
-        _origins(summary, timeline),
-        reasons.section(summary, timeline),
-        "</div>",
-        *map(section, (*diagnosis_tables(summary), *tables.groups(summary))),
-    ]
-    if not summary.read_as:  # the rest is about real caches
-        body += map(section, (tables.streams(summary), *tables.details(summary)))
-    return document(f"KV cache report: {title}", body)
-
-
-def document(title: str, body: Iterable[str]) -> str:
-    """A whole page in the reports' style. Both arguments are markup."""
-    return "\n".join(
-        (
-            '<!doctype html><html lang="en"><meta charset="utf-8">',
-            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>{title}</title><style>{_STYLE}</style>",
-            *body,
-            "</html>\n",
-        )
+def as_html(document: Document, title: str) -> str:
+    """The whole page."""
+    lines = (
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{_text(title)}</title><style>{_STYLE}</style>",
+        f"<p>{_text(title)}</p>",
+        *_markup(document),
+        "</html>\n",
     )
+    return "\n".join(lines)
 
 
-def remark(line: str) -> str:
-    """A line of text that qualifies the figures."""
-    return f'<p class="remark">{escape(line)}</p>'
+def _markup(document: Document) -> Iterator[str]:
+    for part in document:
+        if isinstance(part, Paragraph):
+            yield from map(_line, part.lines)
+        elif isinstance(part, Table):
+            yield _table(part) if part.rows else ""
+        elif isinstance(part, Chart):
+            yield f"<section><h2>{_text(part.title)}</h2>{part.figure}</section>"
+        elif isinstance(part, Ranking):
+            yield f"<h2>{_text(part.title)}</h2>" if part.title and part.items else ""
+            yield from (_item(number, item) for number, item in enumerate(part.items, 1))
+        else:
+            yield from _markup(part.parts)
 
 
-def _comparison(before: Summary, after: Summary) -> Iterator[str]:
-    yield section(comparison.table(before, after))
-    for line in (comparison.headline(before, after), *comparison.remarks(before, after)):
-        yield f"<p>{escape(line)}</p>"
+def _line(line: str | Headline | Remark | Diff) -> str:
+    if isinstance(line, Headline):
+        return f"<h1>{_text(line.text)}</h1>"
+    if isinstance(line, Remark):
+        return f'<p class="remark">{_text(line.text)}</p>'
+    if isinstance(line, Diff):
+        change = f"<del>{_text(line.earlier)}</del><ins>{_text(line.this)}</ins>"
+        return f"<p><code>{_text(line.before)}{change}{_text(line.after)}</code></p>"
+    return f"<p>{_text(line)}</p>"
 
 
-def _origins(summary: Summary, timeline: Timeline) -> str:
-    table = tables.origins(summary)
-    layers = {name: Layer(name, COLOURS[name]) for name in _ORIGINS_BOTTOM_UP}
-    chart = stacked_bars(timeline.intervals(), timeline.seconds, layers, table.title)
-    colours = [COLOURS[name] for name, *_ in table.rows]
-    return markup.section(table, chart if tables.has_times(summary) else "", colours)
+def _item(number: int, item: Item) -> str:
+    summary = f"<b>{number}. {_text(item.head)}</b><br>{_text(item.gist)}"
+    inside = "".join((*map(_line, item.details), *_markup(item.evidence)))
+    if not inside:
+        return f"<p>{summary}</p>"
+    return f"<details><summary>{summary}</summary>{inside}</details>"
 
 
-def section(table: tables.Table, chart: str = "") -> str:
-    """A table under its title and chart."""
-    return markup.section(table, chart)
+def _table(table: Table) -> str:
+    classes = [' class="number"' if header.startswith(">") else "" for header in table.headers]
+
+    def row(tag: str, cells: list[str]) -> str:
+        pairs = zip(classes, cells, strict=True)
+        return "<tr>" + "".join(f"<{tag}{kind}>{cell}</{tag}>" for kind, cell in pairs) + "</tr>"
+
+    rows = [row("th", [_text(header.lstrip(">")) for header in table.headers])]
+    for index, cells in enumerate(table.rows):
+        first, *rest = map(_text, cells)
+        if table.colours:
+            first = f'<span class="key" style="background:{table.colours[index]}"></span>{first}'
+        rows.append(row("td", [first, *rest]))
+    start = '<table class="prose">' if table.ends_in_prose else "<table>"
+    body = f"{start}{''.join(rows)}</table>"
+    if table.chart:
+        body = f'<div class="pair">{table.chart}{body}</div>'
+    return f"<section><h2>{_text(table.title)}</h2>{body}</section>"
+
+
+def _text(words: str) -> str:
+    return escape(printable(words))

@@ -34,8 +34,10 @@ from .._analysis.replay.replayer import (
 from .._requests.run import Run
 from .._requests.workload import RealServers, Workload
 from .changes import change_cost, change_name
+from .numbers import share
 from .summary import UPGRADE, hashing_warnings, missing_work
 
+_LEAST_BYTES_OF_A_REAL_TOKEN = 64
 _FEATURES = {
     "hybrid": "a hybrid or sliding-window model is",
     "speculation": "speculative decoding is",
@@ -97,6 +99,25 @@ class Plan(msgspec.Struct):
     cache_groups: int = 1
     other_models: "list[Plan]" = []
     tier_bytes_per_token: float | None = None
+
+    @property
+    def shows_memory(self) -> bool:
+        """Whether sizes are worth giving in GiB. A sandbox's blocks take next to no memory."""
+        return (self.bytes_per_token or 0) >= _LEAST_BYTES_OF_A_REAL_TOKEN
+
+    @property
+    def shows_tokens(self) -> bool:
+        """Whether sizes can be given in tokens. For a hybrid, that depends on what is kept."""
+        return self.cache_groups == 1
+
+    def gibibytes(self, blocks: int) -> str:
+        """The GiB of this many blocks, as a number of a few digits."""
+        amount = blocks * self.block_size * (self.bytes_per_token or 0) / (1 << 30)
+        return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
+
+    def rate(self, hit_tokens: int) -> str:
+        """Hits as a percentage of the prompt tokens."""
+        return share(hit_tokens, self.prompt_tokens)
 
 
 def plan_of(run: Run, study: Study, question: Question, layout: str | None = None) -> Plan:

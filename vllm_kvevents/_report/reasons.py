@@ -6,13 +6,15 @@ The reasons are the accounting's causes, with `cold` split into the diagnosis's 
 from typing import NamedTuple
 
 from .._analysis.accounting import Timeline
-from . import markup, tables
+from . import tables
 from .charts import COLOURS, Layer, stacked_bars
+from .document import Table
+from .numbers import share
 from .summary import Summary
 
 
 class _Reason(NamedTuple):
-    label: str  # it can follow "the tokens were"
+    label: str  # can follow "the tokens were"
     colour: str
     remedy: str
 
@@ -52,10 +54,10 @@ def headline(summary: Summary) -> str:
         return "Nothing is known of any engine's work."
     if not computed:
         return "No tokens were labelled as computed."
-    parts = [
-        f"{tables.share(tokens, computed)} {'were ' * (rank == 0)}{REASONS[name].label}"
-        for rank, (name, tokens) in enumerate(list(_tokens(summary).items())[:_IN_HEADLINE])
-    ]
+    parts: list[str] = []
+    for name, tokens in list(_tokens(summary).items())[:_IN_HEADLINE]:
+        verb = "" if parts else "were "
+        parts.append(f"{share(tokens, computed)} {verb}{REASONS[name].label}")
     listed = " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
     return f"Of {computed:,} computed tokens, {listed}."
 
@@ -65,32 +67,25 @@ def findings(summary: Summary) -> list[str]:
     return [headline(summary)] if _has_reasons(summary) else []
 
 
-def table(summary: Summary) -> tables.Table:
-    """Each reason that has tokens, the largest first."""
+def table(summary: Summary, timeline: Timeline | None = None) -> Table:
+    """Each reason that has tokens, the largest first. With a timeline, the table has a chart."""
     computed = summary.origins["new"].tokens
+    tokens_of = _tokens(summary) if _has_reasons(summary) else {}
     rows = [
-        (REASONS[name].label, f"{tokens:,}", tables.share(tokens, computed), REASONS[name].remedy)
-        for name, tokens in _tokens(summary).items()
-        if _has_reasons(summary)
+        (REASONS[name].label, f"{tokens:,}", share(tokens, computed), REASONS[name].remedy)
+        for name, tokens in tokens_of.items()
     ]
+    title = "Why tokens were computed"
+    chart = ""
+    if timeline is not None and tables.has_times(summary):
+        intervals = timeline.intervals(
+            "new_content" if "new_content" in tokens_of else "unexplained"
+        )
+        layers = {name: Layer(reason.label, reason.colour) for name, reason in REASONS.items()}
+        chart = stacked_bars(intervals, timeline.seconds, layers, title)
     headers = ("reason", ">tokens", ">share", "what helps")
-    return tables.Table("Why tokens were computed", headers, rows, ends_in_prose=True)
-
-
-def section(summary: Summary, timeline: Timeline) -> str:
-    """The chart over time with `table` as its legend, or "" if that has no rows.
-
-    `timeline` is the one that was given to the summary's `Accounts`.
-    """
-    legend = table(summary)
-    if not legend.rows:
-        return ""
-    tokens = _tokens(summary)
-    intervals = timeline.intervals("new_content" if "new_content" in tokens else "unexplained")
-    layers = {name: Layer(each.label, each.colour) for name, each in REASONS.items()}
-    chart = stacked_bars(intervals, timeline.seconds, layers, legend.title)
-    colours = [REASONS[name].colour for name in tokens]
-    return markup.section(legend, chart if tables.has_times(summary) else "", colours)
+    colours = [REASONS[name].colour for name in tokens_of]
+    return Table(title, headers, rows, ends_in_prose=True, chart=chart, colours=colours)
 
 
 def _has_reasons(summary: Summary) -> bool:
@@ -104,4 +99,4 @@ def _tokens(summary: Summary) -> dict[str, int]:
     cold = causes.pop("cold")
     kinds = summary.diagnosis.cold if summary.diagnosis else {"unexplained": cold}
     found = [(name, tokens) for name, tokens in {**causes, **kinds}.items() if tokens]
-    return dict(sorted(found, key=lambda each: -each[1]))
+    return dict(sorted(found, key=lambda reason: -reason[1]))

@@ -8,8 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 from . import reasons, tables
+from .document import Table as TextTable
+from .numbers import UNKNOWN, short
 from .summary import Summary
-from .tables import UNKNOWN
 
 _RATE_SECONDS = 10
 _HEALTH_STYLES = {"exact": "green", "partial": "yellow", "stale": "bold red", "left": "dim"}
@@ -49,7 +50,7 @@ def render(summary: Summary, rates: dict[str, float] | None = None) -> Group:
         Text(reasons.headline(summary)),
     ]
     if summary.streams:
-        parts.append(_table(tables.streams(summary, tables.short), titled=True))
+        parts.append(_table(tables.streams(summary, short), titled=True))
     parts += [_table(table, titled=True) for table in tables.groups(summary)]
     for table in (tables.origins(summary), tables.causes(summary)):
         parts.append(_table(_with_rates(table, rates), titled=False))
@@ -67,7 +68,7 @@ def _warning(summary: Summary) -> str:
     return f"Incomplete, for {count} {reasons} below."
 
 
-def _with_rates(table: tables.Table, rates: dict[str, float] | None) -> tables.Table:
+def _with_rates(table: TextTable, rates: dict[str, float] | None) -> TextTable:
     if rates is None:
         return table
     rows = [
@@ -75,10 +76,10 @@ def _with_rates(table: tables.Table, rates: dict[str, float] | None) -> tables.T
         for name, *numbers, meaning in table.rows
     ]
     headers = (*table.headers[:-1], ">tokens/s", table.headers[-1])
-    return tables.Table(table.title, headers, rows)
+    return TextTable(table.title, headers, rows)
 
 
-def _table(table: tables.Table, *, titled: bool) -> Group:
+def _table(table: TextTable, *, titled: bool) -> Group:
     view = Table(box=None, header_style="reverse", padding=(0, 1, 0, 0))
     for header in table.headers:
         if header.startswith(">"):

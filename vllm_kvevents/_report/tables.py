@@ -1,13 +1,12 @@
-"""A summary as tables of text. The terminal, the page and `top` all show these."""
+"""A summary as sentences and tables. `report` and `top` both show these."""
 
 from collections.abc import Callable, Iterator, Sequence
-from datetime import UTC, datetime
-from typing import NamedTuple
 
 from .._analysis.accounting import Group, Prompts
-from .._requests.bounded import LAST_TIME
 from .._text import printable
 from ..updates import StreamId
+from .document import Table
+from .numbers import UNKNOWN, count_of, duration, moment, share
 from .summary import Count, StreamSummary, Summary
 
 MEANINGS = {
@@ -22,45 +21,8 @@ MEANINGS = {
     "evicted": "evicted here earlier",
     "cold": "new content, a reply or a changed prompt",
 }
-UNKNOWN = "unknown"
 _ALWAYS_SHOWN = ("new", "reused", "loaded")
 _MAX_GROUP_ROWS = 20
-
-
-class Table(NamedTuple):
-    """Cells of text, with control characters already escaped but not yet aligned."""
-
-    title: str
-    # A header that starts with ">" is that of a column of numbers.
-    headers: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    ends_in_prose: bool = False  # its last column may be wrapped
-
-
-def share(part: float, whole: float) -> str:
-    """`part` as a percentage of `whole`, or "-" if the whole is zero."""
-    return f"{part / whole:.1%}" if whole else "-"
-
-
-def short(number: int) -> str:
-    """A count in a few characters, such as "1.2M"."""
-    for suffix, size in (("T", 10**12), ("G", 10**9), ("M", 10**6), ("k", 10**3)):
-        if number >= size:
-            return f"{round(number / size, 1):g}{suffix}"
-    return str(number)
-
-
-def duration(seconds: float) -> str:
-    """A time span in the largest unit that it fills, such as "1.5 min"."""
-    for unit, size in (("h", 3600), ("min", 60), ("s", 1)):
-        if seconds >= size:
-            return f"{seconds / size:,.1f}".removesuffix(".0") + f" {unit}"
-    return f"{seconds * 1000:.1f}".removesuffix(".0") + " ms"
-
-
-def moment(time: float) -> datetime:
-    """A Unix time in UTC. A time too late for `datetime` becomes the latest that it can hold."""
-    return datetime.fromtimestamp(min(time, LAST_TIME), UTC)
 
 
 def recomputed(causes: dict[str, Count]) -> int:
@@ -73,12 +35,12 @@ def period(summary: Summary) -> str:
     if summary.read_as:
         seconds = (summary.end or 0) - (summary.start or 0)
         span = f" over {duration(seconds)}" if seconds else ""
-        requests = f"{summary.prompts.requests:,} request{'s' * (summary.prompts.requests != 1)}"
+        requests = count_of(summary.prompts.requests or 0, "request")
         return f"{requests}{span}. Read as {'; '.join(summary.read_as)}"
     count = len(summary.streams)
     if not count:
         return "No events, because no source was reached"
-    streams = f"{count} stream{'' if count == 1 else 's'}"
+    streams = count_of(count, "stream")
     if summary.start is None or summary.end is None:
         return f"No events from {streams}"
     return (
@@ -208,7 +170,7 @@ def groups(summary: Summary) -> list[Table]:
     shown = {"model": summary.models} if len(summary.models) > 1 else {}
     if summary.by is not None:
         shown[summary.by] = summary.groups or []
-    return [_groups(by, each) for by, each in shown.items()]
+    return [_groups(by, groups) for by, groups in shown.items()]
 
 
 def _groups(by: str, groups: Sequence[Group]) -> Table:

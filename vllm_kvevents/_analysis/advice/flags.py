@@ -14,7 +14,7 @@ from ..._requests.connectors import connectors_of, cpu_tier, has_no_connector, o
 from ..._requests.workload import Setup, Workload
 from ..diagnosis.retention import RETENTION
 from ..replay.replayer import ADMISSION_WINDOW, Feature, Problem, Replayer
-from ..replay.schedulers import MAMBA, WINDOW, ParsedFlags, ReplayError, as_json, as_text
+from ..replay.schedulers import MAMBA, WINDOW, ParsedFlags, ReplayError, as_flags, as_json
 from .changes import Change
 
 _SHARED_CHECKPOINT = "enable_mamba_shared_prefix_checkpoint"
@@ -59,7 +59,7 @@ class EngineFlags(Change):
                 raise
             except UserError:
                 continue
-            changes.append(cls(as_text(parsed.flags), parsed))
+            changes.append(cls(as_flags(parsed.flags), parsed))
         return changes
 
     def obstacle(self, replayer: Replayer) -> Problem | None:

@@ -91,7 +91,7 @@ def as_words(flags: Flags) -> list[str]:
     return words
 
 
-def as_text(flags: Flags) -> str:
+def as_flags(flags: Flags) -> str:
     """The flags to paste into a shell."""
     return shlex.join(as_words(flags))
 

@@ -19,8 +19,8 @@ from ..._analysis.replay.schedulers import (
     MAMBA,
     WINDOW,
     ParsedFlags,
+    as_flags,
     as_json,
-    as_text,
     as_words,
 )
 from ..._cache.layout import OFFLOADING, SIMPLE_OFFLOAD, EngineDescription
@@ -92,7 +92,7 @@ def read_flags(text: str, engine: EngineDescription, block_size: int) -> ParsedF
     try:
         read = _settings_read(engine, tried)
     except Exception as error:
-        raise UserError(f"vLLM refuses {as_text(flags)}: {cause_of(error)}") from None
+        raise UserError(f"vLLM refuses {as_flags(flags)}: {cause_of(error)}") from None
     for name in differing:
         if _SETTING_OF.get(name, name) not in {*read, *_BUILT_IN}:
             _refuse_as_unread(name)

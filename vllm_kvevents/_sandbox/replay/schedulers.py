@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import vllm
 
-from ..._analysis.replay.schedulers import ParsedFlags, ReplayError, Served, as_text
+from ..._analysis.replay.schedulers import ParsedFlags, ReplayError, Served, as_flags
 from ..._cache.layout import EngineDescription
 from ..._requests.workload import RECORDED, Operation, Setup, Verb, Workload
 from . import flags, limits
@@ -134,7 +134,7 @@ class _JobSet:
         except MemoryError:
             raise
         except Exception as error:  # vLLM raises nothing narrower
-            flagged = f" with {as_text(job.setup.flags)}" if job.setup.flags else ""
+            flagged = f" with {as_flags(job.setup.flags)}" if job.setup.flags else ""
             return _Done(error=f"vLLM cannot run this setup{flagged}: {flags.cause_of(error)}")
 
     def _serve(self, number: int, job: _Job) -> _Done:
