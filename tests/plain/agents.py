@@ -119,3 +119,13 @@ REPLY_FAULTS = [
     ),
     (reminder, "dropped_tail", "removed"),
 ]
+
+
+def stamped_questions(count, *, fields=1, session=None, system=SYSTEM, cache=None):
+    """Single questions. The first `fields` of two places in the system prompt change each time."""
+    cache = cache or UnlimitedCache()
+    for number in range(count):
+        first, second = (words(n, number * (n < fields), tokens=4) for n in range(2))
+        question = words("question", number, tokens=30)
+        cache.serve(flat(LEAD, first, system[:90], second, system[90:], question), session=session)
+    return cache

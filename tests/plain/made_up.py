@@ -9,8 +9,15 @@ from types import SimpleNamespace
 
 from vllm_kvevents import analysis
 from vllm_kvevents._cli.main import main
+from vllm_kvevents._recording.records import Capacity
 from vllm_kvevents._recording.writer import RecordingWriter
-from vllm_kvevents.schema import BlockRemoved, BlockStored, KVEventBatch
+from vllm_kvevents.schema import (
+    Admission,
+    BlockRemoved,
+    BlockStored,
+    Ending,
+    KVEventBatch,
+)
 from vllm_kvevents.updates import Batch, Gap, StreamId, Synced, Trouble
 
 COMMAND = [sys.executable, "-m", "vllm_kvevents"]
@@ -51,6 +58,44 @@ def landmarks_of(prompt):
     return (*landmarks, *prompt[-1:])
 
 
+def admission_of(prompt, hit_blocks=0, *, size=4, **fields):
+    """The admission of a prompt of these hashes, which reuses its first `hit_blocks`."""
+    facts = {
+        "prompt_tokens": len(prompt) * size,
+        "hit_tokens": hit_blocks * size,
+        "block_size": size,
+        "blocks": len(prompt),
+        "landmarks": landmarks_of(prompt),
+        "hit_hash": prompt[hit_blocks - 1] if hit_blocks else None,
+    }
+    return Admission(**(facts | fields))
+
+
+def ended(request, prompt_tokens, output_tokens=1, *, at=0.0, **fields):
+    """The record of a request's end."""
+    ending = Ending(prompt_tokens, output_tokens, at, "stop", first_token_at=at, **fields)
+    return BlockRemoved([], request_id=request, ending=ending)
+
+
+def served(*computed, hit=(), request="r", size=4, tail=0, on=A, at=0.0, seq=0, **fields):
+    """A whole request in one batch: its admission, its stores and its ending.
+
+    The prompt is the blocks that it `hit`, the blocks that it `computed`, and `tail` more tokens.
+    """
+    prompt = [*hit, *computed]
+    prompt_tokens = len(prompt) * size + tail
+    fields |= dict(request=request, size=size)
+    stores = []
+    if hit:
+        stores.append(stored("REUSED", *hit, **fields))
+    if computed:
+        stores.append(new(*computed, parent=hit[-1] if hit else None, **fields))
+    stores[0].admission = admission_of(
+        prompt, len(hit), size=size, prompt_tokens=prompt_tokens, group=stores[0].group_idx
+    )
+    return batch(*stores, ended(request, prompt_tokens, at=at), on=on, at=at, seq=seq)
+
+
 def every_cause(request="cmpl-x-0-0123abcd"):
     """Its last store has 1 duplicate, 2 other_tier, 3 other_server, 4 evicted and 5 cold blocks.
 
@@ -59,10 +104,12 @@ def every_cause(request="cmpl-x-0-0123abcd"):
     return [
         Synced(A),
         Synced(B),
-        batch(new(*range(1, 11), request="first"), offloaded(1, 2, 3), at=100),
-        batch(new(*range(1, 7), request="far"), on=B, at=101),
-        batch(removed(*range(1, 11)), new(1, request="short"), at=110),
-        batch(new(*range(1, 16), request=request), at=140),
+        served(*range(1, 11), request="first", at=100),
+        batch(offloaded(1, 2, 3), at=100),
+        served(*range(1, 7), request="far", on=B, at=101),
+        batch(removed(*range(1, 11)), at=110),
+        served(1, request="short", at=110),
+        served(*range(1, 16), request=request, at=140),
     ]
 
 
@@ -126,3 +173,13 @@ class Commands:
 
     def error(self, *words):
         return self.run(*words, status=1).err
+
+
+def with_capacity(path, updates, blocks=100, memory=0):
+    """A recording in which servers A and B have this many blocks of 4 tokens."""
+    with RecordingWriter(path) as writer:
+        for stream in (A, B):
+            writer.write_capacity(stream.source, 0, Capacity(blocks, 4, memory))
+        for update in updates:
+            writer.write(update)
+    return path

@@ -15,6 +15,7 @@ from tests.plain.agents import (
     SYSTEM,
     chats,
     flat,
+    stamped_questions,
     words,
 )
 from tests.plain.chats import RULES, TEMPLATES, model_with, say
@@ -23,8 +24,7 @@ from tests.plain.unlimited import UnlimitedCache
 from vllm_kvevents import analysis
 from vllm_kvevents._recording.records import Capacity
 from vllm_kvevents._recording.writer import RecordingWriter
-from vllm_kvevents.schema import BlockStored
-from vllm_kvevents.updates import Batch, Gap, Snapshot, Stale, Synced, Trouble
+from vllm_kvevents.updates import Gap, Snapshot, Stale, Synced, Trouble
 
 GUIDE = Path(__file__).parents[2] / "docs" / "ci.md"
 
@@ -32,16 +32,6 @@ GUIDE = Path(__file__).parents[2] / "docs" / "ci.md"
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return model_with(TEMPLATES["text"], tmp_path_factory.mktemp("model"))
-
-
-def stamped(count, *, fields=1, session=None, system=SYSTEM, cache=None):
-    """Single questions. The first `fields` of two places in the system prompt change each time."""
-    cache = cache or UnlimitedCache()
-    for number in range(count):
-        first, second = (words(n, number * (n < fields), tokens=4) for n in range(2))
-        question = words("question", number, tokens=30)
-        cache.serve(flat(LEAD, first, system[:90], second, system[90:], question), session=session)
-    return cache
 
 
 @pytest.fixture
@@ -78,16 +68,19 @@ def test_a_fix_gains_what_fixed_prompts_do(saved, prompt_of, kind, _):
 
 
 def test_two_fields_are_one_line(cli, saved):
-    faulty = stamped(20, fields=2)
+    faulty = stamped_questions(20, fields=2)
     (action,) = analysis.check(saved(faulty), since="all").actions
     assert [each.token for each in action.breaks] == [5, 99]
     assert "only together" in action.what
-    assert action.saved_tokens == faulty.computed_tokens - stamped(20, fields=0).computed_tokens
+    assert (
+        action.saved_tokens
+        == faulty.computed_tokens - stamped_questions(20, fields=0).computed_tokens
+    )
 
 
 def test_each_line_says_whose_traffic_it_concerns(cli, saved, tmp_path):
-    cache = stamped(30, fields=0, session="careful", system=words("other", tokens=700))
-    path = saved(stamped(12, session=HOSTILE, cache=cache))
+    cache = stamped_questions(30, fields=0, session="careful", system=words("other", tokens=700))
+    path = saved(stamped_questions(12, session=HOSTILE, cache=cache))
     (action,) = analysis.check(path, since="all").actions
     assert action.whose.startswith("11 of 42 requests, of the session ")
     assert [(each.key, each.requests) for each in action.traffic] == [(HOSTILE, 11)]
@@ -123,10 +116,10 @@ def test_a_fix_that_needs_routing_shares_its_line(tmp_path):
 
 
 def test_a_healthy_server_gets_one_sentence(cli, saved):
-    cache = stamped(1, system=words("last release", tokens=90) + SYSTEM[90:])
-    text = cli.text("check", saved(stamped(20, fields=0, cache=cache)), "--since=all")
+    cache = stamped_questions(1, system=words("last release", tokens=90) + SYSTEM[90:])
+    text = cli.text("check", saved(stamped_questions(20, fields=0, cache=cache)), "--since=all")
     assert text.splitlines()[1].startswith("This is healthy")
-    text = cli.text("check", saved(stamped(20), "hashes", tokens=False), "--since=all")
+    text = cli.text("check", saved(stamped_questions(20), "hashes", tokens=False), "--since=all")
     assert "prompts were not compared" in text
     assert "This is healthy" not in text
 
@@ -147,7 +140,9 @@ def with_notices(cache, place, *notices):
     ],
 )
 def test_a_part_of_the_traffic_is_never_healthy(cli, tmp_path, notices, said, passed):
-    path = record(tmp_path / "r", with_notices(stamped(60, fields=0), 61, *notices), tokens=True)
+    path = record(
+        tmp_path / "r", with_notices(stamped_questions(60, fields=0), 61, *notices), tokens=True
+    )
     check = analysis.check(path, since="all", min_hit_rate=50)
     assert said in check.unseen[0] == check.notes[0]
     assert check.gate.passed is passed
@@ -157,7 +152,7 @@ def test_a_part_of_the_traffic_is_never_healthy(cli, tmp_path, notices, said, pa
 
 
 def test_a_loss_of_unknown_size_counts_by_its_time(tmp_path):
-    updates = stamped(60, fields=0).updates
+    updates = stamped_questions(60, fields=0).updates
     kept = [*updates[:21], Gap(A, None, "the connection broke"), *updates[61:]]
     gate = analysis.check(record(tmp_path / "r", kept), since="all", min_hit_rate=50).gate
     assert (gate.passed, gate.reason) == (None, "about 36% of the input is missing or in doubt")
@@ -165,13 +160,15 @@ def test_a_loss_of_unknown_size_counts_by_its_time(tmp_path):
 
 def test_a_late_start_and_a_server_that_is_scaled_away_are_no_loss(tmp_path):
     notices = Gap(B, 9000, "no replay", joined=True), Synced(B), Gap(B, 0, "it left", left=True)
-    path = record(tmp_path / "r", with_notices(stamped(20, fields=0), 9, *notices), tokens=True)
+    path = record(
+        tmp_path / "r", with_notices(stamped_questions(20, fields=0), 9, *notices), tokens=True
+    )
     check = analysis.check(path, since="all", min_hit_rate=50)
     assert (check.unseen, check.gate.passed) == ([], True)
 
 
 def test_a_recording_that_is_cut_short_is_partial(saved):
-    path = saved(stamped(60, fields=0))
+    path = saved(stamped_questions(60, fields=0))
     whole = path.read_bytes()
     path.write_bytes(whole[: len(whole) // 2])
     assert "no end mark" in analysis.check(path, since="all").unseen[0]
@@ -181,7 +178,9 @@ def test_a_recording_that_is_cut_short_is_partial(saved):
 
 def test_a_folder_that_is_still_growing_can_be_healthy(tmp_path):
     (tmp_path / "folder").mkdir()
-    path = record(tmp_path / "folder" / "r.kvev", stamped(20, fields=0).updates, tokens=True)
+    path = record(
+        tmp_path / "folder" / "r.kvev", stamped_questions(20, fields=0).updates, tokens=True
+    )
     path.write_bytes(path.read_bytes()[:-1])
     check = analysis.check(path.parent, since="all")
     assert check.verdict.startswith("This is healthy")
@@ -192,7 +191,7 @@ def test_a_rank_that_sent_nothing_is_named(tmp_path):
     with RecordingWriter(tmp_path / "r", tokens=True) as writer:
         for rank in (0, 1):
             writer.write_capacity("a", rank, Capacity(5000, 16))
-        for update in stamped(20, fields=0).updates:
+        for update in stamped_questions(20, fields=0).updates:
             writer.write(update)
     check = analysis.check(tmp_path / "r", since="all", min_hit_rate=50)
     assert (check.unseen, check.gate.passed) == (["No events came from a rank 1."], None)
@@ -218,7 +217,7 @@ def test_a_log_whose_server_had_other_prompts_gets_no_verdict(save, model):
 
 def test_every_note_and_warning_is_printed(cli, tmp_path):
     gaps = [Gap(A, 1, f"cause number {number}") for number in range(5)]
-    path = record(tmp_path / "r", with_notices(stamped(20), 9, *gaps), tokens=True)
+    path = record(tmp_path / "r", with_notices(stamped_questions(20), 9, *gaps), tokens=True)
     text = cli.text("check", path, "--since=all")
     warnings = analysis.plan(path, since="all").warnings
     assert len(warnings) > len(gaps)
@@ -226,33 +225,21 @@ def test_every_note_and_warning_is_printed(cli, tmp_path):
 
 
 def test_an_idle_server_hides_no_figure(tmp_path):
-    path = record(tmp_path / "r", [Synced(B), *stamped(20, fields=0).updates], tokens=True)
+    path = record(
+        tmp_path / "r", [Synced(B), *stamped_questions(20, fields=0).updates], tokens=True
+    )
     check = analysis.check(path, since="all")
     assert (check.requests, check.hit_tokens, check.actions) == (20, 19 * 704, [])
 
 
 def test_too_little_traffic_gets_no_ranking(cli, saved):
-    path = saved(stamped(5))
+    path = saved(stamped_questions(5))
     check = cli.json("check", path, "--since=all")
     assert (check["actions"], check["hit_tokens"]) == ([], 0)
     assert "5 requests are too few" in check["verdict"]
     assert "record --for 2m" in check["verdict"]
     judged = cli.run("check", path, "--since=all", "--min-hit-rate", 0, status=1)
     assert "Cannot be judged: the input has too little traffic" in judged.out
-
-
-def test_stock_events_give_bounds_and_the_step_that_tells_more(saved):
-    cache = stamped(20)
-    for batch in (each.batch for each in cache.updates if isinstance(each, Batch)):
-        stores = (each for each in batch.events if isinstance(each, BlockStored))
-        batch.events = [
-            msgspec.structs.replace(each, origin=None, request_id=None) for each in stores
-        ]
-    check = analysis.check(saved(cache), since="all")
-    (action,) = check.actions
-    assert (check.hit_tokens, action.hit_tokens, action.at_most) == (None, None, True)
-    assert action.saved_tokens == pytest.approx(19 * 700, rel=0.03)
-    assert "install this package" in check.notes[0]
 
 
 def test_a_trace_has_at_most_what_its_servers_missed(cli, save):
@@ -292,7 +279,7 @@ def test_the_guides_commands_pass_and_fail(cli, save, model, tmp_path, monkeypat
 
 def test_a_gate_blames_only_the_break_that_is_new(saved):
     def two_apps(fields):
-        first = stamped(12, session="old")
+        first = stamped_questions(12, session="old")
         other = words("other", tokens=900)
         for number in range(12):
             stamp = words("stamp", number * fields, tokens=4)
@@ -323,4 +310,6 @@ def test_a_gate_blames_only_the_break_that_is_new(saved):
     ],
 )
 def test_what_cannot_be_checked_is_named(cli, saved, words, said):
-    assert said in cli.error("check", *words.replace("FILE", str(saved(stamped(1)))).split())
+    assert said in cli.error(
+        "check", *words.replace("FILE", str(saved(stamped_questions(1)))).split()
+    )

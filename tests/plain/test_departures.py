@@ -10,15 +10,14 @@ from tests.plain.made_up import (
     A,
     B,
     batch,
-    new,
     nonzero,
     record,
     removed,
+    served,
     summary_of,
 )
 from vllm_kvevents import CacheMirror, Health
 from vllm_kvevents.recording import Recording
-from vllm_kvevents.schema import Admission
 from vllm_kvevents.updates import Gap, Stale, StreamId, Synced, Trouble
 
 
@@ -39,7 +38,7 @@ def test_a_mirror_holds_only_the_servers_that_are_there(most_servers):
         else:
             hashes = pick.sample(range(20), 3)
             held.setdefault(stream, set()).update(hashes)
-            mirror.apply(batch(new(*hashes), on=stream))
+            mirror.apply(served(*hashes, on=stream))
             mirror.apply(Synced(stream))
         assert mirror.streams() == list(held)
         assert all(mirror.health(each) is Health.EXACT for each in held)
@@ -49,14 +48,12 @@ def test_a_mirror_holds_only_the_servers_that_are_there(most_servers):
 
 
 def test_a_departure_is_no_loss_and_its_blocks_are_no_longer_a_cause():
-    summary = summary_of(
-        Synced(A), Synced(B), batch(new(1, 2)), Stale(A, ""), left(A), batch(new(1), on=B)
-    )
+    summary = summary_of(Synced(A), Synced(B), served(1, 2), Stale(A, ""), left(A), served(1, on=B))
     assert nonzero(summary.causes) == {"cold": 3}
     assert [(each.left, each.gaps) for each in summary.streams] == [(True, 0), (False, 0)]
     assert summary.incomplete == []
     down = [Trouble("a", "down"), left(A, missed=None), Trouble("a", "it left", settled=True)]
-    (flaw,) = summary_of(batch(new(1)), *down).incomplete
+    (flaw,) = summary_of(served(1), *down).incomplete
     assert "1 of the streams that left were stale" in flaw
 
 
@@ -71,8 +68,7 @@ def test_a_report_counts_more_servers_than_it_can_list():
     updates = []
     for number in range(MAX_STREAMS + 10):
         stream = StreamId(str(number))
-        store = new(number, admission=Admission(4, 0))
-        updates += [batch(store, on=stream, at=number), Synced(stream), left(stream)]
+        updates += [served(number, on=stream, at=number), Synced(stream), left(stream)]
     summary = internals.summary_with_limits(updates)
     assert (len(summary.streams), summary.incomplete) == (MAX_STREAMS, [])
     assert (summary.origins["new"].blocks, summary.start) == (MAX_STREAMS + 10, 0)
@@ -80,9 +76,9 @@ def test_a_report_counts_more_servers_than_it_can_list():
 
 
 def test_what_a_returning_server_replays_is_counted_once(cli, tmp_path):
-    first = [batch(new(1), seq=0, at=10), batch(new(2), seq=1, at=11), Synced(A)]
-    same_process = [*first, batch(removed(1), new(3), seq=2, at=12)]
-    new_process = [batch(new(4), seq=0, at=20), Synced(A)]
+    first = [served(1, seq=0, at=10), served(2, seq=1, at=11), Synced(A)]
+    same_process = [*first, batch(removed(1), seq=2, at=12), served(3, seq=3, at=12)]
+    new_process = [served(4, seq=0, at=20), Synced(A)]
     updates = [*first, left(A), *same_process, left(A), *new_process]
     report = cli.json("report", record(tmp_path / "r", updates), "--since", "all")
     assert (report["origins"]["new"]["blocks"], report["incomplete"]) == (4, [])
@@ -99,10 +95,10 @@ def samples(exporter):
 
 def test_a_server_leaves_the_metrics_and_the_fleets_totals_stay():
     exporter = internals.exporter(["file:list"])
-    for update in (Synced(B), batch(new(9), on=B)):
+    for update in (Synced(B), served(9, on=B)):
         exporter.apply(update)
     without_a = samples(exporter)
-    for update in (Trouble("a", "down"), Gap(A, 1, ""), batch(new(1), removed(1), new(1))):
+    for update in (Trouble("a", "down"), Gap(A, 1, ""), served(1), batch(removed(1)), served(1)):
         exporter.apply(update)
     fleet = {key: value for key, value in samples(exporter).items() if "_fleet_" in key[0]}
     assert fleet["kvevents_fleet_blocks_total", "new"] == 3
@@ -130,7 +126,7 @@ def test_a_large_fleet_names_the_first_server_that_holds_each_block():
     for _ in range(100):
         stream = pick.choice(list(held))
         hashes = pick.sample(sorted(set(range(200)) - held[stream]), 6)
-        updates.append(batch(new(*hashes), on=stream))
+        updates.append(served(*hashes, on=stream))
         holders += [
             next((str(peer) for peer in held if each in held[peer] and peer not in stale), None)
             for each in hashes

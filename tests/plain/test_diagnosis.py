@@ -11,7 +11,6 @@ from tests.plain.made_up import HOSTILE, A, B, batch, offloaded, record, removed
 from tests.plain.prompts import CHAT, SIZE, request, stamped
 from vllm_kvevents import HashScheme, block_hashes
 from vllm_kvevents._sandbox.launch import MODEL_DIR
-from vllm_kvevents.schema import Admission
 from vllm_kvevents.updates import Synced, Trouble
 
 
@@ -164,27 +163,6 @@ def test_a_tier_with_hashes_of_its_own_gets_a_warning(cli, recording):
     assert warnings(1, 2, 3, block_hashes(CHAT, HashScheme(SIZE))[0]) == []
 
 
-def test_export_has_no_series_for_what_is_unknown():
-    exporter = internals.exporter()
-    unreported = request("first", CHAT, on=B)
-    unreported.batch.events[0].admission = Admission(200)
-    for update in (request("first", CHAT), request("second", CHAT, hit=96), unreported):
-        exporter.apply(update)
-    samples = {
-        (sample.name, sample.labels["source"]): sample.value
-        for metric in exporter.collect()
-        for sample in metric.samples
-        if sample.labels.get("origin", "reused") == "reused" and "source" in sample.labels
-    }
-    for name, on_a, on_b in (
-        ("kvevents_prompt_tokens_total", 400, 200),
-        ("kvevents_prompt_hit_tokens_total", 96, None),
-        ("kvevents_tokens_total", 96, None),
-        ("kvevents_reuse_reported", 1, 0),
-    ):
-        assert (samples[name, "a"], samples.get((name, "b"))) == (on_a, on_b)
-
-
 def test_a_small_history_forgets_old_prompts_and_says_so(cli, recording):
     others = [request(f"r{n}", list(range(n << 12, (n + 1) << 12))) for n in range(1, 30)]
     path = recording(request("first", CHAT), *others, request("second", stamped(1)))
@@ -214,8 +192,7 @@ def test_a_short_question_tells_which_request_was_edited(cli, recording):
     assert divergence(cli, path) == ("edited", "r5", 20)
 
 
-def test_long_prompts_are_let_go_with_the_history():
+def test_a_request_is_let_go_at_its_ending():
     updates = [request(f"r{n}", list(range(n << 12, (n + 1) << 12))) for n in range(60)]
     ended = internals.ended_before_the_input_ends(updates, history=8192)
-    assert ended[:30] == [f"r{n}" for n in range(30)]
-    assert "r59" not in ended
+    assert ended == [f"r{n}" for n in range(60)]

@@ -1,7 +1,18 @@
 import pytest
 
-from tests.plain.made_up import A, B, batch, every_cause, new, record, stored
-from vllm_kvevents.updates import Snapshot, Synced
+from tests.plain.made_up import (
+    A,
+    B,
+    admission_of,
+    batch,
+    ended,
+    every_cause,
+    new,
+    record,
+    served,
+    stored,
+)
+from vllm_kvevents.updates import Snapshot
 
 
 @pytest.fixture
@@ -14,7 +25,7 @@ def overlaps(request):
 
 
 def test_the_timeline_the_hit_and_the_earlier_requests(cli, explain, tmp_path):
-    (request,) = explain([*every_cause(), batch(new(1, request="later"))], "cmpl-x")["requests"]
+    (request,) = explain([*every_cause(), served(1, request="later")], "cmpl-x")["requests"]
     assert [(step["what"], step["cause"], step["tokens"]) for step in request["timeline"]] == [
         ("recomputed", "duplicate", 4),
         ("recomputed", "other_tier", 8),
@@ -27,50 +38,35 @@ def test_the_timeline_the_hit_and_the_earlier_requests(cli, explain, tmp_path):
     assert "evicted 30 s before" in cli.text("explain", tmp_path / "r", "x")
 
 
-def test_a_hit_that_was_not_reported_is_found_through_parents(explain):
-    updates = [
-        batch(new(1, 2, request="p"), new(3, 4, parent=2, request="q")),
-        batch(new(8, parent=2, request="branch"), new(7, request="unrelated")),
-        batch(new(5, parent=3, request="x"), new(6, parent=5, request="same step, later")),
-    ]
-    (request,) = explain(updates, "x")["requests"]
-    assert (request["hit"]["blocks"], request["hit"]["ended_by"]) == (3, "cold")
-    assert [(s["what"], s["inferred"]) for s in request["timeline"]] == [
-        ("reused", True),
-        ("computed", False),
-    ]
-    assert overlaps(request) == [("q", 3), ("branch", 2), ("p", 2)]
-
-
 def test_a_snapshot_supplies_the_prefix(explain):
-    updates = [Snapshot(A, 3, [batch(new(1, 2)).batch]), batch(new(3, parent=2, request="x"))]
+    store = new(3, parent=2, request="x", admission=admission_of([1, 2, 3], 2))
+    updates = [Snapshot(A, 3, [batch(new(1, 2)).batch]), batch(store, ended("x", 12))]
     (request,) = explain(updates, "x")["requests"]
     assert (request["hit"]["tokens"], request["overlaps"]) == (8, [])
 
 
-def test_an_unknown_prefix_is_not_guessed(explain):
-    found = explain([Synced(A), batch(new(3, parent=2))], "r")
-    assert found["requests"][0]["hit"]["tokens"] is None
-    assert "start of its prefix is not known" in found["incomplete"][0]
-
-
 def test_the_best_overlaps_survive_thousands_of_others(explain):
-    crowd = [batch(stored("REUSED", 1, request=f"n{number}")) for number in range(3000)]
-    updates = [batch(new(1, 2, request="best")), *crowd, batch(stored("REUSED", 1, 2))]
+    crowd = [served(hit=[1], tail=1, request=f"n{number}") for number in range(3000)]
+    updates = [served(1, 2, request="best"), *crowd, served(hit=[1, 2], tail=1)]
     (request,) = explain(updates, "r", "--top-k", 3)["requests"]
     assert overlaps(request) == [("best", 2), ("n2999", 1), ("n2998", 1)]
 
 
 def test_one_client_id_finds_the_prefill_and_the_decode_server(explain):
-    load = stored("PROMOTED/LOADED", 1, 2, request="cmpl-x-0-bbbbbbbb", load_seconds=0.25)
-    updates = [batch(new(1, 2, request="cmpl-x-0-aaaaaaaa")), batch(load, on=B)]
+    name = "cmpl-x-0-bbbbbbbb"
+    admission = admission_of([1, 2], prompt_tokens=9, hit_tokens=8, loaded_tokens=8)
+    load = stored("PROMOTED/LOADED", 1, 2, request=name, admission=admission, load_seconds=0.25)
+    updates = [
+        served(1, 2, tail=1, request="cmpl-x-0-aaaaaaaa"),
+        batch(load, ended(name, 9, loaded_tokens=8), on=B),
+    ]
     prefill, decode = explain(updates, "x")["requests"]
     assert (prefill["hit"]["tokens"], decode["hit"]["tokens"]) == (0, 8)
     assert decode["timeline"][0]["load_seconds"] == 0.25
 
 
 def test_an_exact_id_wins_over_looser_readings(explain):
-    updates = [batch(new(1, request="a-1"), new(2, request="a"), new(3, request="a-2"))]
+    updates = [served(1, request="a-1"), served(2, request="a"), served(3, request="a-2")]
     assert [request["request_id"] for request in explain(updates, "a")["requests"]] == ["a"]
 
 
@@ -93,7 +89,7 @@ def test_an_exact_id_wins_over_looser_readings(explain):
     ],
 )
 def test_request_ids(cli, tmp_path, wanted, engine_id, matches):
-    path = record(tmp_path / "r", [batch(new(1, request=engine_id))])
+    path = record(tmp_path / "r", [served(1, request=engine_id)])
     if matches:
         assert cli.json("explain", path, wanted)["requests"][0]["request_id"] == engine_id
     else:

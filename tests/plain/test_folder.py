@@ -10,7 +10,18 @@ from collections import Counter
 import pytest
 
 from tests.plain import format_1
-from tests.plain.made_up import COMMAND, A, B, batch, every_cause, new, offloaded, record, removed
+from tests.plain.made_up import (
+    COMMAND,
+    A,
+    B,
+    batch,
+    every_cause,
+    new,
+    offloaded,
+    record,
+    removed,
+    served,
+)
 from tests.plain.recordings import flipped
 from vllm_kvevents import CacheMirror
 from vllm_kvevents._errors import UserError
@@ -49,8 +60,9 @@ def write_steadily(folder, clock, steps, step_seconds, limits):
         writer.write(Synced(A))
         for step in range(steps):
             clock.now += step_seconds
+            request = served(step, request=f"r{step}", at=clock.now)
             evictions = [removed(step - 5)] if step >= 5 else []
-            writer.write(batch(new(step, request=f"r{step}"), *evictions, seq=step, at=clock.now))
+            writer.write(batch(*request.batch.events, *evictions, seq=step, at=clock.now))
 
 
 def state(updates):
@@ -185,8 +197,8 @@ def test_a_bad_file_costs_only_itself(cli, tmp_path, clock, fault):
 
 def test_a_recorder_goes_on_from_the_file_before_a_damaged_one(tmp_path):
     with FolderWriter(tmp_path, FolderLimits()) as writer:
-        writer.write(batch(new(1), seq=7))
-        writer.write(batch(new(2), on=B, seq=8))
+        writer.write(served(1, seq=7))
+        writer.write(served(2, on=B, seq=8))
         writer.rotate()
     path = files(tmp_path)[-1]
     path.write_bytes(flipped(path.read_bytes(), path.stat().st_size // 2))
@@ -196,7 +208,7 @@ def test_a_recorder_goes_on_from_the_file_before_a_damaged_one(tmp_path):
 
 def test_a_carry_holds_no_prompt_and_names_no_request(tmp_path):
     with FolderWriter(tmp_path, FolderLimits(), tokens=True) as writer:
-        writer.write(batch(new(1, tokens=[4242], request="private", extra_keys=[("salt",)])))
+        writer.write(served(1, tokens=[4242], request="private", extra_keys=[("salt",)]))
         writer.rotate()
     (carried,) = Recording(files(tmp_path)[-1])
     assert isinstance(carried, Snapshot)
@@ -236,8 +248,8 @@ def test_a_window_has_the_same_totals_as_in_one_file(
         for step in range(100):
             clock.now = START + 10 * step
             updates = [Synced(A), Synced(B)] * (step == 0)
-            updates.append(batch(new(step), seq=step, at=clock.now))
-            waiting.append(batch(new(1000 + step), on=B, seq=step, at=clock.now + skew))
+            updates.append(served(step, seq=step, at=clock.now))
+            waiting.append(served(1000 + step, on=B, seq=step, at=clock.now + skew))
             if lateness == "an outage" and step == 45:
                 updates.append(Stale(B, "it does not answer"))
             if lateness != "an outage" or not 35 <= step < 70:

@@ -6,7 +6,16 @@ import stat
 
 import pytest
 
-from tests.plain.made_up import A, B, batch, every_cause, new, record, removed
+from tests.plain.made_up import (
+    A,
+    B,
+    batch,
+    every_cause,
+    new,
+    record,
+    removed,
+    served,
+)
 from vllm_kvevents import CacheMirror, HashScheme, Health, block_hashes
 from vllm_kvevents._cache.health import health_report_for_routers
 from vllm_kvevents._errors import UserError
@@ -68,7 +77,7 @@ def test_the_hashes_in_a_record_are_hidden_alike(tmp_path):
 
 
 def test_a_hash_does_not_depend_on_the_others_in_its_batch(tmp_path):
-    path = record(tmp_path / "r", [batch(new(5)), batch(new(5, -1, b"x"))], key=KEY)
+    path = record(tmp_path / "r", [served(5), served(5, -1, b"x")], key=KEY)
     assert len(hashes_in(path)) == 3
 
 
@@ -87,7 +96,7 @@ def test_the_figures_are_the_same_and_the_files_are_the_owners_alone(cli, tmp_pa
 
 def test_match_says_why_it_cannot_tell_and_a_health_report_survives(tmp_path):
     scheme = HashScheme(4)
-    updates = [Synced(A), batch(new(*block_hashes(PROMPT, scheme)))]
+    updates = [Synced(A), served(*block_hashes(PROMPT, scheme))]
     match = mirror_of(record(tmp_path / "r", updates, key=KEY), scheme=scheme).match(PROMPT)[A]
     assert (match.tokens, "hides its hashes under a key" in match.reason) == (None, True)
     updates = [Synced(A), batch(health_report_for_routers(Health.STALE))]
@@ -96,8 +105,8 @@ def test_match_says_why_it_cannot_tell_and_a_health_report_survives(tmp_path):
 
 @pytest.mark.parametrize("second_key", [KEY, OTHER_KEY, None])
 def test_files_with_different_keys_say_so(cli, tmp_path, second_key):
-    first = record(tmp_path / "a", [Synced(A), batch(new(1), at=1)], key=KEY)
-    second = record(tmp_path / "b", [Synced(B), batch(new(1), on=B, at=2)], key=second_key)
+    first = record(tmp_path / "a", [Synced(A), served(1, at=1)], key=KEY)
+    second = record(tmp_path / "b", [Synced(B), served(1, on=B, at=2)], key=second_key)
     report = cli.json("report", first, second)
     is_shared = second_key is KEY
     assert report["causes"]["other_server"]["blocks"] == is_shared
@@ -111,7 +120,7 @@ def test_files_with_different_keys_say_so(cli, tmp_path, second_key):
 def test_a_folder_goes_on_under_a_new_key(cli, tmp_path, first_key, health):
     with FolderWriter(tmp_path, FolderLimits(), key=first_key) as writer:
         writer.write(Synced(A))
-        writer.write(batch(new(1, 2)))
+        writer.write(served(1, 2))
     with FolderWriter(tmp_path, FolderLimits(), key=KEY) as writer:
         writer.write(Synced(A))
         writer.write(batch(removed(2), new(3), seq=1, at=1))

@@ -11,11 +11,23 @@ from importlib import metadata
 import pytest
 
 from tests import internals
-from tests.plain.made_up import HOSTILE, A, B, batch, new, record, removed, stored
+from tests.plain.made_up import (
+    HOSTILE,
+    A,
+    B,
+    admission_of,
+    batch,
+    ended,
+    new,
+    record,
+    removed,
+    served,
+    with_capacity,
+)
 from tests.plain.traces import rewriting_sessions
 from vllm_kvevents._recording.records import Capacity
 from vllm_kvevents._recording.writer import RecordingWriter
-from vllm_kvevents.schema import Admission, AllBlocksCleared
+from vllm_kvevents.schema import AllBlocksCleared, BlockRemoved
 from vllm_kvevents.updates import Gap, Restarted, Snapshot, StreamId, Synced
 
 SIZE = 4
@@ -180,8 +192,6 @@ def test_questions_that_have_no_answer(cli, trace, tmp_path, monkeypatch):
     assert "is an input" in cli.error("plan", path, "--html", path)
     assert "Give one kind" in cli.error("plan", path, record(tmp_path / "r", []))
     assert "holds no requests" in cli.error("plan", tmp_path / "r")
-    unlabelled = record(tmp_path / "stock", [Synced(A), batch(stored(None, 1, request=None))])
-    assert "Is the plugin active" in cli.error("plan", unlabelled)
     assert "has over 100,000,000 blocks" in cli.error("plan", trace([[1]], tail=1 << 50))
     path = trace([[1, 2, 3], [4]])
     internals.set_limit(monkeypatch, "distinct blocks of a plan", 3)
@@ -207,30 +217,14 @@ def test_it_says_when_a_cache_is_never_full_or_too_small(cli, trace):
 # Recordings
 
 
-def served(name, hit, computed, **where):
-    """A request's first step, on an engine that reports hits."""
-    events = [stored("REUSED", *hit, request=name)] if hit else []
-    events.append(new(*computed, parent=hit[-1] if hit else None, request=name))
-    return batch(*events, **where)
-
-
-def with_capacity(path, updates, blocks=100, memory=0):
-    with RecordingWriter(path) as writer:
-        for stream in (A, B):
-            writer.write_capacity(stream.source, 0, Capacity(blocks, SIZE, memory))
-        for update in updates:
-            writer.write(update)
-    return path
-
-
 MISROUTED = [
     Synced(A),
     Synced(B),
-    served("a1", [], [1, 2, 3], at=0),
-    served("b1", [], [11, 12, 13], on=B, at=600),
-    served("a2", [], [1, 2, 3, 4, 5], on=B, at=1200),
-    served("b2", [], [11, 12, 13, 14, 15], at=1500),
-    served("a3", [1, 2, 3], [4, 5, 6, 7], at=1800),
+    served(1, 2, 3, request="a1", at=0),
+    served(11, 12, 13, request="b1", on=B, at=600),
+    served(1, 2, 3, 4, 5, request="a2", on=B, at=1200),
+    served(11, 12, 13, 14, 15, request="b2", at=1500),
+    served(4, 5, 6, 7, hit=[1, 2, 3], request="a3", at=1800),
 ]
 
 
@@ -259,14 +253,15 @@ def test_a_replay_that_misses_the_observed_rate_ranks_nothing(cli, tmp_path):
 
 
 def test_replies_are_no_part_of_the_prompt_but_can_be_hit(cli, tmp_path):
+    after_a_preemption = admission_of([1, 2, 3, 4, 5], 3, prompt_tokens=21, readmitted=True)
     updates = [
         Synced(A),
-        served("one", [], [1, 2]),
+        batch(new(1, 2, request="one", admission=admission_of([1, 2, 3, 4]))),
         batch(new(3, 4, parent=2, request="one")),  # the rest of its prefill
         batch(new(5, parent=4, request="one")),
-        served("one", [1, 2, 3], [4, 5]),  # after a preemption
-        batch(new(6, parent=5, request="one")),
-        served("two", [1, 2, 3, 4, 5, 6], [7]),
+        batch(new(4, 5, parent=3, request="one", admission=after_a_preemption)),
+        batch(new(6, parent=5, request="one"), ended("one", 16, 9)),
+        served(7, hit=[1, 2, 3, 4, 5, 6], request="two"),
     ]
     plan = cli.json("plan", record(tmp_path / "r", updates))
     assert (plan["requests"], plan["prompt_tokens"]) == (2, 11 * SIZE)
@@ -276,39 +271,36 @@ def test_replies_are_no_part_of_the_prompt_but_can_be_hit(cli, tmp_path):
 
 
 def test_an_admission_gives_the_prompts_length(cli, tmp_path):
-    def admitted(name, origin, *hashes, **facts):
-        return batch(stored(origin, *hashes, request=name, admission=Admission(**facts)))
-
+    too_short = admission_of([], prompt_tokens=3)
+    skipping = admission_of([1, 2], prompt_tokens=10, reads_cache=False)
     updates = [
         Synced(A),
-        admitted("short", "NEW", 9, prompt_tokens=3, hit_tokens=0),  # its block is of its reply
-        admitted("long", "NEW", 1, prompt_tokens=11, hit_tokens=0, unstored_prompt_tokens=2),
-        batch(new(2, parent=1, request="long")),
-        admitted("again", "REUSED", 1, 2, prompt_tokens=10, hit_tokens=8),
-        admitted("logprobs", "NEW", 1, 2, prompt_tokens=10, hit_tokens=0, reads_cache=False),
-        admitted("preempted", "REUSED", 1, 2, prompt_tokens=9, hit_tokens=8, readmitted=True),
+        batch(BlockRemoved([], request_id="short", admission=too_short), ended("short", 3)),
+        served(1, 2, tail=3, request="long"),
+        served(hit=[1, 2], tail=2, request="again"),
+        batch(new(1, 2, request="logprobs", admission=skipping), ended("logprobs", 10)),
     ]
     plan = cli.json("plan", record(tmp_path / "r", updates))
-    assert (plan["prompt_tokens"], plan["observed_hit_tokens"]) == (3 + 11 + 2 + 10, 8)
+    assert (plan["prompt_tokens"], plan["observed_hit_tokens"]) == (3 + 11 + 10, 8)
     assert plan["today"]["hit_tokens"] == plan["ceiling_hit_tokens"] == 8
 
 
 def test_a_prompt_of_whole_blocks_never_hits_its_last(cli, tmp_path):
-    updates = [Synced(A), Synced(B), served("1", [], [1, 2]), served("2", [1], [2])]
-    plan = cli.json("plan", record(tmp_path / "r", [*updates, served("3", [], [1, 2], on=B)]))
+    updates = [Synced(A), Synced(B), served(1, 2, request="1"), served(2, hit=[1], request="2")]
+    plan = cli.json("plan", record(tmp_path / "r", [*updates, served(1, 2, request="3", on=B)]))
     assert (plan["today"]["hit_tokens"], plan["ceiling_hit_tokens"]) == (SIZE, 2 * SIZE)
 
 
 @pytest.mark.parametrize("reset", [batch(AllBlocksCleared()), Restarted(A)])
 def test_resets_empty_the_simulated_cache_too(cli, tmp_path, reset):
-    updates = [Synced(A), served("1", [], [1, 2]), reset, served("2", [], [1, 2, 3])]
+    updates = [Synced(A), served(1, 2, request="1"), reset, served(1, 2, 3, request="2")]
     plan = cli.json("plan", record(tmp_path / "r", updates))
     assert (plan["today"]["hit_tokens"], plan["ceiling_hit_tokens"]) == (0, 2 * SIZE)
 
 
 def test_a_reset_of_every_engine_reaches_added_servers_and_tiers(cli, tmp_path):
     def turns(name):
-        return [served(f"{name}{n}", [], [n, 10 + n], on=(A, B)[n % 2]) for n in range(4)]
+        return [served(n, 10 + n, request=f"{name}{n}", on=(A, B)[n % 2]) for n in range(4)]
 
     def hits_on_four(*streams):
         resets = [batch(AllBlocksCleared(), on=each) for each in streams]
@@ -322,8 +314,8 @@ def test_a_reset_of_every_engine_reaches_added_servers_and_tiers(cli, tmp_path):
 def test_the_requests_of_one_call_stay_on_one_server(cli, tmp_path):
     def hits_on_four(*names):
         first, *rest = names
-        updates = [served(first, [], [1, 2, 3])]
-        updates += [served(name, [1, 2, 3], [10 + n]) for n, name in enumerate(rest)]
+        updates = [served(1, 2, 3, request=first)]
+        updates += [served(10 + n, hit=[1, 2, 3], request=name) for n, name in enumerate(rest)]
         path = with_capacity(tmp_path / first, [Synced(A), *updates])
         return hits(cli.json("plan", path, "--servers", 4, "--routing", "round-robin,cache-aware"))
 
@@ -338,7 +330,7 @@ def test_requests_are_routed_among_the_servers_that_were_there(cli, tmp_path):
         for number in range(4):
             name = f"{pods[0].source}{number}"
             hit, computed = ([1, 2], [number + 3]) if number >= 2 else ([], [1, 2, number + 3])
-            updates.append(served(name, hit, computed, on=pods[number % 2]))
+            updates.append(served(*computed, hit=hit, request=name, on=pods[number % 2]))
         updates += [Gap(pod, None, "it left", left=True) for pod in pods if pods is old]
     path = record(tmp_path / "r", updates)
     plan = cli.json("plan", path, "--routing", "round-robin")
@@ -351,7 +343,7 @@ def test_requests_are_routed_among_the_servers_that_were_there(cli, tmp_path):
 def test_a_tier_with_unknown_rules_is_not_tried_in_other_sizes(cli, tmp_path):
     with RecordingWriter(tmp_path / "r") as writer:
         writer.write_capacity(A.source, 0, Capacity(100, SIZE, 0, 50))
-        for update in (Synced(A), served("1", [], [1, 2]), served("2", [1, 2], [3])):
+        for update in (Synced(A), served(1, 2, request="1"), served(3, hit=[1, 2], request="2")):
             writer.write(update)
     plan = cli.json("plan", tmp_path / "r")
     assert {each["offload_blocks"] for each in plan["scenarios"]} == {0, 50}
@@ -361,8 +353,12 @@ def test_a_tier_with_unknown_rules_is_not_tried_in_other_sizes(cli, tmp_path):
 
 
 def test_what_predates_the_start_only_warms_the_cache(cli, tmp_path):
-    past = [served("old", [], [1, 2], at=100), served("older", [1], [5, 6], at=101), Synced(A)]
-    path = record(tmp_path / "r", [*past, served("new", [1, 2], [3], at=time.time() + 9)])
+    past = [
+        served(1, 2, request="old", at=100),
+        served(5, 6, hit=[1], request="older", at=101),
+        Synced(A),
+    ]
+    path = record(tmp_path / "r", [*past, served(3, hit=[1, 2], request="new", at=time.time() + 9)])
     plan = cli.json("plan", path)
     assert (plan["requests"], plan["warm_up_requests"]) == (1, 2)
     assert (plan["prompt_tokens"], plan["today"]["hit_tokens"]) == (3 * SIZE, 2 * SIZE)
@@ -376,7 +372,13 @@ def test_what_predates_the_start_only_warms_the_cache(cli, tmp_path):
 )
 def test_a_recording_that_joins_late_starts_warm_and_says_so(cli, tmp_path, start):
     under_way = batch(new(9, parent=8, request="under way"))
-    updates = [start, Synced(A), under_way, served("1", [1, 2], [3]), served("2", [], [4, 5])]
+    updates = [
+        start,
+        Synced(A),
+        under_way,
+        served(3, hit=[1, 2], request="1"),
+        served(4, 5, request="2"),
+    ]
     plan = cli.json("plan", with_capacity(tmp_path / "r", updates))
     assert plan["requests"] == 2
     assert plan["observed_hit_tokens"] == plan["today"]["hit_tokens"] == 2 * SIZE
@@ -386,24 +388,19 @@ def test_a_recording_that_joins_late_starts_warm_and_says_so(cli, tmp_path, star
     assert "reuse reports" not in warnings
 
 
-def test_hits_that_were_not_reported_are_inferred_or_left_out(cli, tmp_path):
-    updates = [Synced(A), served("1", [], [b"a", b"b"]), batch(new(b"c", parent=b"b", request="2"))]
-    plan = cli.json("plan", with_capacity(tmp_path / "r", updates))
-    assert plan["observed_hit_tokens"] == plan["today"]["hit_tokens"] == 2 * SIZE
-    assert "Upgrade the plugin" in plan["warnings"][0]
-    unknown = batch(new(b"y", parent=b"x", request="3"))
-    plan = cli.json("plan", with_capacity(tmp_path / "late", [*updates, unknown]))
-    assert "1 requests are left out" in plan["doubts"][0]
-
-
 def test_servers_with_different_block_sizes_are_refused(cli, tmp_path):
-    updates = [Synced(A), Synced(B), batch(new(1)), batch(new(2, size=8), on=B)]
+    updates = [Synced(A), Synced(B), served(1), served(2, size=8, on=B)]
     assert "blocks of 4 and 8 tokens" in cli.error("plan", record(tmp_path / "r", updates))
 
 
 def test_text_from_a_recording_stays_text(cli, tmp_path):
     stream = StreamId(HOSTILE)
-    updates = [Gap(stream, 1, HOSTILE), Synced(stream), batch(new(1), removed(1), on=stream)]
+    updates = [
+        Gap(stream, 1, HOSTILE),
+        Synced(stream),
+        served(1, on=stream),
+        batch(removed(1), on=stream),
+    ]
     path = record(tmp_path / "<img src=x>", updates)
     assert "\x1b" not in cli.text("plan", path, "--html", tmp_path / "page")
     page = (tmp_path / "page").read_text()

@@ -11,12 +11,19 @@ from urllib.parse import urlencode, urlsplit
 import pytest
 
 from tests import internals
-from tests.plain.made_up import COMMAND, A, B, batch, every_cause, hostile_updates, record, stored
+from tests.plain.made_up import (
+    COMMAND,
+    A,
+    B,
+    every_cause,
+    hostile_updates,
+    record,
+    served,
+)
 from tests.plain.scraping import eventually, get
 from tests.programs import program
 from tests.server.helpers import Process
 from vllm_kvevents._sandbox.server import free_port
-from vllm_kvevents.schema import Admission
 from vllm_kvevents.updates import Gap, Restarted, StreamId, Synced, Trouble
 
 pytestmark = pytest.mark.prometheus
@@ -118,10 +125,9 @@ def test_every_query_of_the_dashboard_and_of_the_hit_rates_alert_has_data(tmp_pa
         return has_labels and sum(value for _, value in found) > 0  # which NaN is not
 
     def without_data():
-        hit = stored("REUSED", 1, admission=Admission(8, 4))
         passing = StreamId("passing")
         for update in (
-            *(Restarted(A), Restarted(B), *every_cause(), batch(hit)),
+            *(Restarted(A), Restarted(B), *every_cause(), served(hit=[1], tail=3)),
             *(Gap(B, 1, ""), Synced(passing), Gap(passing, 0, "", left=True)),
         ):
             exporter.apply(update)

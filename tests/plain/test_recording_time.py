@@ -7,7 +7,15 @@ import pytest
 from msgspec import msgpack
 
 from tests.plain.format_1 import HEADER, record_frame
-from tests.plain.made_up import A, B, batch, new, record, removed, stored
+from tests.plain.made_up import (
+    A,
+    B,
+    batch,
+    new,
+    record,
+    removed,
+    served,
+)
 from vllm_kvevents import Source
 from vllm_kvevents._recording import ordering
 from vllm_kvevents._recording.capacities import CapacityWatch, parse_capacities
@@ -50,14 +58,14 @@ def blocks(report):
 
 # Server b had block 1 when a computed it, and evicted it later. Its replay arrives second.
 REPLAYS = [
-    at(-20, new(1, request="second")),
+    served(1, request="second", at=START - 20),
     Synced(A),
-    at(1, stored("REUSED", 1, request="live"), new(2, parent=1, request="live")),
+    served(2, hit=[1], request="live", at=START + 1),
     Gap(B, 3, "joined late"),
-    at(-30, new(1, request="first"), on=B),
+    served(1, request="first", on=B, at=START - 30),
     at(-10, removed(1), on=B),
     Synced(B),
-    at(600, new(3, request="last")),
+    served(3, request="last", at=START + 600),
 ]
 
 
@@ -141,14 +149,12 @@ def test_other_moments_are_refused(text):
 
 def test_a_baseline_is_compared_from_its_own_start(cli, save, tmp_path):
     before = save(REPLAYS, "before")
-    after = save([*REPLAYS, at(700, stored("REUSED", 1, 2, 3))], "after")
+    after = save([*REPLAYS, served(hit=[1, 2, 3], tail=1, at=START + 700)], "after")
     text = cli.text("report", after, "--baseline", before, "--html", tmp_path / "page")
-    assert text.startswith("Tokens reused or loaded: 33.3% before, 66.7% after (+33.3 points).")
+    assert text.startswith("Hit rate: 33.3% before, 64.0% after (+30.7 points).")
     assert "+33.3" in (tmp_path / "page").read_text()
     report = cli.json("report", after, "--baseline", before)
     assert (blocks(report["baseline"])["reused"], blocks(report)["reused"]) == (1, 4)
-    silent = save([Synced(A), at(1, new(1))], "no reports")
-    assert "unknown before" in cli.text("report", after, "--baseline", silent)
 
 
 def test_a_batch_that_is_in_two_recordings_counts_once(cli, save):

@@ -18,12 +18,14 @@ from tests.plain.made_up import (
     HOSTILE,
     A,
     B,
+    admission_of,
     batch,
+    ended,
     every_cause,
     hostile_updates,
     new,
     record,
-    stored,
+    served,
 )
 from tests.plain.prompts import request, stamped
 from vllm_kvevents.updates import StreamId, Synced
@@ -96,8 +98,9 @@ def test_every_cause_and_kind_has_its_words(cli, recording):
 
 
 def test_parquet_counts_a_hybrid_models_tokens_once(cli, tmp_path):
-    hybrid = batch(new(1, 2), new(1, 2, group_idx=1), stored("REUSED", 1))
-    cli.run("report", record(tmp_path / "r", [Synced(A), hybrid]), "--parquet", tmp_path / "t")
+    stores = new(1, 2, admission=admission_of([1, 2])), new(1, 2, group_idx=1)
+    hybrid = batch(*stores, ended("r", 8)), served(hit=[1], tail=1)
+    cli.run("report", record(tmp_path / "r", [Synced(A), *hybrid]), "--parquet", tmp_path / "t")
     table = duckdb.read_parquet(str(tmp_path / "t"))
     sums = table.aggregate("counted, origin, sum(tokens)").order("1, 2").fetchall()
     assert sums == [(False, "new", 8), (True, "new", 8), (True, "reused", 4)]
@@ -145,7 +148,9 @@ def test_metrics_name_no_request_and_keep_lookalike_streams_apart():
 
 
 def test_rates_cover_the_last_seconds():
-    updates = [batch(*[new(second)] * (1 if second < 15 else 3)) for second in range(30)]
+    updates = [
+        batch(*served(second).batch.events * (1 if second < 15 else 3)) for second in range(30)
+    ]
     found = internals.last_rates(updates)
     assert (found["new"], found["duplicate"]) == (12, 8)
 

@@ -4,14 +4,14 @@ from unittest import mock
 
 import pytest
 
-from tests.plain.made_up import A, B, batch, new, record
+from tests.plain.made_up import A, B, batch, new, record, served
 from vllm_kvevents._cache.position import Position
 from vllm_kvevents._recording.renaming import EarlierNames
 from vllm_kvevents.updates import Batch, Gap, Snapshot, Synced
 
 
 def batches(numbers, on=A, since=0):
-    return [batch(new(since + n + 1), on=on, seq=n, at=since + n) for n in numbers]
+    return [served(since + n + 1, on=on, seq=n, at=since + n) for n in numbers]
 
 
 def report_of(cli, tmp_path, first, second):
