@@ -9,10 +9,10 @@ from tests.harness.connectors import Load, connector, scripted
 from tests.harness.engine import Engine
 from tests.harness.groups import full, mamba, sliding
 from tests.harness.laws import Twins
+from tests.harness.scenarios import SCENARIOS
 from tests.harness.spans import span
 from tests.harness.workload import Workload
 from tests.plain.made_up import nonzero, record, report_with_rows, summary_of
-from tests.scheduler.test_laws import SCENARIOS
 from vllm_kvevents.schema import AllBlocksCleared, BlockRemoved, BlockStored
 
 ALL = {"report_reuse": "all"}

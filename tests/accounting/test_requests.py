@@ -12,9 +12,9 @@ from tests.accounting.published import recording, text, updates
 from tests.harness.connectors import Load, scripted
 from tests.harness.engine import Engine
 from tests.harness.groups import full, mamba
+from tests.harness.scenarios import MAY_OVERDRAW, SCENARIOS
 from tests.harness.workload import Alone, Workload
 from tests.plain.made_up import A, record
-from tests.scheduler.test_laws import MAY_OVERDRAW, SCENARIOS
 from vllm_kvevents import CacheMirror, Health, analysis
 from vllm_kvevents._recording.folder import FolderLimits, FolderWriter
 from vllm_kvevents._recording.keys import HashKey

@@ -10,8 +10,8 @@ from tests.harness.connectors import Load, scripted
 from tests.harness.engine import STREAM
 from tests.harness.groups import full, mamba
 from tests.harness.producer import LabellingPool
+from tests.harness.snapshot_client import ask, count
 from tests.harness.workload import Alone, Workload
-from tests.scheduler.test_snapshots import ask, count
 from vllm_kvevents import CacheMirror, Health
 from vllm_kvevents.schema import BlockStored, KVEventBatch, decode
 from vllm_kvevents.updates import Snapshot, Synced

@@ -11,8 +11,8 @@ from tests.harness.connectors import OFFLOAD_CONNECTORS
 from tests.harness.engine import SAMPLED_TOKEN, STREAM, Engine
 from tests.harness.groups import chunked, full, mamba, sliding
 from tests.harness.producer import vllm_is_before
+from tests.harness.scenarios import SCENARIOS
 from tests.harness.workload import POET
-from tests.scheduler.test_laws import SCENARIOS
 from tests.server.helpers import eventually
 from vllm_kvevents import CacheMirror, HashScheme, Health, block_hashes
 from vllm_kvevents._fast_decoders import decode_without_tokens

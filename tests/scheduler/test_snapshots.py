@@ -1,10 +1,8 @@
 """The engine's publisher with `snapshot_endpoint` set."""
 
-import itertools
 import subprocess
 import sys
 import time
-from collections import Counter
 
 import psutil
 import pytest
@@ -16,43 +14,11 @@ from tests.harness.connectors import OFFLOAD_CONNECTORS, connector
 from tests.harness.groups import full, hisparse, mamba, sliding
 from tests.harness.laws import Twins
 from tests.harness.producer import vllm_is_before
+from tests.harness.snapshot_client import ask, connect, count
 from tests.harness.workload import Workload
 from tests.server.helpers import Process, eventually
 from vllm_kvevents._publish.request_server import due_again_at
 from vllm_kvevents.schema import BlockStored, decode
-
-_addresses = (f"inproc://snapshots{number}" for number in itertools.count())
-
-
-@pytest.fixture
-def address():
-    return next(_addresses)
-
-
-def connect(kind, address):
-    socket = zmq.Context.instance().socket(kind)
-    socket.rcvtimeo, socket.linger = 20_000, 0
-    socket.connect(address)
-    return socket
-
-
-def ask(address):
-    with connect(zmq.REQ, address) as socket:
-        socket.send(b"snapshot")
-        seq, publisher_id, *payloads = socket.recv_multipart()
-    for payload in payloads:
-        assert len(msgpack.decode(payload, type=KVEventBatch).events) > 0
-    events = [event for payload in payloads for event in decode(payload).events]
-    return int.from_bytes(seq, signed=True), publisher_id, events
-
-
-def count(events):
-    copies = Counter()
-    for event in events:
-        keys = [(event.medium, event.group_idx, block_hash) for block_hash in event.block_hashes]
-        (copies.update if isinstance(event, BlockStored) else copies.subtract)(keys)
-        assert all(copies[key] >= 0 for key in keys)
-    return +copies
 
 
 @pytest.mark.skipif(vllm_is_before("0.36"), reason="the Rust frontend has no feed yet")

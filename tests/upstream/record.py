@@ -13,8 +13,8 @@ import msgspec
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from tests.harness.engine import Engine
+from tests.harness.scenarios import SCENARIOS
 from tests.harness.workload import Alone, Workload
-from tests.scheduler.test_laws import SCENARIOS
 
 # The values on which the series is compared with the plugin.
 REPORT_REUSE = ["requested", "all", "hashes"]

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from tests.harness.scenarios import SCENARIOS
 from tests.harness.series import PROJECT, environment
-from tests.scheduler.test_laws import SCENARIOS
 from tests.upstream.record import PLAIN
 
 PLUGIN_ONLY_FIELDS = ("request_id", "load_seconds", "layout", "admission")
