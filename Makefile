@@ -33,17 +33,20 @@ test: check $(VENV)/.dev $(call venv_of,$(OLDEST))/.dev
 
 test-with-servers: $(VENV)/.dev
 	$(BIN)/pytest --ignore tests/plain $(addprefix --ignore ,$(WITH_SCHEDULERS))
+	$(MAKE) --jobs 1 test-tokenizer-$(OLDEST) test-patch-$(OLDEST)
 
-# Each form and release runs the same labelling code, so two seeds do for each.
-test-with-schedulers: export KVEVENTS_SEEDS ?= 2
 test-with-schedulers: $(VENV)/.dev
 	$(BIN)/pytest $(WITH_SCHEDULERS)
 	$(MAKE) --jobs 1 test-patch-$(NEWEST) test-plugin-$(OLDEST) test-install
 
-test-releases: $(foreach release,$(RELEASES),test-plugin-$(release) test-patch-$(release))
+test-releases: $(foreach kind,plugin patch tokenizer,$(addprefix test-$(kind)-,$(RELEASES)))
 
 test-plugin-%: $$(call venv_of,$$*)/.dev
 	$(<D)/bin/pytest tests/scheduler tests/patch --ignore tests/patch/test_a_newer_vllm.py
+
+# Older releases' /tokenize ignores more of a request. This test runs on every release.
+test-tokenizer-%: $$(call venv_of,$$*)/.dev
+	$(<D)/bin/pytest tests/server/test_server_tokenizer.py
 
 # Patches a hard-linked copy, so that the environment's own vLLM stays stock.
 test-patch-%: $$(call venv_of,$$*)/.dev
