@@ -17,7 +17,7 @@ _VARIABLES = {
 }
 _IN_CONFIG = "kvevents in --additional-config"
 _REPORT_REUSE = ("requested", "hashes", "all")
-_VALID = 'report_reuse ("requested", "hashes" or "all"), snapshot_endpoint (such as "tcp://*:5757")'
+_VALID = 'report_reuse ("requested", "hashes" or "all"), snapshot_endpoint (such as "tcp://*:0")'
 _ENDPOINT = re.compile(r"tcp://\S+:(?P<port>[0-9]{1,20})|(ipc|inproc)://.+")
 
 
