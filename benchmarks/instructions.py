@@ -10,8 +10,8 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,33 +28,40 @@ from .workloads import (
 _FOLDER = "KVEVENTS_COUNTS"  # is set once this runs under valgrind
 VARIANTS: dict[str, dict[str, Any]] = {
     "events off": dict(events=False),
-    "events off, again": dict(events=False),  # its distance from the first is the noise
     "stock": dict(stock=True),
     "plugin": {},
 }
 
 
-def count(work: Callable[[], Iterator[Work]], cache_tokens: int, block_size: int) -> dict[str, int]:
+def count(work: Iterator[Work], cache_tokens: int, block_size: int) -> dict[str, int]:
     """Each variant runs in a fork, and valgrind counts all of its threads."""
     from tests.harness.engine import Engine
     from tests.harness.groups import full
 
-    from .stream import SHAPE, top_up
+    from .stream import CONCURRENCY, SHAPE, request_id
 
-    # Every fork has every engine, so that all pay alike for building them.
-    def serve(name: str) -> None:
+    def build(options: dict[str, Any]) -> Engine:
         blocks = cache_tokens // block_size
-        engines = {
-            each: Engine([full(block_size)], blocks=blocks, listen=False, **SHAPE, **options)
-            for each, options in VARIANTS.items()
-        }
+        return Engine([full(block_size)], blocks=blocks, listen=False, **SHAPE, **options)
+
+    # Hashing prompts is slow under valgrind, and the same for every variant, so do it once.
+    builder = build(VARIANTS["events off"])
+    requests = deque(
+        builder.request(prompt, outputs=outputs, name=request_id()) for prompt, outputs in work
+    )
+    gc.freeze()
+
+    def serve(name: str) -> None:
+        # Every fork has every engine, so that all pay alike for building them.
+        engines = {each: build(options) for each, options in VARIANTS.items()}
         engine = engines[name]
         gc.collect()
         gc.freeze()  # as the engine does after start-up
-        jobs = work()
-        while top_up(engine, jobs):
+        while requests or engine.busy:
+            while requests and len(engine.scheduler.requests) < CONCURRENCY:
+                engine.scheduler.add_request(requests.popleft())
             engine.advance()
-            if name in ("stock", "plugin"):  # a forward pass would let the publisher run
+            if name != "events off":  # a forward pass would let the publisher run
                 engine.scheduler.kv_event_publisher._event_queue.join()
 
     children: dict[int, str] = {}
@@ -73,10 +80,10 @@ def count(work: Callable[[], Iterator[Work]], cache_tokens: int, block_size: int
 
 
 def report(title: str, counts: dict[str, int]) -> None:
-    off, again, stock, plugin = counts.values()
+    off, stock, plugin = counts.values()
     print(
         f"{title:<14} stock adds {(stock - off) / 1e6:7,.0f}M, and the plugin"
-        f" {(plugin - off) / (stock - off):.3f}, noise {abs(again - off) / (stock - off):.3f}",
+        f" {(plugin - off) / (stock - off):.3f}",
         flush=True,
     )
 
@@ -84,7 +91,7 @@ def report(title: str, counts: dict[str, int]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="a trace in Mooncake's format")
-    parser.add_argument("--requests", type=int, default=400, help="how many of its first rows")
+    parser.add_argument("--requests", type=int, default=200, help="how many of its first rows")
     parser.add_argument("--agent", type=Path, help="a coding agent's trace in Weka's format")
     parser.add_argument("--block-sizes", type=int, nargs="+", default=BLOCK_SIZES)
     args = parser.parse_args()
@@ -95,14 +102,12 @@ def main() -> None:
             variables = {**os.environ, _FOLDER: folder, "PYTHONHASHSEED": "0"}
             sys.exit(os.spawnvpe(os.P_WAIT, "valgrind", words, variables))
     logging.disable(logging.WARNING)
-    trace = partial(mooncake, args.trace, args.requests)
-    decoding = partial(decode_heavy, args.requests // 4)
     for size in args.block_sizes:
         print(f"blocks of {size} tokens", flush=True)
-        report("trace", count(trace, TRACE_CACHE_TOKENS, size))
+        report("trace", count(mooncake(args.trace, args.requests), TRACE_CACHE_TOKENS, size))
         if args.agent:
-            report("coding agent", count(partial(weka, args.agent), TRACE_CACHE_TOKENS, size))
-        report("decode-heavy", count(decoding, DECODE_CACHE_TOKENS, size))
+            report("coding agent", count(weka(args.agent), TRACE_CACHE_TOKENS, size))
+        report("decode-heavy", count(decode_heavy(args.requests // 2), DECODE_CACHE_TOKENS, size))
 
 
 if __name__ == "__main__":

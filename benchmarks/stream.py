@@ -25,8 +25,13 @@ def payloads(trace: Path, requests: int, blocks: int) -> list[bytes]:
     return sent
 
 
+def request_id() -> str:
+    """A new id in the form that vLLM's server gives a chat request."""
+    return f"chatcmpl-{uuid.uuid4().hex}-0123abcd"
+
+
 def top_up(engine: Engine, work: Iterator[Work]) -> bool:
     """Add requests until the batch is full. False once all are served."""
     while len(engine.scheduler.requests) < CONCURRENCY and (job := next(work, None)):
-        engine.add(job[0], outputs=job[1], name=f"chatcmpl-{uuid.uuid4().hex}-0123abcd")
+        engine.add(job[0], outputs=job[1], name=request_id())
     return bool(engine.busy)
