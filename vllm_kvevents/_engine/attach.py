@@ -57,7 +57,7 @@ def _start(scheduler: Any, settings: Settings) -> None:
     from .loads import watch_loads
     from .native_labels import name_stores
     from .pool_upgrade import label_events
-    from .publishing import serve_snapshots, split_large_batches
+    from .publishing import send_frames_directly, serve_snapshots, split_large_batches
     from .records import report_requests
     from .resets import publish_resets
 
@@ -73,6 +73,7 @@ def _start(scheduler: Any, settings: Settings) -> None:
         if settings.snapshot_endpoint is not None:
             serve_snapshots(scheduler, settings.snapshot_endpoint)
         split_large_batches(scheduler, hooks)
+        send_frames_directly(scheduler)
     except Exception:
         fallback.undo()
         hooks.remove()

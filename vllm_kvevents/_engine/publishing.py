@@ -1,6 +1,6 @@
-"""Changes to vLLM's publisher: smaller batches, and snapshots.
+"""Changes to vLLM's publisher: snapshots, smaller batches and cheaper sending.
 
-Neither depends on the plugin's labels, so both also work on a vLLM with native labels.
+None depends on the plugin's labels, so all also work on a vLLM with native labels.
 """
 
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ from typing import Any
 import msgspec
 from vllm.distributed.kv_events import BlockRemoved, KVCacheEvent, KVEventBatch
 
+from .._wire import send
+from . import vllm_internals
 from .hooks import Hooks
 from .settings import log_no_snapshots
 
@@ -52,6 +54,16 @@ def split_large_batches(scheduler: Any, hooks: Hooks) -> None:
             publish(part, *args, **kwargs)
 
     hooks.replace(scheduler.kv_event_publisher, "publish", publish_in_parts)
+
+
+def send_frames_directly(scheduler: Any) -> None:
+    """Skip the checks of each frame that pyzmq's `send_multipart` makes in Python.
+
+    In decoding, those checks are a fifth of what stock events cost.
+    """
+    socket = vllm_internals.publishing_socket(scheduler)
+    if socket is not None:
+        socket.send_multipart = lambda frames: send(socket, *frames)
 
 
 def _estimated_bytes(events: list[KVCacheEvent]) -> int:

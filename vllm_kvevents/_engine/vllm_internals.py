@@ -11,6 +11,7 @@ Scheduler
     `delay_free_blocks` if its load is still under way.
     `kv_event_publisher` has sent nothing yet. The publisher was made from `kv_events_config` and
     `parallel_config.data_parallel_index`, and appends each sent batch to `_buffer`.
+    If the publisher has a socket `_pub`, it calls only `_pub.send_multipart(frames)` to send.
     `reset_prefix_cache` and `reset_connector_cache` queue events and publish none.
 Connectors
     `MultiConnector._connectors` are its parts. A reset of `OffloadingConnector` empties its CPU
@@ -268,6 +269,12 @@ def take_events(scheduler: Any) -> list[Any]:
     if scheduler.connector is not None:
         events += scheduler.connector.take_events() or ()
     return events
+
+
+def publishing_socket(scheduler: Any) -> Any:
+    """The publisher's live socket. None on an untested release, which may send in other ways."""
+    is_tested = releases.untested(vllm.__version__) is None
+    return getattr(scheduler.kv_event_publisher, "_pub", None) if is_tested else None
 
 
 def divert_removals(pool: BlockPool, sink: Callable[[list[bytes]], None]) -> None:
