@@ -1,21 +1,12 @@
 """Asks an engine for a snapshot, and counts the copies in the reply."""
 
-import itertools
 from collections import Counter
 
-import pytest
 import zmq
 from msgspec import msgpack
 from vllm.distributed.kv_events import KVEventBatch
 
 from vllm_kvevents.schema import BlockStored, decode
-
-_addresses = (f"inproc://snapshots{number}" for number in itertools.count())
-
-
-@pytest.fixture
-def address():
-    return next(_addresses)
 
 
 def connect(kind, address):

@@ -1,5 +1,6 @@
 """The engine's publisher with `snapshot_endpoint` set."""
 
+import itertools
 import subprocess
 import sys
 import time
@@ -19,6 +20,13 @@ from tests.harness.workload import Workload
 from tests.server.helpers import Process, eventually
 from vllm_kvevents._publish.request_server import due_again_at
 from vllm_kvevents.schema import BlockStored, decode
+
+_addresses = (f"inproc://snapshots{number}" for number in itertools.count())
+
+
+@pytest.fixture
+def address():
+    return next(_addresses)
 
 
 @pytest.mark.skipif(vllm_is_before("0.36"), reason="the Rust frontend has no feed yet")
