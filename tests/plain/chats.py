@@ -76,6 +76,9 @@ REQUESTS = {
     "no tools": dict(messages=[_ASK], tools=[]),
     "arguments": dict(messages=tool_loop('{"query":"Sicherung ü","n":1e3}'), tools=TOOLS[:1]),
     "broken arguments": dict(messages=tool_loop('{"query":')),
+    "as the client echoes a reply": dict(
+        messages=[_ASK, say("assistant", "A", tool_calls=[call("{}")], refusal=None, audio=None)]
+    ),
     "no arguments": dict(messages=tool_loop("")),
     "result in parts": dict(messages=tool_loop("[]", parts("Page 7", "Page 9"))),
     "parts": dict(messages=[say("system", parts("One", "Two")), say("user", parts("A", "", "B"))]),
@@ -100,3 +103,14 @@ REQUESTS = {
     ),
     "special tokens": dict(messages=[say("user", "a<|end|>b")], add_special_tokens=True),
 }
+
+# It shows every part of an agent's chat, and a reply that comes back unchanged is a hit.
+AGENT_TEMPLATE = (
+    _TOOLS + "{{ reasoning_effort }}{% for message in messages %}<{{ message.role }}>\n"
+    "{{ message.tool_call_id }}{% if message.reasoning %}<think>{{ message.reasoning }}</think>"
+    "{% endif %}{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}{{ '|' if not loop.first }}{{ part.text or part.name }}"
+    "{% endfor %}{% endif %}{% for call in message.tool_calls or [] %}<call>{{ call.id }} "
+    "{{ call.function.name }} {{ call.function.arguments | tojson }}</call>{% endfor %}<|end|>\n"
+    "{% endfor %}" + _END
+)

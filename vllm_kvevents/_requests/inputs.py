@@ -10,9 +10,9 @@ from .._errors import UserError
 from .._recording.excerpt import WHOLE, Excerpt, Window
 from .._recording.reader import is_recording
 from .logs.log import Log, is_of_a_log
+from .logs.wrappers import read_calls
 from .run import Run
 from .streams import RecordedRun
-from .traces.fields import read_fields
 from .traces.files import ONLY_LENGTHS, WHAT_IS_NEEDED
 from .traces.forms import TraceOptions
 from .traces.trace import Trace
@@ -88,7 +88,7 @@ def _kind_of(path: Path) -> str | None:
         return "recording"
     seen: set[str] = set()
     unreadable = 0
-    for fields in islice(read_fields(path), _SAMPLE_ROWS):
+    for fields in islice(read_calls(path), _SAMPLE_ROWS):
         if isinstance(fields, Unreadable):
             unreadable += 1
             continue
@@ -102,7 +102,7 @@ def _kind_of(path: Path) -> str | None:
     if not seen:
         return None
     if not seen.isdisjoint(_OTHER_PROMPT_FIELDS):
-        problem = f"holds prompts, but no chat or completion requests. {WHAT_IS_NEEDED}"
+        problem = f"holds prompts, but no calls to an API. {WHAT_IS_NEEDED}"
     elif "input_length" in seen:
         problem = f"has no field hash_ids, and {ONLY_LENGTHS}"
     else:
@@ -112,9 +112,9 @@ def _kind_of(path: Path) -> str | None:
 
 def _without_rows(path: Path) -> UserError:
     """The error for a file that starts with no readable row."""
-    first = next(read_fields(path), None)
+    first = next(read_calls(path), None)
     if not isinstance(first, Unreadable):
-        return UserError(f"{path} is empty, and holds no requests")
+        return UserError(f"{path} holds no requests. {WHAT_IS_NEEDED}")
     return UserError(
         f"{path} holds no request that can be read. {first.describe(path)}. {WHAT_IS_NEEDED}"
     )

@@ -11,7 +11,7 @@ from ..._cache.layout import MAX_SIZE
 from ..blocks import common_length
 from ..traces.fields import Facts
 from .chat import Json, with_reasoning, without_media
-from .tokenizers import Tokenizer
+from .tokenizers import NeedsTokenizer, Tokenizer
 
 _Tokens = list[Annotated[int, msgspec.Meta(ge=0, le=sys.maxunicode)]]
 _MAX_SAMPLES = 16_384
@@ -73,7 +73,6 @@ class Call(Facts):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     # These fields mark a call that cannot be rendered.
-    system: Any = None
     suffix: str | None = None
     prompt_embeds: Any = None
     # The reply.
@@ -123,10 +122,6 @@ class Sample(NamedTuple):
     finish_reason: str | None
 
 
-class NeedsTokenizer(Exception):
-    """A prompt is text, and no tokenizer was given."""
-
-
 class Renderer:
     """Turns one call into tokens. A ValueError says why the call cannot be rendered."""
 
@@ -167,13 +162,11 @@ class Renderer:
         if call.prompt_token_ids and not self._digests:
             return [call.prompt_token_ids]
         if call.messages is not None:
-            if call.system is not None:
-                raise ValueError("it has a `system` beside its messages, as in Anthropic's API")
             return [self._chat(self._messages)]
         if call.suffix or call.prompt_embeds:
             raise ValueError("it has a `suffix` or `prompt_embeds`")
         if call.prompt is None:
-            raise ValueError("it has no `messages`, `prompt` or token ids")
+            raise ValueError("it has no `messages`, `prompt`, token ids or Responses `input`")
         is_several = isinstance(call.prompt, list) and any(
             isinstance(first, str | list) for first in call.prompt[:1]
         )
@@ -212,7 +205,7 @@ class Renderer:
 
     def _bare_reply(self) -> _Choice:
         text = self._call.response
-        is_text = isinstance(text, str) and '"choices"' not in text  # and no raw HTTP body
+        is_text = isinstance(text, str) and '"choices"' not in text  # and no cut HTTP body
         return _Choice(text=text if is_text else None, token_ids=self._call.output_token_ids)
 
     def _reply(

@@ -23,7 +23,15 @@ _MEDIA_KEYS = {
     *("audio_url", "input_audio", "audio_embeds"),
     *("video_url", "video_embeds", "prompt_embeds"),
 }
-_BILLING_HEADER = "x-anthropic-billing-header"  # Claude Code changes it in every request
+BILLING_HEADER = "x-anthropic-billing-header"  # Claude Code changes it in every request
+# A chat with a system message after the first turn, which some templates refuse.
+LATE_SYSTEM_PROBE = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
+
+
+def tool_call(call_id: str | None, name: str | None, arguments: Any) -> Json:
+    """A tool call as an assistant's message lists it. `arguments` is JSON text or an object."""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
+    return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": text}}
 
 
 def without_media(messages: list[Json], stand_in: str) -> tuple[list[Json], list[str]]:
@@ -131,7 +139,7 @@ def _message(message: Json, takes_parts: bool) -> Json:
         if not isinstance(calls, list):
             raise ValueError("its `tool_calls` are no list")
         if calls:
-            parsed["tool_calls"] = list(map(_tool_call, calls))
+            parsed["tool_calls"] = list(map(_parsed_call, calls))
         if message.get("reasoning") is not None:
             parsed["reasoning"] = parsed["reasoning_content"] = message["reasoning"]
     elif role == "tool" and "tool_call_id" in message:
@@ -151,7 +159,7 @@ def _parts(content: Any, *, is_system: bool) -> list[Json]:
         text = part.get(_TEXT_KEYS[kind]) if kind in _TEXT_KEYS else None
         if not isinstance(text, str):
             raise ValueError("a part of a message is neither text nor media of OpenAI's chat API")
-        if is_system and text.startswith(_BILLING_HEADER):
+        if is_system and text.startswith(BILLING_HEADER):
             text = text.partition("\n")[2]
             if not text:
                 continue
@@ -168,7 +176,7 @@ def _joined(content: str | list[Json]) -> str:
     return "\n".join(part[_TEXT_KEYS[part["type"]]] for part in content)
 
 
-def _tool_call(call: Any) -> Json:
+def _parsed_call(call: Any) -> Json:
     """The call with its keys in vLLM's order, and its arguments parsed for the template."""
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict):

@@ -1,8 +1,13 @@
-"""The requests of one or more logs, each with its tokens."""
+"""The requests of one or more logs, each with its tokens.
+
+`wrappers.py` takes each call out of its wrapping, `apis.py` turns the call into a chat, and
+`calls.py` renders the chat's tokens.
+"""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,13 +17,15 @@ from ..blocks import Chain
 from ..bounded import clip
 from ..request import Media, Request
 from ..token_text import as_text
-from ..traces.fields import Fields, read_fields
+from ..traces.fields import Fields
 from ..traces.forms import DEFAULT_BLOCK_SIZE
 from ..traces.trace import MAX_REQUESTS
 from ..traces.unreadable import LeftOut, Unreadable
-from .calls import Call, NeedsTokenizer, Renderer
+from .apis import ChatConverter, is_responses_call, previous_id, reply_id
+from .calls import Call, Renderer
 from .chat import Json
-from .tokenizers import open_tokenizer
+from .tokenizers import NeedsTokenizer, open_tokenizer
+from .wrappers import read_calls
 
 MAX_TOKENS = 1_000_000_000
 _PROMPT_FIELDS = ("messages", "prompt", "prompt_token_ids")
@@ -29,15 +36,24 @@ _SECONDS_PER_TICK = ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3), (1e9, 1.0))
 
 def is_of_a_log(fields: Fields) -> bool:
     """Whether the row has a prompt, or is the Batch API's reply to one."""
-    return any(map(fields.values.get, _PROMPT_FIELDS)) or _is_batch_reply(fields)
+    has_prompt = any(map(fields.values.get, _PROMPT_FIELDS)) or is_responses_call(fields)
+    return has_prompt or _is_batch_reply(fields)
 
 
 def _is_batch_reply(fields: Fields) -> bool:
     values = fields.values
     has_reply = "choices" in values or "error" in values or "status_code" in values
-    has_request = not values.keys().isdisjoint(("url", "messages", "prompt"))
+    has_request = not values.keys().isdisjoint(("url", "messages", "prompt", "input"))
     has_request |= not fields.names.get("prompt_token_ids", "response").startswith("response")
     return has_reply and not has_request and isinstance(values.get("custom_id"), str | int)
+
+
+class _LogRow(NamedTuple):
+    """A call, with its file and its position among all rows."""
+
+    path: Path
+    position: int
+    fields: Fields
 
 
 class Log:
@@ -122,16 +138,33 @@ class Log:
     def _read(self, paths: Sequence[Path], progress: Callable[[float], None]) -> None:
         # Two batches may use the same ids.
         replies: defaultdict[str, deque[Json]] = defaultdict(deque)
+        continued = set()
         for path in paths:
-            for fields in read_fields(path):
-                if isinstance(fields, Fields) and _is_batch_reply(fields):
+            for fields in read_calls(path):
+                if isinstance(fields, Unreadable):
+                    continue
+                if _is_batch_reply(fields):
                     replies[str(fields.values["custom_id"])].append(fields.values)
+                elif previous := previous_id(fields):
+                    continued.add(previous)
+        converter = ChatConverter(self._tokenizer, continued)
+        for row in _after_their_replies(self._rows(paths, replies, progress), converter):
+            self._take_row(row, converter)
+        self._conclude()
+
+    def _rows(
+        self,
+        paths: Sequence[Path],
+        replies: dict[str, deque[Json]],
+        progress: Callable[[float], None],
+    ) -> Iterator[_LogRow]:
+        """Yield each call, with its reply if that is among the Batch API's `replies`."""
         for number, path in enumerate(paths):
 
             def note_progress(done: float, files_done: int = number) -> None:
                 progress((files_done + done) / len(paths))
 
-            for fields in read_fields(path, note_progress):
+            for fields in read_calls(path, note_progress):
                 if isinstance(fields, Unreadable):
                     self._left_out.add(path, fields)
                     self.rows += fields.place is not None
@@ -143,29 +176,29 @@ class Log:
                         key: value for key, value in fields.values.items() if value is not None
                     }
                     fields.values = waiting.popleft() | given
-                self._take_row(path, fields)
-        self._conclude()
+                yield _LogRow(path, self.rows, fields)
+                self.rows += 1
 
-    def _take_row(self, path: Path, fields: Fields) -> None:
+    def _take_row(self, row: _LogRow, converter: ChatConverter) -> None:
         try:
-            self._add(fields.as_struct(Call))
+            converter.convert(row.fields)
+            self._add(row.fields.as_struct(Call), row.position)
         except NeedsTokenizer:
             raise UserError(
-                f"{path} holds prompts as text. Give --tokenizer a model's name or folder, or "
+                f"{row.path} holds prompts as text. Give --tokenizer a model's name or folder, or "
                 "the URL of its server"
             ) from None
         except ValueError as error:
-            self._left_out.add(path, Unreadable(fields.place, str(error)))
-        self.rows += 1
+            self._left_out.add(row.path, Unreadable(row.fields.place, str(error)))
         if self._counts["tokens"] > MAX_TOKENS or len(self._requests) > MAX_REQUESTS:
             raise UserError(
                 f"{self.name} has over {MAX_TOKENS:,} tokens or {MAX_REQUESTS:,} requests. "
                 "Give a part of it"
             )
 
-    def _add(self, call: Call) -> None:
+    def _add(self, call: Call, position: int) -> None:
         samples = list(Renderer(call, self._tokenizer).samples())
-        names = (call.request_id, call.id, self.rows)
+        names = (call.request_id, call.id, position)
         name = clip(str(next(name for name in names if isinstance(name, str | int) and name != "")))
         for sample in samples:
             request = Request(
@@ -207,9 +240,24 @@ class Log:
         if self.rows_of_other_length:
             self.flaws.append(
                 f"the log gives other prompt lengths for {self.rows_of_other_length:,} of "
-                f"{self.rows_with_usage:,} rows, so its server renders them otherwise. "
-                "Give --tokenizer that server's URL"
+                f"{self.rows_with_usage:,} rows. Either the log lacks part of those prompts, or "
+                "its server renders them otherwise. Give --tokenizer that server's URL"
             )
+
+
+def _after_their_replies(rows: Iterator[_LogRow], converter: ChatConverter) -> Iterator[_LogRow]:
+    """Yield the rows, but hold a row back until the reply that it continues has been converted."""
+    held: defaultdict[str | None, list[_LogRow]] = defaultdict(list)
+    for row in rows:
+        if not converter.can_convert(row.fields):
+            held[previous_id(row.fields)].append(row)
+            continue
+        ready = deque([row])
+        while ready:
+            yield ready[0]
+            ready += held.pop(reply_id(ready.popleft().fields), ())
+    for orphans in held.values():
+        yield from orphans
 
 
 def _of_all(counts: Counter[str], kind: str) -> str:

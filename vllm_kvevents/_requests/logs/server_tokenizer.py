@@ -9,7 +9,7 @@ import json
 import re
 from functools import cached_property
 from http import HTTPStatus
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -19,7 +19,7 @@ from ..._subscribe import http_client
 from ..._subscribe.addresses import server_root
 from ..._subscribe.http_client import authorization, cause_of_status
 from ..._subscribe.source import Source
-from .chat import Json, template_keywords
+from .chat import LATE_SYSTEM_PROBE, Json, template_keywords
 
 _TIMEOUT_SECONDS = 120
 _MAX_REPLY_BYTES = 1 << 27
@@ -29,6 +29,7 @@ _REFUSALS = (
     HTTPStatus.UNPROCESSABLE_ENTITY,
 )
 _RENDER_ROUTE = "/v1/chat/completions/render"
+_COUNT_ROUTE = "/v1/messages/count_tokens"
 # The first release whose /tokenize handles each of these features.
 _HARMONY_SINCE = (0, 33)
 _RESPONSE_FORMAT_SINCE = (0, 34)
@@ -44,6 +45,10 @@ class _Tokenized(msgspec.Struct):
 
 class _Rendered(msgspec.Struct):
     token_ids: list[int]
+
+
+class _Counted(msgspec.Struct):
+    input_tokens: int
 
 
 class _Detokenized(msgspec.Struct):
@@ -70,6 +75,7 @@ class ServerTokenizer:
         """The tokens of a `prompt` or of `messages`. ValueError if the server refuses them."""
         if "messages" not in request:
             return self._tokenize(request)
+        request = {**request, "messages": list(map(_in_plain_form, request["messages"]))}
         ignored = self._ignored_fields(request)
         if (ignored or self._lacks_harmony) and self._has_render_route:
             return self._post(_RENDER_ROUTE, request, _Rendered).token_ids
@@ -91,6 +97,23 @@ class ServerTokenizer:
         """The tokens' text, with any special tokens."""
         reply = self._fetch("/detokenize", msgspec.json.encode({"tokens": token_ids}))
         return self._read("/detokenize", reply, _Detokenized).prompt
+
+    def keeps_late_system(self) -> bool:
+        """Whether Anthropic's route counts as many tokens as the same messages have in a chat."""
+        probe = {"messages": LATE_SYSTEM_PROBE}
+        try:
+            tokens = self._tokenize(probe)
+        except ValueError:
+            return False
+        reply = self._fetch(_COUNT_ROUTE, msgspec.json.encode({**probe, "model": self._model}))
+        if reply.status == HTTPStatus.NOT_FOUND:  # a render server has only the template to go by
+            return True
+        return self._read(_COUNT_ROUTE, reply, _Counted).input_tokens == len(tokens)
+
+    @property
+    def _model(self) -> str:
+        found = re.search(rb'"id":\s*"([^"]*)', self._fetch("/v1/models").body)
+        return found[1].decode(errors="replace") if found else "unknown"
 
     def _ignored_fields(self, request: Json) -> Json:
         """The request's fields that /tokenize drops, and that can change a prompt."""
@@ -150,6 +173,24 @@ class ServerTokenizer:
             return msgspec.json.decode(reply.body, type=kind)
         except (msgspec.DecodeError, ValueError):
             raise UserError(f"--tokenizer: the reply of {path} is not vLLM's") from None
+
+
+def _in_plain_form(message: Json) -> Json:
+    """The same message, with no null and with "text" as the type of each text.
+
+    vLLM parses the lists of any other message lazily. Under --enable-log-requests, logging then
+    uses the lists up, and /tokenize leaves out the tool calls or the text.
+    """
+    plain = {key: value for key, value in message.items() if value is not None}
+    if isinstance(plain.get("content"), list):
+        plain["content"] = list(map(_as_plain_part, plain["content"]))
+    return plain
+
+
+def _as_plain_part(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type") in ("input_text", "output_text"):
+        return {"type": "text", "text": part.get("text")}
+    return part
 
 
 def _cannot_render(problem: str) -> UserError:

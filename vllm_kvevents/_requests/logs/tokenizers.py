@@ -16,6 +16,10 @@ _MAX_CAUSE_CHARS = 200
 _TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt")
 
 
+class NeedsTokenizer(Exception):
+    """A prompt is text, and no tokenizer was given."""
+
+
 class Tokenizer(Protocol):
     """Text to tokens and back. A `UserError` means that no request at all can be served."""
 
@@ -27,6 +31,9 @@ class Tokenizer(Protocol):
 
     def block_size(self) -> int | None:
         """The block size of the tokenizer's server, if there is a server that gives one."""
+
+    def keeps_late_system(self) -> bool:
+        """Whether vLLM leaves a later system message of an Anthropic call in its place."""
 
 
 def open_tokenizer(name: str) -> Tokenizer:
@@ -102,20 +109,38 @@ class _Model:
     def block_size(self) -> None:
         return None
 
+    def keeps_late_system(self) -> bool:
+        """As vLLM does, try the templates with and without tools, in a bare environment."""
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        environment = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
+        templates = {self._template(tools=None), self._template(tools=[])}
+        try:
+            for template in templates:
+                environment.from_string(template).render(
+                    messages=chat.LATE_SYSTEM_PROBE, add_generation_prompt=False
+                )
+        except Exception:  # a template can raise anything
+            return False
+        return True
+
     def tokenize(self, request: Json) -> list[int]:
         text = self._render(request) if "messages" in request else request["prompt"]
         text.encode()  # a tool call's arguments can give a lone surrogate, which is a ValueError
         encoded = self._tokenizer(text, add_special_tokens=request["add_special_tokens"])
         return list(encoded["input_ids"])
 
-    def _render(self, request: Json) -> str:
-        arguments = chat.template_arguments(request)
+    def _template(self, tools: list[Json] | None) -> str:
         try:
-            template = self._tokenizer.get_chat_template(tools=arguments["tools"])
+            return str(self._tokenizer.get_chat_template(tools=tools))
         except ValueError:
             raise UserError(
                 f"{self._name} has no chat template. Give --tokenizer the URL of its server"
             ) from None
+
+    def _render(self, request: Json) -> str:
+        arguments = chat.template_arguments(request)
+        template = self._template(arguments["tools"])
         if template not in self._takes_parts:
             self._takes_parts[template] = self._goes_through_parts(template)
         messages = chat.conversation(

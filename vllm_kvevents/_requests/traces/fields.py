@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -12,7 +12,8 @@ import msgspec
 
 from ..._text import printable
 from ..bounded import clip
-from .files import json_rows
+from .console import Line
+from .files import JsonRow, json_rows
 from .unreadable import Unreadable
 
 if TYPE_CHECKING:
@@ -24,13 +25,19 @@ NAMES = {
     "hash_ids": "hash_ids block_ids replay.input_sequence_hashes",
     "block_size": "block_size replay.trace_block_size",
     "input_length": "replay.input_length input_length input_tokens input_toks prompt_tokens "
-    "usage.prompt_tokens response.usage.prompt_tokens",
+    "usage.prompt_tokens response.usage.prompt_tokens "
+    "usage.input_tokens response.usage.input_tokens",
     "output_length": "output_length output_tokens output_toks completion_tokens "
-    "usage.completion_tokens response.usage.completion_tokens",
+    "usage.completion_tokens response.usage.completion_tokens "
+    "usage.output_tokens response.usage.output_tokens",
     "cached_tokens": "cached_tokens usage.prompt_tokens_details.cached_tokens "
-    "response.usage.prompt_tokens_details.cached_tokens",
+    "response.usage.prompt_tokens_details.cached_tokens "
+    "usage.input_tokens_details.cached_tokens response.usage.input_tokens_details.cached_tokens "
+    "usage.cache_read_input_tokens response.usage.cache_read_input_tokens",
+    "cache_creation_tokens": "usage.cache_creation_input_tokens "
+    "response.usage.cache_creation_input_tokens",
     "timestamp": "request_received_ms arrival_time_ns timestamp created_time created "
-    "response.created",
+    "response.created response.created_at",
     "delay": "delay delay_ms",
     "session_id": "session_id agent_context.session_id headers.X-Session-ID headers.x-session-id "
     "extra_headers.X-Session-ID extra_headers.x-session-id vllm_xargs.session_id",
@@ -38,6 +45,7 @@ NAMES = {
     "server": "worker.prefill_worker_id instance_id",
     "model": "model response.model",
     "request_id": "request_id custom_id response.id",
+    "reply_id": "response.id",
     "custom_id": "custom_id",
     "prompt": "prompt text_input",
     "prompt_token_ids": "prompt_token_ids input_tok_ids input_ids token_ids "
@@ -55,6 +63,7 @@ _SECONDS_PER_TICK = {
     "arrival_time_ns": 1e-9,
     "created": 1.0,
     "response.created": 1.0,
+    "response.created_at": 1.0,
 }
 # Some files list the tokens under a name that other files use for the number of tokens.
 _IF_LISTED = {"input_length": "prompt_token_ids", "output_length": "output_token_ids"}
@@ -184,8 +193,13 @@ class Fields:
 def read_fields(
     path: Path, progress: Callable[[float], None] = lambda done: None
 ) -> Iterator[Fields | Unreadable]:
-    """Yield the file's rows. Of Dynamo's events, only the end of a request is a row."""
-    for row in json_rows(path, progress):
+    """Yield the fields of each JSON row in the file."""
+    return fields_of(row for row in json_rows(path, progress) if not isinstance(row, Line))
+
+
+def fields_of(rows: Iterable[JsonRow | Unreadable]) -> Iterator[Fields | Unreadable]:
+    """Yield each row's fields. Of Dynamo's events, only the end of a request is a row."""
+    for row in rows:
         if isinstance(row, Unreadable):
             yield row
             continue

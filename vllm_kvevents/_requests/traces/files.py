@@ -6,7 +6,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, cast
@@ -15,19 +15,24 @@ import msgspec
 
 from ..._errors import UserError
 from ..._files import open_input
+from .console import Line, as_written
 from .gzip_members import MAGIC, GzipMembers
 from .unreadable import Unreadable
 
 MAX_LINE_CHARS = 16 << 20
 MAX_DOCUMENT_CHARS = 256 << 20  # an array or a session, which has to be held whole
 WHAT_IS_NEEDED = (
-    "Give JSON Lines with each request's `hash_ids`, `prompt_token_ids`, `messages` or `prompt`, "
-    "or a recording"
+    "These forms are read: JSON of calls to the Chat Completions, Completions, Responses or "
+    "Anthropic Messages API; LiteLLM's logging payloads; OpenTelemetry's GenAI spans; the log of "
+    "`vllm serve --enable-log-requests` with VLLM_REQUEST_BODY_LOG_LEVEL=INFO; JSON Lines with "
+    "each request's `prompt_token_ids` or `hash_ids`; and recordings"
 )
 ONLY_LENGTHS = (
     "lengths alone do not show which prompts start alike, so no hit can be known. " + WHAT_IS_NEEDED
 )
 _ROWS_BETWEEN_PROGRESS = 256
+_MAX_LEADING_LINES = 1000  # a program's output shows what it is within this many lines
+_SESSION_HEAD_LINES = 64  # a Weka session names its requests within this many lines
 _NOT_TEXT = "it has bytes that are not text. Save the file as UTF-8"
 _NO_OBJECT = "it is no JSON object"
 
@@ -38,6 +43,7 @@ _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _TABLE_ROW = re.compile(r"(?![#/])[^{,;\t]*[,;\t][^}]*")
 _ARRAY_START = re.compile(r"\[\s*(\{|\]|$)")
 _OBJECT_START = re.compile(r'\{\s*"')
+_ROW_START = re.compile(r'\{\s*("|$)|\[\s*(\{|$)')
 _BETWEEN_ITEMS = re.compile(r"[\s,\[\]]*")
 # In reversed JSON, the backslash follows the quote that it escapes.
 _REVERSED_STRING_OR_BRACE = re.compile(r'"(?:[^"]+|"(?=\\))*+"|[{}]')
@@ -50,15 +56,12 @@ class JsonRow(NamedTuple):
     values: dict[str, Any]
 
 
-class _Line(NamedTuple):
-    number: int
-    text: str | None  # None if the line is too long to be held
-
-
 def json_rows(
     path: Path, progress: Callable[[float], None] = lambda done: None
-) -> Iterator[JsonRow | Unreadable]:
+) -> Iterator[JsonRow | Line | Unreadable]:
     """Yield the file's objects, and each part that cannot be read. An array gives its items.
+
+    If the file is a program's output, a line of text is no flaw, and is yielded as a `Line`.
 
     Raises:
         UserError: the file is a table, or is so damaged that the rows cannot be counted.
@@ -87,30 +90,81 @@ def _as_text(data: "io.BufferedReader[Any]") -> TextIO:
 
 def _rows(
     path: Path, file: TextIO, progress: Callable[[float], None], fraction_read: Callable[[], float]
-) -> Iterator[JsonRow | Unreadable]:
+) -> Iterator[JsonRow | Line | Unreadable]:
     lines = _lines(file)
     head = list(islice(lines, 2))
-    first, second, *_ = [*(line.text or "" for line in head), "", ""]
-    if _starts_a_document(first.strip(), second):
-        document = first + second + file.read(MAX_DOCUMENT_CHARS + 1)
+    if head and head[0].text == "{\n":
+        head += islice(lines, _SESSION_HEAD_LINES)
+    texts = [line.text or "" for line in head]
+    if _starts_a_document(texts):
+        document = "".join(texts) + file.read(MAX_DOCUMENT_CHARS + 1)
         try:
             yield from _items(document, progress)
         except ValueError as error:
             raise UserError(f"{path}, line {head[0].number}: {error}") from None
         return
-    if _TABLE_ROW.fullmatch(first.strip()) and not _STRAY_BYTE.search(first):
-        raise UserError(f"{path} is {_describe_table(first.strip())}")
-    for number, text in chain(head, lines):
+    lines = _with_objects_joined(as_written(chain(head, lines)))
+    head = _leading_lines(lines)
+    is_output = bool(head) and head[-1].source is not None
+    first = texts[0].strip() if texts else ""
+    if not is_output and _TABLE_ROW.fullmatch(first) and not _STRAY_BYTE.search(first):
+        raise UserError(f"{path} is {_describe_table(first)}")
+    for line in chain(head, lines):
+        number, text, source = line
         place = f"line {number}"
         if text is None:
             yield Unreadable(place, f"it is over {MAX_LINE_CHARS:,} characters long")
             continue
-        yield from _rows_of_line(place, text.strip().removesuffix(","))
+        is_output |= source is not None
+        if is_output and not _ROW_START.match(text):
+            yield line
+        else:
+            yield from _rows_of_line(place, text.strip().removesuffix(","))
         if number % _ROWS_BETWEEN_PROGRESS == 0 or len(text) > 1 << 20:
             progress(fraction_read())
 
 
-def _lines(file: TextIO) -> Iterator[_Line]:
+def _leading_lines(lines: Iterator[Line]) -> list[Line]:
+    """Take the lines up to the first that shows whether the file is a program's output."""
+    leading = []
+    for line in islice(lines, _MAX_LEADING_LINES):
+        leading.append(line)
+        if line.source is not None or line.text is None or line.text.startswith("{"):
+            break
+    return leading
+
+
+def _with_objects_joined(lines: Iterable[Line]) -> Iterator[Line]:
+    """Make one line of each indented object, such as a console exporter prints."""
+    opening: Line | None = None  # the first line of the object that is open
+    parts: list[str] = []
+    size = 0
+    for line in lines:
+        text = line.text or ""
+        if opening is not None:
+            if text.startswith((" ", "\t")) and size <= MAX_DOCUMENT_CHARS:
+                parts.append(text)
+                size += len(text)
+                continue
+            if text.startswith("}"):
+                yield Line(opening.number, "".join(["{", *parts, "}"]), opening.source or "")
+                opening = None
+                text = text[1:].lstrip(", \n")  # the next object may start on this line
+                line = line._replace(text=text)
+                if not text:
+                    continue
+            elif text.startswith("{"):  # the open object was cut short
+                yield opening
+                opening = None
+        if len(text) <= len("{\r\n") and text.rstrip() == "{":
+            opening, parts, size = line, [], 0
+        else:
+            yield line
+    if opening is not None:
+        yield opening
+
+
+def _lines(file: TextIO) -> Iterator[Line]:
     """The lines that are not blank."""
     for number in count(1):
         text = file.readline(MAX_LINE_CHARS + 1)
@@ -124,19 +178,26 @@ def _lines(file: TextIO) -> Iterator[_Line]:
         if is_too_long:
             while text and not text.endswith("\n"):
                 text = file.readline(MAX_LINE_CHARS)
-            yield _Line(number, None)
+            yield Line(number, None)
         elif (text := text.lstrip("\ufeff")) and not text.isspace():
-            yield _Line(number, text)
+            yield Line(number, text)
 
 
 def _may_be_long(line: str) -> bool:
-    """Only an array of rows, or a session with its requests, may be longer than a row."""
+    """Only an array of rows, a session or an export of spans may be longer than a row."""
     start = line[:4096].lstrip("\ufeff \t")
-    return start.startswith("[") or '"requests"' in start
+    return start.startswith("[") or any(
+        key in start for key in ('"requests"', '"resourceSpans"', '"spans"')
+    )
 
 
-def _starts_a_document(first_line: str, second_line: str) -> bool:
-    """Whether the file is an array or an object that spans lines, and not JSON Lines."""
+def _starts_a_document(head: list[str]) -> bool:
+    """Whether a file with these first lines is parsed as a whole, and not line by line."""
+    first_line, second_line, *_ = [*head, "", ""]
+    if first_line == "{\n" and second_line.startswith((" ", "\t")):
+        # Other lines may stand between indented objects. A session has none, and is quicker whole.
+        return any('"requests"' in line for line in head)
+    first_line = first_line.strip()
     # A first row that was cut at either end can look alike, but another row then follows.
     row_follows = second_line.startswith("{") and not second_line.rstrip().endswith(",")
     if _ARRAY_START.match(first_line):
@@ -155,11 +216,11 @@ def _describe_table(header: str) -> str:
 
 def _rows_of_line(place: str, text: str) -> list[JsonRow | Unreadable]:
     """The line's row. After a crash, a writer appends its next row to the line that was cut."""
-    row = _parse(place, text)
+    row = parse_row(place, text)
     if isinstance(row, Unreadable) and (start := _start_of_appended_row(text)):
-        appended = _parse(place, text[start:])
+        appended = parse_row(place, text[start:])
         if isinstance(appended, JsonRow):
-            return [_parse(place, text[:start]), appended]
+            return [parse_row(place, text[:start]), appended]
     return [row]
 
 
@@ -192,7 +253,7 @@ def _items(document: str, progress: Callable[[float], None]) -> Iterator[JsonRow
         if start == len(document):
             break
         end = _end_of_item(document, start)
-        yield _parse(f"item {number}", document[start:end])
+        yield parse_row(f"item {number}", document[start:end])
         if number % _ROWS_BETWEEN_PROGRESS == 0:
             progress(end / len(document))
     if document.lstrip().startswith("[") and "]" not in document[end:]:
@@ -218,7 +279,8 @@ def _end_of_item(document: str, start: int) -> int:
     return len(document)
 
 
-def _parse(place: str, text: str) -> JsonRow | Unreadable:
+def parse_row(place: str, text: str) -> JsonRow | Unreadable:
+    """The JSON object in `text`, or the reason why there is none."""
     try:
         value = _decode_quickly(text)
     except (ValueError, msgspec.DecodeError, RecursionError):
