@@ -14,6 +14,7 @@ VLLM_LINE = re.compile(
 )
 _LOG_RECORD_START = '{"asctime":'  # vLLM's log in its JSON format
 _DOCKER_RECORD_START = '{"log":'
+_RECORD_STARTS = (_LOG_RECORD_START, _DOCKER_RECORD_START)
 _COLOUR = re.compile(r"\x1b\[[\d;]*[a-zA-Z]")
 _TIME = r"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d) "
 # `kubectl logs --prefix` or `docker compose logs`, then `--timestamps`, then a node's own format.
@@ -51,7 +52,7 @@ def as_written(lines: Iterable[Line]) -> Iterator[Line]:
     number = 0
     for line in lines:
         number, text, _ = line
-        if text is None:
+        if text is None or (text[0] == "{" and not text.startswith(_RECORD_STARTS)):
             yield line
             continue
         if text.startswith(_LOG_RECORD_START):
@@ -79,8 +80,6 @@ class _Piece(NamedTuple):
 
 
 def _docker_piece(line: str) -> _Piece | None:
-    if not line.startswith(_DOCKER_RECORD_START):
-        return None
     try:
         record = msgspec.json.decode(line, type=_DockerRecord)
     except (ValueError, msgspec.DecodeError, RecursionError):

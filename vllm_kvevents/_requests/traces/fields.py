@@ -194,14 +194,15 @@ def read_fields(
     path: Path, progress: Callable[[float], None] = lambda done: None
 ) -> Iterator[Fields | Unreadable]:
     """Yield the fields of each JSON row in the file."""
-    return fields_of(row for row in json_rows(path, progress) if not isinstance(row, Line))
+    return fields_of(json_rows(path, progress))
 
 
-def fields_of(rows: Iterable[JsonRow | Unreadable]) -> Iterator[Fields | Unreadable]:
-    """Yield each row's fields. Of Dynamo's events, only the end of a request is a row."""
+def fields_of(rows: Iterable[JsonRow | Line | Unreadable]) -> Iterator[Fields | Unreadable]:
+    """Yield each JSON row's fields. Of Dynamo's events, only the end of a request is a row."""
     for row in rows:
-        if isinstance(row, Unreadable):
-            yield row
+        if not isinstance(row, JsonRow):
+            if isinstance(row, Unreadable):
+                yield row
             continue
         try:
             fields = Fields(row.place, row.values)
