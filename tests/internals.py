@@ -6,13 +6,14 @@ Unit tests of a single private module import that module themselves.
 
 from typing import NamedTuple
 
+from vllm_kvevents._analysis import watch
 from vllm_kvevents._analysis.accounting import Accounts, Prefixes, Timeline
 from vllm_kvevents._analysis.diagnosis.diagnoser import Diagnoser
-from vllm_kvevents._analysis.replay import schedulers
+from vllm_kvevents._analysis.replay import parts
 from vllm_kvevents._report.explanation import Divergence, divergence_of
 from vllm_kvevents._report.reasons import REASONS
 from vllm_kvevents._report.summary import summarize
-from vllm_kvevents._requests import blocks, live, run, workload
+from vllm_kvevents._requests import blocks, history, live, run, window, workload
 from vllm_kvevents._requests.logs import log
 from vllm_kvevents._requests.streams import StreamRun
 from vllm_kvevents._requests.token_text import as_token_ids
@@ -25,9 +26,13 @@ REASONS_WITH_WORDS = set(REASONS)
 _LIMITS = {
     "distinct blocks of a plan": (blocks, "MAX_TREE_BLOCKS"),
     "requests of a plan": (workload, "MAX_REQUESTS"),
-    "requests of a replay on vLLM": (schedulers, "MAX_REQUESTS"),
+    "requests of a replay on vLLM": (parts, "MAX_REQUESTS"),
+    "requests of a window": (window, "MAX_REQUESTS"),
+    "blocks of a held history": (history, "MAX_HELD_BLOCKS"),
+    "seconds of a first watch": (watch, "FIRST_WATCH_SECONDS"),
+    "seconds of a watch": (watch, "MOST_WATCH_SECONDS"),
     "tokens of a logged prompt": (log, "MAX_TOKENS"),
-    "share of the limits for a live check": (live, "LIVE_SHARE_OF_LIMITS"),
+    "units of a burst": (live, "LEAST_UNITS"),
 }
 
 
@@ -101,14 +106,14 @@ def chart_bars(updates, *, edited_at_start=0):
     return [tokens for _, tokens in timeline.intervals("new_content")]
 
 
-def ended_before_the_input_ends(updates, *, history):
+def ended_before_the_input_ends(updates, *, history_blocks):
     """The ids of the requests that the analysis has let go of after these updates, in order."""
-    fleet = _run_with_tokens(history)
+    fleet = _run_with_tokens(history_blocks)
     return [request.request_id for update in updates for request in fleet.apply(update).finished]
 
 
-def _run_with_tokens(history=run.DEFAULT_HISTORY):
-    fleet = StreamRun(history)
+def _run_with_tokens(history_blocks=run.DEFAULT_HISTORY):
+    fleet = StreamRun(history_blocks)
     fleet.has_tokens = True
     fleet.start(run.Needs(spans=True, chains=True, tokens=True))
     return fleet

@@ -177,7 +177,8 @@ Until = Annotated[
 Duration = Annotated[
     str | float | None,
     Option(
-        "how long to watch live servers (default: 1m). Ctrl-C answers sooner",
+        "how long to watch live servers (default: until the gains have settled, 30m at most). "
+        "Ctrl-C answers sooner",
         "TIME",
         checked_text(parse_duration),
         flag="--for",
@@ -332,10 +333,10 @@ def as_window(since: When, until: When) -> Window:
     )
 
 
-def as_seconds(duration: str | float | None) -> float:
+def as_seconds(duration: str | float) -> float:
     """The length of a watch. A number is in seconds."""
     text = f"{duration}s" if isinstance(duration, int | float) else duration
-    return parsed(parse_duration, text or "1m")
+    return parsed(parse_duration, text)
 
 
 def as_limits(min_hit_rate: float | None, max_drop: float | None, *, has_baseline: bool) -> Limits:

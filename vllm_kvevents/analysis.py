@@ -10,24 +10,26 @@ Each function has the same three steps: open a run, analyse the run, and put the
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from . import _options as options
+from ._analysis import watch as watching
 from ._analysis.accounting import GROUPINGS, Accounts, Timeline
-from ._analysis.check import advise
+from ._analysis.check import Advice, advise
 from ._analysis.diagnosis.diagnoser import Diagnoser
 from ._analysis.diagnosis.places import Detokenize
 from ._analysis.explain import find_relatives, find_request
 from ._analysis.gate import judge
 from ._analysis.plan import plan as make_plan
 from ._analysis.plan import with_engines
+from ._analysis.progress import SteadyProgress
 from ._analysis.questions import Limits
 from ._analysis.replay.schedulers import SANDBOX_LAYOUTS
-from ._analysis.survey import Survey
+from ._analysis.survey import Survey, Surveyor
 from ._errors import UserError, require
 from ._options import File, Inputs
-from ._recording.excerpt import WHOLE
+from ._recording.excerpt import FROM_START, WHOLE, Window
 from ._recording.moments import ALL
 from ._recording.reader import is_recording
 from ._report.check import Check, check_of, gate_of
@@ -39,6 +41,7 @@ from ._report.plan_document import plan_document
 from ._report.summary import Summary, summarize
 from ._report.summary_document import summary_document
 from ._requests.inputs import ReadOptions, open_run
+from ._requests.live import LiveRun
 from ._requests.logs.tokenizers import open_tokenizer
 from ._requests.recorded_workloads import NoRequestsError
 from ._requests.request import RequestFacts
@@ -64,6 +67,8 @@ __all__ = [
 
 Progress = Callable[[float], None]
 
+_SHARE_OF_READING = 0.7  # of the progress of a check
+
 
 def _quietly(done: float) -> None:
     pass
@@ -85,46 +90,64 @@ def check(
     separate_ids: options.SeparateIds = False,
     history: options.HistoryBlocks = DEFAULT_HISTORY,
     progress: Progress = _quietly,
+    first_answer: Callable[[Check], None] = lambda answer: None,
 ) -> Check:
     """What to change and what that will gain, for live servers, recordings, traces or logs.
 
-    `duration` is the command's `--for`. A gate that fails raises nothing: see the result's `gate`.
+    `duration` is the command's `--for`. Without it, a watch goes on until the gains have settled,
+    and gives `first_answer` what it knows after a minute. `progress` is given one fraction for the
+    whole check. A gate that fails raises nothing: see the result's `gate`.
     """
-    seconds = options.as_seconds(duration)
+    seconds = watching.FIRST_WATCH_SECONDS if duration is None else options.as_seconds(duration)
     limits = options.as_limits(min_hit_rate, max_drop, has_baseline=baseline is not None)
     rows = TraceOptions(block_size, turns, separate_ids)
-    how = ReadOptions(options.as_window(since, until), rows, tokenizer, history, progress)
+    steady = SteadyProgress(progress)
+    how = ReadOptions(options.as_window(since, until), rows, tokenizer, history, steady)
     sources, paths = _sources_or_paths(inputs)
     baseline_paths = [] if baseline is None else options.as_paths(baseline)
     if paths and duration is not None:
         raise UserError("--for is how long to watch live servers. For a recording, give --since")
-    if sources and (how.window != WHOLE or (rows != TraceOptions() and not baseline)):
-        raise UserError("those options are for files, and not for live servers")
+    has_row_options = rows != TraceOptions() and not baseline
+    if sources and (has_row_options or how.window not in (WHOLE, Window(ALL), FROM_START)):
+        raise UserError("those options are for files. Live servers take only --since start")
 
-    def survey_of(run: Run, *, for_advice: bool) -> Survey:
+    def surveyor_of(run: Run, *, for_advice: bool = True) -> Surveyor:
         detokenize = _detokenizer(run, tokenizer if run.has_tokens else None)
         if detokenize and run.watched:
             detokenize([0])  # a server that will not answer should say so before the watch
-        return Survey(run, detokenize, for_advice=for_advice)
+        return Surveyor(run, detokenize, for_advice=for_advice, with_reasons=bool(html))
+
+    def advice_for(survey: Survey, progress: Progress) -> Advice | None:
+        with SchedulerProcess() as schedulers:
+            return advise(survey, schedulers, progress, with_curves=bool(html))
 
     with contextlib.ExitStack() as outputs:
         page_file = options.output_file(outputs, html, [*paths, *baseline_paths])
         before = None
         if baseline_paths:
-            before = survey_of(
-                open_run(baseline_paths, how._replace(window=WHOLE)), for_advice=False
-            )
-        run = open_run(paths, how) if paths else _watch(sources, seconds, how)
-        survey = survey_of(run, for_advice=True)
-        with SchedulerProcess() as schedulers:
-            advice = advise(survey, schedulers, progress, with_curves=bool(html))
+            steady.begin_pass()
+            baseline_run = open_run(baseline_paths, how._replace(window=WHOLE))
+            before = surveyor_of(baseline_run, for_advice=False).read()
+        if paths:
+            steady.begin_pass(_SHARE_OF_READING)
+            survey = surveyor_of(open_run(paths, how)).read()
+            steady.begin_pass()
+            advice = advice_for(survey, steady)
+        else:
+            run = LiveRun(sources, seconds, history, counts_history=how.window != FROM_START)
+            watch = watching.Watch(run, surveyor_of(run), advice_for, steady)
+            if duration is None:
+                survey, advice = watch.until_settled(lambda look: first_answer(check_of(*look)))
+            else:
+                survey, advice = watch.as_planned()
         answer = check_of(survey, advice)
         if limits != Limits():
             answer.gate = gate_of(judge(survey, before, limits), limits)
         if page_file:
-            title = options.title_of(paths) if paths else run.name
+            title = options.title_of(paths) if paths else survey.run.name
             document = check_document_with_evidence(answer, survey, advice)
             page_file.write(as_html(document, f"KV cache check: {title}").encode())
+    progress(1.0)
     return answer
 
 
@@ -295,12 +318,6 @@ def _sources_or_paths(
         return as_sources(one if isinstance(one, Source) else str(one) for one in given), []
     except ValueError as error:
         raise UserError(str(error)) from None
-
-
-def _watch(sources: Sequence[Source], seconds: float, how: ReadOptions) -> Run:
-    from ._requests.live import LiveRun  # HTTP is slow to import
-
-    return LiveRun(sources, seconds, how.history, how.progress)
 
 
 def _detokenizer(run: Run, tokenizer: File | None) -> Detokenize | None:

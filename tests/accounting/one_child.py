@@ -6,7 +6,6 @@ import functools
 from unittest import mock
 
 from vllm_kvevents import analysis
-from vllm_kvevents._sandbox.replay import process
 from vllm_kvevents._sandbox.replay.process import SchedulerProcess
 
 
@@ -20,7 +19,7 @@ def _child():
 def using(schedulers=None):
     """While this is entered, `plan` uses these schedulers, or else that child."""
     kept = contextlib.nullcontext(schedulers or _child())
-    return mock.patch.object(process, "SchedulerProcess", lambda: kept)
+    return mock.patch.object(analysis, "SchedulerProcess", lambda: kept)
 
 
 def plan(*args, **kwargs):

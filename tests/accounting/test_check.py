@@ -3,13 +3,15 @@
 import os
 import subprocess
 import sys
+import tempfile
 from importlib import metadata
 
 import pytest
 
-from tests.accounting import fixes
+from tests.accounting import fixes, one_child
 from tests.accounting.served_traffic import WINDOWED, run
 from vllm_kvevents import analysis
+from vllm_kvevents._sandbox.replay.process import SchedulerProcess
 
 
 @pytest.mark.parametrize(
@@ -75,3 +77,26 @@ def test_a_flag_is_ranked_with_the_hardware_and_is_a_bound_without_vllm(cli, tmp
             each["hit_tokens"] for each in actions if each["kind"] == bound.kind
         )
     assert "pip install vllm" in check.notes[-1]
+
+
+def test_the_hit_rate_outlives_a_replay_that_cannot_start(tmp_path, monkeypatch):
+    served = run(WINDOWED)
+    path = served.record(tmp_path / "r")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with one_child.using(SchedulerProcess()):
+        check = analysis.check(path)
+    assert (check.hit_tokens, check.healthy) == (served.hit_tokens, False)
+    assert "temporary folder" in check.unseen[0]
+    assert {action.at_most for action in check.actions} == {True}
+
+
+def test_the_hit_rate_outlives_ctrl_c_during_the_replays(tmp_path):
+    def press_ctrl_c(done):
+        if 0.7 < done < 1:  # reading takes the first 70%
+            raise KeyboardInterrupt
+
+    served = run(WINDOWED)
+    check = analysis.check(served.record(tmp_path / "r"), progress=press_ctrl_c)
+    assert (check.hit_tokens, check.healthy) == (served.hit_tokens, False)
+    assert "interrupted" in check.unseen[0]
+    assert {action.at_most for action in check.actions} == {True}

@@ -220,11 +220,11 @@ def test_a_long_input_is_planned_on_a_stated_part(cli, recorded, monkeypatch):
     internals.set_limit(monkeypatch, "requests of a replay on vLLM", 60)
     path = run(WINDOWED).record(recorded(MAMBA).with_name("windowed"))
     plan = analysis.plan(path, blocks=1800)
-    first = analysis.requests(path)[:60]
-    assert (plan.requests, plan.doubts) == (60, [])
-    assert plan.prompt_tokens == sum(each.prompt_tokens for each in first)
-    assert plan.observed_hit_tokens == sum(each.hit_tokens for each in first)
-    assert f"on the first 60 of its {len(TRAFFIC['mixed'])} requests" in plan.read_as[-1]
+    latest = analysis.requests(path)[-60:]
+    assert (plan.requests, plan.doubts, plan.began_warm) == (60, [], True)
+    assert plan.prompt_tokens == sum(each.prompt_tokens for each in latest)
+    assert plan.observed_hit_tokens == sum(each.hit_tokens for each in latest)
+    assert f"on the latest 60 of {len(TRAFFIC['mixed'])} requests" in plan.read_as[-1]
     # The quick model's figures stay those of the whole, and the part gives only a flag's gain.
     plan = analysis.plan(
         path.with_name(str(hash(QUEUED))), try_flags="--cache-aware-admission-window 32"

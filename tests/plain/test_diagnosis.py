@@ -194,5 +194,5 @@ def test_a_short_question_tells_which_request_was_edited(cli, recording):
 
 def test_a_request_is_let_go_at_its_ending():
     updates = [request(f"r{n}", list(range(n << 12, (n + 1) << 12))) for n in range(60)]
-    ended = internals.ended_before_the_input_ends(updates, history=8192)
+    ended = internals.ended_before_the_input_ends(updates, history_blocks=8192)
     assert ended == [f"r{n}" for n in range(60)]

@@ -3,7 +3,7 @@ import sys
 
 SCRIPT = """
 import importlib, pkgutil, sys
-sys.modules.update(vllm=None, torch=None, numpy=None)  # importing one of these now fails
+sys.modules.update(vllm=None, torch=None)  # importing one of these now fails
 import vllm_kvevents
 for module in pkgutil.walk_packages(vllm_kvevents.__path__, "vllm_kvevents."):
     if not any(part in module.name for part in ("block_pool_ext", "_engine.", "_sandbox.", "__")):

@@ -67,7 +67,7 @@ def test_long_prompts_are_let_go_with_the_history():
     updates = [
         request_of_plugin_0_1(f"r{n}", list(range(n << 12, (n + 1) << 12))) for n in range(60)
     ]
-    ended = internals.ended_before_the_input_ends(updates, history=8192)
+    ended = internals.ended_before_the_input_ends(updates, history_blocks=8192)
     assert ended[:30] == [f"r{n}" for n in range(30)]
     assert "r59" not in ended
 
@@ -226,7 +226,7 @@ def test_a_recording_that_joins_late_starts_warm_and_says_so(cli, tmp_path, star
     assert plan["requests"] == 2
     assert plan["observed_hit_tokens"] == plan["today"]["hit_tokens"] == 2 * SIZE
     warnings = " ".join(plan["warnings"])
-    assert "were in use before" in warnings
+    assert plan["began_warm"]
     assert "batches" in warnings
     assert "reuse reports" not in warnings
 

@@ -383,7 +383,7 @@ def test_a_recording_that_joins_late_starts_warm_and_says_so(cli, tmp_path, star
     assert plan["requests"] == 2
     assert plan["observed_hit_tokens"] == plan["today"]["hit_tokens"] == 2 * SIZE
     warnings = " ".join(plan["warnings"])
-    assert "were in use before" in warnings
+    assert plan["began_warm"]
     assert "batches" in warnings
     assert "reuse reports" not in warnings
 

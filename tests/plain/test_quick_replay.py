@@ -48,17 +48,16 @@ def test_setups_in_any_order_hit_what_each_does_alone(seed):
     pick.shuffle(setups)
     model = QuickModel(workload)
     for setup in setups:
-        alone = QuickModel(workload).outcome_with_curves(setup, with_tier_curve=False)
-        assert model.outcome(setup).hit_blocks == alone.hit_blocks, setup
-        assert QuickModel(workload).outcome(setup).hit_blocks == alone.hit_blocks, setup
+        alone = QuickModel(workload).run_for(setup, with_queues=True).replayed(setup)
+        assert model.replay(setup).total_hit_tokens == alone.total_hit_tokens, setup
+        assert QuickModel(workload).replay(setup).total_hit_tokens == alone.total_hit_tokens, setup
 
 
 def test_a_curve_reaches_down_to_crowded_caches():
     workload = overlapping_requests(random.Random(0))
+    crowded = workload.today.changed(blocks=30)
     model = QuickModel(workload)
-    model.outcome(workload.today)
-    crowded = QuickModel(workload).outcome_with_curves(
-        workload.today.changed(blocks=30), with_tier_curve=False
-    )
-    curve = model.outcome_with_curves(workload.today, with_tier_curve=False).size_curve
-    assert curve.hit_blocks(30) == crowded.hit_blocks
+    roomy_hits = model.replay(workload.today).total_hit_tokens
+    on_the_curve = model.run_for(workload.today, with_queues=True).replayed(crowded)
+    alone = QuickModel(workload).replay(crowded)
+    assert on_the_curve.total_hit_tokens == alone.total_hit_tokens < roomy_hits

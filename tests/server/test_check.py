@@ -53,7 +53,7 @@ def watch(server, traffic, *words, **options):
     def as_in_a_terminal():  # a background job starts with SIGINT ignored
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    command = [*COMMAND, "check", server.url, "--json", *words]
+    command = [*COMMAND, "check", server.url, "--json", "--since", "start", *words]
     with Process(command, preexec_fn=as_in_a_terminal, **options) as check:
         check.expect("watching")
         result = traffic()
@@ -77,22 +77,19 @@ def test_a_live_check_finds_a_timestamp_and_keeps_nothing(servers, tmp_path):
     assert check["actions"][0]["diffs"][0]["before"].startswith("C at 10:")
 
 
-def test_a_watch_ends_at_its_time_or_at_its_limit(servers, monkeypatch):
+def test_an_idle_server_is_judged_by_its_history(servers, monkeypatch):
     server = servers["plugin"]
-    idle = analysis.check(server.url, duration=0.5)
+    send(server, "D")
+    idle = analysis.check(server.url, duration=0.5, since="start")
     assert (idle.requests, idle.actions) == (0, [])
     assert idle.verdict.startswith("No request came")
 
-    sent = []
-
-    def send_once(done):
-        if done > 1 / 500 and not sent:
-            sent.append(send(server, "D"))
-
-    internals.set_limit(monkeypatch, "share of the limits for a live check", 1e-5)
-    check = analysis.check(server.url, duration=500, progress=send_once)
-    assert check.seconds < 400
-    assert "ended early" in check.unseen[0]
+    internals.set_limit(monkeypatch, "seconds of a first watch", 3)
+    check = analysis.check(server.url)
+    counters = ("vllm:prefix_cache_hits", "vllm:prefix_cache_queries")
+    assert [check.hit_tokens, check.prompt_tokens] == list(map(server.counter, counters))
+    assert "with their history since" in check.read_as
+    assert (check.actions[0].kind, check.settled, check.unseen) == ("prompt", True, [])
 
 
 def test_stock_vllm_gets_its_own_hit_rate_and_bounds(servers):
@@ -137,7 +134,9 @@ def check_during(sources, traffic, **options):
         if done > 0.1 and thread.ident is None:
             thread.start()
 
-    check = analysis.check(sources, **{"duration": 8, **options}, progress=start_once)
+    check = analysis.check(
+        sources, **{"duration": 8, "since": "start", **options}, progress=start_once
+    )
     thread.join()
     return check
 

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from .._errors import UserError
+from .._requests import window
+from .._requests.request import Request
 from .._requests.run import Needs, Run
 from .._requests.workload import Workload
-from .accounting import Accounts, Timeline
+from .accounting import Accounts, Prompts, Tally, Timeline
 from .advice.prompt_fixes import BrokenPrompt, broken_prompt_of
 from .diagnosis.breaks import FoundBreak
+from .diagnosis.comparison import Lineage
 from .diagnosis.diagnoser import Diagnosed, Diagnoser
 from .diagnosis.findings import Finding
 from .diagnosis.places import Detokenize, Diff, diff_at
@@ -17,6 +20,7 @@ from .diagnosis.places import Detokenize, Diff, diff_at
 LEAST_REQUESTS = 10  # to judge anything by a server's traffic
 _LEAST_ROWS = 2  # a log is the same whenever it is read
 _KEPT_EXAMPLES = 128
+_KEPT_PROMPTS = 2 * window.MAX_REQUESTS
 
 
 class RateSource(Enum):
@@ -50,50 +54,39 @@ class Standing:
     missing_share: float
 
 
+@dataclass
 class Survey:
-    """Reads a run once, for the accounting, the diagnosis and the replays together.
-
-    The survey keeps no tokens, apart from those of a few examples if it has a tokenizer.
-
-    Args:
-        run: the input.
-        detokenize: for the text at a break.
-        for_advice: False leaves out the workloads, as for a gate's baseline.
+    """What a run has shown up to some moment. Further reading changes only `run` and `accounts`.
 
     Attributes:
+        run: the input.
         accounts: the sums.
         timeline: the computed tokens over time.
+        tally: the sums of all spans.
+        prompts: the sums of all requests.
         diagnosed: the breaks, unless the input cannot show why prompts missed.
-        broken_prompts: the diagnosis's findings, by their requests' numbers.
+        broken_prompts: the diagnosis's latest findings, by their requests' numbers.
+        apps: the app of each of the latest requests, by the request's number.
+        diffs: with a tokenizer, the text at a recent example of each break, by the break's id.
         workloads: the requests of each model.
         no_workloads: the run's reason, if it has no workloads.
         requests: how many requests the run had, or about how many if its engines do not say.
         standing: today's figures.
     """
 
-    def __init__(self, run: Run, detokenize: Detokenize | None, *, for_advice: bool) -> None:
-        self.run = run
-        self.timeline = Timeline()
-        self.accounts = Accounts(by=["model"], timeline=self.timeline)
-        self.diagnosed: Diagnosed | None = None
-        self.broken_prompts: dict[int, BrokenPrompt] = {}
-        self.workloads: list[Workload] = []
-        self.no_workloads: str | None = None
-        self._detokenize = detokenize
-        self._examples: OrderedDict[int, Finding] = OrderedDict()  # by the id of a break
-
-        needs_workloads = for_advice and run.has_prompts
-        self._read(needs_workloads)
-        if needs_workloads and not run.stock_requests:
-            try:
-                self.workloads = run.workloads()
-            except UserError as error:
-                self.no_workloads = str(error)
-        self.tally = self.accounts.total_tally()
-        self.prompts = self.accounts.total_prompts(run.streams.values())
-        guessed = run.stock_requests + sum(len(workload.requests) for workload in self.workloads)
-        self.requests = guessed if self.prompts.requests is None else self.prompts.requests
-        self.standing = self._standing()
+    run: Run
+    accounts: Accounts
+    timeline: Timeline
+    tally: Tally
+    prompts: Prompts
+    diagnosed: Diagnosed | None
+    broken_prompts: dict[int, BrokenPrompt]
+    apps: dict[int, int]
+    diffs: dict[int, Diff | None]
+    workloads: list[Workload]
+    no_workloads: str | None
+    requests: int
+    standing: Standing
 
     @property
     def breaks(self) -> list[FoundBreak]:
@@ -106,36 +99,111 @@ class Survey:
         requests = self.requests if self.standing.requests is None else self.standing.requests
         return requests >= (LEAST_REQUESTS if self.run.has_caches else _LEAST_ROWS)
 
-    def diff_at(self, found: FoundBreak) -> Diff | None:
-        """The text at a recent example of a break, if there is a tokenizer."""
+
+class Surveyor:
+    """Reads a run once, for the accounting, the diagnosis and the replays together.
+
+    It keeps no tokens, apart from those of a few examples if it has a tokenizer.
+
+    Args:
+        run: the input.
+        detokenize: for the text at a break.
+        for_advice: False leaves out the workloads, as for a gate's baseline.
+        with_reasons: find why each token was computed, even in a large input.
+
+    Attributes:
+        started_requests: how many requests have come so far.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        detokenize: Detokenize | None,
+        *,
+        for_advice: bool = True,
+        with_reasons: bool = False,
+    ) -> None:
+        self.started_requests = 0
+        self._run = run
+        self._detokenize = detokenize
+        self._needs = Needs(
+            spans=True,
+            all_spans=with_reasons,
+            chains=run.has_prompts,
+            tokens=True,
+            workloads=for_advice and run.has_prompts,
+            stock_origins=True,
+            coverage=True,
+        )
+        self._timeline = Timeline()
+        self._accounts = Accounts(by=["model"], timeline=self._timeline)
+        self._diagnoser = None
+        if run.has_prompts:
+            self._diagnoser = Diagnoser(run, detokenize, self._note_finding, self._timeline)
+            self._diagnoser.on_prompt = self._note_prompt
+        self._apps: OrderedDict[int, int] = OrderedDict()
+        self._broken_prompts: OrderedDict[int, BrokenPrompt] = OrderedDict()
+        self._examples: OrderedDict[int, Finding] = OrderedDict()  # by the id of a break
+
+    def read(self) -> Survey:
+        """Read the whole run, and survey it."""
+        self.follow()
+        return self.survey()
+
+    def follow(self) -> None:
+        """Read the whole run."""
+        for step in self._run.read(self._needs):
+            self.started_requests += len(step.started)
+            self._accounts.add(step)
+            if self._diagnoser is not None:
+                self._diagnoser.add(step)
+
+    def survey(self) -> Survey:
+        """What the run has shown so far. This may be called between two steps of the run."""
+        run, accounts = self._run, self._accounts
+        diagnosed = self._diagnoser.conclude(accounts) if self._diagnoser else None
+        workloads, no_workloads = [], None
+        if self._needs.workloads and not run.stock_requests:
+            try:
+                workloads = run.workloads()
+            except UserError as error:
+                no_workloads = str(error)
+        prompts = accounts.total_prompts(run.streams.values())
+        guessed = run.stock_requests + sum(len(workload.requests) for workload in workloads)
+        requests = guessed if prompts.requests is None else prompts.requests
+        breaks = (diagnosed and diagnosed.breaks) or []
+        return Survey(
+            run,
+            accounts,
+            self._timeline,
+            accounts.total_tally(),
+            prompts,
+            diagnosed,
+            dict(self._broken_prompts),
+            dict(self._apps),
+            {found.id: self._diff_at(found) for found in breaks},
+            workloads,
+            no_workloads,
+            requests,
+            self._standing(prompts, requests),
+        )
+
+    def _diff_at(self, found: FoundBreak) -> Diff | None:
         finding = self._examples.get(found.id)
         if finding is None or self._detokenize is None:
             return None
         cause = next(cause for cause in finding.causes if cause.break_id == found.id)
         return diff_at(finding, cause, self._detokenize)
 
-    def _read(self, needs_workloads: bool) -> None:
-        run = self.run
-        diagnoser = None
-        if run.has_prompts:
-            diagnoser = Diagnoser(run, self._detokenize, self._note_finding, self.timeline)
-        needs = Needs(
-            spans=True,
-            chains=run.has_prompts,
-            tokens=True,
-            workloads=needs_workloads,
-            stock_origins=True,
-            coverage=True,
-        )
-        for step in run.read(needs):
-            self.accounts.add(step)
-            if diagnoser is not None:
-                diagnoser.add(step)
-        if diagnoser is not None:
-            self.diagnosed = diagnoser.conclude(self.accounts)
+    def _note_prompt(self, request: Request, lineage: Lineage) -> None:
+        self._apps[request.number] = lineage.app
+        if self._run.has_caches and len(self._apps) > _KEPT_PROMPTS:
+            self._apps.popitem(last=False)
 
     def _note_finding(self, finding: Finding) -> None:
-        self.broken_prompts[finding.request.number] = broken_prompt_of(finding)
+        self._broken_prompts[finding.request.number] = broken_prompt_of(finding)
+        if self._run.has_caches and len(self._broken_prompts) > _KEPT_PROMPTS:
+            self._broken_prompts.popitem(last=False)
         if self._detokenize is None:
             return
         for cause in finding.causes:
@@ -144,22 +212,22 @@ class Survey:
         while len(self._examples) > _KEPT_EXAMPLES:
             self._examples.popitem(last=False)
 
-    def _standing(self) -> Standing:
-        run = self.run
-        start, end = self.accounts.period(run.streams.values())
-        seconds = run.watched.seconds if run.watched else (end or 0) - (start or 0)
-        if run.metrics is not None:
-            (requests, tokens, hits), since_start, missing_share = run.metrics
+    def _standing(self, prompts: Prompts, requests: int) -> Standing:
+        run = self._run
+        start, end = self._accounts.period(run.streams.values())
+        seconds = (end or 0) - (start or 0)
+        if run.metrics is not None and run.watched is not None:
+            counters, since_start, missing_share = run.metrics
+            source, seconds = RateSource.METRICS, run.watched.seconds
             if since_start:
                 source, seconds = RateSource.METRICS_SINCE_START, 0.0
-            else:
-                source = RateSource.METRICS
-            return Standing(source, requests, seconds, tokens, hits, missing_share)
-        hit_tokens, prompt_tokens = self.prompts.hit_rate_terms() or (None, None)
+            return Standing(source, counters.requests, seconds, *counters[1:], missing_share)
+        if run.watched is not None:
+            seconds = run.watched.history_seconds + run.watched.seconds
+        hit_tokens, prompt_tokens = prompts.hit_rate_terms() or (None, None)
         source = RateSource.RECORDS if run.has_caches else RateSource.UNLIMITED_CACHE
-        if not run.has_prompts and run.reported and run.reported.requests == self.requests:
+        if not run.has_prompts and run.reported and run.reported.requests == requests:
             source, hit_tokens = RateSource.REPORTED_HITS, run.reported.hit_tokens
-        counted = self.prompts.requests if self.requests else 0
-        return Standing(
-            source, counted, seconds, prompt_tokens, hit_tokens, run.losses.missing_share
-        )
+        counted = prompts.requests if requests else 0
+        missing_share = run.losses.missing_share
+        return Standing(source, counted, seconds, prompt_tokens, hit_tokens, missing_share)

@@ -1,19 +1,22 @@
 """Say what to change for a higher hit rate, and what that will gain. Start here.
 
-It watches live servers for a minute, or reads recordings, traces or logs of requests. It ranks
-prompt fixes, engine flags, routing and hardware in one list. It keeps prompts in memory only.
+It watches live servers, or reads recordings, traces or logs of requests. It ranks prompt fixes,
+engine flags, routing and hardware in one list. A watch gives a first answer within a minute, and
+goes on until the gains have settled. It keeps prompts in memory only.
 """
 
 import argparse
 import os
+import sys
 
 from .. import analysis
 from .._errors import UserError
 from .._report.check_document import check_document
-from .._report.document import as_text
-from .reading import add_options_of, analyse, print_json
+from .._report.document import Paragraph, as_text
+from .reading import add_options_of, keywords_of, print_json, reading
 from .sources import SOURCE_OPTIONS, add_source_arguments, parse_sources
 
+_GOES_ON = "That is a first answer. The watch goes on until it has settled. Ctrl-C ends it sooner."
 _EXIT_STATUS = {True: 0, None: 1, False: 3}  # by whether the gate was passed
 
 
@@ -32,7 +35,16 @@ def run(args: argparse.Namespace) -> int:
     for name in ("sources", *SOURCE_OPTIONS):
         delattr(args, name)
     is_live = not any(os.path.exists(given) for given in args.inputs if isinstance(given, str))
-    check = analyse(analysis.check, args, "watching" if is_live else "reading", "replaying")
+    with reading("watching" if is_live else "checking") as progress:
+
+        def show_first_answer(answer: analysis.Check) -> None:
+            progress.erase()
+            document = [*check_document(answer), Paragraph([_GOES_ON])]
+            print(as_text(document), end="\n\n", file=sys.stderr, flush=True)
+
+        check = analysis.check(
+            **keywords_of(args), progress=progress, first_answer=show_first_answer
+        )
     if args.json:
         print_json(check)
     else:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._analysis.accounting import Accounts
 from .._analysis.check import advise
-from .._analysis.survey import Survey
+from .._analysis.survey import Surveyor
 from .._errors import UserError
 from .._report.check import check_of
 from .._report.check_document import check_document
@@ -117,7 +117,7 @@ def _check(server: SandboxServer, opening: str) -> str:
     """Watch the server while an app sends it questions, under a system prompt that starts so."""
     sent_at: list[float] = []
 
-    def send_and_then_stop(fraction_done: float) -> None:
+    def send_and_then_stop() -> None:
         for number, part in enumerate(() if sent_at else _PARTS * 2):
             system = opening.format(time=f"09:{number + 10}:{7 * number % 50 + 10}") + _RULES
             question = f"{part}: {'how much' if number < len(_PARTS) else 'in stock'}?"
@@ -129,10 +129,13 @@ def _check(server: SandboxServer, opening: str) -> str:
             server.post("/v1/chat/completions", body)
             sent_at.append(time.monotonic())
         if time.monotonic() > sent_at[-1] + _CATCH_UP_SECONDS:
-            watch.end_as_planned()
+            watch.end()
 
-    watch = LiveRun([Source(server.url)], _MOST_WATCH_SECONDS, DEFAULT_HISTORY, send_and_then_stop)
-    survey = Survey(watch, open_tokenizer(server.url).detokenize, for_advice=True)
+    watch = LiveRun(
+        [Source(server.url)], _MOST_WATCH_SECONDS, DEFAULT_HISTORY, counts_history=False
+    )
+    watch.between_steps = send_and_then_stop
+    survey = Surveyor(watch, open_tokenizer(server.url).detokenize).read()
     with SchedulerProcess() as schedulers:
         advice = advise(survey, schedulers, lambda done: None)
     return textwrap.indent(as_text(check_document(check_of(survey, advice))), "    ")

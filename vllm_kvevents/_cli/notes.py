@@ -104,6 +104,10 @@ class ProgressLine:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
+        self.erase()
+
+    def erase(self) -> None:
+        """Take the line off a terminal, to make room for other output."""
         if self._has_printed and self._on_terminal:
             print(f"\r{_ERASE_REST_OF_LINE}", end="", file=sys.stderr, flush=True)
 

@@ -78,16 +78,15 @@ def window_of(args: argparse.Namespace) -> Window:
     return options.as_window(args.since, args.until)
 
 
-def analyse(
-    function: Callable[..., T],
-    args: argparse.Namespace,
-    activity: str = "reading",
-    later: str | None = None,
-) -> T:
+def keywords_of(args: argparse.Namespace) -> dict[str, Any]:
+    """A command's arguments, for the function of `analysis` that has the command's name."""
+    return {key: value for key, value in vars(args).items() if key not in ("command", "json")}
+
+
+def analyse(function: Callable[..., T], args: argparse.Namespace, later: str | None = None) -> T:
     """Call a function of `analysis` with a command's arguments, and show its progress."""
-    keywords = {key: value for key, value in vars(args).items() if key not in ("command", "json")}
-    with reading(activity, later) as progress:
-        return function(**keywords, progress=progress)
+    with reading("reading", later) as progress:
+        return function(**keywords_of(args), progress=progress)
 
 
 @contextlib.contextmanager

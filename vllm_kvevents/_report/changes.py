@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 from .._analysis.advice.changes import (
-    NEW_TIER_FACTOR,
     CacheAwareRouting,
     Change,
     IdealServing,
@@ -13,6 +12,7 @@ from .._analysis.advice.changes import (
     NewTier,
     NoTier,
     RoutingWith,
+    Together,
     TwiceTheMemory,
     TwiceTheServers,
     TwiceTheTier,
@@ -32,6 +32,7 @@ from .._analysis.plan import tier_bytes_per_token
 from .._analysis.replay.schedulers import as_json
 from .._cache.layout import OFFLOADING, EngineDescription
 from .._requests.connectors import doubles_in_8_bits, has_no_connector, other_connectors
+from .._requests.window import NEW_TIER_FACTOR
 from .._requests.workload import Workload
 from .breaks import break_of, fix_of, in_lower_case, name_of, retention_fix
 
@@ -87,6 +88,8 @@ def what_to_do(change: Change) -> str:
             return f"Fix {names}" + (", which gain only together" if len(breaks) > 1 else "")
         case FixWith(fix, setup_change):
             return f"{what_to_do(fix)}, and {in_lower_case(what_to_do(setup_change))}"
+        case Together():
+            return "All of these prompt, engine and routing changes together"
         case EngineFlags(text):
             return f"Start vLLM with {text}"
         case CacheAwareRouting():
@@ -108,6 +111,8 @@ def how_to(change: Change, gain: Gain) -> str:
             return " ".join(dict.fromkeys(fix_of(found.first) for found in breaks))
         case FixWith(fix, setup_change):
             return f"They gain only together. {how_to(fix, gain)} {how_to(setup_change, gain)}"
+        case Together():
+            return "Their gains do not add up."
         case CacheAwareRouting():
             return "Use a cache-aware router, or send prompts that start alike to one server."
         case KeepMoreStates(unretained):

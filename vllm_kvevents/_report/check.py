@@ -16,7 +16,8 @@ from .._requests.run import Run
 from .._text import HOW_TO_TURN_EVENTS_ON
 from .breaks import Break, break_of, diagnosis_of
 from .changes import how_to, what_to_do
-from .plan import refusal_of, warnings_on
+from .numbers import count_of, duration, moment
+from .plan import refusal_of, replayed_part, warnings_on
 from .summary import incomplete, notes_on
 from .unseen import unseen_traffic, untried_changes
 
@@ -36,6 +37,8 @@ class Action(msgspec.Struct, kw_only=True):
         saved_share: their share of the prompt tokens that are computed today.
         hit_tokens: today's hits and the saved tokens together. None if today's hits are unknown.
         at_most: the saved tokens are a bound, and come from no replay of the change itself.
+        at_least: the gain has not settled, so a longer input could raise it.
+        error_tokens: if conversations were sampled, how far that may have put the saved tokens off.
         engine_flags: as in a plan's scenario.
         with_setup: the prompt fix gains only together with a change of setup, which is included.
         breaks: the breaks of the diagnosis that the action fixes.
@@ -53,6 +56,8 @@ class Action(msgspec.Struct, kw_only=True):
     saved_share: float = 0.0
     hit_tokens: int | None = None
     at_most: bool = False
+    at_least: bool = False
+    error_tokens: int = 0
     engine_flags: dict[str, str] = {}
     with_setup: bool = False
     breaks: list[Break] = []
@@ -88,6 +93,12 @@ class Check(msgspec.Struct, kw_only=True):
         prompt_tokens: as in `report`, each prompt once.
         hit_tokens: today's hits. For a log, the hits in an unlimited cache.
         actions: best first. Empty if nothing gains half a point, or if there is too little traffic.
+        together: all listed prompt, engine and routing changes at once, if there are several.
+        healthy: nothing gains half a point, and enough was seen to know that.
+        settled: False if a longer input could raise the gain of some change, listed or not.
+        watch_seconds: how long a watch would settle all gains, at this pace. None if they have
+            settled, or if that is unknown.
+        sample: the gains were counted on one conversation in this many.
         verdict: if there is no action, why.
         unseen: the parts of the traffic that were not seen, and the changes that were not tried.
         notes: those of `unseen`, and then all else that qualifies a figure or would tell more.
@@ -100,6 +111,11 @@ class Check(msgspec.Struct, kw_only=True):
     prompt_tokens: int | None
     hit_tokens: int | None
     actions: list[Action] = []
+    together: Action | None = None
+    healthy: bool = False
+    settled: bool = False
+    watch_seconds: float | None = None
+    sample: int = 1
     verdict: str | None = None
     unseen: list[str] = []
     notes: list[str] = []
@@ -123,16 +139,44 @@ def check_of(survey: Survey, advice: Advice | None) -> Check:
     if advice is None:
         check.verdict = _why_nothing_is_ranked(survey, is_partial=bool(check.unseen))
     else:
-        check.unseen += _sentences(untried_changes(advice))
-        check.notes += _notes_on_replays(survey, advice)
-        check.actions = [_action_of(gain, survey, advice) for gain in advice.gains]
-        if not check.actions:
-            check.verdict = _why_nothing_gains(run, advice, is_partial=bool(check.unseen))
+        _add_advice(check, survey, advice)
     check.notes += _sentences([*incomplete(run), *notes_on(run)])
     if survey.diagnosed and run.has_tokens:
         check.notes += diagnosis_of(survey.diagnosed).notes
     check.notes = list(dict.fromkeys([*check.unseen, *check.notes]))
     return check
+
+
+def _add_advice(check: Check, survey: Survey, advice: Advice) -> None:
+    run = survey.run
+    check.unseen += _sentences(untried_changes(advice))
+    check.actions = [_action_of(gain, survey, advice) for gain in advice.gains]
+    if advice.together is not None:
+        check.together = _action_of(advice.together, survey, advice)
+    check.settled = advice.is_settled
+    check.watch_seconds = advice.watch_seconds and round(advice.watch_seconds)
+    check.sample = max((study.workload.sample for study in advice.studies), default=run.sample)
+    if check.actions:
+        check.notes[:0] = [] if check.settled else [_how_to_settle(survey, advice)]
+    elif check.settled or check.unseen:
+        check.verdict = _why_nothing_gains(run, advice, is_partial=bool(check.unseen))
+        check.healthy = run.has_tokens and bool(advice.studies) and not check.unseen
+    else:
+        check.verdict = f"Nothing has gained half a point so far. {_how_to_settle(survey, advice)}"
+    check.notes += _notes_on_replays(survey, advice)
+
+
+def _how_to_settle(survey: Survey, advice: Advice) -> str:
+    spans = [study.workload.seconds for study in advice.studies]
+    covered = duration(min(spans, default=survey.standing.seconds))
+    words = (
+        f"The servers were warm, and only pauses of up to {covered} were seen. Users who return "
+        "later could raise the gains."
+    )
+    if advice.watch_seconds is None:
+        return words
+    wanted = f"{math.ceil(advice.watch_seconds / 60):,} min"
+    return f"{words} At this pace, {wanted} of traffic would settle them."
 
 
 def gate_of(judgement: Judgement | Unjudged, limits: Limits) -> Gate:
@@ -174,7 +218,11 @@ def _scope(survey: Survey) -> str:
     run = survey.run
     match survey.standing.source:
         case RateSource.RECORDS:
-            return f"on {len(run.streams):,} server{'' if len(run.streams) == 1 else 's'}"
+            servers = f"on {count_of(len(run.streams), 'server')}"
+            if run.watched is None or not run.watched.history_seconds:
+                return servers
+            start = moment(run.watched.started_at - run.watched.history_seconds)
+            return f"{servers}, with their history since {start:%Y-%m-%d %H:%M:%S} UTC"
         case RateSource.UNLIMITED_CACHE:
             return f"from {run.name}, in an unlimited cache"
         case RateSource.REPORTED_HITS:
@@ -198,10 +246,13 @@ def _action_of(
         saved_share=gain.saved_tokens / max(1, advice.computed_tokens),
         hit_tokens=None if hit_tokens is None else hit_tokens + gain.saved_tokens,
         at_most=gain.at_most,
+        at_least=gain.at_least,
         engine_flags=gain.scenario.engine_flags if gain.scenario else {},
         with_setup=isinstance(change, FixWith),
         then=_action_of(gain.then, survey, advice, is_a_follow_up=True) if gain.then else None,
     )
+    if gain.study and gain.scenario:
+        action.error_tokens = round(gain.study.workload.scale_to_input * gain.scenario.error_tokens)
     if gain.study and len(advice.studies) > 1 and not is_a_follow_up:
         action.model = gain.study.workload.model
         action.whose = f"the model {action.model}"
@@ -210,7 +261,7 @@ def _action_of(
         audience = fix.audience()
         action.whose = _whose(audience, survey)
         action.breaks = list(map(break_of, fix.breaks))
-        action.diffs = list(filter(None, map(survey.diff_at, fix.breaks)))
+        action.diffs = list(filter(None, (survey.diffs[found.id] for found in fix.breaks)))
         action.traffic = audience.traffic
     return action
 
@@ -288,6 +339,8 @@ def _steps_that_tell_more(run: Run) -> Iterator[str]:
             "The recording has no tokens, so its prompts were not compared. For that, check the "
             "live servers, or record with --tokens."
         )
+    if run.watched and run.watched.history_seconds and run.metrics is None:
+        yield "If you have just changed something, leave the history out with --since start."
     if run.has_tokens:
         yield from _sentences(run.read_as[1:])  # the first only gives the block size
     if run.has_tokens and run.reported and run.reported.prompt_tokens:
@@ -302,6 +355,9 @@ def _notes_on_replays(survey: Survey, advice: Advice) -> Iterator[str]:
     if doubt:
         yield f"Each gain is only a bound, because {doubt}."
     for study in advice.studies:
+        workload = study.replayer.part_on_vllm() or study.workload
+        if workload.requests_left_out:
+            yield f"The gains are scaled up from {replayed_part(workload)}."
         if study.workload.today:  # an unlimited cache has nothing to warn of
             yield from _sentences(warnings_on(survey.run, study, Question()))
 

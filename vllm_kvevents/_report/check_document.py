@@ -30,11 +30,13 @@ def check_document(check: Check, evidence: Sequence[Document] = ()) -> Document:
         for index, action in enumerate(check.actions)
     ]
     unseen = [Remark(f"- {sentence}") for sentence in check.unseen]
+    together = check.together
     headline = Headline(f"{_hit_rate(check)} {_scope(check)}")
     return [
         Paragraph(["This answer is partial:", *unseen] if unseen else []),
         Paragraph([headline, *filter(None, [check.verdict])]),
         Ranking(items, most_in_text=_MOST_ACTIONS_IN_TEXT),
+        Paragraph([f"{together.what}. {_outcome(together, check)}"] if together else []),
         Paragraph([Remark(note) for note in check.notes if note not in check.unseen]),
         Paragraph(list(_gate_lines(check.gate)) if check.gate else []),
     ]
@@ -48,6 +50,8 @@ def check_document_with_evidence(check: Check, survey: Survey, advice: Advice | 
         if gain.study is not None and not action.breaks:
             parts += _replays(action, gain.change, plan_of(survey.run, gain.study, Question()))
         evidence.append(parts)
+    if not survey.run.has_spans:
+        return check_document(check, evidence)
     summary = summarize(survey.run, survey.accounts, diagnosed=survey.diagnosed)
     return [*check_document(check, evidence), OnlyOnPage([reasons.table(summary, survey.timeline)])]
 
@@ -74,10 +78,15 @@ def _item(action: Action, check: Check, evidence: Document) -> Item:
 
 def _outcome(action: Action, check: Check) -> str:
     """The hit rate after an action, and the prefill that the action saves."""
-    bound = "at most " if action.at_most else ""
+    bound = "at most " if action.at_most else "at least " if action.at_least else ""
     words = f"{bound}{action.saved_share:.0%} less prefill"
     if action.hit_tokens is not None and check.prompt_tokens:
-        words = f"hit rate {bound}{share(action.hit_tokens, check.prompt_tokens)}, {words}"
+        rate = share(action.hit_tokens, check.prompt_tokens)
+        if action.error_tokens:
+            rate += (
+                f" (sampling error {100 * action.error_tokens / check.prompt_tokens:.1f} points)"
+            )
+        words = f"hit rate {bound}{rate}, {words}"
     return f"{words[0].upper()}{words[1:]}."
 
 

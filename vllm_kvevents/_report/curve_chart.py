@@ -132,21 +132,23 @@ def _grid(plan: Plan, axes: _Axes) -> Iterator[str]:
 
 
 def _unfilled(axes: _Axes, curve: SizeCurve, labels: _Labels) -> Iterator[str]:
-    if curve.filled_blocks >= axes.largest:
+    unsettled = [point.blocks for point in curve.points if point.at_least]
+    start = min(unsettled, default=curve.filled_blocks)
+    if start >= axes.largest:
         return
-    x = axes.x(max(axes.smallest, curve.filled_blocks))
+    x = axes.x(max(axes.smallest, start))
     yield (
         f'<rect x="{x}" y="{_TOP}" width="{_RIGHT - x:.1f}" height="{_BOTTOM - _TOP}" '
         f'fill="{COLOURS["cold"]}" opacity="0.25"/>'
     )
-    words = "never full"
+    words = "at least" if unsettled else "never full"
     yield labels.place(words, _RIGHT - _LETTER_WIDTH * len(words), _BOTTOM - 6, "axis")
 
 
 def _ceiling(plan: Plan, axes: _Axes, labels: _Labels) -> Iterator[str]:
     y = axes.y(plan.ceiling_hit_tokens)
     yield f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="currentColor" stroke-dasharray="4 4"/>'
-    words = f"ceiling {plan.rate(plan.ceiling_hit_tokens)}"
+    words = f"ceiling {plan.rate(plan.ceiling_hit_tokens, plan.began_warm)}"
     yield labels.place(words, _LEFT + 4, y - 5, "axis")
 
 

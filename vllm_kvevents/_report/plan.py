@@ -34,7 +34,7 @@ from .._analysis.replay.replayer import (
 from .._requests.run import Run
 from .._requests.workload import RealServers, Workload
 from .changes import change_cost, change_name
-from .numbers import share
+from .numbers import duration, share
 from .summary import UPGRADE, hashing_warnings, missing_work
 
 _LEAST_BYTES_OF_A_REAL_TOKEN = 64
@@ -71,6 +71,7 @@ class Plan(msgspec.Struct):
         bytes_per_token: what a token takes on one GPU.
         observed_hit_tokens: what the servers hit. None for a trace.
         today: the recorded setup, replayed. None for a trace, or if it cannot be replayed.
+        began_warm: the servers had blocks before these requests, so the ceiling may be higher.
         doubts: why the replay cannot be believed. If there is any, nothing is ranked.
         changes: the changes that gain, best first.
         warnings: what else qualifies the figures.
@@ -99,6 +100,7 @@ class Plan(msgspec.Struct):
     cache_groups: int = 1
     other_models: "list[Plan]" = []
     tier_bytes_per_token: float | None = None
+    began_warm: bool = False
 
     @property
     def shows_memory(self) -> bool:
@@ -115,9 +117,9 @@ class Plan(msgspec.Struct):
         amount = blocks * self.block_size * (self.bytes_per_token or 0) / (1 << 30)
         return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
 
-    def rate(self, hit_tokens: int) -> str:
+    def rate(self, hit_tokens: int, at_least: bool = False) -> str:
         """Hits as a percentage of the prompt tokens."""
-        return share(hit_tokens, self.prompt_tokens)
+        return ("at least " if at_least else "") + share(hit_tokens, self.prompt_tokens)
 
 
 def plan_of(run: Run, study: Study, question: Question, layout: str | None = None) -> Plan:
@@ -148,6 +150,7 @@ def plan_of(run: Run, study: Study, question: Question, layout: str | None = Non
         model=workload.model,
         cache_groups=len(workload.engines[-1].managers) if workload.engines else 1,
         tier_bytes_per_token=tier_bytes_per_token(workload),
+        began_warm=bool(workload.warm_servers),
     )
 
 
@@ -200,6 +203,19 @@ def warnings_on(run: Run, study: Study, question: Question) -> Iterator[str]:
     yield from _warnings_on_replays(study)
 
 
+def replayed_part(workload: Workload) -> str:
+    """Which of the input's requests a workload has, if it does not have all."""
+    requests = workload.counted_requests()
+    end = "latest" if workload.today else "first"
+    words = f"the {end} {requests:,} of {requests + workload.requests_left_out:,} requests"
+    if workload.sample == 1:
+        return words
+    return (
+        f"{requests:,} of {requests + workload.requests_left_out:,} requests: one conversation in "
+        f"{workload.sample} over the last {duration(workload.seconds)}, in caches scaled to match"
+    )
+
+
 def left_out_changes(study: Study) -> Iterator[str]:
     """A clause for each likely change that could not be replayed."""
     for change, problem in study.left_out:
@@ -219,7 +235,8 @@ def _why_no_vllm(need: NeedsVllm) -> str:
 
 def _change_of(gain: Gain, workload: Workload) -> PlanChange:
     assert gain.scenario is not None
-    hourly = round(gain.saved_tokens * 3600 / workload.seconds) if workload.seconds >= 1 else None
+    saved_by_all = gain.saved_tokens * workload.sample
+    hourly = round(saved_by_all * 3600 / workload.seconds) if workload.seconds >= 1 else None
     cost = change_cost(gain.change, workload.engines)
     return PlanChange(change_name(gain.change), gain.scenario, gain.saved_tokens, hourly, cost)
 
@@ -242,24 +259,18 @@ def _how_recorded(workload: Workload) -> Iterator[str]:
 
 def _how_replayed(study: Study) -> Iterator[str]:
     replayer = study.replayer
-    if on_vllm := replayer.requests_on_vllm():
-        requests = replayer.whole.counted_requests()
+    part = replayer.part_on_vllm()
+    if replayer.quick and replayer.whole.requests_left_out:
+        yield f"replayed on {replayed_part(replayer.whole)}"
+    if part is not None:
         what = "flags and crowded caches " if replayer.quick else ""
-        part = (
-            f", on the first {on_vllm:,} of its {requests:,} requests" if on_vllm < requests else ""
-        )
-        yield f"{what}replayed on vLLM's scheduler{part}"
+        which = f", on {replayed_part(part)}" if part.requests_left_out else ""
+        yield f"{what}replayed on vLLM's scheduler{which}"
     if not replayer.knows_tier:
         yield "an offload tier whose rules are not known, so other sizes of it are not ranked"
 
 
 def _warnings_on_servers(workload: Workload, servers: RealServers) -> Iterator[str]:
-    if servers.began_warm:
-        yield (
-            "the caches were in use before the recording shows them, so at first a larger cache "
-            "would hold more than is simulated. Watch longer, or skip a recording's warm-up with "
-            "`--since +10m`"
-        )
     if servers.size_source == "unknown":
         yield (
             "the recording has no size from /metrics and is too short to fill every cache, so "
@@ -293,7 +304,8 @@ def _warnings_on_question(question: Question, workload: Workload) -> Iterator[st
 
 def _warnings_on_replays(study: Study) -> Iterator[str]:
     replayer = study.replayer
-    if not all(scenario.filled for scenario in study.scenarios):
+    are_cold = not study.workload.warm_servers
+    if are_cold and not all(scenario.filled for scenario in study.scenarios):
         yield (
             "the input is too short to fill every cache that was tried, so a longer one may give "
             "the larger caches another hit rate"

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from .._analysis.advice.curves import SizeCurve
+from .._analysis.advice.curves import KNEE_SHARE, SizeCurve
 from .._analysis.advice.ranking import LEAST_GAIN_POINTS
-from .._analysis.replay.lru_stack import KNEE_SHARE
 from .._analysis.replay.replayer import Scenario
 from .._analysis.replay.routing import LOAD_BOUND
 from .._analysis.replay.schedulers import as_flags
@@ -49,16 +48,17 @@ def _parts(plan: Plan, was_asked: bool) -> Iterator[Part]:
         items = [Item(_gain(plan, change), f"Cost: {change.cost}.") for change in plan.changes]
         yield Ranking(items, "What would gain most")
     elif plan.today and not (was_asked or plan.doubts):
-        yield Paragraph([f"No change that was tried gains {LEAST_GAIN_POINTS} points of hit rate."])
+        yield Paragraph([_why_nothing_is_ranked(plan)])
     for varies in _CHART_TITLES:
         yield from charts(plan, varies)
     if was_asked or not plan.doubts:
         yield scenario_table(plan)
     if not was_asked:  # a trace has no setup of today, and its scenarios are its curve
         for curve in plan.curves:
-            if curve.base == plan.today and curve.knee:
+            rises = curve.points[0].hit_tokens < curve.points[-1].hit_tokens
+            if curve.base == plan.today and rises:
                 yield _curve_table(plan, curve)
-    notes = [*_knees(plan), *_routing_note(plan)]
+    notes = [*_settling_note(plan), *_knees(plan), *_routing_note(plan)]
     if plan.observed_hit_tokens is None and not was_asked:
         notes.append(_OPTIONS_FOR_A_TRACE)
     yield Paragraph(notes)
@@ -91,8 +91,30 @@ def _standing(plan: Plan) -> Iterator[str | Headline]:
     elif plan.observed_hit_tokens is not None:
         yield Headline(f"Hit rate: {plan.rate(plan.observed_hit_tokens)} observed.")
     kept = "" if plan.shows_tokens else " that keeps every window and state"
-    ceiling = f"Ceiling: {plan.rate(plan.ceiling_hit_tokens)}, with one unlimited cache{kept}."
+    most = plan.rate(plan.ceiling_hit_tokens, plan.began_warm)
+    ceiling = f"Ceiling: {most}, with one unlimited cache{kept}."
     yield Headline(ceiling) if plan.observed_hit_tokens is None else ceiling
+
+
+def _why_nothing_is_ranked(plan: Plan) -> str:
+    if any(scenario.at_least for scenario in plan.scenarios):
+        return f"No change has gained {LEAST_GAIN_POINTS} points of hit rate so far."
+    return f"No change that was tried gains {LEAST_GAIN_POINTS} points of hit rate."
+
+
+def _settling_note(plan: Plan) -> Iterator[str]:
+    """What "at least" means, and how far sampling may have put the gains off."""
+    times = [scenario.watch_seconds for scenario in plan.scenarios if scenario.at_least]
+    if times:
+        words = (
+            f'"At least" marks a cache that these {duration(plan.seconds)} of warm servers are too '
+            "short to judge."
+        )
+        seconds = None if None in times else max(filter(None, times), default=None)
+        yield f"{words} At this pace, {duration(seconds)} would do." if seconds else words
+    if error := max((scenario.error_tokens for scenario in plan.scenarios), default=0):
+        points = 100 * error / plan.prompt_tokens
+        yield f"The gains have sampling errors of up to {points:.1f} points."
 
 
 def _knees(plan: Plan) -> Iterator[str]:
@@ -134,7 +156,7 @@ def _curve_table(plan: Plan, curve: SizeCurve, rows: int = 8) -> Table:
     step = max(1, (len(curve.points) - 1) // (rows - 1))
     points = curve.points[::step]
     headers = ["blocks", *(f">{point.blocks:,}" for point in points)]
-    rates = ["hit rate", *(plan.rate(point.hit_tokens) for point in points)]
+    rates = ["hit rate", *(plan.rate(point.hit_tokens, point.at_least) for point in points)]
     return Table(f"Hit rate by each server's {what}", headers, [rates])
 
 
@@ -162,7 +184,7 @@ def _gain(plan: Plan, change: PlanChange) -> str:
     saving = f"{short(change.saved_tokens)} fewer tokens computed"
     if change.saved_tokens_per_hour is not None:
         saving = f"{short(change.saved_tokens_per_hour)} fewer tokens computed an hour"
-    after = plan.rate(change.scenario.hit_tokens)
+    after = plan.rate(change.scenario.hit_tokens, change.scenario.at_least)
     return f"{change.name}: {before} to {after}, {saving}"
 
 
@@ -182,7 +204,7 @@ def _cells(plan: Plan, scenario: Scenario) -> Iterator[tuple[str, str]]:
     has_fleets = any(other.servers > 1 for other in plan.scenarios)
     if has_fleets:
         yield "routing", scenario.routing
-    yield ">hit rate", plan.rate(scenario.hit_tokens)
+    yield ">hit rate", plan.rate(scenario.hit_tokens, scenario.at_least)
     if plan.today is not None and not plan.doubts:
         yield ">points", f"{100 * (scenario.hit_rate - plan.today.hit_rate):+.1f}"
     if has_fleets:

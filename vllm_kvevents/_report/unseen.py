@@ -30,32 +30,21 @@ def unseen_traffic(run: Run) -> Iterator[str]:
 
 
 def untried_changes(advice: Advice) -> Iterator[str]:
-    """A clause for each change, and for any requests, that the replays left out."""
+    """A clause for each change that the replays left out."""
     if advice.failure is not None:
         yield f"the replays on vLLM's scheduler failed: {advice.failure}"
     if advice.was_interrupted:
         yield "no change was replayed, since the replays were interrupted"
     for study in advice.studies:
         yield from left_out_changes(study)
-        replayer = study.replayer
-        on_vllm, requests = replayer.requests_on_vllm(), replayer.whole.counted_requests()
-        if 0 < on_vllm < requests:
-            yield (
-                f"only the first {on_vllm:,} of {requests:,} requests were replayed on vLLM's "
-                "scheduler"
-            )
-        if not replayer.knows_tier:
+        if not study.replayer.knows_tier:
             yield "the offload tier's rules are not known, so other sizes of it were not tried"
 
 
 def _early_end(watched: WatchedTime) -> Iterator[str]:
     if watched.share < 1:
-        is_full = watched.is_full
-        cause = "it had as much traffic as it keeps in memory" if is_full else "it was interrupted"
-        yield (
-            f"the watch ended early, after {watched.seconds:,.0f} of "
-            f"{watched.planned_seconds:,.0f} s, since {cause}"
-        )
+        times = f"{watched.seconds:,.0f} of {watched.planned_seconds:,.0f} s"
+        yield f"the watch ended early, after {times}, since it was interrupted"
 
 
 def _unseen_of(server: "WatchedServer", run: Run) -> str | None:

@@ -141,8 +141,14 @@ class Assembler:
         self._join_call(engine, request)
         if not request.loaded_tokens:
             self._settle(request)
-        if not self._builds_chains or admission.hit_hash is None:
-            return
+        if self._builds_chains and admission.hit_hash is not None:
+            self._follow_hit(request, admission, event)
+
+    def _follow_hit(
+        self, request: Request, admission: Admission, event: BlockStored | BlockRemoved
+    ) -> None:
+        engine = request.engine
+        assert engine is not None and admission.hit_hash is not None
         # A reuse report lists the hit's blocks, unless the engine stores only some blocks.
         is_reported = isinstance(event, BlockStored) and event.origin == "REUSED"
         if not is_reported or engine.is_sparse:
@@ -186,14 +192,17 @@ class Assembler:
         request.last_step = self._step.number
         depth = None
         if self._builds_chains and engine.counts_whole_blocks_of(store):
-            depth = self.known.add_store(request, store)
+            depth = self._extend_chain(request, store)
         self._note_store(request, store, depth)
+
+    def _extend_chain(self, request: Request, store: BlockStored) -> int | None:
+        return self.known.add_store(request, store)
 
     def _note_store(self, request: Request, store: BlockStored, depth: int | None) -> None:
         """`depth` is the number of the request's blocks before the store, if that is known."""
         if store.load_seconds is not None and request.load_seconds is None:
             request.load_seconds = plausible_time(store.load_seconds)
-        if depth is not None and request.admission is not None:
+        if request.prefilled_step is None and depth is not None and request.admission is not None:
             self._note_if_prefilled(request)
         self.owners[id(store)] = (request, None if depth is None else depth * request.block_size)
 
@@ -235,8 +244,8 @@ class Assembler:
     def _finish(self, request: Request) -> None:
         assert request.engine is not None
         del self._running[request.engine][request.request_id]
-        if self._builds_chains and request.engine.is_sparse:
-            self.known.complete(request)
+        if self._builds_chains and request.weight:
+            self.known.add_finished(request)
         if len(request.later_text) > 1:
             request.later_text = ["".join(request.later_text)]
         self._settle(request)

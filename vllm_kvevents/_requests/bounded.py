@@ -1,7 +1,7 @@
 """Bounds on what is kept from the wire: of names, of times, and of the number of keys."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import repeat
 from typing import Generic, TypeVar
 
@@ -58,6 +58,11 @@ class MemoryTable(Generic[K, V]):
         self.get = lambda key: recent[key] if key in recent else older.get(key)
         return forgotten
 
+    def among(self, keys: Collection[K]) -> set[K]:
+        """Those of the keys that are remembered."""
+        found = set(filter(self.recent.__contains__, keys))
+        return found.union(filter(self.older.__contains__, keys)) if self.older else found
+
     def has_any(self, keys: Iterable[K]) -> bool:
         """Whether any of the keys is remembered."""
         return not (self.recent.keys().isdisjoint(keys) and self.older.keys().isdisjoint(keys))
@@ -66,20 +71,15 @@ class MemoryTable(Generic[K, V]):
 class Memory(Generic[K, V]):
     """Tables that together remember up to `size` keys, and at least the latest half as many.
 
-    Args:
-        size: the bound.
-        on_forget: is given a table's older generation, just before that generation is dropped.
-
     Attributes:
         generation: how many generations have ended.
         forgotten: how many keys there was no room for.
     """
 
-    def __init__(self, size: int, on_forget: Callable[[dict[K, V]], None] | None = None) -> None:
+    def __init__(self, size: int) -> None:
         self.generation = 0
         self.forgotten = 0
         self.tables: list[MemoryTable[K, V]] = []
-        self._on_forget = on_forget
         self._generation_size = max(1, size // 2)
         self._room = self._generation_size
 
@@ -100,6 +100,4 @@ class Memory(Generic[K, V]):
         self.generation += 1
         self._room = self._generation_size
         for table in self.tables:
-            if self._on_forget is not None:
-                self._on_forget(table.older)
             self.forgotten += table.start_generation()

@@ -9,9 +9,9 @@ import msgspec
 
 from .._cache.copies import GPU, Copies, TierId
 from .._cache.fleet import FleetCaches
-from .._cache.health import Health
+from .._cache.health import Health, reported_health
 from .._cache.stream_cache import CacheListener, StreamCache, StreamUpdate
-from ..schema import Admission, BlockHash, BlockRemoved, BlockStored
+from ..schema import Admission, BlockHash, BlockRemoved, BlockStored, KVEventBatch
 from ..updates import Batch, Gap, Restarted, Snapshot, Stale, StreamId, Synced
 from .bounded import Latest, Memory, MemoryTable, clip, plausible_time
 from .engine import MAX_TIERS, MediumGroup
@@ -104,6 +104,7 @@ class FollowedStream(Stream, CacheListener):
     ) -> None:
         super().__init__(stream_id)
         self.cache = StreamCache(self)
+        self.follows_cache = True
         self._assembler = assembler
         self._evictions = evictions
         self._causes = causes
@@ -140,6 +141,7 @@ class FollowedStream(Stream, CacheListener):
             return
         if isinstance(update, Snapshot):
             self._note_snapshot(update, step.counts)
+            update = update if self.follows_cache else msgspec.structs.replace(update, batches=[])
         self.cache.apply(update)
         if isinstance(update, Gap):
             self.was_running |= update.joined
@@ -155,6 +157,14 @@ class FollowedStream(Stream, CacheListener):
         elif isinstance(update, Synced):
             self.stale_reason = None
             self._was_in_step = True
+
+    def stop_following_cache(self) -> None:
+        """Let go of the copy of the cache. The stream then has no spans, but still has flaws."""
+        followed, self.cache = self.cache, StreamCache(self)
+        self.cache.synced, self.cache.complete = followed.synced, followed.complete
+        self.cache.reported = followed.reported
+        followed.listeners.clear()
+        self.follows_cache = False
 
     def leave(self) -> None:
         """The engine has left the fleet. Its blocks go with it, and were not evicted."""
@@ -206,6 +216,11 @@ class FollowedStream(Stream, CacheListener):
         time = plausible_time(update.batch.ts)
         if time is not None:
             self._time = time
+        if step.counts:
+            self.count_batch(time)
+        if not self.follows_cache:
+            self.cache.apply_batch(_only_about_health(update.batch))
+            return
         for admission, request in step.admissions:
             step.spans += self._spans_of_hit(admission, request)
         self._step = step
@@ -214,8 +229,6 @@ class FollowedStream(Stream, CacheListener):
         for request in step.finished:
             for tier in self.tiers.values():
                 tier.last_blocks.pop(request.request_id, None)
-        if step.counts:
-            self.count_batch(time)
         for span in step.spans:
             if span.counted and step.counts:
                 self.origins.add(span.origin)
@@ -345,6 +358,13 @@ class FollowedStream(Stream, CacheListener):
         if flaw not in self.flaws and len(self.flaws) >= _MAX_FLAWS:
             flaw = "batches were lost for further reasons"
         self.flaws[flaw] += 1
+
+
+def _only_about_health(batch: KVEventBatch) -> KVEventBatch:
+    removals = [event for event in batch.events if isinstance(event, BlockRemoved)]
+    reports = KVEventBatch(batch.ts, [event for event in removals if reported_health(event)])
+    reports.unknown_events = batch.unknown_events  # type: ignore[misc]
+    return reports
 
 
 def _extend_known_tokens(span: Span) -> None:

@@ -12,6 +12,7 @@ from .token_text import as_text
 # A remembered block takes about 130 bytes. A request, and this many tokens, take as much as one.
 REQUEST_WEIGHT = 10
 TOKENS_PER_WEIGHT = 32
+_BLOCKS_PER_WEIGHT = 4  # of a chain that is remembered without its request
 _HASH_VALUES = 1 << 64
 _UNKNOWN_TOKEN = "\U0010ffff"
 
@@ -22,17 +23,15 @@ class KnownBlocks:
     Args:
         history: for how many blocks to remember the request.
         has_tokens: whether to put the requests' tokens together too.
-        keeps_all_chains: when a block's request is forgotten, keep the block's chain. A replay
-            needs the true chain of every hit, and no tokens.
     """
 
-    def __init__(self, history: int, *, has_tokens: bool, keeps_all_chains: bool = False) -> None:
-        self._old_chains: dict[BlockHash, Chain] = {}
-        on_forget = self._keep_chains if keeps_all_chains else None
-        self.memory: Memory[BlockHash, Request] = Memory(history, on_forget)
+    def __init__(self, history: int, *, has_tokens: bool) -> None:
+        self.memory: Memory[BlockHash, Request] = Memory(history)
         self._holders = self.memory.new_table()
+        # A chain outlives its request here, by a few of its hashes. A replay needs true chains.
+        self._landmark_memory: Memory[BlockHash, Chain] = Memory(history)
+        self._chains = self._landmark_memory.new_table()
         self._has_tokens = has_tokens
-        self._keeps_all_chains = keeps_all_chains
         self._stand_ins: dict[BlockHash, Chain] = {}  # by the real hash that each chain ends with
         self._stand_ins_generation = 0
 
@@ -41,7 +40,7 @@ class KnownBlocks:
         holder = self._holders.get(last_hash)
         if holder is not None and holder.block_size != request.block_size:
             return False
-        chain = self._old_chains.get(last_hash) if holder is None else holder.chain
+        chain = self._old_chain(request, last_hash, depth) if holder is None else holder.chain
         if chain is None:
             return False
         depth = depth or chain.depth_of(last_hash)
@@ -77,7 +76,7 @@ class KnownBlocks:
         chain = Chain(store.block_hashes)
         if (parent := store.parent_block_hash) is not None:
             earlier = self._holders.get(parent)
-            before = self._old_chains.get(parent) if earlier is None else earlier.chain
+            before = self._chains.get(parent) if earlier is None else earlier.chain
             depth = None if before is None else before.depth_of(parent)
             if before is None or depth is None:
                 return
@@ -88,10 +87,20 @@ class KnownBlocks:
         holder.hidden_tokens = len(chain) * store.block_size
         unknown_hashes = list(filterfalse(self._holders.get, store.block_hashes))
         self.memory.add(self._holders, unknown_hashes, holder, REQUEST_WEIGHT)
+        self._landmark_memory.add(
+            self._chains, store.block_hashes[-1:], chain, len(chain.own) // _BLOCKS_PER_WEIGHT
+        )
 
-    def complete(self, request: Request) -> None:
-        """Let hashes stand in for the rest of a prompt whose engine stores only some blocks."""
-        self._add_stand_ins(request, _landmarks(request))
+    def add_finished(self, request: Request) -> None:
+        """Remember a finished request's chain for longer than the request itself."""
+        if request.engine is not None and request.engine.is_sparse:
+            self._add_stand_ins(request, _landmarks(request))  # for the blocks that were not stored
+        chain = request.chain
+        last_hash = chain.at(len(chain))
+        if request.is_rooted and last_hash is not None:
+            hashes = [*(request.admission.landmarks if request.admission else ()), last_hash]
+            weight = len(chain.own) // _BLOCKS_PER_WEIGHT
+            self._landmark_memory.add(self._chains, hashes, chain, weight)
 
     def add_store(self, request: Request, store: BlockStored) -> int | None:
         """Add the store's blocks that the request lacks.
@@ -110,6 +119,14 @@ class KnownBlocks:
         if store.origin != "REUSED" or not self._follow_reported_hit(request, store):
             self._extend(request, store, repeated_blocks)
         return depth
+
+    def _old_chain(self, request: Request, last_hash: BlockHash, depth: int | None) -> Chain | None:
+        """A forgotten request's chain that has this block, found by the request's landmarks."""
+        if chain := self._chains.get(last_hash):
+            return chain
+        landmarks = request.admission.landmarks if request.admission else ()
+        chains = filter(None, map(self._chains.get, reversed(landmarks)))
+        return next((chain for chain in chains if chain.at(depth or 0) == last_hash), None)
 
     def _follow_reported_hit(self, request: Request, store: BlockStored) -> bool:
         """A reported hit shares its holder's chain, unless the report shows unknown tokens."""
@@ -148,14 +165,10 @@ class KnownBlocks:
             weight += new_blocks * request.block_size // TOKENS_PER_WEIGHT
         self.memory.add(self._holders, hashes, request, weight)
 
-    def _keep_chains(self, forgotten: dict[BlockHash, Request]) -> None:
-        chains = [holder.chain for holder in forgotten.values()]
-        self._old_chains.update(zip(forgotten, chains, strict=True))
-
     def _add_stand_ins(self, request: Request, landmarks: list[tuple[int, BlockHash]]) -> None:
         """A stand-in depends only on the next real hash, so prompts that share that hash agree."""
-        if self._stand_ins_generation < self.memory.generation and not self._keeps_all_chains:
-            self._stand_ins_generation = self.memory.generation
+        if self._stand_ins_generation < self._landmark_memory.generation:
+            self._stand_ins_generation = self._landmark_memory.generation
             self._stand_ins.clear()
         start = len(request.chain)
         for depth, block_hash in landmarks:

@@ -10,15 +10,21 @@ from .._errors import UserError
 from .._recording.excerpt import Item
 from .._subscribe.source import Source, distinct_addresses, is_url
 from .._subscribe.subscriber import RecordersSubscriber, noting_signals, until_interrupted
-from ..updates import Trouble
-from .run import Metrics, WatchedTime
+from ..updates import Trouble, Update
+from .history import HeldHistory
+from .run import Metrics, Step, WatchedTime
 from .servers import EventCounts, Reading, WatchedServer, read_server, sum_of
 from .streams import StreamRun
-from .workload import MAX_REQUESTS
 
-LIVE_SHARE_OF_LIMITS = 0.1  # of a workload's limits. A watch ends there, at about 1 GB
+# What the analysis keeps up with on a part of one core. A request is one unit, plus its tokens.
+MAX_UNITS_PER_SECOND = 300
+LEAST_UNITS = 10_000  # a shorter burst is analysed whole
+_TOKENS_PER_UNIT = 4000
 _THREADS = 32
 _LIST_SECONDS = 0.1  # between two looks for new servers in the lists
+_LEAST_HOLD_SECONDS = 1.0  # for the servers of a list to be found
+_HOLD_SECONDS = 3.0  # for a server that says nothing
+_MOST_HOLD_SECONDS = 40.0
 _NAMED_SOURCES = 3
 
 
@@ -31,33 +37,38 @@ class LiveRun(StreamRun):
         sources: the servers, or lists of servers.
         seconds: how long to watch.
         history: as for any run.
-        progress: is given the fraction of the time that has passed.
+        counts_history: count what the servers replay from before the watch. Otherwise that history
+            only shows what the caches hold.
+
+    Attributes:
+        between_steps: is called several times a second, whenever no step is under way.
+        most_seconds: how long to watch if nobody calls `end`. It may be raised before the watch.
     """
 
     has_tokens = True
     watched: WatchedTime
 
     def __init__(
-        self,
-        sources: Sequence[Source],
-        seconds: float,
-        history: int,
-        progress: Callable[[float], None],
+        self, sources: Sequence[Source], seconds: float, history: int, *, counts_history: bool
     ) -> None:
         super().__init__(history)
         addresses = distinct_addresses(sources)
         is_short = len(addresses) <= _NAMED_SOURCES
         self.name = ", ".join(addresses) if is_short else f"{len(addresses)} sources"
-        self.watched = WatchedTime(seconds)
+        self.watched = WatchedTime(seconds, started_at=time.time())
+        self.between_steps: Callable[[], None] = lambda: None
+        self.most_seconds = seconds
         self._sources = sources
-        self._progress = progress
+        self._counts_history = counts_history
         self._stops: list[int] = []
         by_address = {source.address: source for source in sources}
         self._urls = {address: by_address[address] for address in addresses if is_url(address)}
         self._first_readings = self._read_servers()
         self._last_readings = self._first_readings
+        self._listed: dict[str, Future[Reading]] = {}  # the first readings of a list's servers
         self._events: defaultdict[str, EventCounts] = defaultdict(EventCounts)
-        self._started_at = time.time()
+        self._units = 0.0  # of the sampled requests since `_units_since`
+        self._units_since: float | None = None
         readings = self._first_readings.values()
         has_only_urls = len(self._urls) == len(addresses)
         self._is_silent = has_only_urls and not any(reading.sends_events for reading in readings)
@@ -65,10 +76,35 @@ class LiveRun(StreamRun):
             address, reading = next(iter(self._first_readings.items()))
             raise UserError(f"{address}: {reading.trouble}")
 
-    def end_as_planned(self) -> None:
-        """End the watch now, because the caller knows that the traffic is over."""
+    def end(self) -> None:
+        """End the watch now, as if that had been planned."""
         self.watched.planned_seconds = self.watched.seconds
-        self._stops[:] = [0]
+        self._stops.append(0)
+
+    def take_stock(self) -> None:
+        """Read the servers' /metrics, and state all that is known of the watch so far."""
+        self._read_last()
+        self._conclude()
+
+    def apply(self, update: Update, counts: bool = True, predates: bool = False) -> Step:
+        """Take the next update, and sample fewer conversations if there are too many."""
+        step = super().apply(update, counts, predates)
+        for request in step.finished:
+            if not request.is_in(self.sample):
+                continue
+            computed_tokens = request.prompt_tokens - request.reused_tokens
+            self._units += 1 + computed_tokens / _TOKENS_PER_UNIT
+            now = request.ended_at or request.seen_at
+            self._units_since = self._units_since or now
+            if self._units >= LEAST_UNITS:
+                self._slow_down(self._units / max(now - self._units_since, _LIST_SECONDS))
+                self._units, self._units_since = 0, None
+        return step
+
+    def _slow_down(self, units_per_second: float) -> None:
+        while units_per_second > MAX_UNITS_PER_SECOND:
+            self._halve_sample()
+            units_per_second /= 2
 
     def _items(self) -> Iterator[Item]:
         if self._is_silent:
@@ -77,43 +113,72 @@ class LiveRun(StreamRun):
             subscriber = RecordersSubscriber(self._sources, {}, tokens=True)
         except (OSError, ValueError) as error:
             raise UserError(str(error)) from None
-        watched = self.watched
-        self._started_at = time.time()
-        backlog = Backlog(self._started_at)
-        listed: dict[str, Future[Reading]] = {}  # the first readings of the servers of a list
-        next_look = 0.0
+        self.watched.started_at = time.time()
         with subscriber, ThreadPoolExecutor(_THREADS) as pool, noting_signals() as self._stops:
-            for update in until_interrupted(subscriber, watched.planned_seconds, self._stops):
-                watched.seconds = time.time() - self._started_at
-                self._progress(watched.share)
-                if watched.seconds >= next_look:
-                    next_look = watched.seconds + _LIST_SECONDS
-                    for server in subscriber.servers():
-                        if server.address not in self._urls:
-                            self._urls[server.address] = server
-                            listed[server.address] = pool.submit(read_server, server)
-                if update is None:
-                    continue
-                counts = not backlog.has(update)
-                if not isinstance(update, Trouble):
-                    self._events[update.stream.source].add(update, counts)
-                yield Item(update, counts, predates=not counts)
-                self._stop_if_full()
-            self._first_readings |= {address: first.result() for address, first in listed.items()}
-            self._last_readings = self._read_servers()
+            arrivals = self._arrivals(subscriber, pool)
+            yield from self._history(arrivals)
+            for item in arrivals:
+                if item is not None:
+                    yield item
+                self.between_steps()
+            self._read_last()
 
-    def _stop_if_full(self) -> None:
-        fullness = self._recorder.fullness if self._recorder else self.stock_requests / MAX_REQUESTS
-        if fullness > LIVE_SHARE_OF_LIMITS:
-            self.watched.is_full = True
-            self._stops[:] = [0]
+    def _arrivals(
+        self, subscriber: RecordersSubscriber, pool: ThreadPoolExecutor
+    ) -> Iterator[Item | None]:
+        """Yield each update, and None whenever nothing has arrived for a moment."""
+        watched = self.watched
+        backlog = Backlog(watched.started_at)
+        next_look = 0.0
+        for update in until_interrupted(subscriber, self.most_seconds, self._stops):
+            watched.seconds = time.time() - watched.started_at
+            if watched.seconds >= next_look:
+                next_look = watched.seconds + _LIST_SECONDS
+                for server in subscriber.servers():
+                    if server.address not in self._urls:
+                        self._urls[server.address] = server
+                        self._listed[server.address] = pool.submit(read_server, server)
+            if update is None:
+                yield None
+                continue
+            is_new = not backlog.has(update)
+            if not isinstance(update, Trouble):
+                self._events[update.stream.source].add(update, is_new)
+            yield Item(update, is_new, predates=not is_new)
+
+    def _history(self, arrivals: Iterator[Item | None]) -> Iterator[Item]:
+        """Take the first arrivals, until every server has replayed its history."""
+        watched = self.watched
+        held = HeldHistory(watched.started_at)
+        ranks = sum(len(reading.endpoints) for reading in self._first_readings.values())
+        knows_all_ranks = len(self._urls) == len(self._sources)
+        last_replayed_at = 0.0
+        for item in arrivals:
+            if item is not None:
+                held.add(item)
+                last_replayed_at = watched.seconds if item.predates else last_replayed_at
+            has_all = held.has_caught_up(max(1, ranks))
+            if has_all and (knows_all_ranks or watched.seconds > _LEAST_HOLD_SECONDS):
+                break
+            if held.is_full or watched.seconds > min(
+                last_replayed_at + _HOLD_SECONDS, _MOST_HOLD_SECONDS
+            ):
+                break
+        since = held.covered_since() if self._counts_history else watched.started_at
+        watched.history_seconds = watched.started_at - since
+        yield from held.release(since)
+
+    def _read_last(self) -> None:
+        self._first_readings |= {url: first.result() for url, first in self._listed.items()}
+        self._last_readings = self._read_servers()
 
     def _read_servers(self) -> dict[str, Reading]:
         with ThreadPoolExecutor(_THREADS) as pool:
             return dict(zip(self._urls, pool.map(read_server, self._urls.values()), strict=True))
 
     def _conclude(self) -> None:
-        period = (self._started_at, self._started_at + self.watched.seconds)
+        period = (self.watched.started_at, self.watched.started_at + self.watched.seconds)
+        self.servers, self.metrics = [], None
         all_servers = [
             WatchedServer(url, first, self._last_readings[url], self._events[url], period)
             for url, first in self._first_readings.items()

@@ -1,36 +1,28 @@
-"""Collects the finished requests of real servers into one workload for each model."""
+"""Collects the latest requests of real servers into one workload for each model."""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from .._cache.copies import GPU
+from .._cache.health import reported_health
 from .._cache.layout import EngineDescription
 from .._cache.stream_cache import StreamUpdate
 from .._errors import UserError
 from .._recording.records import Capacity
 from ..schema import AllBlocksCleared, BlockRemoved
-from ..updates import Batch, Restarted, StreamId
+from ..updates import Batch, Restarted, Snapshot, StreamId
 from .blocks import TreePosition
 from .cache_sizes import CacheSizes
+from .connectors import has_no_connector
 from .followed_stream import FollowedStream
 from .request import Request, Times
 from .run import Step
-from .workload import (
-    MAX_REQUESTS,
-    RECORDED,
-    UNLIMITED,
-    Operation,
-    RealServers,
-    Setup,
-    Verb,
-    Workload,
-    check_request_count,
-)
-
-MAX_STORED_BLOCKS = 20_000_000
+from .window import RequestWindow, blocks_to_settle, can_scale_down
+from .workload import RECORDED, UNLIMITED, Operation, RealServers, Setup, Verb, Workload
 
 Capacities = Mapping[tuple[str, int], Capacity]
 
@@ -49,11 +41,15 @@ class _RecordedServer:
         stream: the engine's stream.
         sizes: what the engine's evictions show of its caches' sizes.
         first_step: the step in which the engine was first heard.
-        requests: the engine's finished requests.
+        requests: the engine's requests in the window, while workloads are made.
         changes: the engine's joins, resets and departures, each after its step's number.
         is_serving: the engine has had a request since it last joined.
         taken_up_at: the steps after which the engine may hold blocks that the run has not seen.
         unstored_tokens: the tokens of prompts that an older plugin gave only as a sum.
+        is_warm: the engine may have had blocks before the window's first request. None until the
+            engine's first batch or snapshot.
+        may_have_been_empty: the engine's count of its blocks may still show that it had none.
+        has_evicted: the engine has removed a block from its GPU.
     """
 
     stream: FollowedStream
@@ -64,6 +60,9 @@ class _RecordedServer:
     is_serving: bool = False
     taken_up_at: list[int] = field(default_factory=lambda: [0])
     unstored_tokens: int = 0
+    is_warm: bool | None = None
+    may_have_been_empty: bool = False
+    has_evicted: bool = False
 
     @property
     def only_decodes(self) -> bool:
@@ -75,17 +74,16 @@ _Pool = dict[_RecordedServer, list[Request]]
 
 
 class WorkloadRecorder:
-    """Takes each step of a run of real engines. `finish` then gives the workloads."""
+    """Takes each step of a run of real engines, and keeps the latest requests for `workloads`."""
 
     def __init__(self) -> None:
+        self.window = RequestWindow()
+        self._sample = 1
         self._servers: dict[StreamId, _RecordedServer] = {}
-        self._requests = 0
-        self._stored_blocks = 0
-
-    @property
-    def fullness(self) -> float:
-        """How near the recorder is to its limits, from 0 to 1."""
-        return max(self._requests / MAX_REQUESTS, self._stored_blocks / MAX_STORED_BLOCKS)
+        self._first_kept_step = 0
+        # Of all requests that count, by model.
+        self._requests: Counter[str | None] = Counter()
+        self._prompt_tokens: Counter[str | None] = Counter()
 
     def add(self, update: StreamUpdate, stream: FollowedStream, step: Step) -> None:
         """Take an update that the stream has applied, and the update's step."""
@@ -95,13 +93,16 @@ class WorkloadRecorder:
         if server is None:
             server = _RecordedServer(stream, CacheSizes(stream), step.number)
             self._servers[stream.id] = server
-        self.add_finished(step)
+        if step.finished:
+            self.add_finished(step)
         if isinstance(update, Batch):
             self._add_batch(server, update, step)
         elif isinstance(update, Restarted):
             server.changes.append((step.number, Verb.RESTART))
         else:
             server.taken_up_at.append(step.number)
+            if isinstance(update, Snapshot) and server.is_warm is None:
+                server.is_warm = stream.cache.num_blocks() > 0 or not stream.follows_cache
 
     def add_departure(self, stream: FollowedStream, step: Step) -> None:
         """Take the step in which a stream has left the fleet."""
@@ -111,11 +112,45 @@ class WorkloadRecorder:
             server.is_serving = False
 
     def add_finished(self, step: Step) -> None:
-        """Keep a copy of each request that the step has finished."""
+        """Keep a copy of each sampled request that the step has finished."""
         for request in step.finished:
-            self._servers[request.stream].requests.append(request.without_tokens())
+            if request.counts and request.reads_cache and not request.decodes:
+                self._requests[request.model] += 1
+                self._prompt_tokens[request.model] += request.prompt_tokens
+            if request.is_in(self._sample):
+                self.window.add(request.without_tokens())
 
-    def finish(self, capacities: Capacities) -> list[Workload]:
+    def needs_no_caches(self) -> bool:
+        """Whether the engines' descriptions tell all that copies of their caches would."""
+        engines = self._descriptions()
+        is_hybrid = any(server.stream.engine.is_hybrid for server in self._servers.values())
+        return bool(engines) and has_no_connector(engines) and not is_hybrid
+
+    def needs_longer_window(self) -> bool:
+        """Whether the window is too short for the largest scenario to settle."""
+        return self.window.blocks * self._sample < blocks_to_settle(self._descriptions())
+
+    def can_halve_sample(self) -> bool:
+        """Whether a replay could make the caches half as large as they are for the sample."""
+        engines = self._descriptions()
+        mean_tokens = self._prompt_tokens.total() / max(1, self._requests.total())
+        return bool(engines) and can_scale_down(engines, 2 * self._sample, mean_tokens)
+
+    def halve_sample(self) -> int:
+        """Keep half of the conversations. Returns of how many conversations one is now kept."""
+        self._sample *= 2
+        self.window.keep_sample(self._sample)
+        return self._sample
+
+    def drop_oldest_requests(self) -> None:
+        """Make the window fit. What the dropped requests left in the caches is then unknown."""
+        while self.window.is_full:
+            request = self.window.drop_oldest()
+            self._first_kept_step = max(self._first_kept_step, request.admitted_step)
+            server = self._servers[request.stream]
+            server.is_warm, server.may_have_been_empty = True, False
+
+    def workloads(self, capacities: Capacities) -> list[Workload]:
         """One workload for each model, with the model that computed most first.
 
         Args:
@@ -124,15 +159,23 @@ class WorkloadRecorder:
         Raises:
             UserError: no request counts, or one model's servers differ in their block size.
         """
+        for server in self._servers.values():
+            server.requests = []
+            server.changes = [
+                (step, verb)
+                for step, verb in server.changes
+                if step > self._first_kept_step or verb in (Verb.JOIN, Verb.LEAVE)
+            ]
+        for request in sorted(self.window, key=_order):
+            self._servers[request.stream].requests.append(copy(request))
         servers = [server for server in self._servers.values() if not server.only_decodes]
-        for server in servers:
-            server.requests.sort(key=_order)
         workloads = []
         for model, pool in _pools(servers).items():
             workload = _workload_of(pool, capacities)
             if workload.servers and workload.prompt_tokens:
                 workload.model = model
                 workload.servers.decode_servers = len(self._servers) - len(servers)
+                self._note_left_out(workload)
                 workloads.append(workload)
         if not workloads:
             raise self._why_nothing_counts(servers)
@@ -141,28 +184,47 @@ class WorkloadRecorder:
                 request.drop_content()
         return sorted(workloads, key=_computed_tokens, reverse=True)
 
+    def _note_left_out(self, workload: Workload) -> None:
+        workload.sample = self._sample
+        if self._sample > 1 or self._first_kept_step:
+            model = workload.model
+            workload.requests_left_out = max(0, self._requests[model] - workload.counted_requests())
+            workload.tokens_left_out = max(0, self._prompt_tokens[model] - workload.prompt_tokens)
+
+    def _descriptions(self) -> list[EngineDescription]:
+        """Those of the engines that are serving. Empty unless all of them have sent one."""
+        serving = (server for server in self._servers.values() if server.is_serving)
+        descriptions = [server.stream.engine.description for server in serving]
+        return list(filter(None, descriptions)) if all(descriptions) else []
+
     def _add_batch(self, server: _RecordedServer, update: Batch, step: Step) -> None:
+        if server.is_warm is None:
+            server.is_warm = update.seq > 0
+            server.may_have_been_empty = server.is_warm
         if step.started and not server.is_serving:  # a new pod is listed before it is ready
             server.is_serving = True
             server.changes.append((step.number, Verb.JOIN))
-        self._requests += len(step.started)
-        check_request_count(self._requests - 1)
-        for span in step.spans:
-            if span.counted and span.origin == "new":
-                self._stored_blocks += span.blocks
-        if self._stored_blocks > MAX_STORED_BLOCKS:
-            raise UserError(f"it stores over {MAX_STORED_BLOCKS:,} blocks. Plan on a part of it")
         if step.counts:
             for admission, _ in step.admissions:
                 server.unstored_tokens += admission.unstored_prompt_tokens
         evicting_media = set()
+        has_count = False
         for event in update.batch.events:
-            if isinstance(event, AllBlocksCleared):
+            if isinstance(event, BlockRemoved):
+                if event.block_hashes and reported_health(event) is None:
+                    evicting_media.add(event.medium or GPU)
+                has_count |= event.cached is not None
+            elif isinstance(event, AllBlocksCleared):
                 reset = Verb.RESTART if server.sizes.has_an_empty_tier() else Verb.CLEAR
                 server.changes.append((step.number, reset))
-            elif isinstance(event, BlockRemoved) and event.block_hashes:
-                evicting_media.add(event.medium or GPU)
-        for medium in evicting_media:
+        server.has_evicted |= GPU in evicting_media
+        if server.may_have_been_empty and has_count:
+            stream = server.stream
+            server.is_warm = server.has_evicted or not (
+                stream.follows_cache and stream.cache.complete
+            )
+            server.may_have_been_empty = False
+        for medium in evicting_media if server.stream.follows_cache else ():
             server.sizes.note_evictions(medium, step.number)
 
     def _why_nothing_counts(self, servers: list[_RecordedServer]) -> UserError:
@@ -221,6 +283,8 @@ def _workload_of(pool: _Pool, capacities: Capacities) -> Workload:
         request.times = _times(request)
         workload.add(request)
     workload.straighten()  # before any path is walked
+    workload.warm_servers = frozenset(index for index, server in enumerate(pool) if server.is_warm)
+    workload.has_evicted = any(server.has_evicted for server in pool)
     _schedule(workload, list(pool))
     workload.prompt_tokens += sum(server.unstored_tokens for server in pool)
     workload.observed_hit_tokens = sum(request.hit_tokens or 0 for request in counted)
@@ -230,7 +294,6 @@ def _workload_of(pool: _Pool, capacities: Capacities) -> Workload:
     workload.servers = RealServers(
         [server.stream for server in pool],
         is_hybrid=any(engine.is_hybrid for engine in engines),
-        began_warm=len(workload.requests) > len(requests),
         lacks_prompt_lengths=not all(request.admission for request in counted),
         unplaced_requests=sum(request.counts and not request.is_rooted for request in all_requests),
     )
@@ -276,7 +339,11 @@ def _schedule(workload: Workload, servers: list[_RecordedServer]) -> None:
         for operation in workload.operations_of(index):
             by_step.append((steps.get(operation.verb, request.last_step), operation))
     by_step.sort()
-    held = sorted(_add_held_blocks(workload, servers), reverse=True)
+    held = []  # each made-up request, after the step since which its server has held the blocks
+    for request, index in workload.add_held_blocks():
+        starts = servers[request.server_index].taken_up_at
+        held.append((starts[bisect_right(starts, request.admitted_step) - 1], index))
+    held.sort(reverse=True)
     for step, operation in by_step:
         while held and held[-1][0] < step:  # no request runs on held blocks, so they are free
             _, index = held.pop()
@@ -292,42 +359,6 @@ def _changes(server: _RecordedServer) -> list[tuple[int, Verb]]:
         # What made the GPU cache stale, such as new weights, would make a new tier stale too.
         changes.append((step, Verb.RESTART if verb is Verb.CLEAR and not has_tier else verb))
     return changes
-
-
-def _add_held_blocks(
-    workload: Workload, servers: list[_RecordedServer]
-) -> Iterator[tuple[int, int]]:
-    """Add a made-up request for each hit on blocks from before the input.
-
-    Yields:
-        The step since which the server has held the blocks, and the made-up request's index.
-    """
-    size = workload.block_size
-    seen_depth: Counter[tuple[int, int]] = Counter()  # by server and branch
-    for request in workload.requests.copy():
-        server = request.server_index
-        branch, depth = hit_end = workload.tree.cut(request.end, request.reused_tokens // size)
-        if seen_depth[server, branch] < depth:
-            workload.requests.append(_holder_of(hit_end, server, size))
-            steps = servers[server].taken_up_at
-            yield steps[bisect_right(steps, request.admitted_step) - 1], len(workload.requests) - 1
-        for branch, _, end in workload.tree.path(request.end):
-            seen_depth[server, branch] = max(end, seen_depth[server, branch])
-
-
-def _holder_of(end: TreePosition, server: int, block_size: int) -> Request:
-    return Request(
-        request_id="",
-        number=-1,
-        call="",
-        prompt_tokens=end[1] * block_size + 1,
-        counts=False,
-        block_size=block_size,
-        prompt_end=end,
-        end=end,
-        server_index=server,
-        is_routed=False,
-    )
 
 
 def _set_today(workload: Workload, facts: RealServers, pool: _Pool, capacities: Capacities) -> None:

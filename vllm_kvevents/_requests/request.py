@@ -103,6 +103,10 @@ class Request(RequestFacts, kw_only=True, eq=False, gc=True, weakref=True):
     Where and when it was served:
         counts: False if the request came before the part of the input that counts.
         order: the request's place in the order of admission. A file's rows may be in another.
+        conversation: a random number that all requests of one conversation share. None unless the
+            run may have to sample.
+        weight: how many requests of the input this request stands for. A request outside the
+            sample has 0, and has neither blocks nor tokens.
         engine: the engine that served the request.
         admission: the first admission, if the engine sent it.
         row: the request's row, if the input is a trace.
@@ -152,6 +156,8 @@ class Request(RequestFacts, kw_only=True, eq=False, gc=True, weakref=True):
 
     counts: bool = True
     order: int = -1
+    conversation: int | None = None
+    weight: int = 1
     engine: Engine | None = None
     admission: Admission | None = None
     row: Row | None = None
@@ -198,7 +204,10 @@ class Request(RequestFacts, kw_only=True, eq=False, gc=True, weakref=True):
 
     def without_tokens(self) -> "Request":
         """A copy that keeps no token alive, and no other request."""
-        return msgspec.structs.replace(self, text="", later_text=[], media=(), holder=None)
+        admission = self.admission and msgspec.structs.replace(self.admission, landmarks=())
+        return msgspec.structs.replace(
+            self, text="", later_text=_NO_TEXT, media=(), holder=None, admission=admission
+        )
 
     def drop_content(self) -> None:
         """Let go of all that a replay does not read. A workload holds millions of requests."""
@@ -221,6 +230,10 @@ class Request(RequestFacts, kw_only=True, eq=False, gc=True, weakref=True):
     def loadable_blocks(self) -> int:
         """The most blocks that vLLM's CPU tier can supply. A load stops only one token short."""
         return self.prompt_tokens // self.block_size if self.reads_cache else 0
+
+    def is_in(self, sample: int) -> bool:
+        """Whether a sample of one conversation in `sample` has this request."""
+        return self.weight > 0 and (self.conversation or 0) % sample == 0
 
     def could_share_with(self, other: "Request") -> bool:
         """Whether one cache could serve both requests. Two models can have the same hashes."""

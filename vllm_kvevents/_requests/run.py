@@ -39,6 +39,7 @@ class Needs(NamedTuple):
     Attributes:
         hits: each request's `hit_tokens`, and the requests in the order of their admission.
         spans: the spans of each step, with their causes.
+        all_spans: False lets the run end the spans once the input has grown large.
         chains: each request's chain of blocks, and which of those blocks were known before.
         tokens: each request's tokens, if the input has them. This needs `chains`.
         workloads: the requests as `Run.workloads` gives them.
@@ -48,6 +49,7 @@ class Needs(NamedTuple):
 
     hits: bool = True
     spans: bool = False
+    all_spans: bool = True
     chains: bool = False
     tokens: bool = False
     workloads: bool = False
@@ -287,12 +289,14 @@ class WatchedTime:
     Attributes:
         planned_seconds: how long the watch should have taken.
         seconds: how long the watch took. This is 0 if no server had events to send.
-        is_full: the watch ended early, because it had as much traffic as it keeps in memory.
+        history_seconds: how far the servers' replayed history that counts reaches back before that.
+        started_at: when the watch began, in Unix seconds.
     """
 
     planned_seconds: float
     seconds: float = 0.0
-    is_full: bool = False
+    history_seconds: float = 0.0
+    started_at: float = 0.0
 
     @property
     def share(self) -> float:
@@ -317,6 +321,8 @@ class Run(ABC):
 
     What reading has shown:
         streams: the engines.
+        has_spans: False if the steps stopped having spans, because the input is large.
+        sample: only one conversation in this many has blocks and tokens.
         stock_requests: how many requests were guessed from the stores of stock vLLM.
         flaws: the reader's own reasons why the figures may be wrong, in words.
         harmless_flaws: those of `flaws` that cost none of the traffic.
@@ -335,6 +341,8 @@ class Run(ABC):
         self.servers: list[WatchedServer] = []
         self.watched: WatchedTime | None = None
         self.streams: dict[StreamId, Stream] = {}
+        self.has_spans = True
+        self.sample = 1
         self.stock_requests = 0
         self.flaws: list[str] = []
         self.harmless_flaws: list[str] = []
@@ -361,7 +369,7 @@ class Run(ABC):
 
     @abstractmethod
     def workloads(self) -> list[Workload]:
-        """The requests of each model, ready for replays, after a `read` that needed workloads.
+        """The requests of each model so far, ready for replays, if `read` needs workloads.
 
         Raises:
             UserError: the input has no request that can be replayed.

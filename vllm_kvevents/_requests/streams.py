@@ -15,11 +15,12 @@ from .._recording.records import Capacity
 from ..schema import BlockHash
 from ..updates import Batch, Gap, Snapshot, StreamId, Synced, Trouble, Update
 from .bounded import Memory, clip
+from .conversations import SamplingAssembler
 from .coverage import Coverage
 from .followed_stream import CauseFinder, FollowedStream
 from .known_blocks import KnownBlocks
 from .older_streams import GuessingAssembler, StockOrigins
-from .recorded_workloads import MAX_STORED_BLOCKS, WorkloadRecorder
+from .recorded_workloads import WorkloadRecorder
 from .run import DEFAULT_HISTORY, LEAST_PROMPT_HISTORY, MAX_STREAMS, Losses, Needs, Run, Step
 from .workload import Workload
 
@@ -27,6 +28,7 @@ MAX_RESIDENT_BLOCKS = 50_000_000
 _HISTORY_FOR_GUESSES = 100_000
 _EVICTIONS_WITHOUT_CAUSES = 10_000  # enough to tell whether a tier has the engine's hashes
 _CHECKS_PER_LIMIT = 50
+_BLOCKS_OF_A_LARGE_INPUT = 100_000
 
 
 class StreamRun(Run):
@@ -82,17 +84,18 @@ class StreamRun(Run):
         """The requests of each model, with the model that computed most first."""
         if self._recorder is None:
             raise UserError("the stores of stock vLLM name no requests")
-        recorder, self._recorder = self._recorder, None
-        return recorder.finish(self.capacities)
+        return self._recorder.workloads(self.capacities)
 
     def start(self, needs: Needs) -> None:
         """Forget all updates so far. A new run needs spans, unless this says otherwise."""
         self.streams = {}
         self.losses = Losses()
         self._follows_caches = needs.spans or needs.workloads
-        self._assembler = GuessingAssembler(
-            self._known_blocks(needs), builds_chains=needs.chains or needs.workloads
-        )
+        self.has_spans, self.sample = True, 1
+        self._may_end_spans = needs.workloads and not (needs.spans and needs.all_spans)
+        self._assembler = GuessingAssembler(self._known_blocks(needs), builds_chains=needs.chains)
+        if needs.workloads:
+            self._assembler = SamplingAssembler(self._assembler.known)
         self._stock_origins = StockOrigins() if needs.stock_origins else None
         self._recorder = WorkloadRecorder() if needs.workloads else None
         self._coverage = Coverage() if needs.coverage else None
@@ -144,12 +147,11 @@ class StreamRun(Run):
     # Reading
 
     def _known_blocks(self, needs: Needs) -> KnownBlocks:
-        if needs.chains:
-            history = max(self.history, LEAST_PROMPT_HISTORY)
-            has_tokens = needs.tokens and self.has_tokens
-            return KnownBlocks(history, has_tokens=has_tokens, keeps_all_chains=needs.workloads)
-        history = 2 * MAX_STORED_BLOCKS if needs.workloads else _HISTORY_FOR_GUESSES
-        return KnownBlocks(history, has_tokens=False)
+        if not (needs.chains or needs.workloads):
+            return KnownBlocks(_HISTORY_FOR_GUESSES, has_tokens=False)
+        # A replay needs the true chain of every hit, however short the user's history is.
+        history = max(self.history, DEFAULT_HISTORY if needs.workloads else LEAST_PROMPT_HISTORY)
+        return KnownBlocks(history, has_tokens=needs.tokens and self.has_tokens)
 
     def _with_stock_origins(self, update: StreamUpdate, origins: StockOrigins) -> StreamUpdate:
         update = origins.added_to(update)
@@ -176,11 +178,38 @@ class StreamRun(Run):
             self._note_settled(step)
         if self._recorder is not None:
             self._recorder.add(update, stream, step)
+            if step.finished:
+                self._keep_in_bounds(self._recorder)
         for span in step.spans:
             self._stored_blocks += len(span.hashes)
         is_due = self._stored_blocks * _CHECKS_PER_LIMIT >= self._max_blocks
         if is_due or isinstance(update, Snapshot):
             self._bound_resident_blocks()
+
+    def _keep_in_bounds(self, recorder: WorkloadRecorder) -> None:
+        is_large = recorder.window.blocks > _BLOCKS_OF_A_LARGE_INPUT
+        if is_large and self._may_end_spans and self.has_spans and recorder.needs_no_caches():
+            self._end_spans()
+        if recorder.window.is_full and recorder.needs_longer_window():
+            self._halve_sample()
+        recorder.drop_oldest_requests()
+
+    def _halve_sample(self) -> None:
+        """From now on, and in the window, keep half as many conversations, if the caches allow."""
+        recorder, assembler = self._recorder, self._assembler
+        if recorder and recorder.can_halve_sample() and isinstance(assembler, SamplingAssembler):
+            self.sample = assembler.sample = recorder.halve_sample()
+            self._end_spans()
+
+    def _end_spans(self) -> None:
+        """Copies of the caches take a quarter of the time, and most of a large fleet's memory."""
+        self.has_spans = False
+        self._fleet = FleetCaches()
+        self._causes = None
+        for stream in self.streams.values():
+            stream.stop_following_cache()
+            if not stream.has_left:
+                self._fleet.add(stream.id, stream.cache)
 
     def _note_settled(self, step: Step) -> None:
         for request in step.settled:
@@ -228,6 +257,7 @@ class StreamRun(Run):
                 return None
             self._close(departed, step)
         stream = FollowedStream(stream_id, self._assembler, self._evictions, self._causes)
+        stream.follows_cache = self.has_spans
         self.streams[stream_id] = stream
         self._fleet.add(stream_id, stream.cache)
         return stream

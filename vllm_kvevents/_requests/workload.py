@@ -1,6 +1,8 @@
 """What a replay takes: one model's requests, the order of their starts and ends, and a setup."""
 
 import re
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -8,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from .._cache.hit_rules import hit_on_prefix
 from .._cache.layout import EngineDescription, plain_layout
 from .._errors import UserError
-from .blocks import PrefixTree
+from .blocks import PrefixTree, TreePosition
 from .bounded import Latest
 from .request import Request
 
@@ -106,7 +108,6 @@ class RealServers:
         size_source: whether the servers stated their sizes, or their evictions imply the sizes.
         decode_servers: how many further servers only decode, and are left out.
         is_hybrid: some engine has a group of another kind than full attention.
-        began_warm: some request hit blocks from before the input.
         lacks_prompt_lengths: some prompts count only with their full blocks.
         unplaced_requests: the requests that are left out, because their hits' blocks are unknown.
     """
@@ -115,7 +116,6 @@ class RealServers:
     size_source: Literal["stated", "inferred", "unknown"] = "stated"
     decode_servers: int = 0
     is_hybrid: bool = False
-    began_warm: bool = False
     lacks_prompt_lengths: bool = False
     unplaced_requests: int = 0
 
@@ -126,7 +126,7 @@ class Workload:
 
     Attributes:
         tree: the blocks of all requests.
-        requests: the requests, without their hashes and tokens.
+        requests: the requests, without their hashes and tokens. Made-up requests come last.
         operations: all that happened to the requests and the servers, in order.
         model: the name under which the model is served.
         block_size: the tokens in a block of the tree.
@@ -138,7 +138,11 @@ class Workload:
         engines: how each server was set up, if all of them said.
         observed_hit_tokens: what the requests hit under that setup. None for changed requests.
         has_one_key: False if the same block has different hashes in different files.
-        is_part: the workload has been cut to what vLLM's scheduler replays in time.
+        warm_servers: the servers that may have had blocks before the first request.
+        has_evicted: False if no server has ever been full.
+        sample: the requests are of one conversation in this many. A replay scales the caches down.
+        requests_left_out: the input's other requests that count, which are older or not sampled.
+        tokens_left_out: the prompt tokens of those requests.
     """
 
     tree: PrefixTree = field(default_factory=PrefixTree)
@@ -154,12 +158,22 @@ class Workload:
     engines: list[EngineDescription] = field(default_factory=list)
     observed_hit_tokens: int | None = None
     has_one_key: bool = True
-    is_part: bool = False
+    warm_servers: frozenset[int] = frozenset()
+    has_evicted: bool = True
+    sample: int = 1
+    requests_left_out: int = 0
+    tokens_left_out: int = 0
     _first_of_calls: Latest[object, tuple[int, str]] = field(default_factory=Latest, init=False)
+
+    @property
+    def scale_to_input(self) -> float:
+        """All of the model's prompt tokens in the input, over those of this workload."""
+        return 1 + self.tokens_left_out / self.prompt_tokens
 
     def add(self, request: Request) -> None:
         """Place a finished request in the tree. The request belongs to the workload afterwards."""
-        check_request_count(len(self.requests))
+        if len(self.requests) >= MAX_REQUESTS:
+            raise UserError(f"the input has over {MAX_REQUESTS:,} requests. Plan on a part of it")
         size = request.block_size = self.block_size
         tokens = request.prompt_tokens
         request.end = self.tree.add(request.chain.hashes(), request.scope)
@@ -191,6 +205,36 @@ class Workload:
                 request.prompt_end = moved(request.prompt_end)
                 request.end = moved(request.end)
 
+    def add_held_blocks(self) -> Iterator[tuple[Request, int]]:
+        """Add a made-up request for each hit on blocks that no earlier request left on its server.
+
+        Yields:
+            The request that had the hit, and the index of the made-up request.
+        """
+        size = self.block_size
+        seen_depth: Counter[tuple[int, int]] = Counter()  # by server and branch
+        for request in self.requests.copy():
+            server = request.server_index
+            branch, depth = hit_end = self.tree.cut(request.end, request.reused_tokens // size)
+            if seen_depth[server, branch] < depth:
+                self.requests.append(_holder_of(hit_end, server, size))
+                self.warm_servers |= {server}
+                yield request, len(self.requests) - 1
+            for branch, _, end in self.tree.path(request.end):
+                seen_depth[server, branch] = max(end, seen_depth[server, branch])
+
+    def scaled_down(self, setup: Setup) -> Setup:
+        """The setup with caches for the sample."""
+        if self.sample == 1:
+            return setup
+
+        def scaled(sizes: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(size if size == UNLIMITED else -(-size // self.sample) for size in sizes)
+
+        return setup._replace(
+            blocks=scaled(setup.blocks), offload_blocks=scaled(setup.offload_blocks)
+        )
+
     def counted_requests(self) -> int:
         """How many requests count. The others only warm the caches."""
         return sum(request.counts for request in self.requests)
@@ -215,7 +259,16 @@ class Workload:
             self.requests[first].first_of_call = request.first_of_call = first
 
 
-def check_request_count(requests: int) -> None:
-    """Raise a `UserError` if a workload of this many requests has no room for another."""
-    if requests >= MAX_REQUESTS:
-        raise UserError(f"the input has over {MAX_REQUESTS:,} requests. Plan on a part of it")
+def _holder_of(end: TreePosition, server: int, block_size: int) -> Request:
+    return Request(
+        request_id="",
+        number=-1,
+        call="",
+        prompt_tokens=end[1] * block_size + 1,
+        counts=False,
+        block_size=block_size,
+        prompt_end=end,
+        end=end,
+        server_index=server,
+        is_routed=False,
+    )

@@ -6,12 +6,12 @@ To add a change, write its class here, list the class in `LIKELY_CHANGES`, and g
 
 from dataclasses import dataclass
 
+from ..._requests.window import NEW_TIER_FACTOR
 from ..._requests.workload import CACHE_AWARE, ROUND_ROBIN, UNLIMITED, Setup, Workload
 from ..diagnosis.retention import Unretained
 from ..replay.replayer import Problem, Replayer
 
 KINDS = ("prompt", "engine", "routing", "hardware")  # from the cheapest to the dearest
-NEW_TIER_FACTOR = 4
 
 
 @dataclass(frozen=True)
@@ -136,6 +136,24 @@ class RoutingWith(Change):
 
     def changed_setup(self, setup: Setup) -> Setup:
         return CacheAwareRouting().changed_setup(self.hardware.changed_setup(setup))
+
+
+@dataclass(frozen=True)
+class Together(Change):
+    """Several changes at once."""
+
+    changes: tuple[Change, ...]
+
+    @property
+    def kind(self) -> str:
+        return self.changes[0].kind
+
+    def changed_setup(self, setup: Setup) -> Setup:
+        for change in self.changes:
+            flags = dict(setup.flags)
+            setup = change.changed_setup(setup)
+            setup = setup._replace(flags=tuple((flags | dict(setup.flags)).items()))
+        return setup
 
 
 LIKELY_CHANGES = (CacheAwareRouting, TwiceTheMemory, NewTier, TwiceTheTier, NoTier, TwiceTheServers)

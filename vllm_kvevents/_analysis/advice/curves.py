@@ -1,6 +1,8 @@
 """Hits against the size of a cache."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 
 import msgspec
 
@@ -13,10 +15,10 @@ from ..._requests.workload import (
     Workload,
     mean_size,
 )
-from ..replay.lru_stack import Curve
 from ..replay.quick import QuickModel
 from ..replay.replayer import Replayer, Scenario
 
+KNEE_SHARE = 0.9
 _CURVE_POINTS = 64
 _ROUTED_CURVE_POINTS = 9  # cache-aware routing depends on the size, so each point takes a replay
 _FACTORS_ON_VLLM = (0.5, 1, 2, 4, 8)
@@ -26,10 +28,11 @@ _ROUND_SIZES_ON_VLLM = 6
 
 
 class Point(msgspec.Struct):
-    """The hits at one size."""
+    """The hits at one size. `at_least` is as for a scenario."""
 
     blocks: int
     hit_tokens: int
+    at_least: bool = False
 
 
 class SizeCurve(msgspec.Struct):
@@ -39,7 +42,8 @@ class SizeCurve(msgspec.Struct):
         varies: "blocks" or "offload_blocks".
         base: the setup.
         points: the hits at some sizes.
-        knee: the least size that gives 90% of the gain from the first point to no limit.
+        knee: the least size that gives 90% of the gain from the first point to no limit. None
+            if there is no gain, or if the hits with no limit have not settled.
         filled_blocks: the largest cache that the input is long enough to fill.
     """
 
@@ -68,7 +72,7 @@ def curves_through(base: Setup, replayer: Replayer, *, with_routing: bool) -> li
     scenarios = [found for found in map(replayed.get, setups) if isinstance(found, Scenario)]
     if not isinstance(base_scenario, Scenario) or len(scenarios) < 2:
         return []
-    points = [Point(scenario.blocks or 0, scenario.hit_tokens) for scenario in scenarios]
+    points = [_point(scenario.blocks or 0, scenario) for scenario in scenarios]
     filled = max((scenario.blocks or 0 for scenario in scenarios if scenario.filled), default=0)
     return [SizeCurve("blocks", base_scenario, points, None, filled)]
 
@@ -110,46 +114,70 @@ def _distinct_blocks(workload: Workload) -> int:
 def _quick_curves(
     base: Setup, replayer: Replayer, model: QuickModel, with_routing: bool
 ) -> Iterator[SizeCurve]:
-    block_size = replayer.workload.block_size
     is_sized = UNLIMITED not in base.blocks
+    sample = replayer.workload.sample
     if base.routing == CACHE_AWARE and base.servers > 1:
         base = base._replace(routing=ROUND_ROBIN)
-    outcome = model.outcome_with_curves(base, with_tier_curve=is_sized)
-    scenario = replayer.scenario_of(base, outcome)
-    smallest = min(_least_cache(replayer.workload), *base.blocks)
-    gpu_curve = _sampled(
-        "blocks", scenario, outcome.size_curve, smallest, outcome.fills, block_size
-    )
+    run = model.run_for(base, with_tier=is_sized, with_queues=True)
+    smallest = min(sample * _least_cache(replayer.workload), *base.blocks)
+    gpu_curve = _quick_curve("blocks", base, replayer, smallest, sample * run.filled_blocks)
     yield gpu_curve
-    if outcome.tier_curve is not None and replayer.knows_tier:
+    if (is_sized or any(base.offload_blocks)) and replayer.knows_tier:
         # A tier has the GPU's blocks too, so a tier gains nothing until it is the larger one.
         smallest_tier = (min(base.blocks) + 1) // 2 if is_sized else smallest
         smallest_tier = min([smallest_tier, *filter(None, base.offload_blocks)])
-        curve, fills = outcome.tier_curve, outcome.fills_tier
-        yield _sampled("offload_blocks", scenario, curve, smallest_tier, fills, block_size)
+        filled_blocks = sample * run.filled_tier_blocks
+        yield _quick_curve("offload_blocks", base, replayer, smallest_tier, filled_blocks)
     if with_routing and base.servers > 1:
         routed = base._replace(routing=CACHE_AWARE)
         sizes = _spread(smallest, gpu_curve.points[-1].blocks, _ROUTED_CURVE_POINTS)
-        points = []
-        for size in sorted({*sizes, mean_size(base.blocks)} - {UNLIMITED}):
-            outcome = model.outcome(routed.changed(blocks=size))
-            points.append(Point(size, outcome.hit_blocks * block_size))
-        scenario = replayer.scenario_of(routed, model.outcome(routed))
-        yield SizeCurve("blocks", scenario, points, None, outcome.fills)
+        sizes = sorted({*sizes, mean_size(base.blocks)} - {UNLIMITED})
+        points = [
+            _point(size, replayer.quick_scenario(routed.changed(blocks=size))) for size in sizes
+        ]
+        filled_blocks = sample * model.run_for(routed.changed(blocks=sizes[-1])).filled_blocks
+        yield SizeCurve("blocks", replayer.quick_scenario(routed), points, None, filled_blocks)
 
 
-def _sampled(
-    varies: str, base: Scenario, curve: Curve, smallest: int, fills: int, block_size: int
+def _quick_curve(
+    varies: str, base: Setup, replayer: Replayer, smallest: int, filled_blocks: int
 ) -> SizeCurve:
+    @cache
     def point(size: int) -> Point:
-        return Point(size, curve.hit_blocks(size) * block_size)
+        setup = (
+            base.changed(blocks=size) if varies == "blocks" else base.changed(offload_blocks=size)
+        )
+        return _point(size, replayer.quick_scenario(setup))
 
-    own_size = base.blocks if varies == "blocks" else base.offload_blocks
-    enough = curve.least_size_for(curve.hit_blocks(UNLIMITED))
+    scenario = replayer.quick_scenario(base)
+    own_size = scenario.blocks if varies == "blocks" else scenario.offload_blocks
+    unlimited = point(UNLIMITED)
+    enough = filled_blocks
+    if not unlimited.at_least:
+        enough = _least_size_for(unlimited.hit_tokens, point, filled_blocks)
     largest = max(round(1.25 * enough), 4 * smallest, 4 * (own_size or 0))
-    points = list(map(point, _spread(smallest, largest, _CURVE_POINTS)))
-    knee = curve.knee(smallest)
-    return SizeCurve(varies, base, points, None if knee is None else point(knee), fills)
+    points = list(_rising(map(point, _spread(smallest, largest, _CURVE_POINTS))))
+    gain = unlimited.hit_tokens - points[0].hit_tokens
+    knee = None
+    if gain > 0 and not unlimited.at_least:
+        knee = point(_least_size_for(points[0].hit_tokens + KNEE_SHARE * gain, point, enough))
+    return SizeCurve(varies, scenario, points, knee, filled_blocks)
+
+
+def _point(size: int, scenario: Scenario) -> Point:
+    return Point(size, scenario.hit_tokens, scenario.at_least)
+
+
+def _least_size_for(hit_tokens: float, point: Callable[[int], Point], most: int) -> int:
+    return bisect_left(range(2 * most), hit_tokens, key=lambda size: point(size).hit_tokens)
+
+
+def _rising(points: Iterable[Point]) -> Iterator[Point]:
+    """A larger cache hits at least as much as a smaller one, though it was counted on less."""
+    most = 0
+    for point in points:
+        most = max(most, point.hit_tokens)
+        yield msgspec.structs.replace(point, hit_tokens=most)
 
 
 def _spread(smallest: int, largest: int, count: int) -> list[int]:

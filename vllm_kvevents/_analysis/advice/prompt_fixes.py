@@ -7,7 +7,7 @@ keeps what it shared.
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from operator import itemgetter
@@ -68,6 +68,8 @@ class BrokenPrompt(msgspec.Struct, gc=False):
         tag: the request's tag.
         session: the request's session.
         model: the request's model.
+        is_next_turn: the earlier request is of the same conversation.
+        weight: how many requests the request stands for.
     """
 
     earlier: int
@@ -75,6 +77,8 @@ class BrokenPrompt(msgspec.Struct, gc=False):
     tag: str | None
     session: str | None
     model: str | None
+    is_next_turn: bool
+    weight: int
 
 
 BrokenPrompts = Mapping[int, BrokenPrompt]  # by the requests' numbers
@@ -107,7 +111,15 @@ def broken_prompt_of(finding: Finding) -> BrokenPrompt:
                 )
             )
     earlier = finding.earlier.number
-    return BrokenPrompt(earlier, effects, request.tag, request.session, request.model)
+    return BrokenPrompt(
+        earlier,
+        effects,
+        request.tag,
+        request.session,
+        request.model,
+        finding.is_next_turn,
+        request.weight,
+    )
 
 
 def _is_resent(cause: Cause, edit: Edit) -> bool:
@@ -145,14 +157,18 @@ class PromptFix(Change):
 
     breaks: tuple[FoundBreak, ...]  # in the order of the prompt
     prompts: BrokenPrompts = field(compare=False)
+    apps: Mapping[int, int] = field(compare=False)  # by the requests' numbers
 
     @classmethod
-    def for_breaks(cls, breaks: list[FoundBreak], prompts: BrokenPrompts) -> "list[PromptFix]":
+    def for_breaks(
+        cls, breaks: list[FoundBreak], prompts: BrokenPrompts, apps: Mapping[int, int]
+    ) -> "list[PromptFix]":
         """Group the breaks that gain only together. A break joins at most one fix, the costliest.
 
         Args:
             breaks: the costliest first.
             prompts: the prompts that have any break.
+            apps: the app of each request.
         """
         by_id = {found.id: found for found in breaks if found.kind not in _WITHOUT_A_FIX}
         fixes = []
@@ -165,7 +181,7 @@ class PromptFix(Change):
             if taken.isdisjoint(ids):
                 taken.update(ids)
                 together = sorted(map(by_id.__getitem__, ids), key=lambda one: one.token or 0)
-                fixes.append(cls(tuple(together), prompts))
+                fixes.append(cls(tuple(together), prompts, apps))
         return fixes[:MOST_FIXES]
 
     @property
@@ -188,34 +204,63 @@ class PromptFix(Change):
         prompts = filter(None, map(self.prompts.get, numbers))
         return any(map(self._own_effects, prompts))
 
+    def lost_tokens(self, requests: Iterable[Request]) -> int:
+        """What the breaks cost these requests, by the diagnosis."""
+        prompts = filter(None, (self.prompts.get(request.number) for request in requests))
+        return sum(map(self._lost_by, prompts))
+
+    def all_lost_tokens(self, model: str | None) -> float:
+        """What the breaks cost one model's requests in the whole input, by the diagnosis."""
+        by_model: Counter[str | None] = Counter()  # of the latest prompts, which are kept
+        for prompt in self.prompts.values():
+            by_model[prompt.model] += self._lost_by(prompt)
+        share = by_model[model] / max(1, by_model.total())
+        return share * sum(found.lost_tokens for found in self.breaks)
+
     def audience(self) -> Audience:
         """Whose requests have one of the breaks."""
         prompts = [prompt for prompt in self.prompts.values() if self._own_effects(prompt)]
-        audience = Audience(len(prompts), {}, [])
+        kept_requests = sum(prompt.weight for prompt in prompts)
+        audience = Audience(max(kept_requests, *(found.requests for found in self.breaks)), {}, [])
         for by in AUDIENCES:
             requests: Counter[str] = Counter()
             lost_tokens: Counter[str] = Counter()
             for prompt in prompts:
                 if (key := getattr(prompt, by)) is not None:
-                    requests[key] += 1
-                    lost_tokens[key] += sum(own.lost_tokens for own in self._own_effects(prompt))
+                    requests[key] += prompt.weight
+                    lost_tokens[key] += prompt.weight * self._lost_by(prompt)
             audience.keys[by] = len(requests)
             for key, tokens in lost_tokens.most_common(_LISTED_TRAFFIC):
                 audience.traffic.append(Traffic(by, key, requests[key], tokens))
         return audience
 
     def changed_requests(self, workload: Workload) -> Workload:
-        builder = _FixedWorkload(workload)
         ids = {found.id for found in self.breaks}
+        effects = {}
         for request in workload.requests:
-            prompt = self.prompts.get(request.number)
-            # Fixing a cause gains nothing while an earlier cause stands.
-            fixed = list(takewhile(lambda e: e.break_id in ids, prompt.effects)) if prompt else []
-            if prompt and fixed:
-                builder.add(request, prompt.earlier, fixed[-1])
+            if prompt := self.prompts.get(request.number):
+                # Fixing a cause gains nothing while an earlier cause stands.
+                for effect in takewhile(lambda effect: effect.break_id in ids, prompt.effects):
+                    effects[request.number] = effect
+        builder = _FixedWorkload(workload, self._common_tokens(effects))
+        for request in workload.requests:
+            app = self.apps.get(request.number)
+            if effect_of_fix := effects.get(request.number):
+                builder.add(request, app, self.prompts[request.number].earlier, effect_of_fix)
             else:
-                builder.add(request)
+                builder.add(request, app)
         return builder.finish()
+
+    def _common_tokens(self, effects: Mapping[int, FixEffect]) -> dict[int | None, int]:
+        """For each app, how many tokens its conversations start with alike once they are fixed."""
+        shared_tokens = defaultdict(list)
+        for number, effect in effects.items():
+            if number in self.apps and not self.prompts[number].is_next_turn:
+                shared_tokens[self.apps[number]].append(effect.shared_tokens)
+        return {app: min(tokens) for app, tokens in shared_tokens.items()}
+
+    def _lost_by(self, prompt: BrokenPrompt) -> int:
+        return sum(effect.lost_tokens for effect in self._own_effects(prompt))
 
     def _own_effects(self, prompt: BrokenPrompt) -> list[FixEffect]:
         ids = [found.id for found in self.breaks]
@@ -257,9 +302,16 @@ class _Fixed(NamedTuple):
 
 
 class _FixedWorkload:
-    """Builds a new tree, in which each request starts with a part of one earlier request."""
+    """Builds a new tree, in which each request starts with a part of one earlier request.
 
-    def __init__(self, workload: Workload) -> None:
+    Args:
+        workload: the requests as they are today.
+        common_tokens: by app, how many tokens all conversations will start with alike.
+    """
+
+    def __init__(self, workload: Workload, common_tokens: Mapping[int | None, int]) -> None:
+        self._common_tokens = common_tokens
+        self._latest_of_app: dict[int | None, _Fixed] = {}
         self._old = workload
         self._tree = PrefixTree()
         self._requests: list[Request] = []
@@ -268,7 +320,11 @@ class _FixedWorkload:
         self._pioneers: defaultdict[int, list[tuple[int, _Fixed]]] = defaultdict(list)
 
     def add(
-        self, request: Request, earlier_number: int = -1, effect: FixEffect | None = None
+        self,
+        request: Request,
+        app: int | None,
+        earlier_number: int = -1,
+        effect: FixEffect | None = None,
     ) -> None:
         """Add the next request. With an effect, the request can hit the one with that number."""
         size = self._old.block_size
@@ -281,6 +337,11 @@ class _FixedWorkload:
             earlier = self._by_number[earlier_number]
             _, _, shared_tokens, inserted_tokens, inserted_at = effect
             slack = 0
+        # The request that this one shares most with may be older than the workload.
+        common_tokens = self._common_tokens.get(app, 0)
+        has_common_text = effect is not None or request.known_tokens + size > common_tokens
+        if has_common_text and shared_tokens + size <= common_tokens and app in self._latest_of_app:
+            earlier, shared_tokens, slack = self._latest_of_app[app], common_tokens, 0
         if earlier.inserted_tokens and shared_tokens >= earlier.inserted_at:
             inserted_tokens += earlier.inserted_tokens
             inserted_at = max(inserted_at, earlier.inserted_at)
@@ -292,6 +353,8 @@ class _FixedWorkload:
         self._requests.append(changed)
         fixed = _Fixed(changed.end, inserted_tokens, inserted_at, request.end[1] * size)
         self._by_number[request.number] = fixed
+        if has_common_text:
+            self._latest_of_app[app] = fixed
         for branch, _, end in path:
             pioneers = self._pioneers[branch]
             if not pioneers or pioneers[-1][0] < end:

@@ -38,6 +38,11 @@ class Gain:
     then: "Gain | None" = None
     study: "Study | None" = None
 
+    @property
+    def at_least(self) -> bool:
+        """Whether a longer input could raise the gain."""
+        return self.scenario is not None and self.scenario.at_least and not self.at_most
+
 
 def ranked(gains: Iterable[Gain], least_gain: float) -> list[Gain]:
     """The gains that are worth listing, best first. Equal gains keep their order."""
@@ -132,15 +137,19 @@ def unplaced_are_few(workload: Workload) -> bool:
     return not unplaced or unplaced <= _MAX_UNPLACED_SHARE * workload.counted_requests()
 
 
-def try_likely_changes(study: Study) -> None:
-    """Replay today's setup and every change that applies to it. This fills in the study."""
+def try_likely_changes(study: Study, *, all_pairs: bool = True) -> None:
+    """Replay today's setup and every change that applies to it. This fills in the study.
+
+    Without `all_pairs`, routing is tried with more hardware only if routing alone gains nothing.
+    """
     replayer = study.replayer
     today = replayer.base
     if replayer.quick:  # this check costs nothing, and may save the other replays
         study.take_today(replayer.replay([today])[today])
     singles, pairs = ([], []) if study.doubts else _candidates(study)
-    setups = {change: change.changed_setup(today) for change in chain(*singles, pairs)}
-    replayed = replayer.replay([today, *setups.values()])
+    # One call lets vLLM's scheduler replay all setups side by side.
+    first_tried = [*chain(*singles), *(pairs if all_pairs else ())]
+    replayed = replayer.replay([today, *(change.changed_setup(today) for change in first_tried)])
     if not replayer.quick:
         study.take_today(replayed[today])
     if study.today is None:
@@ -148,9 +157,23 @@ def try_likely_changes(study: Study) -> None:
     study.scenarios.append(study.today)
     if study.doubts:
         return
+    prompt_tokens = study.workload.prompt_tokens
+    single_gains = [_gains_of(ways, study) for ways in singles]
+    routing_gains = (gain for gain in chain(*single_gains) if gain.change.kind == "routing")
+    if ranked(routing_gains, least_gain(prompt_tokens)) and not all_pairs:
+        pairs = []
+    study.gains = _best(single_gains, _gains_of(pairs, study), prompt_tokens)
+
+
+def _gains_of(changes: list[Change], study: Study) -> list[Gain]:
+    """The gains of the changes that can be replayed. The study is told of the others."""
+    assert study.today is not None
+    replayer = study.replayer
+    setups = [change.changed_setup(replayer.base) for change in changes]
+    replayed = replayer.replay(setups)
     doubt_about_vllm = replayer.doubt_about_vllm()
-    gains = {}
-    for change, setup in setups.items():
+    gains = []
+    for change, setup in zip(changes, setups, strict=True):
         scenario = replayed[setup]
         if not isinstance(scenario, Scenario):
             study.left_out.append((change, doubt_about_vllm or scenario))
@@ -159,12 +182,8 @@ def try_likely_changes(study: Study) -> None:
         else:
             study.scenarios.append(scenario)
             saved_tokens = scenario.hit_tokens - study.today.hit_tokens
-            gains[change] = Gain(change, saved_tokens, scenario, study=study)
-
-    def gains_of(changes: list[Change]) -> list[Gain]:
-        return [gains[change] for change in changes if change in gains]
-
-    study.gains = _best(list(map(gains_of, singles)), gains_of(pairs), study.workload.prompt_tokens)
+            gains.append(Gain(change, saved_tokens, scenario, study=study))
+    return gains
 
 
 def _candidates(study: Study) -> tuple[list[list[Change]], list[Change]]:
@@ -174,7 +193,8 @@ def _candidates(study: Study) -> tuple[list[list[Change]], list[Change]]:
     kinds: Sequence[type[Change]] = LIKELY_CHANGES
     # Flags take vLLM's scheduler, which is slow to start, so they are tried only if they may gain.
     room = study.gpu_ceiling - (workload.observed_hit_tokens or 0)
-    if room >= least_gain(workload.prompt_tokens) and (study.today is None or study.today.filled):
+    may_evict = study.today is None or study.today.filled
+    if room >= least_gain(workload.prompt_tokens) and may_evict:
         kinds = (*LIKELY_CHANGES, *LIKELY_FLAGS)
     singles = []
     for kind in kinds:

@@ -92,16 +92,18 @@ class Breaks:
                 total = self._sums[cause.break_id] = _Sum(cause, example)
             elif cause.edit and total.first.edit and cause.edit.start < total.first.edit.start:
                 total.first, total.request = cause, example
-            total.requests += cause.break_id not in ahead
+            if cause.break_id not in ahead:
+                total.requests += request.weight
+            lost_tokens = request.weight * cause.lost_tokens
             ahead.add(cause.break_id)
-            total.matched_tokens += cause.matched_tokens
-            total.lost_tokens += cause.lost_tokens
+            total.matched_tokens += request.weight * cause.matched_tokens
+            total.lost_tokens += lost_tokens
             total.request_id = request.request_id
             total.changes[cause.change] += 1
             if len(ahead) == 1:
-                total.alone_tokens += cause.lost_tokens
+                total.alone_tokens += lost_tokens
             for other in ahead - {cause.break_id} if len(ahead) <= TOP_BREAKS else ():
-                total.behind[other] += cause.lost_tokens
+                total.behind[other] += lost_tokens
 
     def top(self) -> list[FoundBreak]:
         """The costliest first."""

@@ -49,6 +49,9 @@ class Diagnoser:
         detokenize: to say in which message or tool each break lies.
         on_finding: is given each finding once it is final, which may be as late as `finish`.
         timeline: is told when the cold tokens of each kind were computed.
+
+    Attributes:
+        on_prompt: is given each request that is diagnosed, with its conversation and app.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Diagnoser:
         on_finding: Callable[[Finding], None] | None = None,
         timeline: Timeline | None = None,
     ) -> None:
+        self.on_prompt: Callable[[Request, Lineage], None] = lambda request, lineage: None
         self._run = run
         self._on_finding = on_finding
         self._timeline = timeline
@@ -135,6 +139,7 @@ class Diagnoser:
         lineage = _lineage_of(request, found)
         indexed_until = found.ends[0] if found and found.continues else request.known_tokens
         self._history.add_prompt(request, lineage, text, indexed_until)
+        self.on_prompt(request, lineage)
         self._doubts.observe(request, lineage, found)
         generation = self._history.memory.generation
         if found is not None and finding is not None and request.counts:

@@ -1,16 +1,13 @@
-"""One cache under vLLM's eviction order at every size at once, and its hits by size.
+"""One cache under vLLM's eviction order at every size at once.
 
 vLLM evicts the block that has been free the longest, and frees a request's blocks from the last
 to the first. A smaller cache therefore holds the top of a larger one's stack of blocks, and a
 block is a hit in every cache that is at least as large as its distance from the top.
 """
 
-from bisect import bisect_left, bisect_right, insort
-from collections import defaultdict
-from functools import cached_property
+from bisect import insort
 
 from ..._requests.blocks import Stretch
-from ..._requests.workload import UNLIMITED
 
 # Consecutive blocks of a prompt: the least cache size that holds the first, and their number.
 # Each further block needs a cache that is one block larger.
@@ -18,7 +15,6 @@ StackRun = tuple[int, int]
 
 _GROUP_BITS = 6
 _GROUP_SIZE = 1 << _GROUP_BITS
-KNEE_SHARE = 0.9
 
 
 def hit_blocks(runs: list[StackRun], size: int) -> int:
@@ -196,56 +192,3 @@ class LruStack:
     def _reserved(self) -> int:
         # The null block, and a partial block for each running request and the last to finish.
         return self.running + 2 if self._is_gpu else 0
-
-
-class Curve:
-    """The blocks that a workload hits, exactly, at every size of one tier.
-
-    Call `add` for every request before anything is read.
-    """
-
-    def __init__(self) -> None:
-        self._always = 0
-        # For some sizes, by how much more each block of cache gains from that size on.
-        self._slope_changes: defaultdict[int, int] = defaultdict(int)
-
-    def add(self, runs: list[StackRun], held_elsewhere: int) -> None:
-        """Count a prompt, of which the other tier has the first `held_elsewhere` blocks."""
-        self._always += held_elsewhere
-        to_skip = held_elsewhere
-        for least_size, blocks in runs:
-            if to_skip < blocks:
-                self._slope_changes[least_size + to_skip] += 1
-                self._slope_changes[least_size + blocks] -= 1
-                to_skip = 0
-            else:
-                to_skip -= blocks
-
-    def hit_blocks(self, size: int) -> int:
-        """The hits with a tier of `size` blocks."""
-        sizes, slopes, hits = self._corners
-        corner = bisect_right(sizes, size) - 1
-        return hits[corner] + slopes[corner] * (size - sizes[corner] + 1)
-
-    def least_size_for(self, hit_blocks: float) -> int:
-        """The smallest tier that gives this many hits, or else the most that any size gives."""
-        sizes, _, _ = self._corners
-        return bisect_left(range(max(0, sizes[-1] - 1)), hit_blocks, key=self.hit_blocks)
-
-    def knee(self, smallest: int) -> int | None:
-        """The least size with 90% of the gain from `smallest` to no limit, if there is a gain."""
-        low = self.hit_blocks(smallest)
-        gain = self.hit_blocks(UNLIMITED) - low
-        return self.least_size_for(low + KNEE_SHARE * gain) if gain else None
-
-    @cached_property
-    def _corners(self) -> tuple[list[int], list[int], list[int]]:
-        """Where the slope changes, the slope from there on, and the hits just before."""
-        sizes = [0]
-        slopes = [0]
-        hits = [self._always]
-        for size in sorted(self._slope_changes):
-            hits.append(hits[-1] + slopes[-1] * (size - sizes[-1]))
-            slopes.append(slopes[-1] + self._slope_changes[size])
-            sizes.append(size)
-        return sizes, slopes, hits

@@ -10,15 +10,23 @@ from functools import cached_property
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from ..._cache.layout import OFFLOADING, EngineDescription
 from ..._engine.releases import release_of
 from ..._errors import UserError
 from ..._requests.connectors import cpu_tier
 from ..._requests.workload import ONE_UNLIMITED_SERVER, UNLIMITED, Setup, Workload, mean_size
-from .quick import QuickModel, QuickOutcome
-from .schedulers import FULL, ParsedFlags, Schedulers, Served, part_for_schedulers
+from .parts import Selection, part_of, select
+from .quick import QuickModel
+from .schedulers import FULL, ParsedFlags, Schedulers, Served
+from .settling import Columns, Estimate, Replayed, estimate_gain
 
+# How many points a settled gain may be from the truth.
+_SIZE_TOLERANCE = 1
+_FIX_TOLERANCE = 2  # of prompts or of flags
+_ROUTING_TOLERANCE = 3
+_SMALLER_FACTORS = (1.5, 2, 3)  # over today's sizes
 MAX_MISMATCH_POINTS = 3
 ADMISSION_WINDOW = "cache_aware_admission_window"
 
@@ -37,6 +45,10 @@ class Scenario(msgspec.Struct):
         filled: whether the input is long enough to fill each cache that has a limit.
         engine_flags: the flags that differ from today's, without their dashes.
         replayed_on: "model" or "vllm".
+        at_least: the servers were warm, and the input is too short for the gain over today to
+            settle. The true hits are at least `hit_tokens`.
+        watch_seconds: how long an input would settle the gain. None if it has, or is unknown.
+        error_tokens: if conversations were sampled, how far that may have put the gain off.
     """
 
     servers: int
@@ -49,6 +61,9 @@ class Scenario(msgspec.Struct):
     filled: bool
     engine_flags: dict[str, str] = {}
     replayed_on: str = "model"
+    at_least: bool = False
+    watch_seconds: float | None = None
+    error_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -100,11 +115,15 @@ Problem = NeedsVllm | Mismatch | TooSmall | RefusedByVllm
 class Replayer:
     """Replays one workload, and remembers what it has replayed.
 
+    A scenario's hits are today's and the scenario's gain together. See `settling.py` for the gain.
+
     Args:
         workload: the requests.
         schedulers: vLLM's, for all that the quick model does not know.
         progress: is given the fraction of each replay that is done.
         wants_curves: the caller will ask the quick model for today's curves.
+        share_of_time: how much of the time for replays on vLLM this workload may take.
+        unchanged: if the workload is a changed copy, the replayer of the original.
 
     Attributes:
         whole: the workload as it was given.
@@ -114,6 +133,7 @@ class Replayer:
         knows_tier: False if today's tier is replayed by rules that may not be the tier's own.
         crowded_blocks: the largest cache that the quick model replayed although the cache cannot
             always hold its running requests, or 0.
+        estimates: the gain of each setup that has been replayed.
     """
 
     def __init__(
@@ -123,22 +143,27 @@ class Replayer:
         progress: Callable[[float], None],
         *,
         wants_curves: bool = False,
-        like: "Replayer | None" = None,
+        share_of_time: float = 1.0,
+        unchanged: "Replayer | None" = None,
     ) -> None:
         self.whole = self.workload = workload
         self.quick: QuickModel | None = None
         self.obstacle: NeedsVllm | None = None
         self.crowded_blocks = 0
+        self.estimates: dict[Setup, Estimate] = {}
         has_tier = any(self.base.offload_blocks)
         has_vllms_tiers = bool(workload.engines) and all(map(cpu_tier, workload.engines))
         self.knows_tier = has_vllms_tiers or not has_tier
         self._schedulers = schedulers
         self._progress = progress
+        self._share_of_time = share_of_time
+        self._unchanged = unchanged or self
+        self._today: dict[bool, Replayed] = {}  # by whether the replay is on vLLM
         self._served: dict[Setup, Served] = {}
-        if like is None:
+        if unchanged is None:
             self._choose_back_end(wants_curves)
-        elif like.quick is not None:
-            keeps_replies = like.quick.tier_keeps_replies
+        elif unchanged.quick is not None:
+            keeps_replies = unchanged.quick.tier_keeps_replies
             self.quick = QuickModel(workload, progress, tier_keeps_replies=keeps_replies)
         if self.quick is None and self.obstacle is None:
             self.workload = self._part
@@ -149,21 +174,27 @@ class Replayer:
         return self.whole.today or ONE_UNLIMITED_SERVER
 
     def for_workload(self, changed: Workload) -> "Replayer":
-        """Replays on the same back end, of `workload` itself or of a changed copy."""
+        """Replays of a changed copy of `workload`, whose gains are over today's real requests."""
         if changed is self.workload:
             return self
-        return Replayer(changed, self._schedulers, self._progress, like=self)
+        return Replayer(changed, self._schedulers, self._progress, unchanged=self)
 
     def replay(self, setups: Sequence[Setup]) -> dict[Setup, Scenario | Problem]:
         """The figures of each setup, or why the setup has none."""
         found: dict[Setup, Scenario | Problem] = {}
         for setup in setups:
-            if scenario := self._from_quick_model(setup):
-                found[setup] = scenario
+            if self._suits_quick_model(setup):
+                found[setup] = self.quick_scenario(setup)
         for_vllm = [setup for setup in setups if setup not in found]
         if for_vllm:
-            self._serve([self.whole.today, *for_vllm] if self.whole.today else for_vllm)
+            has_today = self._unchanged is self and self.whole.today is not None
+            self._serve([self.base, *for_vllm] if has_today else for_vllm)
         return found | {setup: self._from_vllm(setup) for setup in for_vllm}
+
+    def quick_scenario(self, setup: Setup) -> Scenario:
+        """The figures of a setup on the quick model, whether or not its requests would queue."""
+        assert self.quick is not None
+        return self._scenario(setup, self.quick.replay(setup), "model")
 
     def lacks_vllm_for(self, feature: Feature) -> NeedsVllm | None:
         """Why the feature cannot be replayed on vLLM's scheduler, if it cannot."""
@@ -175,26 +206,18 @@ class Replayer:
         """Flags for today's engines, or a `UserError` that names a flag. This needs vLLM."""
         return self._schedulers.read_flags(text, self.whole.engines[-1], self.whole.block_size)
 
-    def scenario_of(self, setup: Setup, outcome: QuickOutcome) -> Scenario:
-        """The figures of one of the quick model's outcomes."""
-        gpu_has_room = outcome.fills < min(setup.blocks) < UNLIMITED
-        tier_has_room = outcome.fills_tier < min(setup.offload_blocks) < UNLIMITED
-        filled = not (gpu_has_room or tier_has_room)
-        hit_tokens = outcome.hit_blocks * self.workload.block_size
-        return self._scenario(setup, hit_tokens, outcome.imbalance, filled, "model")
-
     def doubt_about_vllm(self) -> Problem | None:
         """Why the replays on vLLM cannot be believed, judged by vLLM's replay of today's setup."""
         served = self._served.get(self.whole.today) if self.whole.today else None
         if served is None:
             return None
-        return (
-            RefusedByVllm(served.error) if served.error else mismatch(served.hit_tokens, self._part)
-        )
+        if served.error:
+            return RefusedByVllm(served.error)
+        return mismatch(sum(served.hit_tokens.values()), self._part)
 
-    def requests_on_vllm(self) -> int:
-        """How many requests that count were replayed on vLLM's scheduler."""
-        return self._part.counted_requests() if self._served else 0
+    def part_on_vllm(self) -> Workload | None:
+        """The requests that were replayed on vLLM's scheduler, if any were."""
+        return self._part if self._served else None
 
     def other_releases(self) -> tuple[str, list[str]]:
         """The release of vLLM that replayed, and the other releases that the servers ran."""
@@ -204,21 +227,7 @@ class Replayer:
         recorded = {engine.vllm for engine in self.whole.engines if engine.vllm}
         return ours, sorted(other for other in recorded if release_of(other) != release_of(ours))
 
-    @cached_property
-    def _vllm_error(self) -> str | None:
-        try:
-            self._schedulers.release()
-        except UserError as error:
-            return str(error)
-        return None
-
-    @cached_property
-    def _part(self) -> Workload:
-        return self.whole if self.whole.is_part else part_for_schedulers(self.whole)
-
-    @property
-    def _has_vllm(self) -> bool:
-        return bool(self.whole.engines) and self._vllm_error is None
+    # The back ends
 
     def _choose_back_end(self, wants_curves: bool) -> None:
         workload = self.whole
@@ -230,7 +239,7 @@ class Replayer:
             return
         self.quick = self._best_quick_model(wants_curves)
         if workload.today is not None:
-            hit_tokens = self.quick.outcome(workload.today).hit_blocks * workload.block_size
+            hit_tokens = self.quick.replay(workload.today).total_hit_tokens
             if mismatch(hit_tokens, workload) and self._has_vllm:
                 self.quick = None
 
@@ -238,34 +247,60 @@ class Replayer:
         """An unknown tier may keep replies too. Then the model wins that fits today's hits."""
         workload = self.whole
         model = QuickModel(workload, self._progress)
-        today = workload.today
-        if today is None:
+        today, observed = workload.today, workload.observed_hit_tokens
+        if today is None or observed is None:
             return model
-        model.outcome_with_curves(today, with_tier_curve=wants_curves)
-        if self.knows_tier or workload.observed_hit_tokens is None:
+        model.run_for(today, with_tier=True, with_queues=wants_curves)
+        if self.knows_tier:
             return model
         other = QuickModel(workload, self._progress, tier_keeps_replies=True)
-        observed_blocks = workload.observed_hit_tokens / workload.block_size
-        return min(
-            model, other, key=lambda one: abs(one.outcome(today).hit_blocks - observed_blocks)
-        )
+        return min(model, other, key=lambda one: abs(one.replay(today).total_hit_tokens - observed))
 
-    def _from_quick_model(self, setup: Setup) -> Scenario | None:
-        """None if the model does not apply, or if requests would queue and vLLM can tell how."""
+    def _suits_quick_model(self, setup: Setup) -> bool:
+        """False if the model does not apply, or if requests would queue and vLLM can tell how."""
         if self.quick is None or setup.flags:
-            return None
-        outcome = self.quick.outcome(setup)
+            return False
         today = self.whole.today
-        if min(setup.blocks) < outcome.most_held and setup != today:
+        smallest = min(self.whole.scaled_down(setup).blocks)
+        if smallest < self.quick.run_for(setup).most_held and setup != today:
             if today and self._has_vllm:
-                return None
+                return False
             self.crowded_blocks = max(self.crowded_blocks, min(setup.blocks))
-        return self.scenario_of(setup, outcome)
+        return True
+
+    @cached_property
+    def _vllm_error(self) -> str | None:
+        try:
+            self._schedulers.release()
+        except UserError as error:
+            return str(error)
+        return None
+
+    @property
+    def _has_vllm(self) -> bool:
+        return bool(self.whole.engines) and self._vllm_error is None
+
+    @cached_property
+    def selection(self) -> Selection | None:
+        """The requests of `whole` that vLLM's scheduler replays. None stands for all."""
+        if self._unchanged is self:
+            return select(self.whole, self._share_of_time)
+        # A changed copy of a part is a part already.
+        return self._unchanged.selection if self.quick else None
+
+    @cached_property
+    def _part(self) -> Workload:
+        return part_of(self.whole, self.selection)
+
+    @cached_property
+    def _part_columns(self) -> Columns:
+        return Columns(self._part)
 
     def _serve(self, setups: list[Setup]) -> None:
         missing = [setup for setup in dict.fromkeys(setups) if setup not in self._served]
         if missing:
-            served = self._schedulers.replay(self._part, missing, self._progress)
+            scaled = list(map(self._part.scaled_down, missing))
+            served = self._schedulers.replay(self._part, scaled, self._progress)
             self._served.update(zip(missing, served, strict=True))
 
     def _from_vllm(self, setup: Setup) -> Scenario | Problem:
@@ -274,31 +309,94 @@ class Replayer:
             return RefusedByVllm(served.error)
         if served.refused:
             return TooSmall(min(setup.blocks))
-        today = self.whole.today
-        all_tokens, part_tokens = self.workload.prompt_tokens, self._part.prompt_tokens
-        hit_tokens = served.hit_tokens * all_tokens // part_tokens
-        if self.quick and today and part_tokens < all_tokens:  # the part gives only the gain
-            gain = hit_tokens - self._served[today].hit_tokens * all_tokens // part_tokens
-            hits_today = self.quick.outcome(today).hit_blocks * self.workload.block_size
-            hit_tokens = max(0, hits_today + gain)
-        filled = served.filled or UNLIMITED in setup.blocks
-        return self._scenario(setup, hit_tokens, served.imbalance, filled, "vllm")
+        return self._scenario(setup, self._replayed_on_vllm(setup), "vllm")
 
-    def _scenario(
-        self, setup: Setup, hit_tokens: int, imbalance: float, filled: bool, replayed_on: str
-    ) -> Scenario:
+    def _replayed_on_vllm(self, setup: Setup) -> Replayed:
+        served = self._served[setup]
+        indices = range(len(self._part_columns))
+        hit_tokens = np.array([served.hit_tokens.get(index, 0) for index in indices])
+        fills = np.array([served.fills.get(index, 1.0) for index in indices])
+        filled = served.filled or UNLIMITED in setup.blocks
+        return Replayed(self._part_columns, hit_tokens, fills, served.imbalance, filled)
+
+    # From a replay to a scenario
+
+    def replay_of_today(self, *, on_vllm: bool) -> Replayed:
+        """What a gain is measured against."""
+        if on_vllm not in self._today:
+            if on_vllm or self.quick is None:
+                self._serve([self.base])
+                self._today[on_vllm] = self._replayed_on_vllm(self.base)
+            else:
+                self._today[on_vllm] = self.quick.replay(self.base)
+        return self._today[on_vllm]
+
+    def _scenario(self, setup: Setup, replayed: Replayed, replayed_on: str) -> Scenario:
+        unchanged = self._unchanged
+        all_tokens = unchanged.workload.prompt_tokens
+        if unchanged is self and self.whole.today is None:
+            today_hit_tokens, estimate, scale = 0, Estimate(replayed.total_hit_tokens), 1.0
+        else:
+            today = unchanged.replay_of_today(on_vllm=replayed_on == "vllm")
+            today_hit_tokens = unchanged.replay_of_today(on_vllm=False).total_hit_tokens
+            estimate = self._estimate(setup, replayed, today)
+            if estimate.at_least and replayed_on == "model":
+                estimate = self._with_gains_of_smaller_caches(estimate, setup, today)
+            # A part gives only the gain, which is scaled to the requests of the other figures.
+            scale = all_tokens / today.columns.workload.prompt_tokens
+        self.estimates[setup] = estimate
+        hit_tokens = max(0, today_hit_tokens + round(scale * estimate.saved_tokens))
         return Scenario(
             setup.servers,
             _limit(setup.blocks),
             _limit(setup.offload_blocks),
             setup.routing,
             hit_tokens,
-            hit_tokens / self.workload.prompt_tokens,
-            imbalance,
-            filled,
+            hit_tokens / all_tokens,
+            replayed.imbalance,
+            replayed.filled,
             dict(setup.flags),
             replayed_on,
+            estimate.at_least,
+            estimate.watch_seconds,
+            round(scale * estimate.error_tokens),
         )
+
+    def _with_gains_of_smaller_caches(
+        self, estimate: Estimate, setup: Setup, today: Replayed
+    ) -> Estimate:
+        """A cache gains at least as much as a smaller one, which has filled sooner."""
+        assert self.quick is not None
+        base = self.base
+        if setup._replace(blocks=base.blocks, offload_blocks=base.offload_blocks) != base:
+            return estimate
+        saved_tokens = estimate.saved_tokens
+        for factor in _SMALLER_FACTORS:
+            gpus = [round(factor * size) for size in base.blocks]
+            tiers = [
+                max(round(factor * tier), gpu)
+                for tier, gpu in zip(base.offload_blocks, gpus, strict=True)
+            ]
+            smaller = setup._replace(
+                blocks=tuple(map(min, setup.blocks, gpus)),
+                offload_blocks=tuple(map(min, setup.offload_blocks, tiers)),
+            )
+            gain = estimate_gain(self.quick.replay(smaller), today, _SIZE_TOLERANCE)
+            saved_tokens = max(saved_tokens, gain.saved_tokens)
+        return estimate._replace(saved_tokens=saved_tokens)
+
+    def _estimate(self, setup: Setup, replayed: Replayed, today: Replayed) -> Estimate:
+        base = self.base
+        is_fixed = self._unchanged is not self or bool(setup.flags)
+        is_rerouted = (setup.servers, setup.routing) != (base.servers, base.routing)
+        if setup == base and not is_fixed:
+            return Estimate(0)
+        # Servers that have never been full have lost nothing. One such server has all there is.
+        has_all_there_is = not self.whole.has_evicted and (base.servers == 1 or not is_rerouted)
+        if has_all_there_is and not is_fixed and min(setup.blocks) >= min(base.blocks):
+            return Estimate(replayed.total_hit_tokens - today.total_hit_tokens)
+        tolerance = _FIX_TOLERANCE if is_fixed else _SIZE_TOLERANCE
+        return estimate_gain(replayed, today, _ROUTING_TOLERANCE if is_rerouted else tolerance)
 
 
 def mismatch(predicted_tokens: int, workload: Workload) -> Mismatch | None:

@@ -21,6 +21,7 @@ class Dispatcher:
 
     Attributes:
         served: how many requests that count each server got.
+        warm_servers: the servers that would have had blocks before the workload's first request.
     """
 
     def __init__(self, workload: Workload, setup: Setup) -> None:
@@ -29,6 +30,9 @@ class Dispatcher:
         today = workload.today
         self._servers_today = today.servers if today else 0
         self._has_recorded_servers = setup.servers == self._servers_today
+        self.warm_servers = set(workload.warm_servers)
+        if workload.warm_servers and not self._has_recorded_servers:
+            self.warm_servers = set(range(len(setup.blocks)))
         self._present = [] if self._has_recorded_servers else list(range(setup.servers))
         self._stand_ins: dict[int, int] = {}
         if today and not self._has_recorded_servers:
@@ -66,10 +70,15 @@ class Dispatcher:
             self._router.note(path, server)
 
     def emptied_by(self, verb: Verb, recorded: int) -> list[int]:
-        """Take what happened to a recorded server. Returns the servers whose caches are emptied.
+        """Take what happened to a recorded server. Returns the servers whose caches are emptied."""
+        emptied = self._emptied_by(verb, recorded)
+        for server in emptied:
+            if verb is not Verb.CLEAR or not self._setup.offload_blocks[server]:
+                self.warm_servers.discard(server)
+        return emptied
 
-        The servers that a setup adds are reset whenever all of today's servers have been.
-        """
+    def _emptied_by(self, verb: Verb, recorded: int) -> list[int]:
+        """The servers that a setup adds are reset whenever all of today's servers have been."""
         if self._has_recorded_servers and verb in (Verb.JOIN, Verb.LEAVE):
             others = [server for server in self._present if server != recorded]
             self._present = sorted([*others, recorded]) if verb is Verb.JOIN else others

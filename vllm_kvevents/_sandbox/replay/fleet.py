@@ -1,7 +1,7 @@
 """Serves a workload on the schedulers of one setup. All schedulers step together."""
 
 from bisect import insort
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +11,6 @@ from ..._requests.workload import Operation, Setup, Verb, Workload
 from .arrivals import Arrival, arrivals
 from .prompts import make_request
 from .stepping import NEVER, SteppedScheduler
-
-_LAST_BLOCKS_SHARE = 0.01
 
 
 class Fleet:
@@ -24,7 +22,8 @@ class Fleet:
         start: makes the scheduler of the server with this number.
 
     Attributes:
-        hit_tokens: the hit tokens of the requests that count.
+        hit_tokens: the hit of each request that counts, by the request's index.
+        fills: by index, how full a request's server was, if that server began warm.
         served: how many counted requests each server got.
         refused: the requests that were too long for their cache.
         filled: whether some GPU cache came to evict.
@@ -47,7 +46,11 @@ class Fleet:
         self._hits: dict[int, Any] = {}
         # For each server, how deep its requests so far have reached into each branch of the tree.
         self._depths_sent: defaultdict[int, dict[int, int]] = defaultdict(dict)
-        self.hit_tokens = 0
+        # For each server: the distinct blocks that it has had, and those until its GPU was full.
+        self._new_blocks: Counter[int] = Counter()
+        self._blocks_to_fill: dict[int, int] = {}
+        self.hit_tokens: dict[int, int] = {}
+        self.fills: dict[int, float] = {}
         self.served = self._dispatcher.served
         self.refused = 0
         self.filled = False
@@ -133,12 +136,25 @@ class Fleet:
         chosen = self._dispatcher.route(recorded, workload.tree.path(recorded.prompt_end), hit_on)
         self._dispatcher.note(path, chosen)
         had = self._depths_sent[chosen]
+        if chosen in self._dispatcher.warm_servers:
+            self.fills[number] = self._fill_of(chosen)
+            self._new_blocks[chosen] += recorded.end[1] - _known_depth(path, had)
         had.update((branch, max(end, had.get(branch, 0))) for branch, _, end in path)
         request = request_for(chosen)
         if recorded.counts:
             self._hits[number] = request.prefill_stats
         self._server(chosen).add(request, self._now)
         return self._server(chosen)
+
+    def _fill_of(self, number: int) -> float:
+        """How full a server's emptiest cache is. A tier is taken to fill at the GPU's pace."""
+        fill = self._server(number).fill
+        new_blocks = self._new_blocks[number]
+        if fill >= 1:
+            fill = max(1, new_blocks / self._blocks_to_fill.setdefault(number, max(1, new_blocks)))
+        tier_blocks = self._setup.offload_blocks[number]
+        pool_blocks = self._server(number).scheduler.kv_cache_manager.block_pool.num_gpu_blocks
+        return float(fill * pool_blocks / max(self._setup.blocks[number], tier_blocks))
 
     def _server(self, number: int) -> SteppedScheduler:
         if number not in self._servers:
@@ -157,7 +173,7 @@ class Fleet:
 
     def _end(self, number: int) -> None:
         if number in self._hits:
-            self.hit_tokens += self._hits.pop(number).num_cached_tokens
+            self.hit_tokens[number] = self._hits.pop(number).num_cached_tokens
         if number in self._ends:
             self._ended += 1
             self._under_way.remove((self._ends.pop(number), number))
@@ -172,22 +188,16 @@ class Fleet:
         if number in self._servers:
             server = self._servers[number]
             self._drain(server)
-            self._note_if_filled(server)
+            self.filled |= server.fill >= 1
             server.scheduler.reset_prefix_cache()
             if with_tier:
                 self._retire(self._servers.pop(number))
                 self._depths_sent.pop(number)
 
     def _retire(self, server: SteppedScheduler) -> None:
-        self._note_if_filled(server)
+        self.filled |= server.fill >= 1
         self.refused += server.refused
         server.scheduler.shutdown()
-
-    def _note_if_filled(self, server: SteppedScheduler) -> None:
-        """vLLM takes a pool's blocks in order, and evicts nothing until the last block is used."""
-        blocks = server.scheduler.kv_cache_manager.block_pool.blocks
-        last = blocks[-max(2, int(len(blocks) * _LAST_BLOCKS_SHARE)) :]
-        self.filled |= any(block.block_hash is not None for block in last)
 
 
 def _cached_prefix(cache: Any, request: Any) -> int:

@@ -2,7 +2,7 @@
 
 import gc
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
@@ -34,7 +34,8 @@ class _Job(NamedTuple):
 
 
 class _Done(NamedTuple):
-    hit_tokens: int = 0
+    hit_tokens: Mapping[int, int] = {}
+    fills: Mapping[int, float] = {}
     served: Sequence[int] = ()
     filled: bool = False
     refused: int = 0
@@ -93,7 +94,8 @@ def _added_up(parts: list[_Done]) -> Served:
         return Served(error=errors[0])
     served = [sum(counts) for counts in zip(*(part.served for part in parts), strict=True)]
     return Served(
-        sum(part.hit_tokens for part in parts),
+        {index: hit for part in parts for index, hit in part.hit_tokens.items()},
+        {index: fill for part in parts for index, fill in part.fills.items()},
         max(served) * len(served) / sum(served),
         any(part.filled for part in parts),
         sum(part.refused for part in parts),
@@ -166,7 +168,7 @@ class _JobSet:
         gc.disable()  # collections that walk this job's pools would take a third of the time
         fleet = Fleet(workload, setup, start)
         fleet.serve(job.operations, count_one)
-        return _Done(fleet.hit_tokens, fleet.served, fleet.filled, fleet.refused)
+        return _Done(fleet.hit_tokens, fleet.fills, fleet.served, fleet.filled, fleet.refused)
 
     def _worker_count(self) -> int:
         """How many workers the cores allow, and the memory if every worker has the largest job."""

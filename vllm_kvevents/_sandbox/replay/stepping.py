@@ -15,6 +15,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
 NEVER = 1 << 62  # a step that never comes
+_FULL_SHARE = 0.99  # of a pool
 _MOST_FRUITLESS_STEPS = 8
 _MOST_LATE_BLOCKS = 7  # of one request in one group
 _MOST_LATE_SHARE = 0.005  # of the pool
@@ -45,6 +46,7 @@ class SteppedScheduler:
         started: the requests that have got their first token.
         ended: the requests that are over.
         refused: how many requests were too long for the cache.
+        fill: the share of the pool that has been used, since vLLM takes a pool's blocks in order.
         is_prefilling: the last step left a prompt part done, or its first token under way.
     """
 
@@ -55,6 +57,7 @@ class SteppedScheduler:
         self.ended: list[Any] = []
         self.refused = 0
         self.is_prefilling = False
+        self.fill = 0.0
         managers = scheduler.kv_cache_manager.coordinator.single_type_managers
         self._block_size = math.gcd(*(manager.block_size for manager in managers)) if skips else 1
         self._late_blocks = 0
@@ -80,6 +83,8 @@ class SteppedScheduler:
         self._wake(now)
         is_throttled = now % self._prefill_interval != 0
         scheduled = scheduler.schedule(is_throttled)
+        if self.fill < 1:
+            self._note_fill(scheduled)
         batch = self._run_model(now, scheduled)
         self._batches.append(batch)
         self.is_prefilling = len(batch.sampling) < len(scheduled.num_scheduled_tokens)
@@ -101,6 +106,13 @@ class SteppedScheduler:
             self.next_step = now + 1
         else:
             self.next_step = max(now + 1, self._pauses[0].until) if self._pauses else NEVER
+
+    def _note_fill(self, scheduled: Any) -> None:
+        taken = [request.block_ids for request in scheduled.scheduled_new_reqs]
+        taken += filter(None, scheduled.scheduled_cached_reqs.new_block_ids)
+        highest = max((max(ids, default=0) for groups in taken for ids in groups), default=0)
+        pool = self.scheduler.kv_cache_manager.block_pool.num_gpu_blocks
+        self.fill = max(self.fill, (highest + 1) / (_FULL_SHARE * pool))
 
     def _wake(self, now: int) -> None:
         while self._pauses and self._pauses[0].until <= now:

@@ -1,0 +1,177 @@
+"""How much a scenario gains over today, if the replays began after the servers did.
+
+A replay starts with empty caches, and the real ones were warm. But a finite cache has forgotten
+how it started once it has filled. So a scenario, and today's setup beside it, are compared only on
+the requests after their caches have filled. Until enough of those have come, all that can be said
+is that the scenario gains at least what the replay shows.
+"""
+
+import math
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._requests.workload import Workload
+
+Column = NDArray[Any]  # one value for each real request of a workload, in order
+
+_LEAST_REQUESTS = 20  # after the caches have filled
+_LEAST_SHARE = 1 / 3  # of all requests that count
+_MOST_UNFILLED_SHARE = 0.02  # a server with next to no traffic holds nothing up
+_ERRORS_IN_TOLERANCE = 1.6  # a settled gain's tolerance is at least this many standard errors
+_ERRORS_IN_MARGIN = 2  # for about 95% confidence
+_SLACK = 1.1  # on a time that is extrapolated
+
+
+class Columns:
+    """A workload's requests as arrays."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self._requests = [request for request in workload.requests if request.is_routed]
+        self.counts = np.array([request.counts for request in self._requests], bool)
+        lengths = [request.prompt_tokens * request.reads_cache for request in self._requests]
+        self.prompt_tokens = np.array(lengths, np.int64) * self.counts
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    @cached_property
+    def seconds(self) -> Column:
+        """The time from the first request to each request."""
+        times = np.maximum.accumulate([request.seen_at for request in self._requests])
+        return np.asarray(times - times[0])
+
+    @cached_property
+    def conversations(self) -> Column:
+        """The conversations, numbered from 0."""
+        numbers = [request.conversation or 0 for request in self._requests]
+        return np.unique(numbers, return_inverse=True)[1]
+
+
+class Replayed(NamedTuple):
+    """One setup's replay, from either back end.
+
+    Attributes:
+        columns: the requests.
+        hit_tokens: each request's hit. It is 0 for a request that does not count.
+        fills: how full the emptiest cache of each request's server was, as a share. It is 1 or
+            more once the server's caches are as they would be after a long time.
+        imbalance: the busiest server's requests, over the mean.
+        filled: whether each cache that has a limit came to evict on some server.
+    """
+
+    columns: Columns
+    hit_tokens: Column
+    fills: Column
+    imbalance: float = 1.0
+    filled: bool = True
+
+    @property
+    def total_hit_tokens(self) -> int:
+        """The hits of all requests that count."""
+        return int(self.hit_tokens.sum())
+
+    @property
+    def computed_tokens(self) -> Column:
+        """Each request's prompt, less its hit."""
+        return np.asarray(self.columns.prompt_tokens - self.hit_tokens)
+
+
+class Estimate(NamedTuple):
+    """A scenario's gain over today.
+
+    Attributes:
+        saved_tokens: how many fewer tokens are computed, scaled to all requests that count.
+        first: the index of the first request that the gain was counted on.
+        at_least: the gain has not settled, so a longer input could raise it.
+        watch_seconds: how long an input would settle the gain. None if that is unknown.
+        error_tokens: how far the sampling may have put the gain off, with 95% confidence.
+    """
+
+    saved_tokens: int
+    first: int = 0
+    at_least: bool = False
+    watch_seconds: float | None = None
+    error_tokens: int = 0
+
+
+def estimate_gain(scenario: Replayed, today: Replayed, tolerance_points: float) -> Estimate:
+    """Compare two replays of the same requests. A settled gain is right within the tolerance."""
+    columns = today.columns
+    saved = today.computed_tokens - scenario.computed_tokens
+    fills = np.minimum(scenario.fills, today.fills)
+    first = _first_after_filling(fills)
+    seen = Estimate(int(saved.sum()), error_tokens=_sampling_error(saved, columns, 0))
+    all_tokens = int(columns.prompt_tokens.sum())
+    tolerance = tolerance_points * all_tokens / 100
+    earlier_requests = int(columns.counts[:first].sum())
+    if not earlier_requests or scenario.computed_tokens.sum() <= tolerance:
+        return seen
+    seconds = float(columns.seconds[-1])
+    later_requests = int(columns.counts[first:].sum())
+    later_tokens = columns.prompt_tokens[first:]
+    wanted_requests = max(_LEAST_REQUESTS, earlier_requests * _LEAST_SHARE / (1 - _LEAST_SHARE))
+    if later_requests < wanted_requests or not later_tokens.any():
+        watch_seconds = _seconds_to_fill(fills, first, columns.seconds)
+        if watch_seconds is not None:
+            watch_seconds += max(watch_seconds / 2, _LEAST_REQUESTS * seconds / len(columns))
+            watch_seconds = _SLACK * max(watch_seconds, seconds)
+        return seen._replace(at_least=True, watch_seconds=watch_seconds)
+
+    # The earlier requests are taken to gain as the later ones did, which is right only on average.
+    scale = all_tokens / later_tokens.sum()
+    spread = np.linalg.norm(_residuals(saved[first:], later_tokens))
+    error = float(scale * spread * math.sqrt(1 - 1 / scale))
+    scaled = round(scale * saved[first:].sum())
+    settled = Estimate(scaled, first, error_tokens=_sampling_error(saved, columns, first))
+    if _ERRORS_IN_TOLERANCE * error <= tolerance:
+        return settled
+    least = max(seen.saved_tokens, round(scaled - _ERRORS_IN_MARGIN * error))
+    watch_seconds = _SLACK * seconds * _ERRORS_IN_TOLERANCE * error / tolerance
+    return settled._replace(saved_tokens=least, at_least=True, watch_seconds=watch_seconds)
+
+
+def _first_after_filling(fills: Column) -> int:
+    """The index from which on nearly every request meets filled caches. It may be past the end."""
+    is_unfilled = fills < 1
+    unfilled_from_here = np.cumsum(is_unfilled[::-1])[::-1]
+    requests_from_here = np.arange(len(fills), 0, -1)
+    is_late_enough = unfilled_from_here <= _MOST_UNFILLED_SHARE * requests_from_here
+    candidates = np.flatnonzero(is_late_enough & ~is_unfilled)
+    return int(candidates[0]) if len(candidates) else len(fills)
+
+
+def _seconds_to_fill(fills: Column, first: int, seconds: Column) -> float | None:
+    """When the caches filled, or will at the pace of the later half of the requests."""
+    if first < len(fills):
+        return float(seconds[first])
+
+    def fill_at(index: int) -> float:
+        latest = fills[index - index // 10 : index + 1]
+        return float(np.quantile(np.minimum(latest, 1), 0.1))
+
+    half, last = (len(fills) - 1) // 2, len(fills) - 1
+    growth = fill_at(last) - fill_at(half)
+    if growth <= 0:
+        return None
+    return float(seconds[last] + (1 - fill_at(last)) / growth * (seconds[last] - seconds[half]))
+
+
+def _sampling_error(saved: Column, columns: Columns, first: int) -> int:
+    """Whole conversations were drawn, so the error follows from how those differ."""
+    sample = columns.workload.sample
+    tokens = columns.prompt_tokens[first:]
+    if sample == 1 or not tokens.any():
+        return 0
+    by_conversation = np.bincount(columns.conversations[first:], _residuals(saved[first:], tokens))
+    scale = columns.prompt_tokens.sum() / tokens.sum()
+    error = scale * np.linalg.norm(by_conversation) * math.sqrt(1 - 1 / sample)
+    return round(_ERRORS_IN_MARGIN * float(error))
+
+
+def _residuals(saved: Column, prompt_tokens: Column) -> Column:
+    """How much more each request saves than a request of its length does on average."""
+    return np.asarray(saved - prompt_tokens * (saved.sum() / prompt_tokens.sum()))
