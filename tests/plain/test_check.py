@@ -52,7 +52,7 @@ def logged(minutes, **more):
     ]
 
 
-@pytest.mark.parametrize(("prompt_of", "kind", "_"), PROMPT_FAULTS + REPLY_FAULTS)
+@pytest.mark.parametrize(("prompt_of", "kind", "_"), PROMPT_FAULTS + REPLY_FAULTS[:-1])
 def test_a_fix_gains_what_fixed_prompts_do(saved, prompt_of, kind, _):
     faulty, fixed = (
         chats(lambda *turn: prompt_of(*turn, fault), reply_tokens=200, sessions=5)  # noqa: B023

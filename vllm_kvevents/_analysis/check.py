@@ -111,13 +111,14 @@ def advise(
     workloads = [study.workload for study in advice.studies]
     for fix in fixes:
         if not (fix.can_be_replayed and any(map(fix.concerns, workloads))):
-            gains.append(_bound_of_fix(fix, survey))
+            frees_room = fix.can_be_replayed and not workloads
+            gains.append(_bound_of_fix(fix, survey, frees_room=frees_room))
     _rank(advice, gains, survey)
     return advice
 
 
 def _fixes(survey: Survey) -> list[PromptFix]:
-    breaks = survey.breaks
+    breaks = survey.breaks + (survey.diagnosed.lesser_breaks if survey.diagnosed else [])
     if survey.requests >= LEAST_REQUESTS:
         # Every new release of a prompt misses once, and so does the fix of a break.
         breaks = [found for found in breaks if found.requests > survey.run.sample]
@@ -214,8 +215,10 @@ class _Trial:
             own = [gain for gain in listed if gain.study is study]
             changes = tuple(gain.change for gain in own)
             fixes = [change.fix if isinstance(change, FixWith) else change for change in changes]
-            breaks = [found for fix in fixes if isinstance(fix, PromptFix) for found in fix.breaks]
-            all_fixed = PromptFix(tuple(breaks), self._survey.broken_prompts, self._survey.apps)
+            prompt_fixes = [fix for fix in fixes if isinstance(fix, PromptFix)]
+            breaks = tuple(found for fix in prompt_fixes for found in fix.breaks)
+            owners = frozenset(owner for fix in prompt_fixes for owner in fix.owners)
+            all_fixed = PromptFix(breaks, self._survey.broken_prompts, self._survey.apps, owners)
             if len(own) < 2:
                 parts += own
             elif part := self._gain_of_fix(Together(changes), all_fixed, study):
@@ -304,8 +307,10 @@ def _with_further_change(
     return replace(further, change=FixWith(gain.change, further.change), at_most=gain.at_most)
 
 
-def _bound_of_fix(fix: PromptFix, survey: Survey) -> Gain:
-    lost_tokens = sum(found.lost_tokens for found in fix.breaks)
+def _bound_of_fix(fix: PromptFix, survey: Survey, *, frees_room: bool) -> Gain:
+    lost_tokens = sum(found.most_tokens for found in fix.breaks)
+    if frees_room:  # what is no longer computed evicts nothing
+        lost_tokens += survey.tally.tokens["evicted"]
     if survey.run.stock_requests:  # each prompt is taken to end with its last full block
         tokens, blocks = survey.tally.tokens["new"], survey.tally.blocks["new"]
         lost_tokens += fix.breaks[-1].requests * tokens // max(1, blocks)

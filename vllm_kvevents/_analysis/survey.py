@@ -11,6 +11,7 @@ from .._requests.run import Needs, Run
 from .._requests.workload import Workload
 from .accounting import Accounts, Prompts, Tally, Timeline
 from .advice.prompt_fixes import BrokenPrompt, broken_prompt_of
+from .diagnosis.apps import Owner, PromptApp
 from .diagnosis.breaks import FoundBreak
 from .diagnosis.comparison import Lineage
 from .diagnosis.diagnoser import Diagnosed, Diagnoser
@@ -81,7 +82,7 @@ class Survey:
     prompts: Prompts
     diagnosed: Diagnosed | None
     broken_prompts: dict[int, BrokenPrompt]
-    apps: dict[int, int]
+    apps: dict[int, Owner]
     diffs: dict[int, Diff | None]
     workloads: list[Workload]
     no_workloads: str | None
@@ -141,7 +142,7 @@ class Surveyor:
         if run.has_prompts:
             self._diagnoser = Diagnoser(run, detokenize, self._note_finding, self._timeline)
             self._diagnoser.on_prompt = self._note_prompt
-        self._apps: OrderedDict[int, int] = OrderedDict()
+        self._apps: OrderedDict[int, PromptApp] = OrderedDict()
         self._broken_prompts: OrderedDict[int, BrokenPrompt] = OrderedDict()
         self._examples: OrderedDict[int, Finding] = OrderedDict()  # by the id of a break
 
@@ -171,7 +172,7 @@ class Surveyor:
         prompts = accounts.total_prompts(run.streams.values())
         guessed = run.stock_requests + sum(len(workload.requests) for workload in workloads)
         requests = guessed if prompts.requests is None else prompts.requests
-        breaks = (diagnosed and diagnosed.breaks) or []
+        breaks = [*(diagnosed.breaks or ()), *diagnosed.lesser_breaks[:1]] if diagnosed else []
         return Survey(
             run,
             accounts,
@@ -180,7 +181,7 @@ class Surveyor:
             prompts,
             diagnosed,
             dict(self._broken_prompts),
-            dict(self._apps),
+            {number: app.as_users_see_it() for number, app in self._apps.items()},
             {found.id: self._diff_at(found) for found in breaks},
             workloads,
             no_workloads,
@@ -196,6 +197,7 @@ class Surveyor:
         return diff_at(finding, cause, self._detokenize)
 
     def _note_prompt(self, request: Request, lineage: Lineage) -> None:
+        assert lineage.app is not None
         self._apps[request.number] = lineage.app
         if self._run.has_caches and len(self._apps) > _KEPT_PROMPTS:
             self._apps.popitem(last=False)

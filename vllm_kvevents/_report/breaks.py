@@ -14,6 +14,10 @@ HASHING_BLINDS = "`other_server`, `other_tier` and `plan` cannot see across them
 USE_TOKENS = "Record with --tokens to learn where prompts diverge, and from which request."
 # Every release takes None for every model. Since 0.36, a Mamba model refuses any other but 0.
 _KEEP_ALL = "--prefix-cache-retention-interval None"
+_SHARED_TEXT_FIRST = (
+    "Put the shared text first: what all requests have, then what a user or a document has, then "
+    "the history, and last what changes with each request."
+)
 
 
 class KindWords(NamedTuple):
@@ -51,6 +55,14 @@ KINDS = {
         "A reply that comes back changed",
         "Send each reply back as it was generated, with its thinking, its spaces and its tool "
         "calls' own JSON. If the chat template changes it, use one that does not.",
+    ),
+    "moved_text": KindWords(
+        "Text that moves to each new question",
+        "Put the shared text first: send a file or fixed instructions once, before the history.",
+    ),
+    "varying_selection": KindWords(
+        "A selection that changes",
+        "The prompts pick from a small set, such as of tools. Always send all, in a fixed order.",
     ),
     "reordered": KindWords(
         "An order that changes",
@@ -108,6 +120,7 @@ class Break(msgspec.Struct):
         edit: for `edited`, the most common of `replaced`, `inserted` and `removed`.
         group: for `not_retained`, the index of the KV cache group.
         where: with a tokenizer, the message or the tool that `token` is in.
+        first_seen: the Unix time of the first request with the break, if the input has times.
     """
 
     reason: str
@@ -124,6 +137,25 @@ class Break(msgspec.Struct):
     edit: str | None
     group: int | None
     where: str | None
+    first_seen: float | None = None
+
+
+class App(msgspec.Struct):
+    """The requests that have one tag, or whose prompts open alike.
+
+    Attributes:
+        name: the tag. Otherwise, with a tokenizer, the first words of its prompts, or a number.
+        requests: how many requests the app had.
+        prompt_tokens: the tokens of their prompts.
+        hit_tokens: the part of those tokens that hit.
+        repeated_tokens: the computed tokens whose text an earlier request had, at any position.
+    """
+
+    name: str
+    requests: int
+    prompt_tokens: int
+    hit_tokens: int
+    repeated_tokens: int
 
 
 class Diagnosis(msgspec.Struct):
@@ -134,11 +166,13 @@ class Diagnosis(msgspec.Struct):
             and those tokens are then under `unexplained`.
         breaks: the costliest breaks, and any that they need. None without tokens to compare.
         notes: what the diagnosis could not see.
+        apps: the apps that computed most, and then all others together.
     """
 
     cold: dict[str, int | None]
     breaks: list[Break] | None
     notes: list[str]
+    apps: list[App] = []
 
 
 def diagnosis_of(diagnosed: Diagnosed) -> Diagnosis:
@@ -156,7 +190,19 @@ def diagnosis_of(diagnosed: Diagnosed) -> Diagnosis:
     if diagnosed.hashes_differ:
         notes.append(f"Some engines give the same tokens different hashes. {HASHING_BLINDS}")
     breaks = None if diagnosed.breaks is None else list(map(break_of, diagnosed.breaks))
-    return Diagnosis(diagnosed.cold, breaks, notes)
+    return Diagnosis(diagnosed.cold, breaks, notes, apps_of(diagnosed))
+
+
+def apps_of(diagnosed: Diagnosed) -> list[App]:
+    """The apps, with their names."""
+    apps = []
+    for number, (owner, totals, opening) in enumerate(diagnosed.apps, 1):
+        name = (
+            owner.tag or (f'"{opening}..."' if opening else f"app {number}") if owner else "others"
+        )
+        tokens = (totals.prompt_tokens, totals.hit_tokens, totals.repeated_tokens)
+        apps.append(App(name, totals.requests, *tokens))
+    return apps
 
 
 def break_of(found: FoundBreak) -> Break:
@@ -176,6 +222,7 @@ def break_of(found: FoundBreak) -> Break:
         edit=found.change,
         group=found.unretained.group if found.unretained else None,
         where=where_of(found.place),
+        first_seen=found.first_seen or None,
     )
 
 
@@ -203,7 +250,11 @@ def where_of(place: Place | None) -> str | None:
 
 def fix_of(cause: Cause) -> str:
     """What usually helps against a cause."""
-    return retention_fix(cause.unretained) if cause.unretained else KINDS[cause.kind].fix
+    if cause.unretained:
+        return retention_fix(cause.unretained)
+    if cause.shares_all and cause.kind == "changing_text":
+        return _SHARED_TEXT_FIRST
+    return KINDS[cause.kind].fix
 
 
 def retention_fix(unretained: Unretained) -> str:

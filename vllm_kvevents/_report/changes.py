@@ -28,14 +28,17 @@ from .._analysis.advice.flags import (
 )
 from .._analysis.advice.prompt_fixes import FixWith, PromptFix
 from .._analysis.advice.ranking import Gain
+from .._analysis.diagnosis.breaks import FoundBreak
 from .._analysis.plan import tier_bytes_per_token
 from .._analysis.replay.schedulers import as_json
 from .._cache.layout import OFFLOADING, EngineDescription
 from .._requests.connectors import doubles_in_8_bits, has_no_connector, other_connectors
 from .._requests.window import NEW_TIER_FACTOR
 from .._requests.workload import Workload
-from .breaks import break_of, fix_of, in_lower_case, name_of, retention_fix
+from .breaks import KINDS, break_of, fix_of, in_lower_case, name_of, retention_fix
 
+_NAMED_BREAKS = 3
+_LEAST_SHARE_OF_A_FIX = 0.05
 _TIER_COST = "CPU memory, and the time that a load takes"
 _NAMES: dict[type[Change], str] = {
     CacheAwareRouting: "cache-aware routing",
@@ -84,8 +87,7 @@ def what_to_do(change: Change) -> str:
     """Any change as the first line of one of `check`'s actions."""
     match change:
         case PromptFix(breaks):
-            names = " and ".join(name_of(break_of(found)) for found in breaks)
-            return f"Fix {names}" + (", which gain only together" if len(breaks) > 1 else "")
+            return f"Fix {_names_of(breaks)}"
         case FixWith(fix, setup_change):
             return f"{what_to_do(fix)}, and {in_lower_case(what_to_do(setup_change))}"
         case Together():
@@ -104,11 +106,30 @@ def what_to_do(change: Change) -> str:
     return name[0].upper() + name[1:]
 
 
+def main_breaks(breaks: Sequence[FoundBreak]) -> list[FoundBreak]:
+    """The few breaks of a fix that cost most, or that those need, in the order of the prompt."""
+    least_tokens = _LEAST_SHARE_OF_A_FIX * sum(found.most_tokens for found in breaks)
+    by_cost = sorted(breaks, key=lambda found: -found.most_tokens)[:_NAMED_BREAKS]
+    costly = [found for found in by_cost if found.most_tokens >= least_tokens] or by_cost[:1]
+    ids = {break_id for found in costly for break_id in (found.id, *found.needs)}
+    return [found for found in breaks if found.id in ids]
+
+
+def _best_fix(found: FoundBreak) -> str:
+    return KINDS["moved_text"].fix if found.most_tokens > found.lost_tokens else fix_of(found.first)
+
+
+def _names_of(breaks: Sequence[FoundBreak]) -> str:
+    main = main_breaks(breaks)
+    names = " and ".join(dict.fromkeys(name_of(break_of(found)) for found in main))
+    return f"{names}, which gain only together" if any(found.needs for found in main) else names
+
+
 def how_to(change: Change, gain: Gain) -> str:
     """How to make a change, or what the change costs. The change is `gain`'s, or a part of it."""
     match change:
         case PromptFix(breaks):
-            return " ".join(dict.fromkeys(fix_of(found.first) for found in breaks))
+            return " ".join(dict.fromkeys(map(_best_fix, main_breaks(breaks))))
         case FixWith(fix, setup_change):
             return f"They gain only together. {how_to(fix, gain)} {how_to(setup_change, gain)}"
         case Together():

@@ -8,19 +8,21 @@ import msgspec
 from .._analysis.advice.prompt_fixes import Audience, FixWith, PromptFix, Traffic
 from .._analysis.advice.ranking import Gain
 from .._analysis.check import Advice
+from .._analysis.diagnosis.breaks import FoundBreak
 from .._analysis.diagnosis.places import Diff
 from .._analysis.gate import Judgement, Lack, Unjudged
 from .._analysis.questions import Limits, Question
 from .._analysis.survey import LEAST_REQUESTS, RateSource, Survey
 from .._requests.run import Run
 from .._text import HOW_TO_TURN_EVENTS_ON
-from .breaks import Break, break_of, diagnosis_of
-from .changes import how_to, what_to_do
+from .breaks import App, Break, apps_of, break_of, diagnosis_of, where_of
+from .changes import how_to, main_breaks, what_to_do
 from .numbers import count_of, duration, moment
 from .plan import refusal_of, replayed_part, warnings_on
 from .summary import incomplete, notes_on
 from .unseen import unseen_traffic, untried_changes
 
+_MOST_UNEXPLAINED_POINTS = 2
 _GOOD_REQUESTS = 100
 _NAMED_KEYS = 2
 
@@ -43,6 +45,7 @@ class Action(msgspec.Struct, kw_only=True):
         with_setup: the prompt fix gains only together with a change of setup, which is included.
         breaks: the breaks of the diagnosis that the action fixes.
         diffs: with a tokenizer, the text at each break that has any.
+        first_seen: the Unix time of the first request with one of the breaks, if that is known.
         traffic: who loses most to the breaks.
         model: whose servers the action is about, if the input has several models.
         then: the best further step that gains only after this one. Its figures include this one's.
@@ -62,6 +65,7 @@ class Action(msgspec.Struct, kw_only=True):
     with_setup: bool = False
     breaks: list[Break] = []
     diffs: list[Diff] = []
+    first_seen: float | None = None
     traffic: list[Traffic] = []
     model: str | None = None
     then: "Action | None" = None
@@ -92,6 +96,9 @@ class Check(msgspec.Struct, kw_only=True):
         seconds: the time over which the requests came.
         prompt_tokens: as in `report`, each prompt once.
         hit_tokens: today's hits. For a log, the hits in an unlimited cache.
+        repeated_tokens: computed prompt tokens whose text an earlier request had, at any position.
+        unexplained_tokens: the part of those that no action or note accounts for.
+        apps: the apps that computed most, and then all others together.
         actions: best first. Empty if nothing gains half a point, or if there is too little traffic.
         together: all listed prompt, engine and routing changes at once, if there are several.
         healthy: nothing gains half a point, and enough was seen to know that.
@@ -110,6 +117,9 @@ class Check(msgspec.Struct, kw_only=True):
     seconds: float
     prompt_tokens: int | None
     hit_tokens: int | None
+    repeated_tokens: int | None = None
+    unexplained_tokens: int | None = None
+    apps: list[App] = []
     actions: list[Action] = []
     together: Action | None = None
     healthy: bool = False
@@ -136,6 +146,10 @@ def check_of(survey: Survey, advice: Advice | None) -> Check:
     if run.watched and not run.watched.seconds:  # the notes say why no server had events
         return check
     check.unseen = list(_sentences(unseen_traffic(run)))
+    if survey.diagnosed and run.metrics is None:
+        check.repeated_tokens = survey.diagnosed.repeated_tokens
+        check.unexplained_tokens = survey.diagnosed.unexplained_tokens
+        check.apps = apps_of(survey.diagnosed)
     if advice is None:
         check.verdict = _why_nothing_is_ranked(survey, is_partial=bool(check.unseen))
     else:
@@ -156,7 +170,11 @@ def _add_advice(check: Check, survey: Survey, advice: Advice) -> None:
     check.settled = advice.is_settled
     check.watch_seconds = advice.watch_seconds and round(advice.watch_seconds)
     check.sample = max((study.workload.sample for study in advice.studies), default=run.sample)
-    if check.actions:
+    leftover = _leftover(check, survey)
+    check.notes[:0] = filter(None, [leftover])
+    if leftover and not check.actions:
+        check.verdict = "No verdict: no known change gains half a point, but some text is repeated."
+    elif check.actions:
         check.notes[:0] = [] if check.settled else [_how_to_settle(survey, advice)]
     elif check.settled or check.unseen:
         check.verdict = _why_nothing_gains(run, advice, is_partial=bool(check.unseen))
@@ -164,6 +182,19 @@ def _add_advice(check: Check, survey: Survey, advice: Advice) -> None:
     else:
         check.verdict = f"Nothing has gained half a point so far. {_how_to_settle(survey, advice)}"
     check.notes += _notes_on_replays(survey, advice)
+
+
+def _leftover(check: Check, survey: Survey) -> str | None:
+    """A sentence on the repeated text that nothing explains, if there is much of it."""
+    leftover = survey.diagnosed.leftover if survey.diagnosed else None
+    points = 100 * (check.unexplained_tokens or 0) / max(1, check.prompt_tokens or 0)
+    if leftover is None or points <= _MOST_UNEXPLAINED_POINTS:
+        return None
+    where = f"in {where_of(leftover.place)}" if leftover.place else f"at token {leftover.token:,}"
+    return (
+        f"{points:.1f} points are computed again for no known reason. The longest such text has "
+        f"{leftover.tokens:,} tokens, and is {where} of the request {leftover.request_id}."
+    )
 
 
 def _how_to_settle(survey: Survey, advice: Advice) -> str:
@@ -259,18 +290,23 @@ def _action_of(
     fix = change.fix if isinstance(change, FixWith) else change
     if isinstance(fix, PromptFix):
         audience = fix.audience()
-        action.whose = _whose(audience, survey)
+        main = main_breaks(fix.breaks)
+        action.whose = _whose(audience, main[-1], survey)
         action.breaks = list(map(break_of, fix.breaks))
-        action.diffs = list(filter(None, (survey.diffs[found.id] for found in fix.breaks)))
+        action.diffs = list(filter(None, (survey.diffs.get(found.id) for found in main)))
+        action.first_seen = min(found.first_seen for found in main) or None
         action.traffic = audience.traffic
     return action
 
 
-def _whose(audience: Audience, survey: Survey) -> str:
+def _whose(audience: Audience, found: FoundBreak, survey: Survey) -> str:
     total = survey.prompts.requests
     count = f"{audience.requests:,}"
     if total and total >= audience.requests:
         count += f" of {total:,}"
+    for app in survey.diagnosed.apps if survey.diagnosed else ():
+        if app.owner is found.owner and app.opening and not audience.keys["tag"]:
+            return f'{count} requests, of the app with "{app.opening}..."'
     has_models = len(survey.accounts.groups["model"].ranked()) > 1
     for by, distinct in audience.keys.items():
         if not distinct or (by == "model" and not has_models):

@@ -11,16 +11,28 @@ from .._analysis.questions import Question
 from .._analysis.replay.replayer import Scenario
 from .._analysis.survey import Survey
 from .._requests.workload import CACHE_AWARE
-from . import reasons
+from . import reasons, tables
 from .breaks import in_lower_case, name_of
 from .check import Action, Check, Gate
-from .document import Document, Headline, Item, OnlyOnPage, Paragraph, Part, Ranking, Remark, Table
-from .numbers import UNKNOWN, count_of, duration, share
+from .document import (
+    Document,
+    Headline,
+    OnlyOnPage,
+    Paragraph,
+    Part,
+    RankedItem,
+    Ranking,
+    Remark,
+    Table,
+)
+from .numbers import UNKNOWN, count_of, duration, is_a_date, moment, share
 from .plan import Plan, plan_of
 from .plan_document import charts, scenario_table
 from .summary import summarize
 
 _MOST_ACTIONS_IN_TEXT = 5
+_LINE_LETTERS = 160
+_COST_LETTERS = 60
 
 
 def check_document(check: Check, evidence: Sequence[Document] = ()) -> Document:
@@ -31,12 +43,14 @@ def check_document(check: Check, evidence: Sequence[Document] = ()) -> Document:
     ]
     unseen = [Remark(f"- {sentence}") for sentence in check.unseen]
     together = check.together
+    apps = tables.apps(check.apps)
     headline = Headline(f"{_hit_rate(check)} {_scope(check)}")
     return [
         Paragraph(["This answer is partial:", *unseen] if unseen else []),
         Paragraph([headline, *filter(None, [check.verdict])]),
         Ranking(items, most_in_text=_MOST_ACTIONS_IN_TEXT),
         Paragraph([f"{together.what}. {_outcome(together, check)}"] if together else []),
+        apps if len(check.apps) > 1 else OnlyOnPage([apps]),
         Paragraph([Remark(note) for note in check.notes if note not in check.unseen]),
         Paragraph(list(_gate_lines(check.gate)) if check.gate else []),
     ]
@@ -68,12 +82,27 @@ def _scope(check: Check) -> str:
     return f"{requests}{period} {check.read_as}."
 
 
-def _item(action: Action, check: Check, evidence: Document) -> Item:
-    details: list[str | Diff] = [*action.diffs, action.how]
+def _item(action: Action, check: Check, evidence: Document) -> RankedItem:
+    details: list[str | Diff] = []
+    for diff in action.diffs:
+        details += [f'The line: "{_cut(diff.line)}"'] if diff.line else []
+        details += [diff] if diff.earlier or diff.this else []
+        details += (
+            [f'It costs the text from "{_cut(diff.costs, _COST_LETTERS)}" on.']
+            if diff.costs
+            else []
+        )
+    details.append(action.how)
+    if is_a_date(action.first_seen):
+        details.append(f"First seen at {moment(action.first_seen):%Y-%m-%d %H:%M:%S} UTC.")
     if then := action.then:
         details.append(f"After that: {in_lower_case(then.what)}. {_outcome(then, check)}")
     gist = f"{_outcome(action, check)} Concerns {action.whose}."
-    return Item(action.what, gist, details, evidence)
+    return RankedItem(action.what, gist, details, evidence)
+
+
+def _cut(text: str, letters: int = _LINE_LETTERS) -> str:
+    return text if len(text) <= letters else f"{text[:letters]}..."
 
 
 def _outcome(action: Action, check: Check) -> str:

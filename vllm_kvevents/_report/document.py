@@ -61,7 +61,7 @@ class Chart(NamedTuple):
     figure: str
 
 
-class Item(NamedTuple):
+class RankedItem(NamedTuple):
     """One entry of a ranking.
 
     Attributes:
@@ -80,7 +80,7 @@ class Item(NamedTuple):
 class Ranking(NamedTuple):
     """Numbered items. A terminal shows only the first `most_in_text`, if that is given."""
 
-    items: Sequence[Item]
+    items: Sequence[RankedItem]
     title: str = ""
     most_in_text: int | None = None
 

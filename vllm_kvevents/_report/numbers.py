@@ -1,10 +1,12 @@
 """Numbers and times in the few characters that a reader needs."""
 
 from datetime import UTC, datetime
+from typing import TypeGuard
 
 from .._requests.bounded import LAST_TIME
 
 UNKNOWN = "unknown"
+_FIRST_DATE = 1e9
 
 
 def share(part: float, whole: float) -> str:
@@ -31,6 +33,11 @@ def duration(seconds: float) -> str:
 def moment(time: float) -> datetime:
     """A Unix time in UTC. A time too late for `datetime` becomes the latest that it can hold."""
     return datetime.fromtimestamp(min(time, LAST_TIME), UTC)
+
+
+def is_a_date(time: float | None) -> TypeGuard[float]:
+    """Whether a time is Unix time. A trace or a log may count from its own start."""
+    return time is not None and time >= _FIRST_DATE
 
 
 def count_of(number: int, noun: str) -> str:

@@ -5,7 +5,7 @@ from html import escape
 
 from .._analysis.diagnosis.places import Diff
 from .._text import printable
-from .document import Chart, Document, Headline, Item, Paragraph, Ranking, Remark, Table
+from .document import Chart, Document, Headline, Paragraph, RankedItem, Ranking, Remark, Table
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
@@ -86,7 +86,7 @@ def _line(line: str | Headline | Remark | Diff) -> str:
     return f"<p>{_text(line)}</p>"
 
 
-def _item(number: int, item: Item) -> str:
+def _item(number: int, item: RankedItem) -> str:
     summary = f"<b>{number}. {_text(item.head)}</b><br>{_text(item.gist)}"
     inside = "".join((*map(_line, item.details), *_markup(item.evidence)))
     if not inside:

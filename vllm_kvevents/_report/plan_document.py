@@ -9,7 +9,7 @@ from .._analysis.replay.routing import LOAD_BOUND
 from .._analysis.replay.schedulers import as_flags
 from .._requests.workload import CACHE_AWARE
 from .curve_chart import curve_chart
-from .document import Chart, Document, Headline, Item, Paragraph, Part, Ranking, Remark, Table
+from .document import Chart, Document, Headline, Paragraph, Part, RankedItem, Ranking, Remark, Table
 from .numbers import count_of, duration, short
 from .plan import Plan, PlanChange
 
@@ -45,7 +45,9 @@ def _parts(plan: Plan, was_asked: bool) -> Iterator[Part]:
     yield Paragraph([_scope(plan)])
     yield Paragraph([*_standing(plan), *(Remark(f"{verdict}: {why}.") for why in plan.doubts)])
     if plan.changes:
-        items = [Item(_gain(plan, change), f"Cost: {change.cost}.") for change in plan.changes]
+        items = [
+            RankedItem(_gain(plan, change), f"Cost: {change.cost}.") for change in plan.changes
+        ]
         yield Ranking(items, "What would gain most")
     elif plan.today and not (was_asked or plan.doubts):
         yield Paragraph([_why_nothing_is_ranked(plan)])

@@ -16,7 +16,7 @@ _RATE_SECONDS = 10
 _HEALTH_STYLES = {"exact": "green", "partial": "yellow", "stale": "bold red", "left": "dim"}
 
 
-class _Sample(NamedTuple):
+class _TotalsAt(NamedTuple):
     time: float
     tokens: dict[str, int]  # the totals then, by origin and by cause
 
@@ -25,13 +25,13 @@ class Rates:
     """Tokens a second, by origin and by cause, over the last few seconds."""
 
     def __init__(self) -> None:
-        self._samples: deque[_Sample] = deque()
+        self._samples: deque[_TotalsAt] = deque()
 
     def update(self, summary: Summary, now: float) -> dict[str, float]:
         """Take the totals at time `now`, in seconds, and return the rates up to then."""
         tokens = {name: count.tokens for name, count in (summary.origins | summary.causes).items()}
         samples = self._samples
-        samples.append(_Sample(now, tokens))
+        samples.append(_TotalsAt(now, tokens))
         while len(samples) > 2 and samples[1].time <= now - _RATE_SECONDS:
             samples.popleft()
         oldest = samples[0]

@@ -7,7 +7,7 @@ from . import reasons, tables
 from .breaks import KINDS, Break, in_lower_case
 from .charts import COLOURS, Layer, stacked_bars
 from .document import Document, Headline, OnlyOnPage, Paragraph, Part, Remark, Table
-from .numbers import UNKNOWN, count_of, short
+from .numbers import UNKNOWN, count_of, is_a_date, moment, short
 from .summary import Summary
 
 _ORIGINS_BOTTOM_UP = ("reused", "loaded", "in_place", "unlabelled", "new")
@@ -35,11 +35,12 @@ def summary_document(summary: Summary, timeline: Timeline | None = None) -> Docu
     ]
     if not summary.read_as:  # these tables are about real caches
         details += [_origins(summary, timeline), tables.streams(summary), *tables.details(summary)]
+    apps = tables.apps(summary.diagnosis.apps if summary.diagnosis else [])
     before = summary.baseline
     if before is None:
-        return [head, *tables.groups(summary), *details]
+        return [head, OnlyOnPage([apps]), *tables.groups(summary), *details]
     return [
-        OnlyOnPage([head]),
+        OnlyOnPage([head, apps]),
         Paragraph([_change_of_hit_rate(before, summary), *_sides(before, summary)]),
         _comparison_table(before, summary),
         *tables.groups(summary),
@@ -104,10 +105,15 @@ def _break_table(breaks: list[Break], summary: Summary) -> Table:
         "only with": [
             ", ".join(f"#{row_of[needed]}" for needed in found.needs) for found in breaks
         ],
+        "first seen": [_first_seen(found) for found in breaks],
         "explain": [found.request_id for found in breaks],
     }
     columns = {header: cells for header, cells in columns.items() if any(cells)}
     return Table("Where prompts break", tuple(columns), list(zip(*columns.values(), strict=True)))
+
+
+def _first_seen(found: Break) -> str:
+    return f"{moment(found.first_seen):%m-%d %H:%M:%S}" if is_a_date(found.first_seen) else ""
 
 
 def _where(found: Break) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from .._analysis.accounting import Group, Prompts
 from .._text import printable
 from ..updates import StreamId
+from .breaks import App
 from .document import Table
 from .numbers import UNKNOWN, count_of, duration, moment, share
 from .summary import Count, StreamSummary, Summary
@@ -186,6 +187,21 @@ def _groups(by: str, groups: Sequence[Group]) -> Table:
     if len(groups) > len(rows):
         title += f": the {len(rows)} of {len(groups):,} that computed most"
     return Table(title, (by, ">requests", ">prompt tokens", ">computed", ">hit rate"), rows)
+
+
+def apps(apps: Sequence[App]) -> Table:
+    """Each app's hit rate and repeated text."""
+    rows = [
+        (
+            app.name,
+            *_numbers(app.requests, app.prompt_tokens),
+            share(app.hit_tokens, app.prompt_tokens),
+            share(app.repeated_tokens, app.prompt_tokens),
+        )
+        for app in apps
+    ]
+    headers = ("app", ">requests", ">prompt tokens", ">hit rate", ">computed again")
+    return Table("Apps", headers, rows)
 
 
 def details(summary: Summary) -> list[Table]:

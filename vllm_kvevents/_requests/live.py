@@ -13,7 +13,7 @@ from .._subscribe.subscriber import RecordersSubscriber, noting_signals, until_i
 from ..updates import Trouble, Update
 from .history import HeldHistory
 from .run import Metrics, Step, WatchedTime
-from .servers import EventCounts, Reading, WatchedServer, read_server, sum_of
+from .servers import EventCounts, ServerReading, WatchedServer, read_server, sum_of
 from .streams import StreamRun
 
 # What the analysis keeps up with on a part of one core. A request is one unit, plus its tokens.
@@ -65,7 +65,9 @@ class LiveRun(StreamRun):
         self._urls = {address: by_address[address] for address in addresses if is_url(address)}
         self._first_readings = self._read_servers()
         self._last_readings = self._first_readings
-        self._listed: dict[str, Future[Reading]] = {}  # the first readings of a list's servers
+        self._listed: dict[
+            str, Future[ServerReading]
+        ] = {}  # the first readings of a list's servers
         self._events: defaultdict[str, EventCounts] = defaultdict(EventCounts)
         self._units = 0.0  # of the sampled requests since `_units_since`
         self._units_since: float | None = None
@@ -172,7 +174,7 @@ class LiveRun(StreamRun):
         self._first_readings |= {url: first.result() for url, first in self._listed.items()}
         self._last_readings = self._read_servers()
 
-    def _read_servers(self) -> dict[str, Reading]:
+    def _read_servers(self) -> dict[str, ServerReading]:
         with ThreadPoolExecutor(_THREADS) as pool:
             return dict(zip(self._urls, pool.map(read_server, self._urls.values()), strict=True))
 

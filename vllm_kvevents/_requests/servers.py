@@ -32,7 +32,7 @@ def sum_of(all_counters: Iterable[Counters | None]) -> Counters | None:
     return Counters(*map(sum, zip(*known, strict=True))) if known else None
 
 
-class Reading(NamedTuple):
+class ServerReading(NamedTuple):
     """What a server says over HTTP at one moment.
 
     Attributes:
@@ -61,7 +61,7 @@ class Reading(NamedTuple):
         return not (self.trouble or self.has_caching_off)
 
 
-def read_server(source: Source) -> Reading:
+def read_server(source: Source) -> ServerReading:
     """Ask a server for its endpoints and its /metrics. This blocks."""
     endpoints = {}
     trouble = None
@@ -72,7 +72,7 @@ def read_server(source: Source) -> Reading:
         trouble = error
     metrics = fetch_metrics(source, _TIMEOUT_SECONDS) or ""
     created = _CREATED.search(metrics)
-    return Reading(
+    return ServerReading(
         read_at=time.time(),
         counters=_parse_counters(metrics),
         started_at=float(created[1]) if created else None,
@@ -154,8 +154,8 @@ class WatchedServer:
     """
 
     address: str
-    first: Reading
-    last: Reading
+    first: ServerReading
+    last: ServerReading
     events: EventCounts
     watched: tuple[float, float]
 

@@ -7,9 +7,9 @@ keeps what it shared.
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from functools import cached_property
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from ..._requests.blocks import PrefixTree, Stretch, TreePosition
 from ..._requests.request import Request
 from ..._requests.workload import Setup, Workload
 from ..diagnosis.alignment import Edit
+from ..diagnosis.apps import Owner, PromptApp
 from ..diagnosis.breaks import FoundBreak
 from ..diagnosis.comparison import FIELD
 from ..diagnosis.findings import Cause, Finding
@@ -28,6 +29,8 @@ MOST_FIXES = 5
 AUDIENCES = ("tag", "session", "model")
 _LISTED_TRAFFIC = 8
 _LONGEST_FIELD = 64
+_LEAST_SHARE = 1 / 3  # of all requests, for an app. Of its conversations, for its fault
+_LEAST_USERS = 3
 
 # No change gains the first two kinds. What a window or Mamba group keeps is left to the flags.
 _WITHOUT_A_FIX = ("adapter", "speculation", "not_retained")
@@ -37,6 +40,8 @@ _ENGINE_KINDS = ("below_one_block", "hashing")
 _NOT_REPLAYED = ("below_one_block", "skipped_cache")
 # A replay of these kinds is only a bound, since the advice is not to send all old text again.
 _BOUNDED = ("trimmed_history",)
+# These kinds are not fixed by moving text, so each gets a line of its own.
+_APART = (*_ENGINE_KINDS, *_NOT_REPLAYED, *_BOUNDED, "salt")
 # The fix of these kinds is to send the earlier text again, as it is for a field that changes.
 _RESENT = ("changed_reply", "dropped_tail", "rewritten_history")
 
@@ -46,6 +51,7 @@ class FixEffect(NamedTuple):
 
     Attributes:
         break_id: the break that the cause belongs to.
+        kind: the kind of that break.
         lost_tokens: the tokens that the cause costs.
         shared_tokens: how many of the earlier request's tokens the fixed prompt starts with.
         inserted_tokens: by how many tokens the fix makes the prompt longer.
@@ -53,6 +59,7 @@ class FixEffect(NamedTuple):
     """
 
     break_id: int
+    kind: str
     lost_tokens: int
     shared_tokens: int
     inserted_tokens: int
@@ -81,6 +88,7 @@ class BrokenPrompt(msgspec.Struct, gc=False):
     weight: int
 
 
+_Line = tuple[Owner | None, str | None]  # an app, and a kind of break that has a line of its own
 BrokenPrompts = Mapping[int, BrokenPrompt]  # by the requests' numbers
 
 
@@ -92,6 +100,12 @@ def broken_prompt_of(finding: Finding) -> BrokenPrompt:
     unshared_tokens = inserted_tokens = inserted_at = 0
     for cause in finding.causes:
         edit = cause.edit
+        if cause.shares_all:
+            # A next turn keeps all of the last one, and computes only what is new.
+            grown_tokens = cause.earlier_tokens - cause.shared_tokens
+            effect = (cause.lost_tokens, cause.earlier_tokens, grown_tokens, cause.earlier_tokens)
+            effects.append(FixEffect(cause.break_id, cause.kind, *effect))
+            continue
         further_shift = cause.earlier_tokens - cause.shared_tokens - shift
         shift += further_shift
         if edit is not None:
@@ -107,7 +121,12 @@ def broken_prompt_of(finding: Finding) -> BrokenPrompt:
             shared_tokens = cause.earlier_tokens - unshared_tokens
             effects.append(
                 FixEffect(
-                    cause.break_id, cause.lost_tokens, shared_tokens, inserted_tokens, inserted_at
+                    cause.break_id,
+                    cause.kind,
+                    cause.lost_tokens,
+                    shared_tokens,
+                    inserted_tokens,
+                    inserted_at,
                 )
             )
     earlier = finding.earlier.number
@@ -153,17 +172,21 @@ class Audience(NamedTuple):
 
 @dataclass(frozen=True)
 class PromptFix(Change):
-    """Fix one break, or several breaks that gain only when they are fixed together."""
+    """Fix the breaks of one app."""
 
     breaks: tuple[FoundBreak, ...]  # in the order of the prompt
     prompts: BrokenPrompts = field(compare=False)
-    apps: Mapping[int, int] = field(compare=False)  # by the requests' numbers
+    apps: Mapping[int, Owner] = field(compare=False)  # by the requests' numbers
+    owners: frozenset[Owner | None] = frozenset()  # the apps whose lesser breaks are fixed too
 
     @classmethod
     def for_breaks(
-        cls, breaks: list[FoundBreak], prompts: BrokenPrompts, apps: Mapping[int, int]
+        cls, breaks: list[FoundBreak], prompts: BrokenPrompts, apps: Mapping[int, Owner]
     ) -> "list[PromptFix]":
-        """Group the breaks that gain only together. A break joins at most one fix, the costliest.
+        """One fix for each app, of all its breaks. The costliest fix comes first.
+
+        A break that takes another kind of fix has its own, with any breaks that it needs. A break
+        joins only the costliest such fix.
 
         Args:
             breaks: the costliest first.
@@ -171,17 +194,22 @@ class PromptFix(Change):
             apps: the app of each request.
         """
         by_id = {found.id: found for found in breaks if found.kind not in _WITHOUT_A_FIX}
+        by_line: defaultdict[_Line, list[FoundBreak]] = defaultdict(list)
+        for found in by_id.values():
+            by_line[found.owner, found.kind if found.kind in _APART else None].append(found)
+        lines = list(_joined_lines(by_line, Counter(apps.values())))
+        lines.sort(key=lambda line: -sum(found.most_tokens for found in line[0]))
         fixes = []
         taken: set[int] = set()
-        for found in by_id.values():
-            ids = [found.id]
+        for own_breaks, owners in lines:
+            ids = [found.id for found in own_breaks]
             for break_id in ids:  # the list grows during the loop
                 needs = by_id[break_id].needs
                 ids += [needed for needed in needs if needed in by_id and needed not in ids]
+            in_order = sorted(map(by_id.__getitem__, ids), key=lambda one: (one.token or 0, one.id))
             if taken.isdisjoint(ids):
                 taken.update(ids)
-                together = sorted(map(by_id.__getitem__, ids), key=lambda one: one.token or 0)
-                fixes.append(cls(tuple(together), prompts, apps))
+                fixes.append(cls(tuple(in_order), prompts, apps, owners))
         return fixes[:MOST_FIXES]
 
     @property
@@ -235,12 +263,15 @@ class PromptFix(Change):
         return audience
 
     def changed_requests(self, workload: Workload) -> Workload:
-        ids = {found.id for found in self.breaks}
         effects = {}
         for request in workload.requests:
             if prompt := self.prompts.get(request.number):
                 # Fixing a cause gains nothing while an earlier cause stands.
-                for effect in takewhile(lambda effect: effect.break_id in ids, prompt.effects):
+                is_of_owner = self.apps.get(request.number) in self.owners
+                for effect in prompt.effects:
+                    is_included = is_of_owner and effect.kind not in (*_APART, *_WITHOUT_A_FIX)
+                    if not (is_included or effect.break_id in self._ids):
+                        break
                     effects[request.number] = effect
         builder = _FixedWorkload(workload, self._common_tokens(effects))
         for request in workload.requests:
@@ -251,7 +282,7 @@ class PromptFix(Change):
                 builder.add(request, app)
         return builder.finish()
 
-    def _common_tokens(self, effects: Mapping[int, FixEffect]) -> dict[int | None, int]:
+    def _common_tokens(self, effects: Mapping[int, FixEffect]) -> dict[Owner | None, int]:
         """For each app, how many tokens its conversations start with alike once they are fixed."""
         shared_tokens = defaultdict(list)
         for number, effect in effects.items():
@@ -263,8 +294,54 @@ class PromptFix(Change):
         return sum(effect.lost_tokens for effect in self._own_effects(prompt))
 
     def _own_effects(self, prompt: BrokenPrompt) -> list[FixEffect]:
-        ids = [found.id for found in self.breaks]
-        return [effect for effect in prompt.effects if effect.break_id in ids]
+        return [effect for effect in prompt.effects if effect.break_id in self._ids]
+
+    @cached_property
+    def _ids(self) -> set[int]:
+        return {found.id for found in self.breaks}
+
+
+def _joined_lines(
+    by_line: Mapping[_Line, list[FoundBreak]], requests_of: Counter[Owner]
+) -> Iterator[tuple[list[FoundBreak], frozenset[Owner | None]]]:
+    """Each line's breaks and apps. Untagged apps with the same fault may be one app's users."""
+
+    def place_of(line: _Line) -> Hashable:
+        costliest = by_line[line][0]
+        return _family_of(line[0]), costliest.kind, (costliest.token or 0) // FIELD
+
+    lines = [line for line in by_line if not _is_by_chance(line[0], by_line[line])]
+    lines_at = Counter(map(place_of, lines))
+    alike: defaultdict[Hashable, list[_Line]] = defaultdict(list)
+    small: defaultdict[Hashable, list[_Line]] = defaultdict(list)
+    for line in lines:
+        owner, kind = line
+        family = _family_of(owner)
+        if owner is None or owner.tag is not None:
+            alike[line].append(line)
+        elif requests_of[owner] >= _LEAST_SHARE * requests_of.total():
+            alike[(family, kind) if lines_at[place_of(line)] > 1 else line].append(line)
+        elif lines_at[place_of(line)] > 1 or (owner is not family and (family, kind) in by_line):
+            alike[family, kind].append(line)
+        else:
+            small[owner.model, kind, by_line[line][0].kind == "changed_reply"].append(line)
+    groups = list(alike.values())
+    for group in small.values():
+        groups += [group] if len(group) >= _LEAST_USERS else ([line] for line in group)
+    for group in groups:
+        owners = frozenset(owner for owner, kind in group if kind is None)
+        yield [found for line in group for found in by_line[line]], owners
+
+
+def _family_of(owner: Owner | None) -> Owner | None:
+    return owner.family if isinstance(owner, PromptApp) else owner
+
+
+def _is_by_chance(owner: Owner | None, breaks: list[FoundBreak]) -> bool:
+    """Whether only a few prompts of a retrieval app have had the same passage."""
+    if owner is None or not owner.retrieves:
+        return False
+    return sum(found.requests for found in breaks) < _LEAST_SHARE * owner.totals.conversations
 
 
 @dataclass(frozen=True)
@@ -309,9 +386,9 @@ class _FixedWorkload:
         common_tokens: by app, how many tokens all conversations will start with alike.
     """
 
-    def __init__(self, workload: Workload, common_tokens: Mapping[int | None, int]) -> None:
+    def __init__(self, workload: Workload, common_tokens: Mapping[Owner | None, int]) -> None:
         self._common_tokens = common_tokens
-        self._latest_of_app: dict[int | None, _Fixed] = {}
+        self._latest_of_app: dict[Owner | None, _Fixed] = {}
         self._old = workload
         self._tree = PrefixTree()
         self._requests: list[Request] = []
@@ -322,7 +399,7 @@ class _FixedWorkload:
     def add(
         self,
         request: Request,
-        app: int | None,
+        app: Owner | None,
         earlier_number: int = -1,
         effect: FixEffect | None = None,
     ) -> None:
@@ -335,17 +412,19 @@ class _FixedWorkload:
         shares_more = effect and effect.shared_tokens - effect.inserted_tokens >= shared_tokens
         if effect and shares_more and earlier_number in self._by_number:
             earlier = self._by_number[earlier_number]
-            _, _, shared_tokens, inserted_tokens, inserted_at = effect
+            shared_tokens = effect.shared_tokens
+            inserted_tokens, inserted_at = effect.inserted_tokens, effect.inserted_at
             slack = 0
         # The request that this one shares most with may be older than the workload.
         common_tokens = self._common_tokens.get(app, 0)
         has_common_text = effect is not None or request.known_tokens + size > common_tokens
         if has_common_text and shared_tokens + size <= common_tokens and app in self._latest_of_app:
             earlier, shared_tokens, slack = self._latest_of_app[app], common_tokens, 0
-        if earlier.inserted_tokens and shared_tokens >= earlier.inserted_at:
+        is_next_turn = shared_tokens >= earlier.shown_tokens
+        if earlier.inserted_tokens and (is_next_turn or shared_tokens >= earlier.inserted_at):
             inserted_tokens += earlier.inserted_tokens
             inserted_at = max(inserted_at, earlier.inserted_at)
-            if shared_tokens >= earlier.shown_tokens:
+            if is_next_turn:
                 shared_tokens = earlier.end[1] * size
             else:
                 shared_tokens += earlier.inserted_tokens + slack

@@ -13,7 +13,7 @@ _MAX_SCANS = 64  # the searches together read the earlier sequence at most this 
 _SEARCH_COST = 256  # in tokens read
 _NEAR = 512
 _MAX_PADDED = 4  # one token repeated matches anywhere, so it starts only the first few runs
-_MAX_REORDERINGS = 4
+_MAX_FAILED_SEARCHES = 4  # for the end of a reordering
 _SAMPLES = 8
 _MIN_DISTINCT = 16  # two times or numbers may well have the same digits
 
@@ -29,16 +29,16 @@ class EqualRun(NamedTuple):
 
 @dataclass(slots=True)
 class Edit:
-    """A stretch in which the two differ, and the run that follows it.
+    """A stretch in which two sequences differ, and the equal run that follows the stretch.
 
     Attributes:
-        start: where it starts in the later sequence.
-        end: where the run after it starts.
+        start: where the stretch starts in the later sequence.
+        end: where the run starts in the later sequence.
         earlier_start: as `start`, in the earlier sequence.
         earlier_end: as `end`, in the earlier sequence.
-        matched: the length of that run.
-        same: the tokens within the stretch that both have, as short runs or in another order.
-        is_reordering: it has the same pieces in another order.
+        matched: the length of the run.
+        same: the stretch's tokens that both sequences have, as short runs or in another order.
+        is_reordering: the stretch has the same pieces in another order.
     """
 
     start: int
@@ -51,24 +51,24 @@ class Edit:
 
     @property
     def added(self) -> int:
-        """How many of its tokens only the later sequence has."""
+        """How many of the stretch's tokens only the later sequence has."""
         return self.end - self.start - self.same
 
     @property
     def dropped(self) -> int:
-        """How many only the earlier one has."""
+        """How many of the stretch's tokens only the earlier sequence has."""
         return self.earlier_end - self.earlier_start - self.same
 
     @property
     def size(self) -> int:
-        """The greater of those two."""
+        """The greater of `added` and `dropped`."""
         return max(self.end - self.start, self.earlier_end - self.earlier_start) - self.same
 
 
 def edits_after(text: str, earlier: str, shared: int, reply_start: int) -> list[Edit]:
     """The edits that follow a common prefix of `shared` tokens. What is appended is no edit.
 
-    `earlier` has a reply from `reply_start` on. A match with that is preferred to a longer one.
+    `earlier` has a reply from `reply_start` on. A match with the reply beats a longer match.
     """
     runs = _find_runs(text, earlier, shared)
     in_order = _longest_in_order(runs, reply_start, len(earlier)) if len(runs) > 1 else runs
@@ -95,8 +95,8 @@ def edits_after(text: str, earlier: str, shared: int, reply_start: int) -> list[
 def _find_runs(text: str, earlier: str, shared: int) -> list[EqualRun]:
     """Common runs, in the order of `text`.
 
-    While nothing matches, the search takes longer and longer strides. A run that it lands in is
-    then followed back to its start.
+    While nothing matches, the search takes longer and longer strides. A run in which a stride
+    lands is then followed back to its start.
     """
     runs: list[EqualRun] = []
     position = shared  # in `text`
@@ -107,7 +107,7 @@ def _find_runs(text: str, earlier: str, shared: int) -> list[EqualRun]:
         seed = text[position : position + SEED]
         # Right after a run, a seed most likely holds changed tokens, which are nowhere.
         reach = _NEAR if position - solid_end < SOLID and position < last_position else len(earlier)
-        found = expected + position - solid_end  # where a replacement would leave it
+        found = expected + position - solid_end  # where the seed would be after a replacement
         if len(runs) > _MAX_PADDED and seed.count(seed[0]) == SEED:
             found = -1
         elif not earlier.startswith(seed, found):
@@ -118,7 +118,7 @@ def _find_runs(text: str, earlier: str, shared: int) -> list[EqualRun]:
                 break
             position = min(position + max(SEED, (position - solid_end) // 2), last_position)
             continue
-        # It may reach back over runs that were found in the wrong copy of some boilerplate.
+        # The run may reach back over runs that were found in the wrong copy of some boilerplate.
         room = min(position - solid_end, found - shared)
         before = common_run_back(text, position, earlier, found, room)
         while runs and runs[-1].start >= position - before:
@@ -163,7 +163,7 @@ def _longest_in_order(
 
 
 def _narrow(edit: Edit, previous: Edit | None, text: str, earlier: str) -> None:
-    """Give the runs on both sides of it what a run that was out of order had taken from them."""
+    """Give the runs beside an edit the tokens that a run out of order had taken from them."""
     room = min(edit.added, edit.dropped)
     behind = common_run_back(text, edit.end, earlier, edit.earlier_end, room)
     edit.end -= behind
@@ -182,14 +182,15 @@ def _join_reorderings(edits: list[Edit], text: str, earlier: str) -> list[Edit]:
     dropped = [earlier[edit.earlier_start : edit.earlier_end] for edit in edits]
     all_added, all_dropped = "".join(added), "".join(dropped)
     joined = []
-    first = tries = 0
+    first = failures = 0
     while first < len(edits):
         last = None
         is_addition = len(added[first]) > len(dropped[first])
         piece, others = (added[first], all_dropped) if is_addition else (dropped[first], all_added)
-        if tries < _MAX_REORDERINGS and _is_within(piece, others):
-            tries += 1
+        if failures < _MAX_FAILED_SEARCHES and _is_within(piece, others):
             last = _end_of_reordering(added, dropped, first)
+            if last is None:
+                failures += 1
         if last is None:
             joined.append(edits[first])
             first += 1
@@ -226,14 +227,16 @@ def _end_of_reordering(added: list[str], dropped: list[str], first: int) -> int 
             continue
         if 4 * abs(surplus) <= total and (best is None or abs(surplus) <= best[0]):
             unmatched = total - 2 * (ours & theirs).total()
-            is_alike = unmatched <= min(total // 4, SOLID)
+            is_alike = unmatched <= min(total // 4, max(SOLID, total // 10))
             if is_alike and (best is None or unmatched < best[0]):
                 best = unmatched, index
+            if best is not None and (not best[0] or index > best[1] + _SAMPLES):
+                break
     return best and best[1]
 
 
 def _join_near(edits: list[Edit]) -> list[Edit]:
-    """Make one edit of those that only short runs part. The last runs are left as they are."""
+    """Join the edits that have only short runs between them. The last runs are left as they are."""
     joined: list[Edit] = []
     waiting: list[Edit] = []
     for edit in edits:
@@ -249,7 +252,7 @@ def _join_near(edits: list[Edit]) -> list[Edit]:
 
 
 def _is_chance(before: Edit, after: Edit) -> bool:
-    """Whether the run between the two is no more than a sentence that two texts have in common."""
+    """Whether the run between two edits is only a sentence that two texts have in common."""
     replaced = min(before.added + after.added, before.dropped + after.dropped)
     return before.matched <= min(replaced, 2 * SOLID)
 
@@ -258,8 +261,8 @@ def _merged(edits: list[Edit]) -> Edit:
     if len(edits) == 1:
         return edits[0]
     whole = _joined(edits[0], edits[-1])
-    whole.same = sum(each.same + each.matched for each in edits) - whole.matched
-    whole.is_reordering = any(each.is_reordering for each in edits) and whole.size <= SOLID
+    whole.same = sum(edit.same + edit.matched for edit in edits) - whole.matched
+    whole.is_reordering = any(edit.is_reordering for edit in edits) and whole.size <= SOLID
     return whole
 
 

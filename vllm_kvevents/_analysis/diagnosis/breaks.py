@@ -5,11 +5,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ..._requests.request import Request
+from .apps import Owner, PromptApp
 from .findings import Cause, Finding
 from .places import Detokenize, Place, place_of
 from .retention import Unretained
 
 TOP_BREAKS = 10
+_MOST_BREAKS = 200
 _KEPT = 500
 
 
@@ -23,11 +25,14 @@ class FoundBreak:
         requests: how many requests have the break.
         matched_tokens: how many tokens match again after the break, on average.
         lost_tokens: how many fewer tokens would be computed, once this break and `needs` are fixed.
+        most_tokens: the same with the best fix, which may put text first that is now dropped.
         alone_tokens: the part of `lost_tokens` that fixing this break alone would gain.
         needs: the ids of the breaks that stand before most of the lost tokens.
         request_id: the latest request that has the break.
         change: the most common of the causes' changes.
         place: with a tokenizer, the message or the tool that `first` is in.
+        first_seen: when the first request with the break was admitted.
+        owner: the app of the latest request with the break.
     """
 
     id: int
@@ -35,11 +40,14 @@ class FoundBreak:
     requests: int
     matched_tokens: int
     lost_tokens: int
+    most_tokens: int
     alone_tokens: int
     needs: tuple[int, ...]
     request_id: str
     change: str | None
     place: Place | None
+    first_seen: float
+    owner: Owner | None = field(compare=False)
 
     @property
     def kind(self) -> str:
@@ -59,15 +67,20 @@ class FoundBreak:
 
 @dataclass(slots=True)
 class _Sum:
-    first: Cause  # the one at the earliest token
-    request: Request | None  # which had that. It is kept only to be detokenized
+    first: Cause  # the cause at the earliest token
+    request: Request | None  # of that cause. It is kept only to be detokenized
+    first_seen: float
+    app: PromptApp | None = None
     requests: int = 0
     matched_tokens: int = 0
     lost_tokens: int = 0
+    moved_tokens: int = 0
     alone_tokens: int = 0
     request_id: str = ""
+    last_order: int = -1
+    requests_between_apps: int = 0
     changes: Counter[str | None] = field(default_factory=Counter)
-    behind: Counter[int] = field(default_factory=Counter)  # its lost tokens behind each other break
+    behind: Counter[int] = field(default_factory=Counter)  # the lost tokens, by each earlier break
 
 
 class Breaks:
@@ -81,7 +94,7 @@ class Breaks:
     def add(self, finding: Finding) -> None:
         """Count a finding whose causes are named."""
         if len(self._sums) >= 2 * _KEPT:
-            self._sums = {each: self._sums[each] for each in self._costliest(_KEPT)}
+            self._sums = {kept: self._sums[kept] for kept in self._costliest(_KEPT)}
         request = finding.request
         example = request if self._detokenize else None
         ahead: set[int] = set()
@@ -89,16 +102,22 @@ class Breaks:
             self.reasons.add(cause.reason)
             total = self._sums.get(cause.break_id)
             if total is None:
-                total = self._sums[cause.break_id] = _Sum(cause, example)
+                total = self._sums[cause.break_id] = _Sum(cause, example, request.seen_at)
             elif cause.edit and total.first.edit and cause.edit.start < total.first.edit.start:
                 total.first, total.request = cause, example
             if cause.break_id not in ahead:
                 total.requests += request.weight
+                if cause.shares_all and finding.is_between_apps:
+                    total.requests_between_apps += request.weight
             lost_tokens = request.weight * cause.lost_tokens
             ahead.add(cause.break_id)
             total.matched_tokens += request.weight * cause.matched_tokens
             total.lost_tokens += lost_tokens
-            total.request_id = request.request_id
+            total.first_seen = min(total.first_seen, request.seen_at)
+            if request.order > total.last_order:  # some findings are decided late
+                total.last_order, total.request_id = request.order, request.request_id
+                total.app = finding.lineage.app
+            total.moved_tokens += request.weight * cause.moved_tokens
             total.changes[cause.change] += 1
             if len(ahead) == 1:
                 total.alone_tokens += lost_tokens
@@ -106,25 +125,42 @@ class Breaks:
                 total.behind[other] += lost_tokens
 
     def top(self) -> list[FoundBreak]:
-        """The costliest first."""
-        ids = self._costliest(TOP_BREAKS)
-        needed = {other for each in ids for other in self._needs(each)}.difference(ids)
-        ids += sorted(needed, key=lambda each: -self._sums[each].lost_tokens)
-        return [self._break(each, ids) for each in ids]
+        """The costliest breaks, and those that they need. The costliest comes first.
+
+        If several apps have the same tools after their own system prompts, that is no app's fault.
+        """
+        ids = [key for key in self._costliest(_MOST_BREAKS) if not self._is_between_apps(key)]
+        del ids[TOP_BREAKS:]
+        needed = {other for break_id in ids for other in self._needs(break_id)}.difference(ids)
+        ids += sorted(needed, key=self._lost_tokens, reverse=True)
+        return [self._break(break_id, ids, with_place=True) for break_id in ids]
+
+    def lesser(self, top: list[FoundBreak]) -> list[FoundBreak]:
+        """The costliest breaks that `top` lacks, without their places. `check` tries them too."""
+        ids = self._costliest(_MOST_BREAKS)
+        listed = {found.id for found in top}
+        return [self._break(other, ids, with_place=False) for other in ids if other not in listed]
 
     def _costliest(self, most: int) -> list[int]:
-        return heapq.nlargest(most, self._sums, key=lambda each: self._sums[each].lost_tokens)
+        return heapq.nlargest(most, self._sums, key=self._lost_tokens)
+
+    def _is_between_apps(self, break_id: int) -> bool:
+        total = self._sums[break_id]
+        return 2 * total.requests_between_apps > total.requests
+
+    def _lost_tokens(self, break_id: int) -> int:
+        return self._sums[break_id].lost_tokens
 
     def _needs(self, break_id: int) -> list[int]:
         total = self._sums[break_id]
         least = max(1, total.lost_tokens / 2)
-        return [each for each, lost in total.behind.items() if lost >= least and each in self._sums]
+        return [key for key, lost in total.behind.items() if lost >= least and key in self._sums]
 
-    def _break(self, break_id: int, listed: list[int]) -> FoundBreak:
+    def _break(self, break_id: int, listed: list[int], *, with_place: bool) -> FoundBreak:
         total = self._sums[break_id]
         edit = total.first.edit
         place = None
-        if edit and total.request and self._detokenize:
+        if with_place and edit and total.request and self._detokenize:
             place = place_of(total.request, edit.start, self._detokenize)
         return FoundBreak(
             id=break_id,
@@ -132,9 +168,12 @@ class Breaks:
             requests=total.requests,
             matched_tokens=total.matched_tokens // total.requests,
             lost_tokens=total.lost_tokens,
+            most_tokens=total.lost_tokens + total.moved_tokens,
             alone_tokens=total.alone_tokens,
             needs=tuple(needed for needed in self._needs(break_id) if needed in listed),
             request_id=total.request_id,
             change=total.changes.most_common(1)[0][0],
             place=place,
+            first_seen=total.first_seen,
+            owner=total.app and total.app.as_users_see_it(),
         )

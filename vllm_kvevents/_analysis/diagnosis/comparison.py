@@ -1,4 +1,4 @@
-"""How a prompt differs from an earlier request, and whether it is that one's next turn."""
+"""How a prompt differs from an earlier request, and whether it is that request's next turn."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -10,16 +10,17 @@ from typing import NamedTuple
 from ..._requests.request import Request
 from ..._requests.token_text import common_run
 from .alignment import SEED, SOLID, Edit, edits_after
+from .apps import PromptApp
 
 # Between conversations, an edit counts only if enough matches after it. Less may be boilerplate.
-_SHORT_MATCH = 32  # if that is a quarter of the prompt
-_MEDIUM_MATCH = 64  # if that is a quarter of what was not known
+_SHORT_MATCH = 32  # if the match is a quarter of the prompt
+_MEDIUM_MATCH = 64  # if the match is a quarter of what was not known
 _LONG_MATCH = 128
 # About as many tokens as a chat template puts between two messages.
 TEMPLATE = 8
 FIELD = 24  # a change of up to so many tokens, such as a time or a name, makes no other app
 LEAD = 32  # prompts that share less have no system prompt in common, and are of two apps
-MANY_EDITS = 8  # so many are spread over a history, and are not fields of a system prompt
+MANY_EDITS = 8  # this many edits are spread over a history, and are not fields of a system prompt
 _MAX_REPLIES = 256
 
 _earlier_start = attrgetter("earlier_start")
@@ -30,13 +31,15 @@ class Lineage(NamedTuple):
 
     Attributes:
         conversation: the `order` of the first request of the request's conversation.
-        app: the `order` of the first request that started much as the request does.
+        app: the request's app.
         replies: the start and the end of each earlier turn's reply in the request's prompt.
+        is_suspect: the request has repeated text that no simple edit explains.
     """
 
     conversation: int = -1
-    app: int = -1
+    app: PromptApp | None = None
     replies: tuple[tuple[int, int], ...] = ()
+    is_suspect: bool = False
 
 
 @dataclass(slots=True)
@@ -44,15 +47,15 @@ class Comparison:
     """A prompt, held against an earlier request's prompt and reply.
 
     Attributes:
-        earlier: that request.
-        lineage: that of the earlier request.
+        earlier: the earlier request.
+        lineage: the earlier request's conversation and app.
         shared: the length of their common prefix.
-        differs: whether both have a token after that.
-        edits: those that are followed by a match.
+        differs: whether both have a token after that prefix.
+        edits: the edits that are followed by a match.
         matched: how many of the prompt's tokens the earlier request has in all.
-        continues: the prompt has the earlier one's end and goes on, as a conversation's next turn.
-        is_sure: more shows that than the end of the earlier prompt's last full block.
-        is_copy: apart from one edit, it is the earlier prompt to its end.
+        continues: the prompt has the earlier request's end and goes on, as a next turn does.
+        is_sure: more shows a next turn than the earlier prompt's last full block does.
+        is_copy: apart from one edit, the prompt is the earlier prompt to its end.
     """
 
     earlier: Request
@@ -75,7 +78,7 @@ class Comparison:
 
     @property
     def added(self) -> int:
-        """How many tokens before its last match only the prompt has."""
+        """How many tokens before the last match are only in the prompt."""
         return sum(edit.added for edit in self.edits)
 
     @property
@@ -89,7 +92,7 @@ class Comparison:
         return bool(self.edits) and self.edits[0].size > FIELD
 
     def covers(self, start: int, end: int) -> bool:
-        """Whether the earlier request has those tokens of the prompt, but for short fields."""
+        """Whether the earlier request has this range of the prompt, apart from short fields."""
         for edit in self.edits:
             if edit.start < end and start < edit.end and edit.end - edit.start > FIELD:
                 return False
@@ -111,7 +114,7 @@ class Comparison:
                 was_empty = start == end
                 start, end = self._moved(start), self._moved(end)
                 if start == end and not was_empty:
-                    continue  # it was dropped
+                    continue  # the reply was dropped
             moved.append((start, end))
         return tuple(moved)
 
@@ -125,7 +128,7 @@ class Comparison:
 
 
 def compare(prompt: Request, text: str, earlier: Request, lineage: Lineage) -> Comparison | None:
-    """None if the two are of two models, or may differ in tokens that are not known."""
+    """None if the requests are of two models, or may differ in tokens that are not known."""
     if earlier.model != prompt.model and None not in (earlier.model, prompt.model):
         return None
     hidden = max(prompt.hidden_tokens, earlier.hidden_tokens) if text else prompt.known_tokens
@@ -143,7 +146,7 @@ def compare(prompt: Request, text: str, earlier: Request, lineage: Lineage) -> C
     if _goes_on(found, prompt, len(theirs)):
         is_same_session = prompt.session is not None and prompt.session == earlier.session
         found.is_sure = is_same_session or len(theirs) >= earlier.prompt_tokens
-        # Otherwise it may be another app's, whose short question filled no block.
+        # Otherwise the earlier request may be another app's, whose short question filled no block.
         found.continues = found.is_sure or shared >= LEAD or not found.starts_with_long_edit
     if found.edits and not found.continues:
         while found.edits and not _is_worth_it(found.edits[-1], prompt, found):
@@ -162,7 +165,7 @@ def _matched(edits: Iterable[Edit]) -> int:
 
 def _is_worth_it(edit: Edit, prompt: Request, found: Comparison) -> bool:
     if edit.earlier_end >= found.earlier.prompt_tokens:
-        return False  # it quotes the other's reply, as a subagent's task does
+        return False  # the prompt quotes the other's reply, as a subagent's task does
     gain = min(edit.same + edit.matched, edit.end + edit.matched - prompt.known_tokens)
     length = len(prompt.text)
     unknown = length - max(prompt.known_tokens, found.shared)
@@ -178,7 +181,7 @@ def _with_reply(
 ) -> list[Edit]:
     """The edits up to the last solid match, and one more if what follows is the reply, changed.
 
-    A reply may be short. One that was serialised anew has the same tokens, but in no long run.
+    A reply may be short. A reply that was serialised anew has the same tokens, but in no long run.
     """
     weak = []
     while edits and edits[-1].matched < SOLID and not edits[-1].is_reordering:
@@ -190,7 +193,7 @@ def _with_reply(
         return edits
     if earlier_start >= reply_start - TEMPLATE and start + rest <= len(text):
         same, end = _same_tokens(text, start, theirs[earlier_start:])
-        if earlier_start >= reply_start + SEED:  # it has begun as that reply did
+        if earlier_start >= reply_start + SEED:  # the text has begun as the reply did
             is_alike = rest < SEED or 2 * same >= rest
         else:
             is_alike = rest >= SEED and 3 * same >= 2 * rest
@@ -219,13 +222,15 @@ def _same_tokens(text: str, start: int, rest: str) -> tuple[int, int]:
 
 
 def _goes_on(found: Comparison, prompt: Request, seen_tokens: int) -> bool:
-    """Whether the prompt has the earlier one's end, and more. `seen_tokens` of that fill blocks."""
+    """Whether the prompt has the earlier request's end, and more. Only `seen_tokens` are known."""
     earlier = found.earlier
     end, earlier_end = found.ends
     is_other_session = prompt.session != earlier.session and prompt.session and earlier.session
     if is_other_session or not found.matched or 2 * found.matched < end:
         return False
-    slack = 2 * SOLID * (len(found.edits) >= MANY_EDITS)  # one more may hide the last run
+    slack = (
+        2 * SOLID if len(found.edits) >= MANY_EDITS else 0
+    )  # one more edit may hide the last run
     is_cut_off = end == len(prompt.text) and bool(found.edits)  # by the prompt's last full block
     has_end = earlier_end + slack >= min(earlier.prompt_tokens - TEMPLATE // 2, seen_tokens)
     if not (has_end or is_cut_off):
@@ -238,7 +243,7 @@ def _goes_on(found: Comparison, prompt: Request, seen_tokens: int) -> bool:
     ]
     if not into_reply:
         return True
-    # It has some of the reply, and no more than the last message has changed before that.
+    # The prompt has some of the reply. Before the reply, only the last message may have changed.
     replies = found.lineage.replies
     last_message = replies[-1][1] if replies else 0
     if into_reply[0].earlier_start < last_message - 2 * TEMPLATE:

@@ -1,22 +1,58 @@
 """Diagnoses each request once its prompt is whole, and adds up what the cold tokens were."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple
 
 from ..._requests.request import Request
 from ..._requests.run import LEAST_PROMPT_HISTORY, Run, Span, Step
 from ..accounting import Accounts, Timeline
+from .apps import OPENING, Apps, Family, Owner, PromptApp, Totals
 from .breaks import Breaks, FoundBreak
-from .comparison import LEAD, Comparison, Lineage
-from .doubts import Doubts
-from .findings import Finding, diagnose
+from .comparison import FIELD, Comparison, Lineage, compare
+from .findings import Finding, diagnose, sure_edits, with_shared_text_first
 from .grouping import Grouping
-from .history import History
+from .history import History, Repeat
 from .kinds import REASONS
 from .nearest import nearest
-from .places import Detokenize
+from .overlap import Overlap, compare_by_hashes, intersection, length_of, overlap_of
+from .passages import LEAST_RUN
+from .places import Detokenize, Place, opening_words, place_of
 from .retention import Residency
+from .shared_text import Outcome, SharedText, Suspect, Verdict
+
+_MOST_OWNERS = 6  # of a prompt's repeated runs, to look for its nearest request among
+_MOST_APPS = 10
+_KIND_OF_FAULT = {
+    Outcome.NOT_FIRST: "changing_text",
+    Outcome.MOVING: "moved_text",
+    Outcome.SELECTION: "varying_selection",
+}
+
+
+class NamedApp(NamedTuple):
+    """An app as users see it. `owner` is None for all further apps together.
+
+    Attributes:
+        owner: the app, or the family that is really one app.
+        totals: the sums of its requests.
+        opening: with a tokenizer, the first words of its prompts.
+    """
+
+    owner: Owner | None
+    totals: Totals
+    opening: str = ""
+
+
+class Leftover(NamedTuple):
+    """The longest repeated text that nothing explains."""
+
+    request_id: str
+    token: int
+    tokens: int
+    place: Place | None
 
 
 @dataclass
@@ -27,6 +63,12 @@ class Diagnosed:
         cold: the cold tokens by kind, which add up to all cold tokens. None stands for "unknown",
             and those tokens are then under `unexplained`.
         breaks: the costliest breaks, and any that they need. None without tokens to compare.
+        lesser_breaks: the next breaks after those.
+        apps: the apps that computed most, and then all others together. Empty without tokens.
+        repeated_tokens: the computed prompt tokens whose text some earlier request had.
+        unexplained_tokens: those that are neither of a break, nor evicted or on another server, nor
+            text that recurs in ever new combinations.
+        leftover: an example of those.
         needs_tokens: some cold tokens are unexplained, because the run has no tokens.
         unrooted_requests: the requests whose prompts' starts the run does not show.
         has_forgotten: each prompt was compared only with the latest prompts.
@@ -35,6 +77,11 @@ class Diagnosed:
 
     cold: dict[str, int | None]
     breaks: list[FoundBreak] | None
+    lesser_breaks: list[FoundBreak]
+    apps: list[NamedApp]
+    repeated_tokens: int | None
+    unexplained_tokens: int | None
+    leftover: Leftover | None
     needs_tokens: bool
     unrooted_requests: int
     has_forgotten: bool
@@ -66,7 +113,11 @@ class Diagnoser:
         self._on_finding = on_finding
         self._timeline = timeline
         self._history = History(max(run.history, LEAST_PROMPT_HISTORY))
-        self._doubts = Doubts()
+        self._detokenize = detokenize
+        self._apps = Apps()
+        self._shared_text = SharedText()
+        self._unexplained_tokens = 0
+        self._leftover: Verdict | None = None
         self._grouping = Grouping()
         self._breaks = Breaks(detokenize)
         self._cold: defaultdict[str, int] = defaultdict(int)
@@ -100,8 +151,7 @@ class Diagnoser:
 
     def finish(self) -> None:
         """The run is over. Decide the findings that were waiting for later requests."""
-        for finding in self._doubts.settle(self._history.memory.generation + 1):
-            self._count(finding)
+        self._decide_suspects(self._history.memory.generation + 1)
 
     def conclude(self, accounts: Accounts) -> Diagnosed:
         """The diagnosis of the whole run. `accounts` has had the same steps."""
@@ -118,9 +168,17 @@ class Diagnoser:
             **{reason: named[reason] if run.has_tokens else None for reason in REASONS},
             "unexplained": 0 if saw_all else rest,
         }
+        breaks = self._breaks.top()
+        apps = self._named_apps() if run.has_tokens else []
+        repeated_tokens = sum(app.totals.repeated_tokens for app in apps)
         return Diagnosed(
             cold,
-            breaks=self._breaks.top() if run.has_tokens or self._breaks.reasons else None,
+            breaks=breaks if run.has_tokens or breaks else None,
+            lesser_breaks=self._breaks.lesser(breaks),
+            apps=apps,
+            repeated_tokens=repeated_tokens if run.has_tokens else None,
+            unexplained_tokens=self._unexplained_tokens if run.has_tokens else None,
+            leftover=self._leftover and self._leftover_of(self._leftover),
             needs_tokens=rest > 0 and not run.has_tokens,
             unrooted_requests=self._unrooted_requests,
             has_forgotten=self._history.memory.generation > 1 or run.has_forgotten_prompts,
@@ -134,26 +192,149 @@ class Diagnoser:
         if request.reads_cache and not (self._run.has_tokens or unretained):
             return
         text = request.content()[: len(request.text)] if request.media else request.text
-        found = nearest(request, text, self._history)
-        finding = diagnose(request, found, unretained) if found else None
-        lineage = _lineage_of(request, found)
-        indexed_until = found.ends[0] if found and found.continues else request.known_tokens
-        self._history.add_prompt(request, lineage, text, indexed_until)
-        self.on_prompt(request, lineage)
-        self._doubts.observe(request, lineage, found)
-        generation = self._history.memory.generation
-        if found is not None and finding is not None and request.counts:
-            finding.cold_tokens = unseen_tokens
-            finding.lineage = lineage
-            finding.is_next_turn = lineage.conversation == found.lineage.conversation
-            self._grouping.name(finding, is_lone=self._doubts.is_lone(lineage))
-            self._doubts.add(finding, generation)
-            if not finding.doubtful:
-                self._count(finding)
-        for settled in self._doubts.settle(generation - 1):
-            self._count(settled)
+        history = self._history
+        sightings = history.add_text(request, text, request.known_tokens)
+        repeats = sightings.repeats(text, request.known_tokens)
+        found = nearest(request, text, history, sightings)
+        explained_tokens, overlap = self._unexplained_overlap(request, text, repeats, found)
+        known_app = self._known_app(request, found)
+        app = known_app or self._apps.new_app(request, _relative(found, overlap))
+        lineage = Lineage(request.order, app)
+        if found is not None and found.continues and found.lineage.app is not None:
+            lineage = Lineage(found.lineage.conversation, app, found.replies())
+            if found.edits:
+                self._shared_text.note_edited_turn(app)
+        self._apps.add(request, app, _totals_of(request, lineage, repeats))
 
-    def _count(self, finding: Finding) -> None:
+        if overlap is not None and request.counts:
+            owner = app if known_app or app.tag is not None else app.family
+            latest = self._overlap_with_latest(request, text, repeats, overlap, owner)
+            facts = (explained_tokens, unretained, unseen_tokens)
+            suspect = Suspect(request, lineage, owner, found, overlap, latest, *facts)
+            self._shared_text.add(suspect, history.memory.generation)
+        elif found is not None and request.counts:
+            finding = diagnose(request, found, unretained)
+            if finding is not None and not found.continues:
+                self._shared_text.note_simple_fault(app, request.weight)
+            self._count(finding, lineage, unseen_tokens)
+        history.add_prompt(request, lineage._replace(is_suspect=overlap is not None))
+        self.on_prompt(request, lineage)
+        self._decide_suspects(history.memory.generation - 1)
+
+    def _unexplained_overlap(
+        self, request: Request, text: str, repeats: list[Repeat], found: Comparison | None
+    ) -> tuple[int, Overlap | None]:
+        """What sure edits explain, and the largest overlap if they leave some repeated text."""
+        edits = sure_edits(found) if found else []
+        end = max(request.known_tokens, found.shared if found else 0)
+        end = max([end, *(edit.end + edit.matched for edit in edits)])
+        long_edits = [edit for edit in edits if edit.size > FIELD and not edit.is_reordering]
+        explained_tokens = end - sum(edit.added for edit in long_edits)
+        is_next_turn = found is not None and found.continues
+        if not repeats or (is_next_turn and not edits):
+            return explained_tokens, None
+        unmatched = [*((edit.start, edit.end) for edit in long_edits), (end, len(text))]
+        if length_of(list(intersection([run[:2] for run in repeats], unmatched))) < LEAST_RUN:
+            return explained_tokens, None
+        comparisons = [found] if found else []
+        if not is_next_turn:
+            lengths: Counter[Request] = Counter()
+            for start, run_end, owner in repeats:
+                lengths[owner] += run_end - start
+            others = (owner for owner, _ in lengths.most_common(_MOST_OWNERS))
+            comparisons += (
+                self._compare(request, text, other)
+                for other in others
+                if not found or other is not found.earlier
+            )
+        overlaps = (overlap_of(request, text, repeats, comparison) for comparison in comparisons)
+        return explained_tokens, max(overlaps, key=lambda overlap: overlap.tokens)
+
+    def _overlap_with_latest(
+        self, request: Request, text: str, repeats: list[Repeat], nearest: Overlap, owner: Owner
+    ) -> Overlap:
+        """Some request has the same documents by chance. The latest shows what is fixed."""
+        latest = None if nearest.found.continues else self._history.last_first_turn_of(owner)
+        if latest is None or latest is nearest.found.earlier:
+            return nearest
+        return overlap_of(request, text, repeats, self._compare(request, text, latest))
+
+    def _compare(self, request: Request, text: str, earlier: Request) -> Comparison:
+        """Compare a request with one that is known not to be its last turn."""
+        lineage = self._history.lineage_of(earlier)
+        found = compare(request, text, earlier, lineage)
+        if found is None or found.continues:
+            return compare_by_hashes(request, earlier, lineage)
+        return found
+
+    def _known_app(self, request: Request, found: Comparison | None) -> PromptApp | None:
+        """The app of the request's tag, of its last turn, or of prompts with its opening."""
+        app = found.lineage.app if found else None
+        if request.tag is not None or found is None or app is None or app.tag is not None:
+            return self._apps.find(request)
+        if found.continues:
+            return app
+        fields = takewhile(lambda edit: edit.size <= FIELD or edit.is_reordering, found.edits)
+        alike_tokens = found.shared + sum(edit.same + edit.matched for edit in fields)
+        return self._apps.find(request) or (app if alike_tokens >= OPENING else None)
+
+    def _decide_suspects(self, generation: int) -> None:
+        for verdict in self._shared_text.verdicts(generation):
+            suspect, outcome, overlap, tokens = verdict
+            request, unretained = suspect.request, suspect.unretained
+            if kind := _KIND_OF_FAULT.get(outcome):
+                finding = with_shared_text_first(request, overlap, tokens, kind, unretained)
+            else:
+                finding = diagnose(request, suspect.found, unretained) if suspect.found else None
+            if finding and kind and isinstance(suspect.owner, Family):
+                finding.is_between_apps = (
+                    suspect.app.id == request.order and suspect.app.totals.requests > request.weight
+                )
+            self._count(finding, suspect.lineage, suspect.unseen_tokens, suspect.owner)
+            if outcome is Outcome.UNEXPLAINED:
+                self._unexplained_tokens += request.weight * _unexplained_in(verdict)
+                self._leftover = max(verdict, self._leftover or verdict, key=_unexplained_in)
+
+    def _leftover_of(self, verdict: Verdict) -> Leftover:
+        request, token = verdict.suspect.request, verdict.overlap.first_shared_token
+        place = place_of(request, token, self._detokenize) if self._detokenize else None
+        return Leftover(request.request_id, token, _unexplained_in(verdict), place)
+
+    def _named_apps(self) -> list[NamedApp]:
+        totals = self._apps.totals()
+        others = totals.pop(None)
+        ranked = sorted(
+            totals, key=lambda owner: totals[owner].hit_tokens - totals[owner].prompt_tokens
+        )
+        apps: list[NamedApp] = []
+        for owner in filter(None, ranked):
+            is_an_app = (
+                owner.tag is not None
+                or totals[owner].conversations > self._run.sample
+                or len(totals) == 1
+            )
+            if is_an_app and len(apps) < _MOST_APPS and totals[owner].requests:
+                opening = opening_words(owner.opening, self._detokenize) if self._detokenize else ""
+                apps.append(NamedApp(owner, totals[owner], opening))
+            else:
+                others.add(totals[owner])
+        return [*apps, NamedApp(None, others)] if others.requests else apps
+
+    def _count(
+        self,
+        finding: Finding | None,
+        lineage: Lineage,
+        unseen_tokens: int,
+        owner: Hashable | None = None,
+    ) -> None:
+        if finding is None:
+            return
+        finding.cold_tokens = unseen_tokens
+        finding.lineage = lineage
+        finding.is_next_turn = (
+            lineage.conversation == self._history.lineage_of(finding.earlier).conversation
+        )
+        self._grouping.name(finding, owner)
         self._breaks.add(finding)
         seen_tokens, cold_tokens = finding.seen_tokens, finding.cold_tokens
         for cause in finding.causes:
@@ -179,12 +360,24 @@ class Diagnoser:
             self._timeline.name_cold(time, kind, tokens)
 
 
-def _lineage_of(request: Request, found: Comparison | None) -> Lineage:
-    """A request joins the conversation and the app of the request that it follows."""
-    if found is None or found.lineage.conversation < 0:
-        return Lineage(request.order, request.order)
-    if found.continues:
-        return Lineage(found.lineage.conversation, found.lineage.app, found.replies())
-    starts_with_a_field = bool(found.edits) and not found.starts_with_long_edit
-    is_same_app = found.shared >= LEAD or starts_with_a_field
-    return Lineage(request.order, found.lineage.app if is_same_app else request.order)
+def _relative(found: Comparison | None, overlap: Overlap | None) -> PromptApp | None:
+    """An app that shares text with a request that opens like no other."""
+    if overlap is not None:
+        return overlap.found.lineage.app
+    return found.lineage.app if found and found.matched >= FIELD else None
+
+
+def _totals_of(request: Request, lineage: Lineage, repeats: list[Repeat]) -> Totals:
+    if not request.counts:
+        return Totals()
+    hit_tokens = request.hit_tokens or 0
+    known_tokens = min(request.known_tokens, request.prompt_tokens)
+    runs = intersection([run[:2] for run in repeats], [(hit_tokens, request.prompt_tokens)])
+    repeated_tokens = max(0, known_tokens - hit_tokens) + length_of(list(runs))
+    is_first_turn = lineage.conversation == request.order
+    counts = (1, is_first_turn, request.prompt_tokens, hit_tokens, repeated_tokens)
+    return Totals(*(request.weight * count for count in counts))
+
+
+def _unexplained_in(verdict: Verdict) -> int:
+    return max(0, verdict.tokens - verdict.suspect.explained_tokens)

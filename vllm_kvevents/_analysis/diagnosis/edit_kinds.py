@@ -1,4 +1,4 @@
-"""Which fault an edit is. That follows from where it lies in the conversation, and what it does."""
+"""Names an edit's kind, by where the edit lies in the conversation and by what the edit does."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -17,7 +17,7 @@ def kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
     earlier = found.earlier
     start, end = edit.earlier_start, edit.earlier_end
     replies = found.earlier_replies()
-    slack = 2 * TEMPLATE  # boilerplate at its ends lets an edit slide
+    slack = 2 * TEMPLATE  # boilerplate at an edit's ends lets the edit slide
     if found.continues and _is_of_replies(edit, replies):
         return "changed_reply"
     if edit.is_reordering:
@@ -28,12 +28,14 @@ def kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
         is_last_message = len(replies) < 2 or start >= replies[-2][1]
         if is_last_message:
             return "dropped_tail"
-    if not (found.continues or found.is_copy):
+    if not found.continues:
         return "changing_text"
     is_history = len(replies) > 1 and start >= replies[0][0] - TEMPLATE
     is_history |= len(found.edits) >= MANY_EDITS and edit is not found.edits[0]
+    turns = sum(start <= first < end for first, _ in replies)
+    if not (is_history or turns) and min(edit.added, edit.dropped) >= TEMPLATE:
+        return "changing_text"  # of any length
     if _is_removal(edit) or (is_history and edit.dropped >= edit.added + TEMPLATE // 2):
-        turns = sum(start <= first < end for first, _ in replies)
         is_large_step = turns >= _LARGE_STEP and edit.dropped >= found.matched - found.shared
         return None if is_large_step else "trimmed_history"
     if change_of(edit) == "inserted" and edit.added >= TEMPLATE // 2:
@@ -42,14 +44,14 @@ def kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
 
 
 def _is_of_replies(edit: Edit, replies: Sequence[tuple[int, int]]) -> bool:
-    """Whether it starts in a reply, and drops no more than the replies that it touches have."""
+    """Whether the edit starts in a reply, and drops no more than the replies that it touches."""
     start, end = edit.earlier_start, edit.earlier_end
     for (first, last), (next_first, _) in pairwise(replies):
         # Of a reply that the input lacks, only the start is known. A message follows it.
         if first == last and abs(start - first) <= TEMPLATE and end <= next_first - 2 * TEMPLATE:
             return True
     touched = [(first, last) for first, last in replies if start < last and first <= end + TEMPLATE]
-    if not edit.same:  # otherwise it may join the edits of several replies
+    if not edit.same:  # otherwise the edit may join the edits of several replies
         del touched[1:]
     if not touched or start < touched[0][0] - TEMPLATE or end > touched[-1][1] + 2 * TEMPLATE:
         return False

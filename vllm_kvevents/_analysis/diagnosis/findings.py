@@ -1,6 +1,7 @@
 """What kept one prompt from a longer hit, and what fixing each cause would gain."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 
 from msgspec.structs import replace
@@ -10,9 +11,10 @@ from ..._cache.layout import Layout, plain_layout
 from ..._requests.request import Request
 from ..._requests.token_text import common_run
 from .alignment import Edit
-from .comparison import FIELD, LEAD, TEMPLATE, Comparison, Lineage
+from .comparison import FIELD, LEAD, Comparison, Lineage
 from .edit_kinds import LONG_FIELD, change_of, kind_of
 from .kinds import REASON_OF_KIND
+from .overlap import Overlap
 from .retention import Unretained, forgets_replies
 
 _MIN_SHARED = 16
@@ -24,16 +26,18 @@ class Cause:
 
     Attributes:
         kind: a key of `REASON_OF_KIND`.
-        lost_tokens: how many fewer tokens would be computed, once the causes before it in the
+        lost_tokens: how many fewer tokens would be computed, once the earlier causes in the
             prompt are fixed too.
-        shared_tokens: how many of the prompt's first tokens the earlier request then stands for.
-        earlier_tokens: how many of the earlier request's first tokens, reply included, those are.
+        shared_tokens: how many of the prompt's first tokens the earlier request stands for, once
+            this cause is fixed.
+        earlier_tokens: how many tokens of the earlier request, reply included, those are.
         edit: the first place where the tokens differ for this cause, if they do.
-        change: `replaced`, `inserted` or `removed`, if its reason is `edited`.
+        change: `replaced`, `inserted` or `removed`, if the reason is `edited`.
         matched_tokens: how many tokens match again, up to the next cause.
         unretained: for `not_retained`, the group and the advice.
-        is_doubtful: it may only be what sets two apps or two tasks apart.
-        break_id: the break that it belongs to.
+        shares_all: the fix puts all shared text first, which takes this cause and all before it.
+        moved_tokens: for a dropped tail, what that fix saves beyond `lost_tokens`.
+        break_id: the break that the cause belongs to.
     """
 
     kind: str
@@ -44,21 +48,14 @@ class Cause:
     change: str | None = None
     matched_tokens: int = 0
     unretained: Unretained | None = None
-    is_doubtful: bool = False
+    shares_all: bool = False
+    moved_tokens: int = 0
     break_id: int = -1
 
     @property
     def reason(self) -> str:
-        """As `explain` and `report` give it."""
+        """The coarser kind that `explain` and `report` give."""
         return REASON_OF_KIND[self.kind]
-
-    @property
-    def is_system_prompt(self) -> bool:
-        """Whether it is at the prompt's very start, and too long or too uneven to be an id."""
-        edit = self.edit
-        if edit is None or edit.start >= LEAD or edit.size <= FIELD:
-            return False
-        return edit.size > LONG_FIELD or abs(edit.added - edit.dropped) > TEMPLATE // 2
 
 
 @dataclass(slots=True)
@@ -66,14 +63,15 @@ class Finding:
     """Why one request missed.
 
     Attributes:
-        request: that request.
-        earlier: the one whose blocks it could have hit.
-        causes: in the order of the prompt. Fixing one gains nothing while an earlier one stands.
+        request: the request that missed.
+        earlier: the request whose blocks it could have hit.
+        causes: in the order of the prompt. A fix gains nothing while an earlier cause stands.
         token: the index of the first token that differs, or None if none does.
         seen_tokens: how many of the first lost tokens are not cold, since a cache had them.
         cold_tokens: how many of the prompt's tokens no cache has had.
         lineage: the request's conversation and app.
         is_next_turn: the request is in the same conversation as the earlier request.
+        is_between_apps: what stands before the shared text may be an app's own system prompt.
     """
 
     request: Request
@@ -84,33 +82,31 @@ class Finding:
     cold_tokens: int = 0
     lineage: Lineage = field(default_factory=Lineage)
     is_next_turn: bool = False
+    is_between_apps: bool = False
 
     @property
     def lost_tokens(self) -> int:
         """What fixing all of its causes would gain."""
         return sum(cause.lost_tokens for cause in self.causes)
 
-    @property
-    def doubtful(self) -> list[Cause]:
-        """Its causes that only later requests can confirm."""
-        return [cause for cause in self.causes if cause.is_doubtful]
-
-    def cut(self, index: int) -> None:
-        """Drop the causes from that one on, and those before it that gain nothing without them."""
-        del self.causes[index:]
+    def drop_idle_causes(self) -> None:
+        """Drop the last causes, for as long as they gain nothing."""
         while self.causes and self.causes[-1].lost_tokens <= 0:
             self.causes.pop()
 
 
 def diagnose(prompt: Request, found: Comparison, unretained: Unretained | None) -> Finding | None:
-    """None if its miss was new content, or is explained by an eviction or the routing."""
-    layout = (prompt.engine and prompt.engine.layout) or plain_layout(prompt.block_size)
+    """What one pair of requests shows for certain.
+
+    None if the miss was new content, or is explained by an eviction or by the routing.
+    """
+    layout = _layout_of(prompt)
     known = prompt.known_tokens
     if not prompt.reads_cache and known:
         return _finding(prompt, found, [Cause("skipped_cache", known, known, known)])
 
     hit = prompt.hit_tokens or 0
-    # A group that lacks its state at an edit has it at the earlier prompt's end.
+    # A group that lacks its state at an edit has that state at the earlier prompt's end.
     is_to_the_end = found.is_copy or (found.continues and found.edits)
     start = hit if unretained and is_to_the_end else known
     causes = _other_keys(prompt, found, layout)
@@ -123,16 +119,74 @@ def diagnose(prompt: Request, found: Comparison, unretained: Unretained | None) 
         findings.append(_finding(prompt, found, [cause], end - hit))
     if cause_of_rule := _short_of_a_block(prompt, found.shared, layout):
         findings.append(_finding(prompt, found, [cause_of_rule]))
-    best = max(filter(None, findings), key=_sure_loss, default=None)
+    best = max(filter(None, findings), key=lambda finding: finding.lost_tokens, default=None)
     if best and best.causes[0].kind == "not_retained" and start >= best.causes[0].shared_tokens:
-        best.causes += takewhile(lambda cause: not cause.is_doubtful, causes)  # they lie behind it
-        best.cut(len(best.causes))
+        best.causes += causes  # the edits lie behind the state that was not kept
+        best.drop_idle_causes()
     return best
 
 
-def _sure_loss(finding: Finding) -> int:
-    sure = takewhile(lambda cause: not cause.is_doubtful, finding.causes)
-    return sum(cause.lost_tokens for cause in sure)
+def sure_edits(found: Comparison) -> list[Edit]:
+    """The first edits, up to one that may only be what sets two apps or two tasks apart."""
+
+    def is_sure(edit: Edit) -> bool:
+        if edit.size <= FIELD or found.continues or edit.is_reordering:
+            return True
+        if found.earlier.count_media(edit.earlier_start, edit.earlier_end):
+            return True
+        is_another_task = change_of(edit) == "replaced" or edit.start < LEAD
+        return found.is_copy and not (edit.size > LONG_FIELD and is_another_task)
+
+    return list(takewhile(is_sure, found.edits))
+
+
+def with_shared_text_first(
+    prompt: Request, overlap: Overlap, tokens: int, kind: str, unretained: Unretained | None
+) -> Finding | None:
+    """The finding for a prompt that a fix would let share `tokens` with the overlap's request.
+
+    The edits that one pair shows for certain stay causes of their own, unless the fix of this
+    `kind` is also theirs.
+    """
+    found = overlap.found
+    finding = diagnose(prompt, found, unretained)
+    causes = finding.causes if finding else []
+    if kind != "changing_text":
+        causes = list(takewhile(partial(_outlasts, kind), causes))
+    seen_tokens = finding.seen_tokens if finding else 0
+    reached = prompt.known_tokens - seen_tokens + sum(cause.lost_tokens for cause in causes)
+    lost_tokens = hit_on_prefix(_layout_of(prompt), prompt.prompt_tokens, tokens) - reached
+    earlier_tokens = len(found.earlier.all_text()) if overlap.is_next_turn else tokens
+    if causes and causes[-1].kind == "dropped_tail":  # which is the documented name of this move
+        causes[-1].shared_tokens, causes[-1].earlier_tokens = tokens, earlier_tokens
+        causes[-1].shares_all, causes[-1].moved_tokens = True, max(0, lost_tokens)
+        return finding
+    done = max([found.shared, *(cause.shared_tokens for cause in causes)])
+    edit = _first_edit_after(done, overlap)
+    cause = Cause(kind, max(0, lost_tokens), tokens, earlier_tokens, edit, change_of(edit))
+    cause.matched_tokens, cause.shares_all = max(0, tokens - done), True
+    return _finding(prompt, found, [*causes, cause], seen_tokens)
+
+
+def _outlasts(kind: str, cause: Cause) -> bool:
+    """Whether a cause needs a fix of its own, besides the fix of this kind."""
+    if cause.edit is None or cause.kind == "media":
+        return True
+    is_a_field = cause.kind == "changing_text" and cause.edit.size <= FIELD
+    return is_a_field or (kind == "moved_text" and cause.kind in ("changing_text", "dropped_tail"))
+
+
+def _first_edit_after(position: int, overlap: Overlap) -> Edit:
+    found = overlap.found
+    if edit := next((edit for edit in found.edits if edit.start >= position), None):
+        return edit
+    start, earlier_start = found.ends
+    end, last = next((run for run in overlap.moved if run[0] >= start), (start, start))
+    return Edit(start, end, earlier_start, earlier_start + end - start, last - end)
+
+
+def _layout_of(prompt: Request) -> Layout:
+    return (prompt.engine and prompt.engine.layout) or plain_layout(prompt.block_size)
 
 
 def _finding(
@@ -146,12 +200,12 @@ def _finding(
         same = found.shared + common_run(ours, found.shared, theirs, found.shared)
         token = same if same < min(len(ours), len(theirs)) else None
     finding = Finding(prompt, found.earlier, causes, token, seen_tokens)
-    finding.cut(len(causes))
+    finding.drop_idle_causes()
     return finding
 
 
 def _other_keys(prompt: Request, found: Comparison, layout: Layout) -> list[Cause]:
-    """The two have the same tokens, and yet not the same hashes."""
+    """The two requests have the same tokens, and yet not the same hashes."""
     earlier = found.earlier
     size = max(prompt.block_size, earlier.block_size)
     usable = found.shared - layout.lookahead
@@ -169,11 +223,11 @@ def _other_keys(prompt: Request, found: Comparison, layout: Layout) -> list[Caus
 
 
 def _edit_causes(prompt: Request, found: Comparison, layout: Layout, reached: int) -> list[Cause]:
-    """A cause for each edit, or for several in a row of one kind. The hit had `reached` so far."""
+    """A cause for each edit, or for several in a row of one kind. `reached` is the hit so far."""
     causes: list[Cause] = []
     earlier = found.earlier
     unfixable = 0  # new tokens, which would be computed wherever they stood
-    for edit in found.edits:
+    for edit in sure_edits(found):
         kind = kind_of(edit, prompt, found)
         if kind is None:
             break
@@ -189,10 +243,7 @@ def _edit_causes(prompt: Request, found: Comparison, layout: Layout, reached: in
         reached += lost
         cause = Cause(kind, lost, end, earlier_end, edit, None, edit.same + edit.matched)
         cause.change = change_of(edit) if cause.reason == "edited" else None
-        cause.is_doubtful = _is_doubtful(cause, edit, found)
-        if cause.is_doubtful and edit.start < LEAD and edit.end <= prompt.known_tokens:
-            break  # it is of another app, whose requests all start as this one does
-        if causes and causes[-1].kind == kind != "changing_text" and not cause.is_doubtful:
+        if causes and causes[-1].kind == kind != "changing_text":
             _extend(causes[-1], cause)
         else:
             causes.append(cause)
@@ -202,7 +253,7 @@ def _edit_causes(prompt: Request, found: Comparison, layout: Layout, reached: in
 
 
 def _forgotten_reply(last: Cause, prompt: Request, earlier: Request, layout: Layout) -> list[Cause]:
-    """Move the gain on the reply to a cause of its own, if the engine would not have kept that."""
+    """Move the gain on the reply to a cause of its own, if the engine would not have kept it."""
     unretained = forgets_replies(prompt.engine)
     if unretained is None:
         return []
@@ -221,16 +272,8 @@ def _extend(cause: Cause, further: Cause) -> None:
     cause.earlier_tokens = further.earlier_tokens
 
 
-def _is_doubtful(cause: Cause, edit: Edit, found: Comparison) -> bool:
-    if edit.size <= FIELD or found.continues or cause.kind in ("reordered", "media"):
-        return False
-    if found.is_copy:
-        return edit.size > LONG_FIELD and (cause.change == "replaced" or edit.start < LEAD)
-    return True
-
-
 def _short_of_a_block(prompt: Request, shared: int, layout: Layout) -> Cause | None:
-    """The two share more than was hit, and the engine's own rule forbids the rest."""
+    """The two requests share more than was hit, and the engine's own rule forbids the rest."""
     if not prompt.known_tokens and _MIN_SHARED <= shared < layout.hit_unit:
         return Cause("below_one_block", shared, shared, shared)
     if not layout.lookahead and not any(group.held_back for group in layout.groups):

@@ -9,8 +9,8 @@ from .alignment import SOLID
 from .comparison import FIELD, LEAD
 from .findings import Cause, Finding
 
-# Changing text is known again by this many tokens on one side of it. They lie as far from it,
-# since more of a clock or a name may change next time.
+# Changing text is known again by this many tokens on one side. Those tokens lie as far from the
+# change, since more of a clock or a name may change next time.
 _ANCHOR = 12
 _OPENING = 8  # fields at the start of prompts that open with so many tokens alike are one
 
@@ -28,22 +28,26 @@ class Grouping:
         self._id_of: Latest[Hashable, int] = Latest()
         self._only_app: Latest[Hashable, int | None] = Latest()  # of each key of lone conversations
 
-    def name(self, finding: Finding, *, is_lone: bool) -> None:
-        """Give each cause the id of its break. `is_lone` if its app has no other conversation."""
-        request = finding.request
-        app = finding.lineage.app
+    def name(self, finding: Finding, owner: Hashable | None = None) -> None:
+        """Give each cause the id of its break. `owner` is whose shared text is not first."""
+        request, app = finding.request, finding.lineage.app
+        assert app is not None
         for cause in finding.causes:
-            keys, sides = _keys(cause, request, app)
+            keys, sides = _keys(cause, request, app.id)
+            if cause.shares_all:
+                keys = [(owner, cause.kind)]
             break_id = self._find(sides) or self._find_any(keys)
-            if cause.edit is not None and not cause.is_doubtful:
+            if cause.shares_all:
+                break_id = self._find_any(keys) or break_id
+            elif cause.edit is not None:
                 place = cause.edit.start // SOLID if cause.kind == "changing_text" else None
                 lone = request.model, cause.kind, place
-                if is_lone:
+                if app.totals.conversations <= request.weight:
                     break_id = break_id or self._id_of.get(lone)
                     keys.append(lone)
-                    is_only = self._only_app.get(lone, app) == app
-                    self._only_app.put(lone, app if is_only else None)
-                elif self._only_app.get(lone) == app:  # its app is lone no more
+                    is_only = self._only_app.get(lone, app.id) == app.id
+                    self._only_app.put(lone, app.id if is_only else None)
+                elif self._only_app.get(lone) == app.id:  # the app has a second conversation now
                     del self._only_app[lone]
                     self._id_of.pop(lone, None)
             cause.break_id = break_id or next(self._ids)
@@ -69,17 +73,13 @@ def _keys(cause: Cause, request: Request, app_id: int) -> tuple[list[Hashable], 
         return [cause.kind], []
     if cause.kind != "changing_text":
         return [(app_id, cause.kind)], []
-    app = app_id if edit.start >= LEAD else None  # or it is too early to tell the app
+    app = app_id if edit.start >= LEAD else None  # or the edit lies too early to tell the app
     text, span, end = request.text, 3 * _ANCHOR, edit.end + edit.matched
     keys: list[Hashable] = []
-    sides: list[_Side] = []
-    if cause.is_doubtful:  # a long text is known by the fixed text that follows it
-        sides.append(((app, "end"), text[max(edit.end, end - span) : end][::-1]))
-    if not cause.is_doubtful or 4 * edit.added <= edit.matched:
-        sides.append(((app, "after"), text[edit.end : min(edit.end + span, end)]))
-        if app is not None:
-            sides.append(((app, "before"), text[max(0, edit.start - span) : edit.start][::-1]))
-            keys.append((app, edit.start))
+    sides: list[_Side] = [((app, "after"), text[edit.end : min(edit.end + span, end)])]
+    if app is not None:
+        sides.append(((app, "before"), text[max(0, edit.start - span) : edit.start][::-1]))
+        keys.append((app, edit.start))
     if app is None and edit.size <= FIELD:
         keys.append((request.model, "opening", text[: min(edit.start, _OPENING)]))
     return keys, sides

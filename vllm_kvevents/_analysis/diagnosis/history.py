@@ -1,31 +1,54 @@
-"""The latest requests, found by their session, their conversation or a piece of their content.
+"""The latest requests, found by their session, their conversation or a passage of their text.
 
-An insertion shifts every later block, so hashes cannot find what follows it. The index therefore
-holds each request's content in pieces, and a search tries every shift of a piece. Long pieces tell
-apart the conversations that have the same tool results, and short ones find short matches.
+An insertion shifts every later block, so hashes cannot find the text that follows it. Passages can.
+Long passages tell apart the conversations that have the same tool results, and short passages find
+short matches.
 """
 
-import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable
-from itertools import chain, compress
-from operator import itemgetter, sub
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..._requests.bounded import Memory, MemoryTable
+import numpy as np
+
+from ..._requests.bounded import Memory
 from ..._requests.known_blocks import REQUEST_WEIGHT, TOKENS_PER_WEIGHT
 from ..._requests.request import Request
+from ..._requests.token_text import common_run, common_run_back
+from .apps import Owner
 from .comparison import Lineage
+from .passages import LEAST_RUN, PASSAGE_TOKENS, PassageTable, all_digests, kept_passages
 
-SHORT = 16  # the tokens of a short piece. Pieces start as far apart
-LONG = 4 * SHORT  # those of a long one, which is known by its first and its last short piece
-_MAX_MODELS = 64  # any further ones share an index
+LONG = 64  # a long passage is known by its first and its last short passage
+_TOKENS_PER_BLOCK = 16  # of the history
+_NEAR = 20  # a passage is near a position if it ends within this many tokens before
+_LONG_FACTOR = np.uint64(0x2545F4914F6CDD1D)
 
 _NOT_DIAGNOSED = Lineage()
 
-Owners = list[Request]
 
-_whole_pieces = re.compile(f".{{{SHORT}}}", re.DOTALL).findall
-_every_shift = itemgetter(*(slice(shift, shift + SHORT) for shift in range(SHORT)))
+class Repeat(NamedTuple):
+    """A run of a prompt's tokens that an earlier request had, and the latest such request."""
+
+    start: int
+    end: int
+    owner: Request
+
+
+class _Matches(NamedTuple):
+    """The passages of one length that were seen before: their starts, and their earlier places."""
+
+    starts: list[int]
+    places: list[int]
+
+
+class _Indexed(NamedTuple):
+    """A stretch of a request's text. Its token at `position` has the place `offset + position`."""
+
+    request: Request
+    offset: int
+    generation: int
 
 
 class History:
@@ -33,99 +56,136 @@ class History:
 
     def __init__(self, blocks: int) -> None:
         self.memory: Memory[Hashable, Request] = Memory(blocks)
-        self._last_with_piece: dict[str | None, MemoryTable[Hashable, Request]] = {
-            None: self.memory.new_table()
-        }
         self._last_of = self.memory.new_table()  # a conversation, a session, an app or a salt
         self._lineages: WeakKeyDictionary[Request, Lineage] = WeakKeyDictionary()
+        self._passages = PassageTable(blocks * _TOKENS_PER_BLOCK)
+        self._indexed: list[_Indexed] = []
+        self._first_places: list[int] = []  # of each of those stretches
+        self._next_place = 1
 
     def lineage_of(self, request: Request) -> Lineage:
         """Where a request was placed. A request that was never diagnosed is in no conversation."""
         return self._lineages.get(request, _NOT_DIAGNOSED)
 
-    def add_prompt(self, request: Request, lineage: Lineage, text: str, start: int) -> None:
-        """Index a prompt's `text` from `start` on. Earlier requests stand for the text before."""
+    def add_text(self, request: Request, text: str, start: int) -> "Sightings":
+        """Index a request's text from `start` on. Returns where its passages were seen before."""
+        first = max(start - LONG + 1, request.hidden_tokens)
+        digests = all_digests(text[first:], hash(request.model))
+        starts, short = kept_passages(digests)
+        ends_long = starts[starts.searchsorted(LONG - PASSAGE_TOKENS) :]
+        ends_long = ends_long[digests[ends_long] & np.uint64(1 << 40) > 0]
+        long_starts = ends_long - (LONG - PASSAGE_TOKENS)
+        long = (digests[ends_long] + digests[long_starts]) * _LONG_FACTOR
+        all_starts = np.concatenate([starts, long_starts])
+        places = self._passages.exchange(
+            np.concatenate([short, long]), all_starts + self._next_place
+        )
+        self._forget_old_text()
+        oldest_place = self._first_places[0] if self._first_places else self._next_place
+        self._indexed.append(_Indexed(request, self._next_place - first, self.memory.generation))
+        self._first_places.append(self._next_place)
+        self._next_place += len(digests) + 1
+        self.memory.add(self._last_of, (), request, len(digests) // _TOKENS_PER_BLOCK)
+
+        seen = np.flatnonzero(places >= oldest_place)
+        seen_starts, seen_places = (all_starts[seen] + first).tolist(), places[seen].tolist()
+        split = int(seen.searchsorted(len(starts)))
+        short_matches = _Matches(seen_starts[:split], seen_places[:split])
+        return Sightings(self, short_matches, _Matches(seen_starts[split:], seen_places[split:]))
+
+    def add_prompt(self, request: Request, lineage: Lineage) -> None:
+        """Remember a prompt that has been diagnosed."""
         self._lineages[request] = lineage
-        if not text:
+        if not request.text:
             return
         groups: list[Hashable] = [lineage.conversation, _keys_of(request)]
         if request.session is not None:
             groups.append((request.model, request.session))
-        if lineage.conversation == request.order:
-            groups.append((lineage.app,))
-        self.memory.add(self._last_of, groups, request)
-        self._index(request, text, start, REQUEST_WEIGHT + len(text) // TOKENS_PER_WEIGHT)
+        if lineage.app is not None and lineage.conversation == request.order:
+            groups += lineage.app, lineage.app.family
+        weight = REQUEST_WEIGHT + len(request.text) // TOKENS_PER_WEIGHT
+        self.memory.add(self._last_of, groups, request, weight)
 
     def add_reply(self, request: Request) -> None:
         """Index the rest of a request that has ended."""
         if request.text and any(request.later_text) and request in self._lineages:
-            self._index(request, request.content(), len(request.text), 0)
+            self.add_text(request, request.content(), len(request.text))
+
+    def owner_of(self, place: int) -> tuple[Request, int]:
+        """The request whose text has this place, and the place's position in that request."""
+        indexed = self._indexed[bisect_right(self._first_places, place) - 1]
+        return indexed.request, place - indexed.offset
 
     def last_turn(self, request: Request) -> Request:
-        """The latest request of that one's conversation."""
+        """The latest request of this request's conversation."""
         return self._last_of.get(self.lineage_of(request).conversation) or request
 
     def last_first_turn(self, request: Request) -> Request:
-        """The latest request of that one's app that began a conversation."""
-        return self._last_of.get((self.lineage_of(request).app,)) or request
+        """The latest request that began a conversation of this request's app."""
+        return self._last_of.get(self.lineage_of(request).app) or request
+
+    def last_first_turn_of(self, owner: Owner) -> Request | None:
+        """The latest request that began a conversation of an app or a family."""
+        return self._last_of.get(owner)
 
     def last_of_session(self, request: Request) -> Request | None:
         """The latest earlier request with the same session id."""
         return self._last_of.get((request.model, request.session))
 
     def last_with_keys(self, request: Request) -> Request | None:
-        """The latest one with the same salt and adapter, if the request has either."""
+        """The latest request with the same salt and adapter, if the request has either."""
         has_keys = request.salt is not None or request.adapter is not None
         return self._last_of.get(_keys_of(request)) if has_keys else None
 
-    def with_pieces(self, request: Request, text: str, end: int) -> tuple[Owners, Owners]:
-        """The latest request with each long, and each short, piece that ends just before `end`.
+    def _forget_old_text(self) -> None:
+        oldest_kept = self.memory.generation - 1
+        if self._indexed and self._indexed[0].generation < oldest_kept:
+            count = bisect_left(self._indexed, oldest_kept, key=lambda indexed: indexed.generation)
+            del self._indexed[:count], self._first_places[:count]
 
-        Every shift is tried, so a request that has the tokens there has one of the pieces.
-        """
-        table = self._pieces_of(request.model)
-        find = table.get if table.older else table.recent.get
-        start = max(0, end - 2 * SHORT + 1)
-        keys = list(map(hash, _every_shift(text[start:end])))
-        short = list(map(find, keys))
-        if not any(short):
-            return [], []
-        long = [
-            find(key - hash(text[first : first + SHORT]))
-            for first, key in compress(enumerate(keys, start + SHORT - LONG), short)
-            if first >= 0
-        ]
-        return list(filter(None, long)), list(filter(None, short))
 
-    def _index(self, request: Request, text: str, start: int, weight: int) -> None:
-        start -= start % SHORT
-        first = max(start - LONG + SHORT, request.hidden_tokens)
-        keys = list(map(hash, _whole_pieces(text, first)))
-        long_keys = map(sub, keys[LONG // SHORT - 1 :], keys)
-        own_keys = chain(keys[max(0, start - first) // SHORT :], long_keys)
-        self.memory.add(self._pieces_of(request.model), own_keys, request, weight)
+class Sightings:
+    """Where the passages of one prompt were last seen. Use this before more text is indexed."""
 
-    def _pieces_of(self, model: str | None) -> MemoryTable[Hashable, Request]:
-        if model not in self._last_with_piece and len(self._last_with_piece) < _MAX_MODELS:
-            self._last_with_piece[model] = self.memory.new_table()
-        return self._last_with_piece.get(model) or self._last_with_piece[None]
+    def __init__(self, history: History, short: _Matches, long: _Matches) -> None:
+        self._history = history
+        self._short = short
+        self._long = long
+
+    def __bool__(self) -> bool:
+        return bool(self._short.starts)
+
+    def owners_near(self, end: int) -> tuple[list[Request], list[Request]]:
+        """The latest request with each long passage, and with each short one, just before `end`."""
+        long = self._owners(self._long, end - LONG)
+        return long, self._owners(self._short, end - PASSAGE_TOKENS)
+
+    def repeats(self, text: str, start: int) -> list[Repeat]:
+        """The runs of `text` from `start` on that earlier requests had, in order."""
+        starts, places = self._short
+        repeats: list[Repeat] = []
+        contents: dict[Request, str] = {}
+        done = start
+        index = bisect_right(starts, done - PASSAGE_TOKENS)
+        while index < len(starts):
+            position = starts[index]
+            owner, owners_position = self._history.owner_of(places[index])
+            theirs = contents.get(owner) or contents.setdefault(owner, owner.content())
+            ahead = common_run(text, position, theirs, owners_position)
+            room = min(max(position - done, LEAST_RUN), position, owners_position)
+            behind = common_run_back(text, position, theirs, owners_position, room)
+            index += 1
+            if ahead >= PASSAGE_TOKENS and behind + ahead >= LEAST_RUN:
+                repeats.append(Repeat(max(done, position - behind), position + ahead, owner))
+                done = position + ahead
+                index = max(index, bisect_right(starts, done - PASSAGE_TOKENS))
+        return repeats
+
+    def _owners(self, matches: _Matches, last_start: int) -> list[Request]:
+        first = bisect_left(matches.starts, last_start - _NEAR)
+        last = bisect_right(matches.starts, last_start)
+        return [self._history.owner_of(place)[0] for place in matches.places[first:last]]
 
 
 def _keys_of(request: Request) -> Hashable:
     return request.model, request.salt, request.adapter
-
-
-def probes(start: int, end: int) -> list[int]:
-    """Where the stretches to look up end: more densely near both ends.
-
-    The last comes first, since the end of a prompt tells best which request it follows.
-    """
-    probes = [end]
-    while (probe := probes[-1] - max(LONG, (end - probes[-1]) // 2)) > start + LONG:
-        probes.append(probe)
-    offset = 2 * SHORT - 1
-    reached = probes[-1]
-    while start + offset < reached - SHORT:
-        probes.append(start + offset)
-        offset *= 3
-    return probes

@@ -8,6 +8,8 @@ REASON_OF_KIND = {
     "rewritten_history": "edited",
     "dropped_tail": "edited",
     "changed_reply": "edited",
+    "moved_text": "edited",
+    "varying_selection": "edited",
     "reordered": "reordered",
     "salt": "salt",
     "adapter": "adapter",

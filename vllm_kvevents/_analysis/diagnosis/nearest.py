@@ -4,7 +4,8 @@ from operator import attrgetter
 
 from ..._requests.request import Request
 from .comparison import FIELD, Comparison, compare
-from .history import LONG, SHORT, History, probes
+from .history import LONG, History, Sightings
+from .passages import LEAST_RUN
 
 _EDIT_PENALTY = 8  # of two requests that match as much, the one with fewer edits is nearer
 _SESSION_BONUS = 64
@@ -13,8 +14,10 @@ _MAX_CANDIDATES = 16
 _order = attrgetter("order")
 
 
-def nearest(prompt: Request, text: str, history: History) -> Comparison | None:
-    """The last turn of the prompt's conversation, or else the request that has most of it."""
+def nearest(
+    prompt: Request, text: str, history: History, sightings: Sightings
+) -> Comparison | None:
+    """The last turn of the prompt's conversation, or else the request that has most of its text."""
     search = _Search(prompt, text, history)
     holder = prompt.holder if prompt.holder and prompt.holder.could_share_with(prompt) else None
     for likely in (history.last_of_session(prompt), holder and history.last_turn(holder)):
@@ -24,16 +27,16 @@ def nearest(prompt: Request, text: str, history: History) -> Comparison | None:
     for likely in filter(None, (holder, history.last_with_keys(prompt))):
         search.compare(likely)
 
-    with_short_pieces = []
-    for end in probes(prompt.known_tokens, len(text)):
+    with_short_passages = []
+    for end in _probes(prompt.known_tokens, len(text)) if sightings else ():
         if search.lacks(end - LONG, end):
-            long, short = history.with_pieces(prompt, text, end)
+            long, short = sightings.owners_near(end)
             search.compare_owners(long, end)
-            with_short_pieces += [(short, end)] if short and not long else []
+            with_short_passages += [(short, end)] if short and not long else []
     best = search.best
     if not (best and best.is_sure and best.added <= FIELD):
-        for short, end in with_short_pieces:
-            if search.lacks(end - SHORT, end):
+        for short, end in with_short_passages:
+            if search.lacks(end - LEAST_RUN, end):
                 search.compare_owners(short, end)
         best = search.best
     if best and best.has_long_edit and not (best.continues or best.is_copy):
@@ -42,6 +45,22 @@ def nearest(prompt: Request, text: str, history: History) -> Comparison | None:
         if latest and latest.has_long_edit and not latest.continues:
             return latest
     return best
+
+
+def _probes(start: int, end: int) -> list[int]:
+    """Where to look for earlier requests: more densely near both ends of the unknown text.
+
+    The end comes first, since the end of a prompt tells best which request the prompt follows.
+    """
+    probes = [end]
+    while (probe := probes[-1] - max(LONG, (end - probes[-1]) // 2)) > start + LONG:
+        probes.append(probe)
+    offset = 2 * LEAST_RUN - 1
+    reached = probes[-1]
+    while start + offset < reached - LEAST_RUN:
+        probes.append(start + offset)
+        offset *= 3
+    return probes
 
 
 class _Search:
@@ -62,17 +81,20 @@ class _Search:
         return self._compared[earlier]
 
     def lacks(self, start: int, end: int) -> bool:
-        """Whether it is worth looking for another request that has those tokens."""
+        """Whether it is worth looking for another request that has this range of the prompt."""
         best = self.best
         is_covered = best and best.covers(start, end) and not _has_other_keys(self._prompt, best)
         return not is_covered and len(self._compared) <= _MAX_CANDIDATES
 
     def compare_owners(self, owners: list[Request], end: int) -> None:
-        """Compare the latest of the requests that have a piece at `end`, or its last turn."""
+        """Compare the latest of the requests that have a passage at `end`, or its last turn."""
         if not owners:
             return
         # A short question at the end may be all that tells one request from the others.
         last = owners[-1:] if end == len(self._text) else []
+        # So may a field near the start, if the other keys differ.
+        if self.best and _has_other_keys(self._prompt, self.best):
+            last.append(owners[0])
         for owner in (max(owners, key=_order), *last):
             found = self.compare(self._history.last_turn(owner))
             if not (found and found.continues):
@@ -83,21 +105,25 @@ def _best(prompt: Request, comparisons: list[Comparison]) -> Comparison | None:
     if len(comparisons) < 2:
         return comparisons[0] if comparisons else None
 
-    def nearness(each: Comparison) -> tuple[int, ...]:
-        earlier = each.earlier
-        score = each.matched - _EDIT_PENALTY * (len(each.edits) + 4 * _has_other_keys(prompt, each))
-        end, earlier_end = each.ends
-        if earlier_end == len(earlier.text):  # its last tokens filled no block, but may match
+    def nearness(found: Comparison) -> tuple[int, ...]:
+        earlier = found.earlier
+        score = found.matched - _EDIT_PENALTY * (
+            len(found.edits) + 4 * _has_other_keys(prompt, found)
+        )
+        end, earlier_end = found.ends
+        if earlier_end == len(
+            earlier.text
+        ):  # the earlier prompt's last tokens filled no block, but may match
             score += min(earlier.prompt_tokens - earlier_end, len(prompt.text) - end)
         if prompt.session is not None and prompt.session == earlier.session:
             score += _SESSION_BONUS
-        length_gap = 0 if each.continues else abs(earlier.prompt_tokens - prompt.prompt_tokens)
-        return score, -length_gap, each.shared, earlier.order
+        length_gap = 0 if found.continues else abs(earlier.prompt_tokens - prompt.prompt_tokens)
+        return score, -length_gap, found.shared, earlier.order
 
-    turns = [each for each in comparisons if each.continues]
+    turns = [found for found in comparisons if found.continues]
     if turns:
-        turn = max(turns, key=lambda each: (-len(each.edits), nearness(each)))
-        comparisons = [each for each in comparisons if not _is_elsewhere(each, turn)]
+        turn = max(turns, key=lambda found: (-len(found.edits), nearness(found)))
+        comparisons = [found for found in comparisons if not _is_elsewhere(found, turn)]
     return max(comparisons, key=nearness)
 
 
@@ -106,7 +132,7 @@ def _has_other_keys(prompt: Request, found: Comparison) -> bool:
 
 
 def _is_elsewhere(other: Comparison, turn: Comparison) -> bool:
-    """Another conversation may have had the same tool result. But it differs before that."""
+    """Another conversation may have had the same tool result. But it differs before that result."""
     if other.lineage.conversation == turn.lineage.conversation:
         return False
     edits = [edit for edit in other.edits if edit.start < turn.ends[0]]

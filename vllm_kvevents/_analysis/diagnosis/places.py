@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Callable
-from itertools import dropwhile
+from itertools import dropwhile, product
 from typing import NamedTuple
 
 import msgspec
 
 from ..._requests.request import Request
-from ..._requests.token_text import as_token_ids
+from ..._requests.token_text import as_token_ids, common_run
 from .alignment import Edit
 from .findings import Cause, Finding
 
@@ -20,6 +20,16 @@ _CHARS_BEFORE = 16_384  # and for its start
 _MAX_NAME = 64
 _CONTEXT_TOKENS = 24
 _MAX_CHANGED_TOKENS = 48
+_LINE_TOKENS = 96  # on each side of a difference
+_OPENING_WORDS = 8
+_MOST_TOKENS_OF_A_LETTER = 4
+_BROKEN_LETTER = "\N{REPLACEMENT CHARACTER}"
+# A special token with the role after it, or the sandbox's plain header.
+_MARKUP = re.compile(
+    r"(?:<[|\uff5c][^<>]{1,32}>|<(?:bos|s|start_of_turn|end_of_turn)>|\[/?[A-Z_]{4,16}\])"
+    r"(?:(?:system|developer|user|assistant|model)\b)?|^(?:system|user|assistant): ",
+    re.MULTILINE,
+)
 
 # How the common chat templates open a message. The first that a prompt has is its template's.
 _HEADERS = [
@@ -61,12 +71,23 @@ class Place(NamedTuple):
 
 
 class Diff(msgspec.Struct):
-    """The text around a difference between two prompts. Each part is cut to a few dozen tokens."""
+    """The text around a difference between two prompts. Each part is cut to a few dozen tokens.
+
+    Attributes:
+        before: the text before the difference.
+        earlier: what the earlier request has there.
+        this: what this request has there.
+        after: the text after a short difference.
+        line: the whole line of this request in which the difference starts.
+        costs: the start of the shared text after that line, which is computed again.
+    """
 
     before: str
     earlier: str
     this: str
     after: str
+    line: str = ""
+    costs: str = ""
 
 
 def diff_at(finding: Finding, cause: Cause, detokenize: Detokenize) -> Diff | None:
@@ -77,15 +98,72 @@ def diff_at(finding: Finding, cause: Cause, detokenize: Detokenize) -> Diff | No
         if token is None:
             return None
         edit = Edit(token, token + _MAX_CHANGED_TOKENS, token, token + _MAX_CHANGED_TOKENS, 0)
-    prompt = finding.request
-    before = prompt.text[max(prompt.hidden_tokens, edit.start - _CONTEXT_TOKENS) : edit.start]
-    earlier = finding.earlier.all_text()[edit.earlier_start : edit.earlier_end]
-    this = prompt.text[edit.start : edit.end]
+    prompt, earlier = finding.request, finding.earlier
+
+    def known(request: Request, start: int, end: int) -> str:
+        return request.all_text()[max(start, request.hidden_tokens) : end]
+
+    before = known(prompt, edit.start - _CONTEXT_TOKENS, edit.start)
+    theirs = known(earlier, edit.earlier_start, edit.earlier_end)
+    ours = known(prompt, edit.start, edit.end)
     after = ""
-    if max(len(this), len(earlier)) <= _MAX_CHANGED_TOKENS:
-        after = prompt.text[edit.end : edit.end + min(edit.matched, _CONTEXT_TOKENS)]
-    parts = (before, earlier[:_MAX_CHANGED_TOKENS], this[:_MAX_CHANGED_TOKENS], after)
-    return Diff(*(detokenize(as_token_ids(part)) if part else "" for part in parts))
+    if max(len(ours), len(theirs)) <= _MAX_CHANGED_TOKENS:
+        after = known(prompt, edit.end, edit.end + min(edit.matched, _CONTEXT_TOKENS))
+    # One character can take several tokens, so only whole stretches are decoded.
+    whole_theirs, whole_ours = (
+        words_of(before + changed[:_MAX_CHANGED_TOKENS] + after, detokenize)
+        for changed in (theirs, ours)
+    )
+    start = _common_start(whole_theirs, whole_ours, words_of(before, detokenize))
+    ends = (text[start:][::-1] for text in (whole_theirs, whole_ours))
+    shared_end = _common_start(*ends, words_of(after, detokenize)[::-1])
+    their_end, our_end = len(whole_theirs) - shared_end, len(whole_ours) - shared_end
+    diff = Diff(
+        whole_ours[:start],
+        whole_theirs[start:their_end],
+        whole_ours[start:our_end],
+        whole_ours[our_end:],
+    )
+
+    lead = known(prompt, edit.start - _LINE_TOKENS, edit.start)
+    around = words_of(lead + known(prompt, edit.start, edit.start + _LINE_TOKENS), detokenize)
+    position = _common_start(around, words_of(lead, detokenize))
+    line_start = around.rfind("\n", 0, position) + 1
+    diff.line = _without_markup(around[line_start:].lstrip("\n").partition("\n")[0])
+    shared = words_of(
+        known(prompt, edit.end, edit.end + min(edit.matched, _LINE_TOKENS)), detokenize
+    )
+    rest_of_line, _, next_lines = shared.partition("\n")
+    is_in_line = len(ours) <= _MAX_CHANGED_TOKENS and _without_markup(next_lines)
+    diff.costs = _without_markup(next_lines if is_in_line else f"{rest_of_line}\n{next_lines}")
+    return diff
+
+
+def words_of(tokens: str, detokenize: Detokenize) -> str:
+    """The text of some tokens, less any character at its ends of which they have only a part."""
+    text = ""
+    for start, cut in sorted(product(range(_MOST_TOKENS_OF_A_LETTER), repeat=2), key=sum):
+        token_ids = as_token_ids(tokens[start : len(tokens) - cut])
+        words = detokenize(token_ids) if token_ids else ""
+        if _BROKEN_LETTER not in words:
+            return words
+        text = text or words
+    return text.strip(_BROKEN_LETTER)
+
+
+def opening_words(tokens: str, detokenize: Detokenize) -> str:
+    """The first words of a prompt, without the chat template's markup."""
+    return " ".join(_without_markup(words_of(tokens, detokenize)).split()[:_OPENING_WORDS])[
+        :_MAX_NAME
+    ]
+
+
+def _common_start(first: str, *others: str) -> int:
+    return min(common_run(first, 0, other, 0) for other in others)
+
+
+def _without_markup(text: str) -> str:
+    return " ".join(_MARKUP.sub(" ", text).split())
 
 
 def place_of(request: Request, token: int, detokenize: Detokenize) -> Place | None:
@@ -118,8 +196,8 @@ def _tool_at(text: str, position: int) -> str | None:
 
 
 def _message_at(text: str, position: int) -> Place | None:
-    header = next((each for each in _HEADERS if each.search(text)), None)
-    opened = [each for each in header.finditer(text) if each.start() <= position] if header else []
+    header = next((pattern for pattern in _HEADERS if pattern.search(text)), None)
+    opened = [tag for tag in header.finditer(text) if tag.start() <= position] if header else []
     names = [match[match.lastindex or 0].lower() for match in opened]
     roles = [_ROLE_OF.get(name, name) for name in names]
     if not roles:

@@ -64,7 +64,7 @@ class Residency:
             return None
         last_hash = request.chain.at(tokens // request.block_size) or 0
         causes = {group: self._causes[group.index].get(last_hash) for group in groups}
-        lacking = next((each for each in groups if causes[each] != "duplicate"), None)
+        lacking = next((group for group in groups if causes[group] != "duplicate"), None)
         group = lacking or groups[0]  # whose window may lack an earlier block
         if causes[group] == "evicted" or group.kind == CHUNKED:
             return Unretained(group.index, tokens, needs_room=True)
@@ -82,7 +82,7 @@ def forgets_replies(engine: Engine | None) -> Unretained | None:
 
 
 def _interval(engine: Engine) -> object:
-    """The engine's own, or vLLM's default if it has not said."""
+    """The engine's retention interval, or vLLM's default if the engine has not said."""
     return engine.description.settings.get(RETENTION, 0) if engine.description else 0
 
 

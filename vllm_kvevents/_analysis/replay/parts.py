@@ -18,14 +18,14 @@ _BLOCKS_IN_TIME = 3_000_000  # of all groups together
 _TIER_SLOWDOWN = 2.5
 
 
-class Selection(NamedTuple):
+class ChosenRequests(NamedTuple):
     """The indices of some requests in their order, and the sample that those requests are of."""
 
     indices: list[int]
     sample: int
 
 
-def select(workload: Workload, share_of_time: float = 1.0) -> Selection | None:
+def select(workload: Workload, share_of_time: float = 1.0) -> ChosenRequests | None:
     """As many requests as replay in time, or None if all do.
 
     Of real servers these are the latest requests. If those could not fill the largest scenario,
@@ -37,23 +37,23 @@ def select(workload: Workload, share_of_time: float = 1.0) -> Selection | None:
     indices = [index for index in admitted if requests[index].is_routed]
     if workload.today is None:
         fitting = _how_many_fit(workload, indices, share_of_time)
-        return Selection(indices[:fitting], 1) if fitting < len(indices) else None
+        return ChosenRequests(indices[:fitting], 1) if fitting < len(indices) else None
     sample = workload.sample
     mean_tokens = sum(requests[index].prompt_tokens for index in indices) / len(indices)
     while True:
         latest = indices[-_how_many_fit(workload, indices[::-1], share_of_time) :]
         if len(latest) == len(indices):
-            return Selection(indices, sample) if sample > workload.sample else None
+            return ChosenRequests(indices, sample) if sample > workload.sample else None
         blocks = sum(_new_blocks(requests[index], workload) for index in latest)
         is_long_enough = blocks * sample >= blocks_to_settle(workload.engines)
         fewer = [index for index in indices if requests[index].is_in(2 * sample)]
         can_halve = can_scale_down(workload.engines, 2 * sample, mean_tokens)
         if is_long_enough or not can_halve or 4 * len(fewer) < len(latest):
-            return Selection(latest, sample)
+            return ChosenRequests(latest, sample)
         indices, sample = fewer, 2 * sample
 
 
-def part_of(workload: Workload, selection: Selection | None) -> Workload:
+def part_of(workload: Workload, selection: ChosenRequests | None) -> Workload:
     """A workload of the selected requests, with totals of its own.
 
     The part is small enough to be sent to another process.

@@ -17,7 +17,7 @@ from ..._engine.releases import release_of
 from ..._errors import UserError
 from ..._requests.connectors import cpu_tier
 from ..._requests.workload import ONE_UNLIMITED_SERVER, UNLIMITED, Setup, Workload, mean_size
-from .parts import Selection, part_of, select
+from .parts import ChosenRequests, part_of, select
 from .quick import QuickModel
 from .schedulers import FULL, ParsedFlags, Schedulers, Served
 from .settling import Columns, Estimate, Replayed, estimate_gain
@@ -281,7 +281,7 @@ class Replayer:
         return bool(self.whole.engines) and self._vllm_error is None
 
     @cached_property
-    def selection(self) -> Selection | None:
+    def selection(self) -> ChosenRequests | None:
         """The requests of `whole` that vLLM's scheduler replays. None stands for all."""
         if self._unchanged is self:
             return select(self.whole, self._share_of_time)

@@ -1,0 +1,189 @@
+"""Faults that no rule names, found by their repeated text. An unlimited cache gives the truth."""
+
+import random
+
+import pytest
+
+from tests.plain.agents import LEAD, SYSTEM, chats, flat, history, reminder, words
+from tests.plain.made_up import HOSTILE, record
+from tests.plain.unlimited import UnlimitedCache
+from vllm_kvevents import analysis
+from vllm_kvevents._sandbox.launch import MODEL_DIR
+
+
+@pytest.fixture
+def checked(tmp_path):
+    def check(cache, **options):
+        path = record(tmp_path / str(id(cache)), cache.updates, tokens=True)
+        return analysis.check(path, since="all", **options)
+
+    return check
+
+
+def served(prompts, **options):
+    cache = UnlimitedCache()
+    for prompt in prompts:
+        cache.serve(prompt, **options)
+    return cache
+
+
+def attached_file(is_fixed):
+    def prompt_of(session, turn, past):
+        *old, (question, _) = past
+        file = words("file", session, tokens=2000)
+        parts = (file, history(old)) if is_fixed else (history(old), file)
+        return flat(LEAD, SYSTEM[:100], *parts, question)
+
+    return chats(prompt_of, reply_tokens=120)
+
+
+def instructions_after_the_history(is_fixed):
+    def prompt_of(session, turn, past):
+        if is_fixed:
+            return flat(LEAD, SYSTEM, words("reminder", tokens=300), history(past))
+        return reminder(session, turn, past, faulty=True)
+
+    return chats(prompt_of, reply_tokens=120)
+
+
+def two_tasks_on_one_transcript(is_fixed):
+    def prompt(number, task):
+        parts = [words(task, tokens=60), words("transcript", number, tokens=2000 + 30 * number)]
+        return flat(LEAD, *(parts[::-1] if is_fixed else parts))
+
+    return served(prompt(number, task) for number in range(10) for task in ("title", "summary"))
+
+
+def utterance_before_labels(is_fixed):
+    def prompt(number):
+        parts = [words(number, tokens=6 + number), words("labels", tokens=1200)]
+        return flat(SYSTEM[:30], *(parts[::-1] if is_fixed else parts), LEAD)
+
+    return served(map(prompt, range(40)))
+
+
+def five_of_twelve_tools(is_fixed):
+    def prompt_of(session, turn, past):
+        chosen = sorted(random.Random(f"{session} {turn}").sample(range(12), 5))
+        tools = (
+            words("tool", number, tokens=120) for number in (range(12) if is_fixed else chosen)
+        )
+        return flat(LEAD, *tools, SYSTEM, history(past))
+
+    return chats(prompt_of, reply_tokens=120, sessions=6)
+
+
+def short_keys_shuffled_in_every_tool(is_fixed):
+    def prompt(number):
+        parts = []
+        for tool in range(10):
+            keys = [words("key", tool, key, tokens=9) for key in range(5)]
+            random.Random(f"{tool} {is_fixed or number}").shuffle(keys)
+            parts += words("tool", tool, tokens=20), *keys
+        return flat(SYSTEM[:100], *parts, words(number, tokens=80))
+
+    return served(map(prompt, range(20)))
+
+
+def a_profile_first(is_fixed):
+    def prompt_of(session, turn, past):
+        parts = [words("user", session, tokens=300), SYSTEM]
+        return flat(LEAD, *(parts[::-1] if is_fixed else parts), history(past[:2]))
+
+    return chats(prompt_of, reply_tokens=40, sessions=12)
+
+
+@pytest.mark.parametrize(
+    ("traffic", "kind"),
+    [
+        (attached_file, None),
+        (instructions_after_the_history, "dropped_tail"),
+        (two_tasks_on_one_transcript, "changing_text"),
+        (utterance_before_labels, "changing_text"),
+        (five_of_twelve_tools, "varying_selection"),
+        (short_keys_shuffled_in_every_tool, "reordered"),
+        (a_profile_first, "changing_text"),
+    ],
+)
+def test_one_cause_is_one_line_with_the_real_gain(checked, traffic, kind):
+    faulty, fixed = traffic(False), traffic(True)
+    check = checked(faulty)
+    (action,) = check.actions
+    gain = faulty.computed_tokens - fixed.computed_tokens
+    assert action.saved_tokens == pytest.approx(gain, abs=0.025 * check.prompt_tokens)
+    assert not action.at_most
+    costliest = max(action.breaks, key=lambda found: found.lost_tokens)
+    assert costliest.kind == (kind or "moved_text")
+    assert checked(fixed).healthy
+
+
+@pytest.mark.parametrize("passages", [20, 200, 2000])
+def test_retrieved_passages_are_repeated_but_no_fault(checked, passages):
+    pick = random.Random(0)
+
+    def prompt(number):
+        texts = (words("passage", key, tokens=150) for key in pick.sample(range(passages), 3))
+        return flat(SYSTEM, *texts, words(number, tokens=40))
+
+    check = checked(served(map(prompt, range(150))))
+    assert check.repeated_tokens > 0.02 * check.prompt_tokens
+    assert (check.actions, check.healthy) == ([], True)
+
+
+def test_repeated_tokens_are_those_in_a_run_that_was_seen_before(checked):
+    prompts, seen, repeated = [], set(), 0
+    for number in range(30):
+        parts = (words(random.Random(f"{number} {n}").randrange(40), tokens=32) for n in range(8))
+        prompts.append(flat(words("own", number, tokens=16), *parts))
+        runs = {start: tuple(prompts[-1][start : start + 16]) for start in range(257)}
+        repeated += len(
+            {start + n for start, run in runs.items() if run in seen for n in range(16)}
+        )
+        seen.update(runs.values())
+    check = checked(served(prompts))
+    assert check.repeated_tokens == pytest.approx(repeated, abs=0.01 * check.prompt_tokens)
+    assert sum(app.repeated_tokens for app in check.apps) == check.repeated_tokens
+
+
+def test_repeated_text_that_nothing_explains_is_shown(checked):
+    def prompt(number):
+        shared = words("contract", tokens=900) if number in (3, 11) else []
+        return flat(SYSTEM, words(number, tokens=100 + number), shared, words(-number, tokens=60))
+
+    check = checked(served(map(prompt, range(20))))
+    assert (check.actions, check.healthy) == ([], False)
+    assert check.unexplained_tokens == pytest.approx(900, abs=32)
+    assert "at token 811 of the request r11" in check.notes[0]
+
+
+def test_apps_have_lines_and_rows_of_their_own(checked):
+    def prompt(number):
+        app = number % 3
+        field = words(number, tokens=5) if app else LEAD
+        system = words("app", app, tokens=400)
+        return flat(system[:200], field, system[200:], words("q", number, tokens=30))
+
+    check = checked(served(map(prompt, range(60))))
+    assert [action.whose for action in check.actions] == ["19 of 60 requests"] * 2
+    assert [app.requests for app in check.apps] == [20, 20, 20]
+    assert [app.repeated_tokens > 19 * 190 for app in check.apps] == [True, True, False]
+    assert sorted(action.first_seen for action in check.actions) == [4, 5]
+
+
+def test_a_tokenizer_names_the_app_and_shows_the_whole_line(cli, tmp_path):
+    def prompt(number):
+        rules = "Answer briefly, and never guess. " * 10
+        text = f"You are the support agent {HOSTILE[:-1]}.\n"
+        text += f"Weather: {chr(0x6674 + number)} now\n{rules}"
+        return list(f"{text}\nQuestion {number} {'?' * 40}".encode())
+
+    path = record(tmp_path / "r", served(map(prompt, range(12))).updates, tokens=True)
+    check = analysis.check(path, since="all", tokenizer=MODEL_DIR)
+    (diff,) = check.actions[0].diffs
+    assert (diff.earlier, diff.this) == (chr(0x6674 + 10), chr(0x6674 + 11))
+    assert diff.line == f"Weather: {chr(0x6674 + 11)} now"
+    assert diff.costs.startswith("Answer briefly")
+    assert check.apps[0].name.startswith('"You are the support agent')
+    text = cli.text("check", path, "--since", "all", "--tokenizer", MODEL_DIR)
+    assert "\x1b" not in text and "\N{REPLACEMENT CHARACTER}" not in text
+    assert "support" not in cli.text("check", path, "--since", "all", "--json")

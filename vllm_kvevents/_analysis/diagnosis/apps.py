@@ -1,0 +1,151 @@
+"""Which app each request is of. An app is known by its tag, or else by how its prompts open."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from ..._requests.bounded import Latest
+from ..._requests.request import Request
+
+OPENING = 96  # tokens. A chat template's own header is shorter
+_MAX_APPS = 4096
+_LEAST_CONVERSATIONS = 3  # of an app that stands alone
+_MOST_SHARE_OF_FAMILY = 1 / 3  # an app with more is no mere user of its family
+
+
+@dataclass(slots=True)
+class Totals:
+    """The sums of some requests."""
+
+    requests: int = 0
+    conversations: int = 0
+    prompt_tokens: int = 0
+    hit_tokens: int = 0
+    repeated_tokens: int = 0
+
+    def add(self, other: "Totals") -> None:
+        """Add the other sums to these."""
+        self.requests += other.requests
+        self.conversations += other.conversations
+        self.prompt_tokens += other.prompt_tokens
+        self.hit_tokens += other.hit_tokens
+        self.repeated_tokens += other.repeated_tokens
+
+
+@dataclass(eq=False)
+class Family:
+    """Apps that share some text, although their prompts open differently.
+
+    If each user's own text comes first, every user looks like an app, and the real app is a family.
+
+    Attributes:
+        model: the name of the model.
+        totals: the sums over all of its apps.
+        forgotten: the sums over those apps that there was no room for.
+        is_one_app: it is a fault that the shared text does not come first.
+        opening: the first tokens of the shared text.
+        retrieves: its prompts have text that recurs in ever new combinations.
+    """
+
+    model: str | None
+    totals: Totals = field(default_factory=Totals)
+    forgotten: Totals = field(default_factory=Totals)
+    is_one_app: bool = False
+    opening: str = ""
+    retrieves: bool = False
+    tag = None
+
+
+@dataclass(eq=False)
+class PromptApp:
+    """The requests that have one tag, or whose prompts open alike.
+
+    Attributes:
+        id: the `order` of the app's first request.
+        model: the name of the model.
+        tag: the requests' tag, if they have one.
+        family: the apps that this app shares text with.
+        totals: the sums of its requests.
+        opening: the first tokens of one of its prompts, if the input has shown any.
+        retrieves: its prompts have text that recurs in ever new combinations.
+    """
+
+    id: int
+    model: str | None
+    tag: str | None
+    family: Family
+    totals: Totals = field(default_factory=Totals)
+    opening: str = ""
+    retrieves: bool = False
+
+    def as_users_see_it(self) -> "PromptApp | Family":
+        """The app itself, or its family if the app is only one user or one conversation."""
+        family = self.family
+        is_a_user = self.totals.requests < _MOST_SHARE_OF_FAMILY * family.totals.requests
+        is_small = self.totals.conversations < _LEAST_CONVERSATIONS
+        return family if is_a_user and (family.is_one_app or is_small) else self
+
+
+Owner = PromptApp | Family
+
+
+class Apps:
+    """The latest apps, and the sums of their requests."""
+
+    def __init__(self) -> None:
+        self._by_key: Latest[Hashable, PromptApp] = Latest()
+        self._apps: OrderedDict[PromptApp, None] = OrderedDict()
+        self._families: dict[Family, None] = {}  # with forgotten apps
+        self._forgotten = Totals()  # of the apps that were alone in their families
+
+    def find(self, request: Request) -> PromptApp | None:
+        """The app with the request's tag, or with its opening."""
+        return self._by_key.get(_key_of(request))
+
+    def new_app(self, request: Request, relative: PromptApp | None) -> PromptApp:
+        """An app for a request that fits no other. `relative` is an app with some of its text."""
+        is_related = relative is not None and relative.tag is None and request.tag is None
+        family = relative.family if relative and is_related else Family(request.model)
+        return PromptApp(request.order, request.model, request.tag, family)
+
+    def add(self, request: Request, app: PromptApp, totals: Totals) -> None:
+        """Count a request of an app."""
+        if (key := _key_of(request)) is not None:
+            self._by_key.put(key, app)
+        if not (app.opening or request.hidden_tokens):
+            app.opening = request.text[:OPENING]
+        app.totals.add(totals)
+        app.family.totals.add(totals)
+        self._apps[app] = None
+        self._apps.move_to_end(app)
+        if len(self._apps) > _MAX_APPS:
+            self._forget(self._apps.popitem(last=False)[0])
+
+    def totals(self) -> dict[Owner | None, Totals]:
+        """The sums of each app as users see it. None stands for apps that there was no room for."""
+        parts: list[tuple[Owner | None, Totals]] = [(None, self._forgotten)]
+        parts += ((family, family.forgotten) for family in self._families)
+        parts += ((app.as_users_see_it(), app.totals) for app in self._apps)
+        sums: dict[Owner | None, Totals] = {}
+        for owner, totals in parts:
+            sums.setdefault(owner, Totals()).add(totals)
+        return sums
+
+    def _forget(self, app: PromptApp) -> None:
+        family = app.family
+        has_room = family in self._families or len(self._families) < _MAX_APPS
+        if has_room and family.totals.requests > app.totals.requests:
+            self._families[family] = None
+            family.forgotten.add(app.totals)
+        else:
+            self._forgotten.add(app.totals)
+        app.totals = Totals()
+
+
+def _key_of(request: Request) -> Hashable | None:
+    if request.tag is not None:
+        return request.model, request.tag
+    if not request.hidden_tokens and len(request.text) >= OPENING:
+        return request.model, None, request.text[:OPENING]
+    last_hash = request.chain.at(-(-OPENING // request.block_size))
+    return None if last_hash is None else (request.model, None, last_hash)
