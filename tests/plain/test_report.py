@@ -66,6 +66,34 @@ def test_the_chart_adds_up_to_the_totals(cli, recording, tmp_path):
         assert bars[label] == count["tokens"] > 0
 
 
+def hit_rates_drawn(path):
+    """The hit tokens and the prompt tokens at each point of a page's line."""
+    points = re.findall(r"%, (\d+) of (\d+) prompt tokens</title>", path.read_text())
+    return [(int(hit_tokens), int(tokens)) for hit_tokens, tokens in points]
+
+
+def test_the_page_leads_with_the_hit_rate_over_time(cli, tmp_path):
+    updates = [
+        request("first", stamped(0), at=0),
+        request("hit", stamped(0), hit=176, at=60),
+        request("miss", stamped(1), at=120),
+        request("decode half", stamped(1), on=B, at=120, label="PROMOTED/LOADED", decodes=True),
+    ]
+    path = record(tmp_path / "r", [Synced(A), Synced(B), *updates])
+    assert "over time" not in cli.text("report", path, "--html", tmp_path / "page")
+    assert hit_rates_drawn(tmp_path / "page") == [(0, 200), (176, 200), (0, 200)]
+    assert re.findall("<h2>(.*?)</h2>", (tmp_path / "page").read_text())[0] == "Hit rate over time"
+
+
+@pytest.mark.parametrize(("times", "expected"), [(True, [(0, 40), (32, 40)]), (False, [])])
+def test_a_log_has_a_hit_rate_over_time_only_if_it_has_times(cli, save, tmp_path, times, expected):
+    rows = [{"prompt": [*range(40)], "timestamp": 1_800_000_000 + at} for at in (0, 60)]
+    log = save(rows if times else [{"prompt": row["prompt"]} for row in rows])
+    cli.run("report", log, "--html", tmp_path / "page")
+    assert hit_rates_drawn(tmp_path / "page") == expected
+    assert ("Hit rate over time" in Page(tmp_path / "page").texts) == times
+
+
 def test_waste_from_a_timestamp_is_shown_as_that(cli, tmp_path):
     stamps = [request(f"r{at}", stamped(at), at=at) for at in range(4)]
     others = [

@@ -211,6 +211,27 @@ class Timeline:
         if span.cause is not None:
             sums[span.cause] += span.tokens
 
+    def add_request(self, request: Request) -> None:
+        """Count a settled request's prompt and hit in the interval of its admission."""
+        if not request.reads_cache:
+            return
+        sums = self._sums_at(request.seen_at)
+        if request.decodes:
+            sums["decode_prompt"] += request.prompt_tokens
+            sums["decode_hit"] += request.reused_tokens
+        else:
+            sums["prompt"] += request.prompt_tokens
+            sums["hit"] += request.hit_tokens or 0
+
+    def hit_rate_terms(self) -> list[tuple[float, int, int]]:
+        """The start, the hit tokens and the prompt tokens of every interval.
+
+        As in the headline, decode servers count only if no other server does.
+        """
+        intervals = self.intervals()
+        half = "" if any(sums["prompt"] for _, sums in intervals) else "decode_"
+        return [(start, sums[f"{half}hit"], sums[f"{half}prompt"]) for start, sums in intervals]
+
     def name_cold(self, time: float, kind: str, tokens: int) -> None:
         """This many of the cold tokens from `time` on are of one of the diagnosis's kinds."""
         self._cold_kinds[kind] = None
@@ -421,6 +442,8 @@ class Accounts:
         for request in step.settled:
             if request.counts and request.admission is not None:
                 self._accounts[request.stream].prompts.add(request)
+                if self._timeline is not None:
+                    self._timeline.add_request(request)
         if step.counts and step.engine is not None:
             for admission, _ in step.admissions:
                 if admission.readmitted or admission.unstored_prompt_tokens:

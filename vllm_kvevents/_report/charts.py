@@ -1,4 +1,4 @@
-"""Stacked bars over time, as inline SVG."""
+"""Stacked bars and the hit rate over time, as inline SVG."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -54,13 +54,9 @@ def stacked_bars(
     axis_max = grid_step * math.ceil(peak / grid_step)
     token_height = (_BASELINE - _TOP_MARGIN) / axis_max
     slot_width = (_WIDTH - _LEFT_MARGIN) / len(intervals)
-    parts = []
+    parts: list[str] = []
     for value in range(0, axis_max + 1, grid_step):
-        y = _BASELINE - value * token_height
-        parts.append(f'<path class="grid" d="M{_LEFT_MARGIN} {y:.1f}H{_WIDTH}"/>')
-        parts.append(
-            f'<text x="{_LEFT_MARGIN - 6}" y="{y + 4:.1f}" text-anchor="end">{short(value)}</text>'
-        )
+        parts.append(_grid_line(_BASELINE - value * token_height, short(value)))
     for index, (start, tokens) in enumerate(intervals):
         x = _LEFT_MARGIN + index * slot_width
         y = float(_BASELINE)
@@ -76,8 +72,56 @@ def stacked_bars(
             )
     first_start, _ = intervals[0]
     parts += _time_axis(first_start, len(intervals) * seconds)
+    return _figure(f"Tokens per {duration(seconds)}", title, parts)
+
+
+def hit_rate_line(intervals: Sequence[tuple[float, int, int]], seconds: float) -> str:
+    """A figure with a point for each interval that has prompts, or "" if none has.
+
+    Args:
+        intervals: The start of each, its hit tokens and its prompt tokens.
+        seconds: The length of each.
+    """
+    if not any(tokens for _, _, tokens in intervals):
+        return ""
+    colour = COLOURS["reused"]
+    full_height = _BASELINE - _TOP_MARGIN
+    slot_width = (_WIDTH - _LEFT_MARGIN) / len(intervals)
+    parts = [
+        _grid_line(_BASELINE - share * full_height, f"{share:.0%}")
+        for share in (0, 0.25, 0.5, 0.75, 1)
+    ]
+    points = []
+    for index, (start, hit_tokens, tokens) in enumerate(intervals):
+        if not tokens:
+            continue
+        x = _LEFT_MARGIN + (index + 0.5) * slot_width
+        y = _BASELINE - hit_tokens / tokens * full_height
+        points.append(f"{x:.1f},{y:.1f}")
+        parts.append(
+            f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2" fill="{colour}">'
+            f"<title>{moment(start):%H:%M:%S} {hit_tokens / tokens:.1%}, "
+            f"{hit_tokens:,} of {tokens:,} prompt tokens</title></circle>"
+        )
+    parts.append(
+        f'<polyline points="{" ".join(points)}" fill="none" stroke="{colour}" '
+        'pointer-events="none"/>'
+    )
+    first_start, _, _ = intervals[0]
+    parts += _time_axis(first_start, len(intervals) * seconds)
+    return _figure(f"Share of prompt tokens that hit, per {duration(seconds)}", "Hit rate", parts)
+
+
+def _grid_line(y: float, label: str) -> str:
     return (
-        f"<figure><figcaption>Tokens per {duration(seconds)}, UTC</figcaption>"
+        f'<path class="grid" d="M{_LEFT_MARGIN} {y:.1f}H{_WIDTH}"/>'
+        f'<text x="{_LEFT_MARGIN - 6}" y="{y + 4:.1f}" text-anchor="end">{label}</text>'
+    )
+
+
+def _figure(caption: str, title: str, parts: Sequence[str]) -> str:
+    return (
+        f"<figure><figcaption>{caption}, UTC</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}, over time">'
         f"{''.join(parts)}</svg></figure>"
     )

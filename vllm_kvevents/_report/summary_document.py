@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from .._analysis.accounting import Timeline
 from . import reasons, tables
 from .breaks import KINDS, Break, in_lower_case
-from .charts import COLOURS, Layer, stacked_bars
-from .document import Document, Headline, OnlyOnPage, Paragraph, Part, Remark, Table
+from .charts import COLOURS, Layer, hit_rate_line, stacked_bars
+from .document import Chart, Document, Headline, OnlyOnPage, Paragraph, Part, Remark, Table
 from .numbers import UNKNOWN, count_of, is_a_date, moment, short
 from .summary import Summary
 
@@ -36,16 +36,24 @@ def summary_document(summary: Summary, timeline: Timeline | None = None) -> Docu
     if not summary.read_as:  # these tables are about real caches
         details += [_origins(summary, timeline), tables.streams(summary), *tables.details(summary)]
     apps = tables.apps(summary.diagnosis.apps if summary.diagnosis else [])
+    overview = OnlyOnPage([apps, *_hit_rate_over_time(summary, timeline)])
     before = summary.baseline
     if before is None:
-        return [head, OnlyOnPage([apps]), *tables.groups(summary), *details]
+        return [head, overview, *tables.groups(summary), *details]
     return [
-        OnlyOnPage([head, apps]),
+        OnlyOnPage([head, overview]),
         Paragraph([_change_of_hit_rate(before, summary), *_sides(before, summary)]),
         _comparison_table(before, summary),
         *tables.groups(summary),
         OnlyOnPage(details),
     ]
+
+
+def _hit_rate_over_time(summary: Summary, timeline: Timeline | None) -> list[Chart]:
+    """The chart, or nothing if the input has no times or no known hit rate."""
+    if timeline is None or not tables.has_times(summary) or _hit_rate(summary) is None:
+        return []
+    return [Chart("Hit rate over time", hit_rate_line(timeline.hit_rate_terms(), timeline.seconds))]
 
 
 def _origins(summary: Summary, timeline: Timeline | None) -> Table:
