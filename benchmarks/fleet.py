@@ -1,11 +1,13 @@
 """How the cost of following a fleet grows with its size, beside Dynamo's indexer.
 
 python -m benchmarks.fleet [--servers 1,16,256,1024] [--only idle,busy,report]
+python -m benchmarks.fleet --only tokens --recording RUN.kvev --earlier CHECKOUT
 """
 
 import argparse
 import contextlib
 import json
+import os
 import random
 import resource
 import subprocess
@@ -18,8 +20,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
+import zmq
+from msgspec import msgpack
 
+from tests.plain.scraping import sums
 from tests.plain.servers import Servers
+from vllm_kvevents._recording.reader import RecordingFile
 from vllm_kvevents._recording.writer import RecordingWriter
 from vllm_kvevents.schema import BlockStored, KVEventBatch
 from vllm_kvevents.updates import Batch, StreamId, Synced
@@ -48,9 +54,12 @@ def scrape(url: str) -> str:
 class Command:
     """`export` or `record`, and what its log has said."""
 
-    def __init__(self, *words: object) -> None:
+    def __init__(self, *words: object, checkout: Path | None = None) -> None:
         command = [*COMMAND, *map(str, words)]
-        self.process = psutil.Popen(command, stderr=subprocess.PIPE, text=True)
+        env = checkout and os.environ | {"PYTHONPATH": str(checkout)}
+        self.process = psutil.Popen(
+            command, stderr=subprocess.PIPE, text=True, cwd=checkout, env=env
+        )
         self.metrics_url: str | None = None
         self.in_step: set[str] = set()
         threading.Thread(target=self._read_log, daemon=True).start()
@@ -191,6 +200,59 @@ def report(counts: list[int]) -> None:
         print(f"{count:>7} {seconds:7.2f} {seconds / best[4]:6.2f}")
 
 
+def export_of_file(recording: Path, checkout: Path | None) -> tuple[float, float, float]:
+    """The CPU seconds and megabytes of `export`, and the requests that it counted."""
+    exporter = Command("export", recording, "--port", 0, checkout=checkout)
+    try:
+        wait_until(lambda: exporter.metrics_url is not None, 600)
+        return cpu_seconds(exporter), exporter.process.memory_info().rss / 1e6, requests(exporter)
+    finally:
+        exporter.stop()
+
+
+def export_of_sockets(
+    recording: Path, checkout: Path | None, all_requests: float
+) -> tuple[float, float]:
+    """As `export_of_file`, with the batches sent at full speed. The start-up is left out."""
+    batches = (update for update in RecordingFile(recording) if isinstance(update, Batch))
+    streams = {update.stream for update in batches}
+    with contextlib.ExitStack() as stack:
+        context = stack.enter_context(zmq.Context())
+        sockets = {stream: stack.enter_context(context.socket(zmq.XPUB)) for stream in streams}
+        for socket in sockets.values():
+            socket.sndhwm, socket.linger, socket.rcvtimeo = 0, 0, 60_000
+            socket.bind("tcp://127.0.0.1:*")
+        endpoints = [socket.last_endpoint.decode() for socket in sockets.values()]
+        exporter = Command("export", *endpoints, "--port", 0, checkout=checkout)
+        stack.callback(exporter.stop)
+        wait_until(lambda: exporter.metrics_url is not None)
+        for socket in sockets.values():
+            socket.recv()  # the subscription
+        before = cpu_seconds(exporter)
+        for update in RecordingFile(recording):
+            if isinstance(update, Batch):
+                update.batch.ts = time.time()
+                message = [b"", update.seq.to_bytes(8), msgpack.encode(update.batch)]
+                sockets[update.stream].send_multipart(message)
+        while requests(exporter) < all_requests:
+            time.sleep(1)
+        return cpu_seconds(exporter) - before, exporter.process.memory_info().rss / 1e6
+
+
+def requests(exporter: Command) -> float:
+    return sums(exporter.metrics_url, "kvevents_requests_total", "source").total()
+
+
+def cost_of_tokens(recording: Path, earlier: Path) -> None:
+    """`export` beside the `export` of an earlier checkout, which read no tokens."""
+    print(f"\n{'export':<8} {'checkout':<8} {'CPU s':>6} {'MB':>5}")
+    for name, checkout in [("earlier", earlier), ("this", None)] * 2:
+        seconds, megabytes, all_requests = export_of_file(recording, checkout)
+        print(f"{'file':<8} {name:<8} {seconds:6.2f} {megabytes:5.0f}", flush=True)
+        seconds, megabytes = export_of_sockets(recording, checkout, all_requests)
+        print(f"{'live':<8} {name:<8} {seconds:6.2f} {megabytes:5.0f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--servers", default="1,16,256,1024")
@@ -199,6 +261,8 @@ def main() -> None:
     parser.add_argument("--rate", type=int, default=1000, help="batches a second, when busy")
     parser.add_argument("--seconds", type=int, default=30, help="of each measurement")
     parser.add_argument("--stock", action="store_true", help="servers with no heartbeats")
+    parser.add_argument("--recording", type=Path, help="for `tokens`: one that has token ids")
+    parser.add_argument("--earlier", type=Path, help="for `tokens`: the checkout to compare with")
     args = parser.parse_args()
     args.servers = [int(count) for count in args.servers.split(",")]
     if "idle" in args.only:
@@ -208,6 +272,8 @@ def main() -> None:
         table(args, title, args.rate, args.seconds)
     if "report" in args.only:
         report(args.servers)
+    if "tokens" in args.only:
+        cost_of_tokens(args.recording.resolve(), args.earlier.resolve())
 
 
 if __name__ == "__main__":

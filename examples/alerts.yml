@@ -82,3 +82,32 @@ groups:
           summary: >-
             The hit rate of {{ $labels.job }} has fallen to {{ $value | humanizePercentage }}.
             Run `vllm-kvevents check` on its servers
+
+      # An app is a model and a tag. Its repeated tokens were computed although an earlier prompt
+      # or reply had their text.
+      - record: kvevents:app_repeated_tokens:rate10m
+        expr: sum by (job, model, tag) (rate(kvevents_app_repeated_tokens_total[10m]))
+      - record: kvevents:app_prompt_tokens:rate10m
+        expr: >
+          sum by (job, model, tag) (
+            rate(kvevents_app_prompt_tokens_total[10m]) and kvevents_app_repeated_tokens_total
+          )
+      - record: kvevents:app_repeated_share:ratio_rate1d
+        expr: >
+          sum_over_time(kvevents:app_repeated_tokens:rate10m[1d])
+          / sum_over_time(kvevents:app_prompt_tokens:rate10m[1d])
+
+      # Over 10 points above the app's share of the day before the jump, with over 100 prompt tokens
+      # a second. The share of a new app still rises by itself, so the app has to be an hour old.
+      - alert: KVAppRepeatsText
+        expr: >
+          kvevents:app_repeated_tokens:rate10m / (kvevents:app_prompt_tokens:rate10m > 100)
+          > (kvevents:app_repeated_share:ratio_rate1d offset 30m) + 0.1
+          and (kvevents:app_prompt_tokens:rate10m offset 1h)
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ or $labels.tag "Untagged traffic" }} on {{ $labels.model }} computes text again that
+            earlier requests had. Run `vllm-kvevents check` on the servers of {{ $labels.job }}

@@ -44,11 +44,13 @@ def set_limit(monkeypatch, name, value):
 # The accounting
 
 
-def exporter(sources=()):
+def exporter(sources=(), history=100_000):
     """The Prometheus collector of `export`. A test calls its `apply`, `collect` and `serve`."""
     from vllm_kvevents._report.metrics import Exporter  # needs the `export` extra
 
-    return Exporter(StreamRun(keeps_departed=False), sources)
+    run = StreamRun(history, keeps_departed=False)
+    run.has_tokens = True
+    return Exporter(run, sources)
 
 
 class LiveReport:

@@ -34,3 +34,13 @@ def eventually(look, expected, seconds=60):
         time.sleep(0.05)
     found = look()
     assert found == expected, found
+
+
+def app_figures(exporter, name):
+    """The counter `kvevents_app_NAME_tokens_total` of an exporter, by model and tag."""
+    return {
+        (sample.labels["model"], sample.labels["tag"]): sample.value
+        for family in exporter.collect()
+        for sample in family.samples
+        if sample.name == f"kvevents_app_{name}_tokens_total"
+    }

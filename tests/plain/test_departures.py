@@ -100,7 +100,8 @@ def test_a_server_leaves_the_metrics_and_the_fleets_totals_stay():
     without_a = samples(exporter)
     for update in (Trouble("a", "down"), Gap(A, 1, ""), served(1), batch(removed(1)), served(1)):
         exporter.apply(update)
-    fleet = {key: value for key, value in samples(exporter).items() if "_fleet_" in key[0]}
+    totals = ("kvevents_fleet_", "kvevents_app_")
+    fleet = {key: value for key, value in samples(exporter).items() if key[0].startswith(totals)}
     assert fleet["kvevents_fleet_blocks_total", "new"] == 3
     assert fleet["kvevents_fleet_eviction_age_seconds_count",] == 1
     assert fleet["kvevents_fleet_gaps_total",] == 1

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import random
 import re
 import subprocess
+from collections import defaultdict
 from pathlib import Path
 from string import Template
 from urllib.parse import urlencode, urlsplit
@@ -11,6 +13,7 @@ from urllib.parse import urlencode, urlsplit
 import pytest
 
 from tests import internals
+from tests.plain.agents import flat, words
 from tests.plain.made_up import (
     COMMAND,
     A,
@@ -20,7 +23,9 @@ from tests.plain.made_up import (
     record,
     served,
 )
+from tests.plain.prompts import request, stamped
 from tests.plain.scraping import eventually, get
+from tests.plain.unlimited import UnlimitedCache
 from tests.programs import program
 from tests.server.helpers import Process
 from vllm_kvevents._sandbox.server import free_port
@@ -31,8 +36,8 @@ RULES = Path(__file__).parents[2] / "examples" / "alerts.yml"
 DASHBOARD = Path(__file__).parents[2] / "deploy" / "grafana-dashboard.json"
 
 
-def promtool(*words, **options):
-    command = [program("promtool"), *words]
+def promtool(*arguments, **options):
+    command = [program("promtool"), *arguments]
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
 
@@ -51,6 +56,64 @@ def test_promtool_accepts_the_metrics(exported):
 def test_the_example_rules_fire_when_they_should():
     promtool("check", "rules", RULES)
     promtool("test", "rules", Path(__file__).parent / "data" / "alerts_test.yml")
+
+
+def figures_of_five_apps(minutes, clock_from):
+    """The exporter's counters at each minute. From `clock_from` on, "support" has a clock.
+
+    Four apps are chats of random lengths. "search" retrieves passages, so its text always repeats.
+    """
+    pick = random.Random(0)
+    cache, exporter = UnlimitedCache(), internals.exporter(history=500_000)
+    systems = {tag: words(tag, tokens=1500) for tag in ("support", "code", "mail", "sql", "search")}
+    passages = [words("passage", number, tokens=200) for number in range(40)]
+    pasts = defaultdict(list)
+    series = defaultdict(list)
+    for minute in range(minutes):
+        for turn in range(4):
+            for tag, system in systems.items():
+                question = words("q", tag, minute, turn, tokens=pick.randint(20, 200))
+                reply = words("a", tag, minute, turn, tokens=20)
+                if tag == "search":
+                    pasts[tag] = flat(*pick.sample(passages, 3))
+                elif pick.random() < 0.3:
+                    pasts[tag] = []
+                clock = [minute, turn] if tag == "support" and minute >= clock_from else []
+                prompt = flat(system[:1000], clock, system[1000:], pasts[tag], question)
+                cache.serve(prompt, reply, tag=tag, model="llama")
+                pasts[tag] += question + reply
+        for update in cache.updates:
+            exporter.apply(update)
+        cache.updates.clear()
+        for family in exporter.collect():
+            for sample in family.samples:
+                labels = ",".join(f'{key}="{value}"' for key, value in sample.labels.items())
+                if re.search("_(app|prompt)_", sample.name):
+                    series[f'{sample.name}{{job="fleet",{labels}}}'].append(str(sample.value))
+    return [{"series": name, "values": " ".join(values)} for name, values in series.items()]
+
+
+def test_a_clock_in_one_app_of_five_alerts_for_that_app_alone(tmp_path):
+    alert = {
+        "exp_labels": dict(job="fleet", model="llama", tag="support", severity="warning"),
+        "exp_annotations": {
+            "summary": "support on llama computes text again that earlier requests had. "
+            "Run `vllm-kvevents check` on the servers of fleet"
+        },
+    }
+    quiet = [{"eval_time": f"{minute}m", "alertname": "KVAppRepeatsText"} for minute in range(105)]
+    firing = [
+        {"eval_time": f"{minute}m", "alertname": "KVAppRepeatsText", "exp_alerts": [alert]}
+        for minute in range(112, 130)
+    ]
+    too_small_for_the_fleet = {"eval_time": "129m", "alertname": "KVHitRateFalling"}
+    test = {
+        "interval": "1m",
+        "input_series": figures_of_five_apps(minutes=130, clock_from=90),
+        "alert_rule_test": [*quiet, *firing, too_small_for_the_fleet],
+    }
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [test]}))
+    promtool("test", "rules", tmp_path / "test.yml")
 
 
 @contextlib.contextmanager
@@ -118,9 +181,12 @@ def test_every_query_of_the_dashboard_and_of_the_hit_rates_alert_has_data(tmp_pa
     queries = dashboard_queries()
     assert len(queries) > 15
     queries["kvevents:hit_rate:ratio_rate1d"] = ["job"]
+    queries["kvevents:app_repeated_share:ratio_rate1d"] = ["job", "model", "tag"]
 
     def has_data(query):
         found = rows(query)
+        if "_app_" in query or ":app_" in query:  # Prometheus drops the empty labels of the rest
+            found = [row for row in found if "tag" in row[0]]
         has_labels = all(set(queries[query]) <= set(labels) for labels, _ in found)
         return has_labels and sum(value for _, value in found) > 0  # which NaN is not
 
@@ -128,6 +194,7 @@ def test_every_query_of_the_dashboard_and_of_the_hit_rates_alert_has_data(tmp_pa
         passing = StreamId("passing")
         for update in (
             *(Restarted(A), Restarted(B), *every_cause(), served(hit=[1], tail=3)),
+            request("app", stamped(0), hit=16, model="llama", tag="chat"),
             *(Gap(B, 1, ""), Synced(passing), Gap(passing, 0, "", left=True)),
         ):
             exporter.apply(update)

@@ -28,8 +28,11 @@ class UnlimitedCache:
         self._cached = set()
         self._seqs = itertools.count()
 
-    def serve(self, prompt, reply=(7,), *, session=None, ends=True):
-        """Requests are named r0, r1 and so on. Unless it `ends`, its reply's length is unknown."""
+    def serve(self, prompt, reply=(7,), *, session=None, ends=True, **labels):
+        """Requests are named r0, r1 and so on. Unless it `ends`, its reply's length is unknown.
+
+        `labels`, such as `tag` and `model`, go into the admission.
+        """
         size = self._block_size
         name, time = f"r{self.requests}", float(self.requests)
         tokens = [*prompt, *reply[:-1]]
@@ -53,6 +56,7 @@ class UnlimitedCache:
             blocks=blocks,
             landmarks=landmarks_of(hashes[:blocks]),
             hit_hash=hashes[hit - 1] if hit else None,
+            **labels,
         )
         first = BlockRemoved([], request_id=name, admission=admission)
         last = BlockRemoved(

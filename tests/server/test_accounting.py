@@ -203,6 +203,9 @@ def test_export(run):
         for name, label, expected in ((unit, "origin", ORIGINS), (f"new_{unit}", "cause", CAUSES)):
             found = sums(run.metrics, f"kvevents_{name}_total", label)
             assert found == {key: blocks * size for key, blocks in expected.items()}
+    recomputed = sum(CAUSES.values()) - CAUSES["cold"]
+    repeated = sums(run.metrics, "kvevents_app_repeated_tokens_total", "tag")
+    assert repeated.total() == pytest.approx(recomputed * BLOCK, abs=2 * BLOCK)
 
 
 def test_a_killed_recorder_loses_nothing(cli, run):

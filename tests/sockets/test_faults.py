@@ -8,8 +8,9 @@ from vllm.distributed import kv_events
 
 from tests.sockets.network import Follower, Proxy, Publisher, loopback
 from vllm_kvevents import Health, Source, Subscriber
+from vllm_kvevents._subscribe.subscriber import ExportersSubscriber
 from vllm_kvevents.schema import MAX_PAYLOAD_BYTES
-from vllm_kvevents.updates import Gap, Restarted, Snapshot, Trouble
+from vllm_kvevents.updates import Batch, Gap, Restarted, Snapshot, Trouble
 
 
 @pytest.fixture
@@ -127,6 +128,19 @@ def test_a_snapshot_fixes_a_gap_that_replay_cannot(engine, use, proxy, told_of):
     unheard(proxy, publisher, range(20, 40))
     follower.until_mirrors(range(40))
     assert (len(follower.of(Snapshot)), follower.of(Gap)) == (2, [])
+
+
+def test_the_exporter_gets_the_tokens_of_batches_but_not_those_of_snapshots(engine, use, proxy):
+    publisher = engine(snapshots=True, buffer_steps=3)
+    unheard(proxy, publisher, range(20))
+    follower = Follower(use(ExportersSubscriber(Source(proxy.downstream, replay=publisher.replay))))
+    follower.until_mirrors(range(20))
+    publisher.store([20])
+    follower.until_mirrors(range(21))
+    (snapshot,) = follower.of(Snapshot)
+    stores = [e for batch in snapshot.batches for e in batch.events if hasattr(e, "token_ids")]
+    assert [store.token_ids for store in stores] == [[]] * 20
+    assert follower.of(Batch)[-1].batch.events[0].token_ids == [7] * 4
 
 
 def test_a_dead_replay_endpoint_costs_one_timeout(engine, use, proxy):

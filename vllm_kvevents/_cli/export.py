@@ -10,6 +10,7 @@ from .._errors import require
 from .._options import whole_number
 from .._requests.streams import RecordedRun, StreamRun
 from .._subscribe.source import distinct_addresses
+from .._subscribe.subscriber import ExportersSubscriber
 from .notes import log, note
 from .reading import (
     add_history_argument,
@@ -20,7 +21,7 @@ from .reading import (
     reading,
     recording_paths,
 )
-from .sources import add_source_arguments, open_subscriber, parse_sources
+from .sources import add_source_arguments, as_user_error, parse_sources
 
 _WAIT_SECONDS = 1.0
 
@@ -60,9 +61,13 @@ def run(args: argparse.Namespace) -> int:
             serve(exporter)
             threading.Event().wait()
         return 0
-    sources = distinct_addresses(parse_sources(args))
-    exporter = Exporter(StreamRun(args.history, keeps_departed=False), sources)
-    with open_subscriber(args) as subscriber, contextlib.suppress(KeyboardInterrupt):
+    sources = parse_sources(args)
+    live = StreamRun(args.history, keeps_departed=False)
+    live.has_tokens = True
+    exporter = Exporter(live, distinct_addresses(sources))
+    with as_user_error():
+        subscriber = ExportersSubscriber(sources)
+    with subscriber, contextlib.suppress(KeyboardInterrupt):
         backlog = Backlog(time.time())
         serve(exporter)
         while True:

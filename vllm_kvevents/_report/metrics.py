@@ -1,6 +1,6 @@
 """A run's figures as Prometheus metrics. Needs the `export` extra.
 
-Labels name only streams and tiers, whose number is bounded. No label names a request or a LoRA.
+Labels name only streams, tiers and apps, whose number is bounded. None names a request or a LoRA.
 """
 
 import math
@@ -18,10 +18,11 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from .._analysis.accounting import Accounts, Departed
+from .._analysis.app_counts import App, AppCount, AppCounts
 from .._cache.health import Health
 from .._errors import UserError
 from .._requests.bounded import clip
-from .._requests.run import Needs
+from .._requests.run import Needs, Step
 from .._requests.streams import StreamRun
 from .._subscribe.source import is_list, is_url
 from .._text import printable
@@ -43,6 +44,11 @@ _PROMPT_COUNTERS = {
     "decode_tokens": ("decode_prompt_tokens", "Prompt tokens of requests that had one."),
     "decode_hit_tokens": ("decode_prompt_hit_tokens", "The hit tokens of those requests."),
 }
+_APP_COUNTERS = {
+    "prompt_tokens": "An app's prompt tokens at first admission.",
+    "hit_tokens": "An app's prompt tokens that were reused or loaded.",
+    "repeated_tokens": "An app's computed prompt tokens whose text an earlier prompt or reply had.",
+}
 
 
 class Exporter(Collector):
@@ -56,6 +62,7 @@ class Exporter(Collector):
     def __init__(self, run: StreamRun, sources: Iterable[str] = ()) -> None:
         self._run = run
         self._accounts = Accounts()
+        self._apps = AppCounts(run.history, has_tokens=run.has_tokens)
         self._sources = set(map(clip, sources))
         self._lock = threading.Lock()
         self._progress_at = math.inf
@@ -68,7 +75,7 @@ class Exporter(Collector):
     def apply(self, update: Update, counts: bool = True) -> None:
         """Count one update from a subscriber."""
         with self._lock:
-            self._accounts.add(self._run.apply(update, counts))
+            self._add(self._run.apply(update, counts))
             if isinstance(update, Trouble) and update.settled and is_url(update.source):
                 self._sources.discard(clip(update.source))  # the URL repeats another source
 
@@ -76,7 +83,7 @@ class Exporter(Collector):
         """Count the whole input of a finite run, such as a recording."""
         with self._lock:
             for step in self._run.read(Needs(spans=True)):
-                self._accounts.add(step)
+                self._add(step)
 
     def serve(self, host: str, port: int) -> int:
         """Answer scrapes from now on, on other threads. Returns the port, a free one for 0."""
@@ -97,9 +104,11 @@ class Exporter(Collector):
             troubled = set(self._run.losses.troubled)
             forgotten = self._run.forgotten_evictions
             departed = copy(self._accounts.departed)
+            apps = self._apps.counts()
         streams = summary.streams
         yield from _work("", _STREAM_LABELS, [(_labels(stream), stream) for stream in streams])
         yield from _prompts(streams)
+        yield from _apps(apps)
         yield from _tiers(streams)
         yield from _health(streams)
         has_waited = time.monotonic() - self._started_at > _CONNECT_SECONDS
@@ -108,6 +117,10 @@ class Exporter(Collector):
             "kvevents_forgotten_evictions", "Evictions that fell out of the history.", forgotten
         )
         yield from _fleet(summary, departed)
+
+    def _add(self, step: Step) -> None:
+        self._accounts.add(step)
+        self._apps.add(step)
 
     def _with_health_check(self, serve_metrics: Any) -> Any:
         """A WSGI application that answers /healthz without the cost of a scrape."""
@@ -204,6 +217,16 @@ def _prompts(streams: list[StreamSummary]) -> Iterator[Metric]:
     for stream in streams:
         reported.add_metric(_labels(stream), stream.reports_reuse)
     yield reported
+
+
+def _apps(apps: dict[App, AppCount]) -> Iterator[Metric]:
+    for field, help_text in _APP_COUNTERS.items():
+        counter = _counter(f"app_{field}", help_text, *App._fields)
+        for app, count in apps.items():
+            value = getattr(count, field)
+            if value is not None:
+                counter.add_metric(list(map(_label_value, app)), value)
+        yield counter
 
 
 def _tiers(streams: list[StreamSummary]) -> Iterator[Metric]:

@@ -191,8 +191,10 @@ class Assembler:
             return
         request.last_step = self._step.number
         depth = None
-        if self._builds_chains and engine.counts_whole_blocks_of(store):
-            depth = self._extend_chain(request, store)
+        if engine.counts_whole_blocks_of(store):
+            self._step.stores.append((request, store))
+            if self._builds_chains:
+                depth = self._extend_chain(request, store)
         self._note_store(request, store, depth)
 
     def _extend_chain(self, request: Request, store: BlockStored) -> int | None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from .._cache.health import Health
-from ..schema import Admission, BlockHash
+from ..schema import Admission, BlockHash, BlockStored
 from ..updates import StreamId
 from .engine import Engine, MediumGroup
 from .request import Request
@@ -235,6 +235,7 @@ class Step(msgspec.Struct, gc=False):
         predates: an engine replayed the step from before the recording began.
         engine: the engine, if the step has one.
         spans: how requests came by their blocks.
+        stores: the stores of whole blocks in the counted tier, each with its request.
         admissions: each admission, with its request if that is known.
         started: the requests that were admitted for the first time.
         prefilled: the requests whose prompts' blocks are now all there.
@@ -249,6 +250,7 @@ class Step(msgspec.Struct, gc=False):
     predates: bool = False
     engine: Engine | None = None
     spans: list[Span] = []
+    stores: list[tuple[Request, BlockStored]] = []
     admissions: list[tuple[Admission, Request | None]] = []
     started: list[Request] = []
     prefilled: list[Request] = []

@@ -10,6 +10,7 @@ from collections.abc import Callable, Container
 import zmq
 
 from .._decoding import UNREADABLE
+from .._fast_decoders import Decode
 from .._wire import (
     PUBLISHER_ID_BYTES,
     SNAPSHOT_REQUEST,
@@ -418,7 +419,8 @@ class EndpointLink:
             return None
         checksum = zlib.crc32(payload)
         try:
-            return Message(seq, self._decode_batch(payload), checksum, len(payload), topic)
+            batch = self._decode_batch(payload, self._shared.decode)
+            return Message(seq, batch, checksum, len(payload), topic)
         except DecodeError as error:
             self._discard("undecodable", f"a batch cannot be decoded: {error}")
             for (_, tracker_topic), tracker in self._trackers.items():
@@ -426,8 +428,8 @@ class EndpointLink:
                     tracker.unreadable(seq, checksum, str(error), now, replayed=replayed)
             return None
 
-    def _decode_batch(self, payload: bytes) -> KVEventBatch:
-        batch = self._shared.decode(payload)
+    def _decode_batch(self, payload: bytes, decode: Decode) -> KVEventBatch:
+        batch = decode(payload)
         for name in batch.unknown_events:
             if name.startswith(UNREADABLE):
                 self._discard("unreadable event", f"an event is {name}")
@@ -493,7 +495,8 @@ class EndpointLink:
         if seq is None or seq < -1 or len(parts[1]) != PUBLISHER_ID_BYTES:
             return tracker.snapshot_refused(now)
         try:
-            batches = [self._decode_batch(payload) for payload in parts[2:]]
+            decode = self._shared.decode_snapshot
+            batches = [self._decode_batch(payload, decode) for payload in parts[2:]]
         except DecodeError as error:
             self._discard("undecodable", f"a snapshot cannot be decoded: {error}")
             return tracker.snapshot_refused(now)

@@ -84,6 +84,7 @@ class Receiver:
         decode: turns a payload into a batch.
         timeout: seconds until a silent stream is stale, or a replay has failed.
         positions: where an earlier subscriber stopped. These streams resume from there.
+        decode_snapshot: takes the place of `decode` for snapshots.
     """
 
     def __init__(
@@ -92,6 +93,7 @@ class Receiver:
         decode: Decode,
         timeout: float,
         positions: Mapping[StreamId, Position | None] | None = None,
+        decode_snapshot: Decode | None = None,
     ) -> None:
         self.inbox = Inbox()
         self.discarded: Counter[str] = Counter()
@@ -103,7 +105,13 @@ class Receiver:
         context: Context = zmq.Context()
         context.max_sockets = _MAX_SOCKETS
         self._shared = SharedState(
-            context, self.inbox.put, decode, timeout, self.discarded, dict(positions or {})
+            context,
+            self.inbox.put,
+            decode,
+            decode_snapshot or decode,
+            timeout,
+            self.discarded,
+            dict(positions or {}),
         )
         self.agenda = self._shared.agenda
         try:

@@ -189,6 +189,7 @@ class SharedState:
         context: the ZMQ context of the sockets.
         emit: is called with each update for the consumer.
         decode: turns a payload into a batch.
+        decode_snapshot: does the same for a snapshot's payloads.
         timeout: the subscriber's timeout, in seconds.
         discarded: the number of unusable messages, by kind.
         positions: where an earlier subscriber stopped, for each stream that has not resumed yet.
@@ -202,6 +203,7 @@ class SharedState:
     context: Context
     emit: Callable[[Update], None]
     decode: Decode
+    decode_snapshot: Decode
     timeout: float
     discarded: Counter[str]
     positions: dict[StreamId, Position | None]

@@ -138,6 +138,13 @@ class Subscriber(_BaseSubscriber):
         self.close()
 
 
+class ExportersSubscriber(Subscriber):
+    """A subscriber whose snapshots have no token ids. A fleet's would take gigabytes, decoded."""
+
+    def _open(self, sources: list[Source], decode: Decode, timeout: float) -> Receiver:
+        return Receiver(sources, decode, timeout, decode_snapshot=decode_without_tokens)
+
+
 class RecordersSubscriber(Subscriber):
     """A subscriber whose streams resume where an earlier subscriber stopped.
 
