@@ -8,6 +8,7 @@ from ..._requests.bounded import Latest
 from ..._requests.request import Request
 
 OPENING = 96  # tokens. A chat template's own header is shorter
+_FAMILY_OPENING = 32
 _MAX_APPS = 4096
 _LEAST_CONVERSATIONS = 3  # of an app that stands alone
 _MOST_SHARE_OF_FAMILY = 1 / 3  # an app with more is no mere user of its family
@@ -104,13 +105,15 @@ class Apps:
 
     def new_app(self, request: Request, relative: PromptApp | None) -> PromptApp:
         """An app for a request that fits no other. `relative` is an app with some of its text."""
+        relative = self._by_key.get(_opening_of(request, _FAMILY_OPENING)) or relative
         is_related = relative is not None and relative.tag is None and request.tag is None
         family = relative.family if relative and is_related else Family(request.model)
         return PromptApp(request.order, request.model, request.tag, family)
 
     def add(self, request: Request, app: PromptApp, totals: Totals) -> None:
         """Count a request of an app."""
-        if (key := _key_of(request)) is not None:
+        keys = [_key_of(request), None if request.tag else _opening_of(request, _FAMILY_OPENING)]
+        for key in filter(None, keys):
             self._by_key.put(key, app)
         if not (app.opening or request.hidden_tokens):
             app.opening = request.text[:OPENING]
@@ -143,9 +146,12 @@ class Apps:
 
 
 def _key_of(request: Request) -> Hashable | None:
-    if request.tag is not None:
-        return request.model, request.tag
-    if not request.hidden_tokens and len(request.text) >= OPENING:
-        return request.model, None, request.text[:OPENING]
-    last_hash = request.chain.at(-(-OPENING // request.block_size))
-    return None if last_hash is None else (request.model, None, last_hash)
+    return _opening_of(request, OPENING) if request.tag is None else (request.model, request.tag)
+
+
+def _opening_of(request: Request, tokens: int) -> Hashable | None:
+    """What prompts have in common if their first tokens are the same, even if those are unknown."""
+    if not request.hidden_tokens and len(request.text) >= tokens:
+        return request.model, tokens, request.text[:tokens]
+    last_hash = request.chain.at(-(-tokens // request.block_size))
+    return None if last_hash is None else (request.model, tokens, last_hash)

@@ -35,14 +35,22 @@ class Passages(NamedTuple):
 
 def all_digests(text: str, scope: int = 0) -> Digests:
     """The digest of the passage at each position. Texts of different scopes share none."""
-    digests = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32).astype(np.uint64)
-    if len(digests) < PASSAGE_TOKENS:
-        return digests[:0]
-    pairs = digests[:-1] * _ODD[0] + digests[1:]
-    fours = pairs[:-2] * _ODD[1] + pairs[2:]
-    twelves = (fours[:-8] * _ODD[2] + fours[4:-4]) * _ODD[2] + fours[8:]
+    tokens = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+    if len(tokens) < PASSAGE_TOKENS:
+        return np.zeros(0, np.uint64)
+    # The steps work in place, which takes a third of the time.
+    pairs = tokens[:-1].astype(np.uint64)
+    pairs *= _ODD[0]
+    pairs += tokens[1:]
+    fours = pairs[:-2] * _ODD[1]
+    fours += pairs[2:]
+    twelves: Digests = np.multiply(fours[:-8], _ODD[2], out=pairs[:-10])
+    twelves += fours[4:-4]
+    twelves *= _ODD[2]
+    twelves += fours[8:]
     twelves += np.uint64(scope % (1 << 64))
-    return twelves * _MIXER
+    twelves *= _MIXER
+    return twelves
 
 
 def kept_passages(digests: Digests) -> Passages:

@@ -30,6 +30,7 @@ from .retention import Unretained
 _LEAST_REQUESTS = 3
 _LEAST_SHARE_OF_TOKENS = 0.015  # of an app's prompts. Less is chance, or a new app's first request
 _LEAST_FOREIGN_TOKENS = 2 * LEAST_RUN
+_LEAST_SELECTED_TOKENS = 10 * LEAST_RUN  # less may be a few stock sentences
 _SAMPLE = 200  # of an app's suspects
 _COMMON_QUANTILE = 0.2  # text is common if all but this share of an app's conversations have it
 _MOST_MIXED_SHARE = (
@@ -129,7 +130,7 @@ class _Evidence:
         self.suspects += 1
         if self.suspects <= _SAMPLE:
             self.new_tokens += nearest.new_tokens
-        if nearest.foreign_tokens >= _LEAST_FOREIGN_TOKENS:
+        if nearest.foreign_tokens >= _LEAST_SELECTED_TOKENS:
             self.selections += 1
         if not nearest.found.continues:
             self.all_first_turns += suspect.request.weight
