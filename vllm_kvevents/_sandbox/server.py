@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from .._errors import UserError
 from . import launch
+from .real_model.gpus import DEFAULT_GPU
 
 OFFLOAD_CONNECTOR = {
     "kv_connector": "SandboxOffloadConnector",
@@ -129,6 +130,8 @@ class SandboxServer(VllmServer):
     Args:
         flags: Flags for `vllm serve`.
         layout: One of `launch.LAYOUTS`.
+        model: In place of a layout, a real model's name or folder.
+        gpu: The GPU that the real model is built for.
         env: Variables to add to this process's environment.
         port: The HTTP port, or None for a free one.
     """
@@ -138,9 +141,11 @@ class SandboxServer(VllmServer):
         flags: Sequence[str],
         *,
         layout: str = "full",
+        model: str | None = None,
+        gpu: str = DEFAULT_GPU,
         env: Mapping[str, str] | None = None,
         port: int | None = None,
     ) -> None:
         launch.check_vllm()
-        variables = launch.environment(layout, {**os.environ, **(env or {})})
-        super().__init__(launch.command(flags), variables, port)
+        variables = launch.environment(layout, {**os.environ, **(env or {})}, model and gpu)
+        super().__init__(launch.command(flags, model), variables, port)

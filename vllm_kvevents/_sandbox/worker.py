@@ -1,7 +1,6 @@
-"""A worker with real, tiny KV caches and the real connector hooks, but no forward pass."""
+"""Workers with no forward pass. The plain sandbox's has tiny KV caches and real connector hooks."""
 
 import os
-from itertools import chain
 from typing import Any
 
 import torch
@@ -27,14 +26,66 @@ from .._analysis.replay.schedulers import (
     WINDOW,
 )
 from .launch import LAYOUT_VARIABLE
+from .replies import Replies
 
-# Tokens are bytes, so a reply that comes back in the next turn is tokenized as it was sampled.
-_REPLY = b"no model here. "
 _CACHE_BYTES = 64 << 20
 
 
-class SandboxWorker(WorkerBase):
-    """Answers vLLM's calls to a worker, and samples a fixed reply."""
+class WorkerWithoutForwardPass(WorkerBase):
+    """Answers vLLM's calls to a worker. A subclass sets `replies`, and describes the KV cache."""
+
+    replies: Replies
+
+    def transfer(self, step: Any) -> Any:
+        """Do the KV connector's work of one step. Returns the connector's output, or None."""
+        raise NotImplementedError
+
+    def execute_model(self, step: Any) -> ModelRunnerOutput | None:
+        """Begin a step. If the step has any token, vLLM ends it with `sample_tokens`."""
+        self.replies.note_requests(step)
+        self._step = step
+        self._transfers = self.transfer(step)
+        return None if step.total_num_scheduled_tokens else self.sample_tokens(None)
+
+    def sample_tokens(self, grammar_output: Any) -> ModelRunnerOutput:
+        """The output of the step that `execute_model` began."""
+        sampled = self.replies.sample(self._step, grammar_output)
+        return ModelRunnerOutput(
+            req_ids=list(sampled),
+            sampled_token_ids=list(sampled.values()),
+            kv_connector_output=self._transfers,
+        )
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        """Only text generation is supported."""
+        return ("generate",)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        """There is nothing to compile."""
+        return CompilationTimes(0.0, 0.0)
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        """Take the length that vLLM has fitted to the cache."""
+        self.model_config.max_model_len = max_model_len
+
+    def take_draft_token_ids(self) -> None:
+        """No draft is proposed."""
+
+    def reset_encoder_cache(self) -> None:
+        """There is no encoder."""
+
+    def sleep(self, level: int = 1) -> None:
+        """There is no device memory to give back."""
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """There is no device memory to take again."""
+
+    def execute_dummy_batch(self) -> None:
+        """Data-parallel ranks have no collective to keep in step."""
+
+
+class SandboxWorker(WorkerWithoutForwardPass):
+    """The worker of the plain sandbox, with the cache groups that `--layout` asks for."""
 
     get_kv_connector_handshake_metadata = Worker.get_kv_connector_handshake_metadata
 
@@ -47,11 +98,7 @@ class SandboxWorker(WorkerBase):
         ensure_model_parallel_initialized(
             parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         )
-        self._prefill_lengths: dict[str, int] = {}
-
-    def get_supported_tasks(self) -> tuple[str, ...]:
-        """Only text generation is supported."""
-        return ("generate",)
+        self.replies = Replies(self.model_config)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         """The one memory layout of the cache tensors. It is unrelated to `--layout`."""
@@ -98,45 +145,13 @@ class SandboxWorker(WorkerBase):
         )
         self._connector = get_kv_connector(self.vllm_config, caches)
 
-    def compile_or_warm_up_model(self) -> CompilationTimes:
-        """There is nothing to compile."""
-        return CompilationTimes(0.0, 0.0)
-
-    def execute_model(self, step: Any) -> ModelRunnerOutput | None:
-        """Run the connector's hooks around the stand-in for one step's forward pass."""
-        for request_id in step.finished_req_ids:
-            self._prefill_lengths.pop(request_id, None)
+    def transfer(self, step: Any) -> Any:
+        """Run the connector's hooks, as around a forward pass."""
         if not step.total_num_scheduled_tokens:
-            return self._connector.no_forward(step)
+            return self._connector.no_forward(step).kv_connector_output
         self._connector.pre_forward(step)
-        sampled = self._forward(step)
         self._connector.finish_forward()
-        self._output = ModelRunnerOutput(
-            req_ids=list(sampled),
-            sampled_token_ids=list(sampled.values()),
-            kv_connector_output=self._connector.post_forward(step.finished_req_ids),
-        )
-        return None  # vLLM collects the output through sample_tokens
-
-    def sample_tokens(self, grammar_output: Any) -> ModelRunnerOutput:
-        """The output that `execute_model` prepared."""
-        return self._output
-
-    def _forward(self, step: Any) -> dict[str, list[int]]:
-        """Sample the next byte of a fixed reply for each request that is past its prefill."""
-        new = step.scheduled_new_reqs
-        running = step.scheduled_cached_reqs
-        for request in new:
-            self._prefill_lengths[request.req_id] = len(request.prefill_token_ids)
-        sampled = {}
-        for request_id, num_computed in chain(
-            zip(running.req_ids, running.num_computed_tokens, strict=True),
-            ((request.req_id, request.num_computed_tokens) for request in new),
-        ):
-            length = num_computed + step.num_scheduled_tokens[request_id]
-            position = length - self._prefill_lengths[request_id]
-            sampled[request_id] = [_REPLY[position % len(_REPLY)]] if position >= 0 else []
-        return sampled
+        return self._connector.post_forward(step.finished_req_ids)
 
     def shutdown(self) -> None:
         """Shut the KV connector down."""
@@ -144,15 +159,3 @@ class SandboxWorker(WorkerBase):
 
     def load_model(self, **kwargs: Any) -> None:
         """There are no weights."""
-
-    def reset_encoder_cache(self) -> None:
-        """There is no encoder."""
-
-    def sleep(self, level: int = 1) -> None:
-        """There is no device memory to give back."""
-
-    def wake_up(self, tags: list[str] | None = None) -> None:
-        """There is no device memory to take again."""
-
-    def execute_dummy_batch(self) -> None:
-        """Data-parallel ranks have no collective to keep in step."""

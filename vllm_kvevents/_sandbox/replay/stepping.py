@@ -139,7 +139,7 @@ class SteppedScheduler:
         output = ModelRunnerOutput(
             req_ids=names,
             sampled_token_ids=tokens,
-            kv_connector_output=None if transfers is None else _finish_transfers(transfers),
+            kv_connector_output=None if transfers is None else finish_transfers(transfers),
         )
         return _ScheduledStep(now, scheduled, output, sampling)
 
@@ -178,13 +178,13 @@ class SteppedScheduler:
             self._fruitless_steps = 0
 
 
-def _finish_transfers(asked: Any) -> Any:
+def finish_transfers(asked: Any, workers: int = 1) -> Any:
     """The workers' answer to one of vLLM's CPU tiers: every copy is done within its step."""
     answer = KVConnectorOutput()
     if hasattr(asked, "store_jobs"):
         from vllm.distributed.kv_transfer.kv_connector.v1.offloading import common
 
-        if done := dict.fromkeys([*asked.load_jobs, *asked.store_jobs], 1):
+        if done := dict.fromkeys([*asked.load_jobs, *asked.store_jobs], workers):
             answer.kv_connector_worker_meta = common.OffloadingWorkerMetadata(done)
         loads = asked.load_jobs.values()
         answer.finished_recving = {job.req_id for job in loads if not getattr(job, "sync", False)}
@@ -193,5 +193,6 @@ def _finish_transfers(asked: Any) -> Any:
 
         answer.finished_recving = set(asked.load_event_to_reqs.get(asked.load_event, ()))
         if asked.store_event >= 0:
-            answer.kv_connector_worker_meta = SimpleCPUOffloadWorkerMetadata({asked.store_event: 1})
+            stored = {asked.store_event: workers}
+            answer.kv_connector_worker_meta = SimpleCPUOffloadWorkerMetadata(stored)
     return answer
