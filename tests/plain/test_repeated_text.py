@@ -175,7 +175,7 @@ def test_a_tokenizer_names_the_app_and_shows_the_whole_line(cli, tmp_path):
         rules = "Answer briefly, and never guess. " * 10
         text = f"You are the support agent {HOSTILE[:-1]}.\n"
         text += f"Weather: {chr(0x6674 + number)} now\n{rules}"
-        return list(f"{text}\nQuestion {number} {'?' * 40}".encode())
+        return list(f"{text}\n{chr(0x41 + number) * 50}".encode())
 
     path = record(tmp_path / "r", served(map(prompt, range(12))).updates, tokens=True)
     check = analysis.check(path, since="all", tokenizer=MODEL_DIR)

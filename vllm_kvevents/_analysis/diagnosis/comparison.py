@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -149,7 +150,7 @@ def compare(prompt: Request, text: str, earlier: Request, lineage: Lineage) -> C
         # Otherwise the earlier request may be another app's, whose short question filled no block.
         found.continues = found.is_sure or shared >= LEAD or not found.starts_with_long_edit
     if found.edits and not found.continues:
-        while found.edits and not _is_worth_it(found.edits[-1], prompt, found):
+        while found.edits and not _is_last_edit_worth_it(prompt, found):
             found.edits.pop()
         found.matched = shared + _matched(found.edits)
         end, earlier_end = found.ends
@@ -163,10 +164,14 @@ def _matched(edits: Iterable[Edit]) -> int:
     return sum(edit.same + edit.matched for edit in edits)
 
 
-def _is_worth_it(edit: Edit, prompt: Request, found: Comparison) -> bool:
+def _is_last_edit_worth_it(prompt: Request, found: Comparison) -> bool:
+    edit = found.edits[-1]
     if edit.earlier_end >= found.earlier.prompt_tokens:
         return False  # the prompt quotes the other's reply, as a subagent's task does
-    gain = min(edit.same + edit.matched, edit.end + edit.matched - prompt.known_tokens)
+    # One fix sorts all the reorderings in a row.
+    reorderings = list(takewhile(attrgetter("is_reordering"), reversed(found.edits)))
+    matched = _matched(reorderings or [edit])
+    gain = min(matched, edit.end + edit.matched - prompt.known_tokens)
     length = len(prompt.text)
     unknown = length - max(prompt.known_tokens, found.shared)
     return (
@@ -228,9 +233,8 @@ def _goes_on(found: Comparison, prompt: Request, seen_tokens: int) -> bool:
     is_other_session = prompt.session != earlier.session and prompt.session and earlier.session
     if is_other_session or not found.matched or 2 * found.matched < end:
         return False
-    slack = (
-        2 * SOLID if len(found.edits) >= MANY_EDITS else 0
-    )  # one more edit may hide the last run
+    # Among many edits, one more may hide the last run.
+    slack = 2 * SOLID if len(found.edits) >= MANY_EDITS else 0
     is_cut_off = end == len(prompt.text) and bool(found.edits)  # by the prompt's last full block
     has_end = earlier_end + slack >= min(earlier.prompt_tokens - TEMPLATE // 2, seen_tokens)
     if not (has_end or is_cut_off):

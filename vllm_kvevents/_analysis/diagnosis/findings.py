@@ -135,9 +135,7 @@ def sure_edits(found: Comparison) -> list[Edit]:
         if found.earlier.count_media(edit.earlier_start, edit.earlier_end):
             return True
         if found.earlier.known_tokens > edit.earlier_start + FIELD:
-            return (
-                False  # other requests have the earlier one's text there, so that is a task's own
-            )
+            return False  # other requests had that text too, so the text belongs to a task
         is_another_task = change_of(edit) == "replaced" or edit.start < LEAD
         return found.is_copy and not (edit.size > LONG_FIELD and is_another_task)
 

@@ -34,7 +34,9 @@ class Grouping:
         assert app is not None
         for cause in finding.causes:
             keys, sides = _keys(cause, request, app.id)
-            if cause.shares_all:
+            if cause.kind == "varying_selection":  # each selection opens like another app
+                keys = [(app.family, cause.kind)]
+            elif cause.shares_all:
                 keys = [(owner, cause.kind)]
             break_id = self._find(sides) or self._find_any(keys)
             if cause.shares_all:

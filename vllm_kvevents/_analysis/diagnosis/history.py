@@ -18,7 +18,7 @@ from ..._requests.request import Request
 from ..._requests.token_text import common_run, common_run_back
 from .apps import Owner
 from .comparison import Lineage
-from .passages import LEAST_RUN, PASSAGE_TOKENS, PassageTable, all_digests, kept_passages
+from .passages import LEAST_RUN, PASSAGE_TOKENS, PassageTable, all_digests, kept_passages, scope_of
 
 LONG = 64  # a long passage is known by its first and its last short passage
 _TOKENS_PER_BLOCK = 16  # of the history
@@ -70,7 +70,7 @@ class History:
     def add_text(self, request: Request, text: str, start: int) -> "Sightings":
         """Index a request's text from `start` on. Returns where its passages were seen before."""
         first = max(start - LONG + 1, request.hidden_tokens)
-        digests = all_digests(text[first:], hash(request.model))
+        digests = all_digests(text[first:], scope_of(request.model))
         starts, short = kept_passages(digests)
         ends_long = starts[starts.searchsorted(LONG - PASSAGE_TOKENS) :]
         ends_long = ends_long[digests[ends_long] & np.uint64(1 << 40) > 0]

@@ -111,9 +111,7 @@ def _best(prompt: Request, comparisons: list[Comparison]) -> Comparison | None:
             len(found.edits) + 4 * _has_other_keys(prompt, found)
         )
         end, earlier_end = found.ends
-        if earlier_end == len(
-            earlier.text
-        ):  # the earlier prompt's last tokens filled no block, but may match
+        if earlier_end == len(earlier.text):  # its last tokens filled no block, but may match
             score += min(earlier.prompt_tokens - earlier_end, len(prompt.text) - end)
         if prompt.session is not None and prompt.session == earlier.session:
             score += _SESSION_BONUS

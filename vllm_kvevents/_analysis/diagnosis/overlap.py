@@ -26,6 +26,7 @@ class Overlap(NamedTuple):
         foreign_tokens: the prompt's repeated tokens that only other requests had, up to the end of
             the shared text.
         new_tokens: the tokens up to there that no request had.
+        end: where the shared text ends in the prompt.
         is_next_turn: the prompt follows the earlier request, or has the whole of its reply.
     """
 
@@ -34,6 +35,7 @@ class Overlap(NamedTuple):
     moved: list[TokenRange]
     foreign_tokens: int
     new_tokens: int
+    end: int
     is_next_turn: bool
 
     @property
@@ -70,9 +72,8 @@ def overlap_of(prompt: Request, text: str, repeats: list[Repeat], found: Compari
         + sum(min(e.added, e.dropped) for e in fields)
     )
     if max([found.ends[0], *(end for _, end in moved)]) == len(text):
-        tokens += prompt.prompt_tokens - len(
-            text
-        )  # which fill no block, so no event has shown them
+        # The last tokens fill no block, so no event has shown them.
+        tokens += prompt.prompt_tokens - len(text)
     elif found.ends[1] == len(found.earlier.all_text()):
         earlier_tokens = found.earlier.prompt_tokens + (found.earlier.output_tokens or 0)
         unshown_tokens = earlier_tokens - found.ends[1]
@@ -93,9 +94,8 @@ def overlap_of(prompt: Request, text: str, repeats: list[Repeat], found: Compari
     varying = list(intersection(unmatched, [(prompt.known_tokens, end)]))
     repeated_tokens = length_of(list(intersection(repeated, varying)))
     foreign_tokens = repeated_tokens - length_of(list(intersection(moved, varying)))
-    return Overlap(
-        found, tokens, moved, foreign_tokens, length_of(varying) - repeated_tokens, is_next_turn
-    )
+    new_tokens = length_of(varying) - repeated_tokens
+    return Overlap(found, tokens, moved, foreign_tokens, new_tokens, end, is_next_turn)
 
 
 def compare_by_hashes(prompt: Request, earlier: Request, lineage: Lineage) -> Comparison:

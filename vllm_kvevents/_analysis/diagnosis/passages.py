@@ -5,6 +5,7 @@ decide which, so the same text gives the same passages wherever it stands. The t
 digests, from which no text can be read.
 """
 
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,11 @@ class Passages(NamedTuple):
 
     starts: Positions
     digests: Digests
+
+
+def scope_of(model: str | None) -> int:
+    """A number for a model's name that is the same in every process, as the results must be."""
+    return zlib.crc32(repr(model).encode())
 
 
 def all_digests(text: str, scope: int = 0) -> Digests:

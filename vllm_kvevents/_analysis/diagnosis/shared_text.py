@@ -33,9 +33,7 @@ _LEAST_FOREIGN_TOKENS = 2 * LEAST_RUN
 _LEAST_SELECTED_TOKENS = 10 * LEAST_RUN  # less may be a few stock sentences
 _SAMPLE = 200  # of an app's suspects
 _COMMON_QUANTILE = 0.2  # text is common if all but this share of an app's conversations have it
-_MOST_MIXED_SHARE = (
-    0.08  # of the prompts that share more. Above it, that text comes in combinations
-)
+_MOST_MIXED_SHARE = 0.08  # of the prompts that share more. Above it, text comes in combinations
 _ENOUGH_REQUESTS = 20  # to have seen such combinations, if there are any
 _MOST_CONVERSATIONS = 0.4  # in a shorter input, this share of them has to share more
 _LEAST_MOVING_SHARE = 0.75  # of the turns that edit their history
@@ -190,6 +188,11 @@ class SharedText:
             is_joint = isinstance(app, Family) and app.is_one_app
             rule = joint_rule(app) if is_joint else own_rule(suspect.owner)
             app.retrieves = rule.is_mixed
+            if not is_joint and suspect.app in self._evidence:
+                # An app's first request has a fault that the app's later requests prove.
+                rule_of_app = own_rule(suspect.app)
+                if rule_of_app.is_selection or rule_of_app.shares_more:
+                    suspect, rule = suspect._replace(owner=suspect.app), rule_of_app
             verdict = _verdict_on(suspect._replace(owner=app) if is_joint else suspect, rule)
             if verdict.outcome is Outcome.UNEXPLAINED and suspect.owner is suspect.app:
                 # One user has too few requests to show anything.
@@ -245,7 +248,8 @@ def _rule_for(owner: Owner, evidence: _Evidence) -> _Rule:
 def _verdict_on(suspect: Suspect, rule: _Rule) -> Verdict:
     nearest, latest = suspect.nearest, suspect.latest
     if rule.is_selection:
-        tokens = min(nearest.tokens + nearest.foreign_tokens, suspect.request.prompt_tokens)
+        tokens = max(nearest.tokens + nearest.foreign_tokens, nearest.end - nearest.new_tokens)
+        tokens = min(tokens, suspect.request.prompt_tokens)
         return Verdict(suspect, Outcome.SELECTION, nearest, tokens)
     if nearest.found.continues:
         is_moving = rule.is_moving and nearest.moved_tokens >= LEAST_RUN
