@@ -73,6 +73,20 @@ def five_of_twelve_tools(is_fixed):
     return chats(prompt_of, reply_tokens=120, sessions=6)
 
 
+def five_tools_in_one_chat_after_another(is_fixed):
+    cache, pick = UnlimitedCache(), random.Random(1)
+    for session in range(8):
+        past = []
+        for turn in range(4):
+            chosen = sorted(pick.sample(range(12), 5))
+            tools = (words("tool", n, tokens=120) for n in (range(12) if is_fixed else chosen))
+            past += words(session, turn, tokens=40)
+            reply = words("reply", session, turn, tokens=60)
+            cache.serve(flat(LEAD, *tools, SYSTEM, past), reply)
+            past += reply
+    return cache
+
+
 def short_keys_shuffled_in_every_tool(is_fixed):
     def prompt(number):
         parts = []
@@ -101,6 +115,7 @@ def a_profile_first(is_fixed):
         (two_tasks_on_one_transcript, "changing_text"),
         (utterance_before_labels, "changing_text"),
         (five_of_twelve_tools, "varying_selection"),
+        (five_tools_in_one_chat_after_another, "varying_selection"),
         (short_keys_shuffled_in_every_tool, "reordered"),
         (a_profile_first, "changing_text"),
     ],

@@ -103,6 +103,10 @@ class Comparison:
         """Where the earlier request has replies: in its prompt, and then its own."""
         return (*self.lineage.replies, self.earlier.reply_range())
 
+    def is_before_replies(self, edit: Edit) -> bool:
+        """Whether the edit ends before the conversation's first reply."""
+        return edit.earlier_end + TEMPLATE < self.earlier_replies()[0][0]
+
     def replies(self) -> tuple[tuple[int, int], ...]:
         """Where the prompt has the replies of the conversation's earlier turns."""
         replies = self.earlier_replies()[-_MAX_REPLIES:]

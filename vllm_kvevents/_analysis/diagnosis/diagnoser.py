@@ -233,6 +233,9 @@ class Diagnoser:
         is_next_turn = found is not None and found.continues
         if not repeats or (is_next_turn and not edits):
             return explained_tokens, None
+        if found and is_next_turn and long_edits and found.is_before_replies(long_edits[0]):
+            # Only the app's other requests show whether the edit is part of a selection.
+            return explained_tokens, overlap_of(request, text, repeats, found)
         unmatched = [*((edit.start, edit.end) for edit in long_edits), (end, len(text))]
         if length_of(list(intersection([run[:2] for run in repeats], unmatched))) < LEAST_RUN:
             return explained_tokens, None

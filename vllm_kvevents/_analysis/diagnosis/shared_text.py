@@ -13,7 +13,7 @@ suspect, and waits until more of its app's requests have been seen. There are fo
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
@@ -178,26 +178,60 @@ class SharedText:
             suspects.append(self._waiting.popleft()[1])
         if not suspects:
             return
-        own_rule = cache(lambda owner: _rule_for(owner, self._evidence[owner]))
+        judge = _Judge(self._evidence, self._of_all_members)
         for suspect in suspects:
-            if isinstance(suspect.owner, Family):
-                _join_if_faulty(suspect.owner, _verdict_on(suspect, own_rule(suspect.owner)))
-        joint_rule = cache(lambda family: _rule_for(family, self._of_all_members[family]))
-        for suspect in suspects:
-            app = suspect.app.as_users_see_it()
-            is_joint = isinstance(app, Family) and app.is_one_app
-            rule = joint_rule(app) if is_joint else own_rule(suspect.owner)
-            app.retrieves = rule.is_mixed
-            if not is_joint and suspect.app in self._evidence:
-                # An app's first request has a fault that the app's later requests prove.
-                rule_of_app = own_rule(suspect.app)
-                if rule_of_app.is_selection or rule_of_app.shares_more:
-                    suspect, rule = suspect._replace(owner=suspect.app), rule_of_app
-            verdict = _verdict_on(suspect._replace(owner=app) if is_joint else suspect, rule)
-            if verdict.outcome is Outcome.UNEXPLAINED and suspect.owner is suspect.app:
-                # One user has too few requests to show anything.
-                verdict = _verdict_on(suspect, joint_rule(suspect.app.family))
-            yield verdict
+            judge.join_family_if_faulty(suspect)
+        yield from map(judge.verdict_on, suspects)
+
+
+class _Judge:
+    """Decides suspects by the evidence so far: of their own app, or of their whole family."""
+
+    def __init__(
+        self, of_owners: Mapping[Owner, _Evidence], of_all_members: Mapping[Family, _Evidence]
+    ) -> None:
+        self._of_owners = of_owners
+        self._own_rule = cache(lambda owner: _rule_for(owner, of_owners[owner]))
+        self._joint_rule = cache(lambda family: _rule_for(family, of_all_members[family]))
+
+    def join_family_if_faulty(self, suspect: Suspect) -> None:
+        """If a fault makes prompts open like no other, their family is really one app."""
+        family = suspect.app.family
+        if self._is_selection(suspect):
+            family.is_one_app = True
+        elif suspect.owner is family:
+            verdict = _verdict_on(suspect, self._own_rule(family))
+            family.is_one_app |= verdict.outcome not in (Outcome.RECURRING, Outcome.UNEXPLAINED)
+        if family.is_one_app and not family.opening:
+            start = suspect.nearest.first_shared_token
+            family.opening = suspect.request.text[start : start + OPENING]
+
+    def verdict_on(self, suspect: Suspect) -> Verdict:
+        """Call this once the families are joined."""
+        app, family = suspect.app, suspect.app.family
+        visible_app = app.as_users_see_it()
+        if self._is_selection(suspect) or (visible_app is family and family.is_one_app):
+            rule = self._joint_rule(family)
+            visible_app.retrieves = rule.is_mixed
+            return _verdict_on(suspect._replace(owner=family), rule)
+        rule = self._own_rule(suspect.owner)
+        visible_app.retrieves = rule.is_mixed
+        if app in self._of_owners and self._own_rule(app).shares_more:
+            # The app's later requests prove the fault of its first request.
+            return _verdict_on(suspect._replace(owner=app), self._own_rule(app))
+        verdict = _verdict_on(suspect, rule)
+        if verdict.outcome is Outcome.UNEXPLAINED and suspect.owner is app:
+            # One user has too few requests to show anything.
+            return _verdict_on(suspect, self._joint_rule(family))
+        return verdict
+
+    def _is_selection(self, suspect: Suspect) -> bool:
+        """Each selection opens like another app, so the family decides for the small apps."""
+        app = suspect.app
+        has_enough = app in self._of_owners and self._of_owners[app].suspects >= _ENOUGH_REQUESTS
+        if has_enough and not self._own_rule(app).is_selection:
+            return False
+        return self._joint_rule(app.family).is_selection
 
 
 def _rule_for(owner: Owner, evidence: _Evidence) -> _Rule:
@@ -267,12 +301,3 @@ def _verdict_on(suspect: Suspect, rule: _Rule) -> Verdict:
     has_started_app = is_opener and suspect.app.totals.requests >= _LEAST_REQUESTS
     outcome = Outcome.RECURRING if rule.is_mixed or has_started_app else Outcome.UNEXPLAINED
     return Verdict(suspect, outcome, nearest, nearest.tokens)
-
-
-def _join_if_faulty(family: Family, verdict: Verdict) -> None:
-    if verdict.outcome in (Outcome.RECURRING, Outcome.UNEXPLAINED):
-        return
-    family.is_one_app = True
-    if not family.opening:
-        start = verdict.overlap.first_shared_token
-        family.opening = verdict.suspect.request.text[start : start + OPENING]
