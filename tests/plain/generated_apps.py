@@ -76,7 +76,7 @@ class App:
                 requests = list(self._session(session, pick.randrange(self.users), is_best))
             yield Call(time, session, *requests.pop(0))
             if requests:
-                heapq.heappush(coming, (time + pick.uniform(2, 6), session, requests))
+                heapq.heappush(coming, (time + pick.uniform(5, 8), session, requests))
 
     def _session(self, session, user, is_best):
         pick = random.Random(f"{self.seed} {session}")

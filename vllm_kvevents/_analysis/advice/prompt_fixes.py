@@ -109,7 +109,7 @@ def broken_prompt_of(finding: Finding) -> BrokenPrompt:
         further_shift = cause.earlier_tokens - cause.shared_tokens - shift
         shift += further_shift
         if edit is not None:
-            if _is_resent(cause, edit):
+            if _is_resent(cause, edit, finding):
                 inserted_tokens += further_shift
             elif finding.is_next_turn and cause.kind != "trimmed_history":
                 inserted_tokens += max(0, edit.dropped)  # the old text stays, and the new follows
@@ -119,6 +119,8 @@ def broken_prompt_of(finding: Finding) -> BrokenPrompt:
                 inserted_at = edit.end
         if cause.kind != "not_retained":  # the replay decides what is kept
             shared_tokens = cause.earlier_tokens - unshared_tokens
+            if unshared_tokens:  # moving the text brings the prompt's last tokens into full blocks
+                shared_tokens += cause.unshown_tokens
             effects.append(
                 FixEffect(
                     cause.break_id,
@@ -141,9 +143,10 @@ def broken_prompt_of(finding: Finding) -> BrokenPrompt:
     )
 
 
-def _is_resent(cause: Cause, edit: Edit) -> bool:
+def _is_resent(cause: Cause, edit: Edit, finding: Finding) -> bool:
+    """Between conversations, text whose length varies is each user's own, and can only be moved."""
     keeps_its_length = edit.size <= _LONGEST_FIELD and edit.added == edit.dropped
-    is_a_field = edit.size <= FIELD or keeps_its_length
+    is_a_field = keeps_its_length or (edit.size <= FIELD and finding.is_next_turn)
     return cause.kind in _RESENT or (cause.kind == "changing_text" and is_a_field)
 
 

@@ -92,6 +92,18 @@ class Comparison:
         """Whether more than a field has changed at the first edit."""
         return bool(self.edits) and self.edits[0].size > FIELD
 
+    def unshown_match(self, prompt: Request) -> int:
+        """The prompt's last tokens, if they very likely match although no event has shown them.
+
+        An event shows only full blocks. The match runs to the end of what is shown, and both
+        prompts have as many tokens left.
+        """
+        end, earlier_end = self.ends
+        tokens_left = prompt.prompt_tokens - end
+        is_cut_off = end == len(prompt.text) or earlier_end == len(self.earlier.all_text())
+        is_as_long = tokens_left == self.earlier.prompt_tokens - earlier_end
+        return tokens_left if is_cut_off and is_as_long and not self.continues else 0
+
     def covers(self, start: int, end: int) -> bool:
         """Whether the earlier request has this range of the prompt, apart from short fields."""
         for edit in self.edits:

@@ -37,6 +37,7 @@ class Cause:
         unretained: for `not_retained`, the group and the advice.
         shares_all: the fix puts all shared text first, which takes this cause and all before it.
         moved_tokens: for a dropped tail, what that fix saves beyond `lost_tokens`.
+        unshown_tokens: how many more tokens likely match, after the prompt's last full block.
         break_id: the break that the cause belongs to.
     """
 
@@ -50,6 +51,7 @@ class Cause:
     unretained: Unretained | None = None
     shares_all: bool = False
     moved_tokens: int = 0
+    unshown_tokens: int = 0
     break_id: int = -1
 
     @property
@@ -245,6 +247,8 @@ def _edit_causes(prompt: Request, found: Comparison, layout: Layout, reached: in
         reached += lost
         cause = Cause(kind, lost, end, earlier_end, edit, None, edit.same + edit.matched)
         cause.change = change_of(edit) if cause.reason == "edited" else None
+        if edit is found.edits[-1]:
+            cause.unshown_tokens = found.unshown_match(prompt)
         if causes and causes[-1].kind == kind != "changing_text":
             _extend(causes[-1], cause)
         else:

@@ -74,6 +74,8 @@ def overlap_of(prompt: Request, text: str, repeats: list[Repeat], found: Compari
     if max([found.ends[0], *(end for _, end in moved)]) == len(text):
         # The last tokens fill no block, so no event has shown them.
         tokens += prompt.prompt_tokens - len(text)
+    elif unshown_match := found.unshown_match(prompt):
+        tokens += unshown_match
     elif found.ends[1] == len(found.earlier.all_text()):
         earlier_tokens = found.earlier.prompt_tokens + (found.earlier.output_tokens or 0)
         unshown_tokens = earlier_tokens - found.ends[1]

@@ -31,6 +31,7 @@ _LEAST_REQUESTS = 3
 _LEAST_SHARE_OF_TOKENS = 0.015  # of an app's prompts. Less is chance, or a new app's first request
 _LEAST_FOREIGN_TOKENS = 2 * LEAST_RUN
 _LEAST_SELECTED_TOKENS = 10 * LEAST_RUN  # less may be a few stock sentences
+_LEAST_MOVED_TOKENS = 4 * LEAST_RUN  # in a short conversation that opens like no other
 _SAMPLE = 200  # of an app's suspects
 _COMMON_QUANTILE = 0.2  # text is common if all but this share of an app's conversations have it
 _MOST_MIXED_SHARE = 0.08  # of the prompts that share more. Above it, text comes in combinations
@@ -110,6 +111,7 @@ class _Evidence:
         simple_faults: the first turns that have a fault, and are no suspects.
         edited_turns: the next turns that changed something before their end.
         moving_turns: the edited turns in which some text moved.
+        moved_tokens: the length of that text, over all those turns.
         selections: the suspects that have some text of one request and some of another.
         new_tokens: the new tokens among the varying text of the first suspects.
     """
@@ -120,6 +122,7 @@ class _Evidence:
     simple_faults: int = 0
     edited_turns: int = 0
     moving_turns: int = 0
+    moved_tokens: int = 0
     selections: int = 0
     new_tokens: int = 0
 
@@ -136,6 +139,7 @@ class _Evidence:
             self.first_turns.append(_FirstTurn(suspect.explained_tokens, *tokens))
         elif nearest.moved_tokens >= LEAST_RUN:
             self.moving_turns += 1
+            self.moved_tokens += nearest.moved_tokens
 
 
 class _Rule(NamedTuple):
@@ -269,10 +273,13 @@ def _rule_for(owner: Owner, evidence: _Evidence) -> _Rule:
     mean_prompt = totals.prompt_tokens / max(1, totals.requests)
     selects_often = evidence.selections >= max(_LEAST_REQUESTS, evidence.suspects / 3)
     is_in_the_way = evidence.edited_turns >= _LEAST_REQUESTS or is_worth_a_fix(common_gains)
+    moves_usually = evidence.moving_turns >= _LEAST_MOVING_SHARE * evidence.edited_turns
+    moves_enough = (
+        evidence.moving_turns >= _LEAST_REQUESTS or evidence.moved_tokens >= _LEAST_MOVED_TOKENS
+    )
     return _Rule(
         is_selection=selects_often and is_in_the_way and evidence.new_tokens <= mean_prompt,
-        is_moving=evidence.moving_turns
-        >= max(_LEAST_REQUESTS, _LEAST_MOVING_SHARE * evidence.edited_turns),
+        is_moving=moves_usually and moves_enough,
         common_tokens=common_tokens if is_worth_a_fix(common_gains) else 0,
         shares_more=is_proven and is_worth_a_fix(all_gains),
         is_mixed=is_mixed,

@@ -19,6 +19,7 @@ Column = NDArray[Any]  # one value for each real request of a workload, in order
 
 _LEAST_REQUESTS = 20  # after the caches have filled
 _LEAST_SHARE = 1 / 3  # of all requests that count
+_START_SHARE = 1 / 4  # of the requests, which a bound may leave out
 _MOST_UNFILLED_SHARE = 0.02  # a server with next to no traffic holds nothing up
 _ERRORS_IN_TOLERANCE = 1.6  # a settled gain's tolerance is at least this many standard errors
 _ERRORS_IN_MARGIN = 2  # for about 95% confidence
@@ -105,33 +106,56 @@ def estimate_gain(scenario: Replayed, today: Replayed, tolerance_points: float) 
     fills = np.minimum(scenario.fills, today.fills)
     first = _first_after_filling(fills)
     seen = Estimate(int(saved.sum()), error_tokens=_sampling_error(saved, columns, 0))
-    all_tokens = int(columns.prompt_tokens.sum())
-    tolerance = tolerance_points * all_tokens / 100
-    earlier_requests = int(columns.counts[:first].sum())
-    if not earlier_requests or scenario.computed_tokens.sum() <= tolerance:
+    tolerance = tolerance_points * int(columns.prompt_tokens.sum()) / 100
+    if not columns.counts[:first].any() or scenario.computed_tokens.sum() <= tolerance:
         return seen
     seconds = float(columns.seconds[-1])
-    later_requests = int(columns.counts[first:].sum())
-    later_tokens = columns.prompt_tokens[first:]
-    wanted_requests = max(_LEAST_REQUESTS, earlier_requests * _LEAST_SHARE / (1 - _LEAST_SHARE))
-    if later_requests < wanted_requests or not later_tokens.any():
-        watch_seconds = _seconds_to_fill(fills, first, columns.seconds)
-        if watch_seconds is not None:
-            watch_seconds += max(watch_seconds / 2, _LEAST_REQUESTS * seconds / len(columns))
-            watch_seconds = _SLACK * max(watch_seconds, seconds)
-        return seen._replace(at_least=True, watch_seconds=watch_seconds)
+    if later := _gain_from(first, saved, columns):
+        settled = Estimate(later.tokens, first, error_tokens=_sampling_error(saved, columns, first))
+        if later.margin <= tolerance:
+            return settled
+        least = max(seen.saved_tokens, later.least_tokens(tolerance))
+        watch_seconds = _SLACK * seconds * later.margin / tolerance
+        return settled._replace(saved_tokens=least, at_least=True, watch_seconds=watch_seconds)
 
-    # The earlier requests are taken to gain as the later ones did, which is right only on average.
-    scale = all_tokens / later_tokens.sum()
+    # A replay hits least at its start, so the later requests give a closer bound.
+    least = seen.saved_tokens
+    after_the_start = min(_first_after_filling(today.fills), int(_START_SHARE * len(columns)))
+    if later := _gain_from(after_the_start, saved, columns):
+        least = max(least, later.least_tokens(tolerance))
+    seconds_to_fill = _seconds_to_fill(fills, first, columns.seconds)
+    if seconds_to_fill is None:
+        return seen._replace(saved_tokens=least, at_least=True)
+    seconds_to_count = max(seconds_to_fill / 2, _LEAST_REQUESTS * seconds / len(columns))
+    watch_seconds = _SLACK * max(seconds_to_fill + seconds_to_count, seconds)
+    return seen._replace(saved_tokens=least, at_least=True, watch_seconds=watch_seconds)
+
+
+class _LaterGain(NamedTuple):
+    """The gain of the later requests, scaled to all requests.
+
+    The earlier requests gain as the later ones do only on average. `margin` allows for that.
+    """
+
+    tokens: int
+    margin: float
+
+    def least_tokens(self, tolerance: float) -> int:
+        """A gain that is above the truth by no more than the tolerance."""
+        return round(self.tokens - max(0, self.margin - tolerance / 2))
+
+
+def _gain_from(first: int, saved: Column, columns: Columns) -> _LaterGain | None:
+    """None if too few requests come from that index on."""
+    earlier_requests = int(columns.counts[:first].sum())
+    wanted_requests = max(_LEAST_REQUESTS, earlier_requests * _LEAST_SHARE / (1 - _LEAST_SHARE))
+    later_tokens = columns.prompt_tokens[first:]
+    if columns.counts[first:].sum() < wanted_requests or not later_tokens.any():
+        return None
+    scale = columns.prompt_tokens.sum() / later_tokens.sum()
     spread = np.linalg.norm(_residuals(saved[first:], later_tokens))
     error = float(scale * spread * math.sqrt(1 - 1 / scale))
-    scaled = round(scale * saved[first:].sum())
-    settled = Estimate(scaled, first, error_tokens=_sampling_error(saved, columns, first))
-    if _ERRORS_IN_TOLERANCE * error <= tolerance:
-        return settled
-    least = max(seen.saved_tokens, round(scaled - _ERRORS_IN_MARGIN * error))
-    watch_seconds = _SLACK * seconds * _ERRORS_IN_TOLERANCE * error / tolerance
-    return settled._replace(saved_tokens=least, at_least=True, watch_seconds=watch_seconds)
+    return _LaterGain(round(scale * saved[first:].sum()), _ERRORS_IN_TOLERANCE * error)
 
 
 def _first_after_filling(fills: Column) -> int:
