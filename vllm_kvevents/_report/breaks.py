@@ -58,7 +58,7 @@ KINDS = {
     ),
     "moved_text": KindWords(
         "Text that moves to each new question",
-        "Put the shared text first: send a file or fixed instructions once, before the history.",
+        "Send a file or fixed instructions once, first in the prompt and before the history.",
     ),
     "varying_selection": KindWords(
         "A selection that changes",

@@ -307,7 +307,7 @@ def _whose(audience: Audience, found: FoundBreak, survey: Survey) -> str:
     for app in survey.diagnosed.apps if survey.diagnosed else ():
         if app.owner is found.owner and app.opening and not audience.keys["tag"]:
             return f'{count} requests, of the app with "{app.opening}..."'
-    has_models = len(survey.accounts.groups["model"].ranked()) > 1
+    has_models = len({owner.model for owner in survey.apps.values()}) > 1
     for by, distinct in audience.keys.items():
         if not distinct or (by == "model" and not has_models):
             continue

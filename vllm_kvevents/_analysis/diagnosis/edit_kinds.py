@@ -28,7 +28,7 @@ def kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
         is_last_message = len(replies) < 2 or start >= replies[-2][1]
         if is_last_message:
             return "dropped_tail"
-    if not found.continues:
+    if not found.continues or _is_in_changing_text(edit, found):
         return "changing_text"
     is_history = len(replies) > 1 and start >= replies[0][0] - TEMPLATE
     is_history |= len(found.edits) >= MANY_EDITS and edit is not found.edits[0]
@@ -57,6 +57,15 @@ def _is_of_replies(edit: Edit, replies: Sequence[tuple[int, int]]) -> bool:
         return False
     generated = sum(last - first for first, last in touched)
     return generated >= max(TEMPLATE, edit.dropped - TEMPLATE // 2)
+
+
+def _is_in_changing_text(edit: Edit, found: Comparison) -> bool:
+    """Text before the history that keeps a passage by chance looks added to, and also trimmed."""
+    if not found.is_before_replies(edit):
+        return False
+    long_edits = (other for other in found.edits if other.size > LONG_FIELD)
+    changes = {change_of(other) for other in long_edits if found.is_before_replies(other)}
+    return len(changes) > 1
 
 
 def _is_removal(edit: Edit) -> bool:

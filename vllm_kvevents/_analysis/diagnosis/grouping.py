@@ -41,7 +41,8 @@ class Grouping:
             break_id = self._find(sides) or self._find_any(keys)
             if cause.shares_all:
                 break_id = self._find_any(keys) or break_id
-            elif cause.edit is not None:
+            has_its_place = not cause.shares_all or cause.kind != "changing_text"
+            if cause.edit is not None and has_its_place:
                 place = cause.edit.start // SOLID if cause.kind == "changing_text" else None
                 lone = request.model, cause.kind, place
                 if app.totals.conversations <= request.weight:
