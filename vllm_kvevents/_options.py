@@ -23,6 +23,8 @@ from ._recording.reader import is_recording
 from ._requests.run import MAX_STREAMS
 from ._requests.traces.rows import MAX_BLOCK_SIZE
 from ._requests.workload import ROUTINGS, UNLIMITED
+from ._sandbox.real_model.deployment import ModelOnGpu
+from ._sandbox.real_model.gpus import DEFAULT_GPU, GPUS
 
 T = TypeVar("T")
 File = str | os.PathLike[str]
@@ -156,6 +158,11 @@ _WINDOW = Section(
     "`--since all` also counts what the engines replayed from before the start",
 )
 _ROWS = Section("what a trace or a log may leave unsaid")
+_MODEL = Section(
+    "a log on a real model",
+    "vLLM builds the model's KV cache from its config.json, with no GPU and no weights. The size "
+    "of that cache is an estimate",
+)
 _GATE = Section("a gate, which exits with 3 if it fails")
 _SCENARIOS = Section(
     "scenarios", "A SIZE is in blocks (4000), tokens (2Mtokens) or bytes (64GiB), or `unlimited`"
@@ -196,7 +203,8 @@ BlockSize = Annotated[
     int | None,
     Option(
         "the engine's, for a log or for pieces of any length (default: that of the server in "
-        "--tokenizer, or 16). In a trace that names none, the tokens that a hash id stands for",
+        "--tokenizer, or 64 for a log and 16 for pieces). In a trace that names none, the tokens "
+        "that a hash id stands for",
         "TOKENS",
         whole_number(1, MAX_BLOCK_SIZE),
         section=_ROWS,
@@ -212,6 +220,28 @@ Turns = Annotated[
 ]
 SeparateIds = Annotated[
     bool, Option("the same hash id means different blocks in different files", section=_ROWS)
+]
+ModelName = Annotated[
+    File | None,
+    Option(
+        "a name on Hugging Face, or a folder with a config.json. It is also the tokenizer, unless "
+        "--tokenizer is given or the log has token ids. It needs vLLM installed",
+        "MODEL",
+        section=_MODEL,
+    ),
+]
+GpuName = Annotated[
+    str | None,
+    Option(f"(default: {DEFAULT_GPU})", parse=str.upper, section=_MODEL, choices=tuple(GPUS)),
+]
+ServeFlags = Annotated[
+    str | None,
+    Option(
+        "flags of `vllm serve`, as in --serve-flags='-tp 8'. The model's own code runs only with "
+        "--trust-remote-code among them",
+        "'FLAGS'",
+        section=_MODEL,
+    ),
 ]
 HistoryBlocks = Annotated[
     int,
@@ -337,6 +367,17 @@ def as_seconds(duration: str | float) -> float:
     """The length of a watch. A number is in seconds."""
     text = f"{duration}s" if isinstance(duration, int | float) else duration
     return parsed(parse_duration, text)
+
+
+def as_deployment(model: File | None, gpu: str | None, flags: str | None) -> ModelOnGpu | None:
+    """What serves a log. None stands for an unlimited cache."""
+    if not model:
+        if gpu or flags:
+            raise UserError("--gpu and --serve-flags need --model")
+        return None
+    gpu = (gpu or DEFAULT_GPU).upper()
+    check_choice(gpu, GPUS)
+    return ModelOnGpu(os.fspath(model), gpu, flags or "")
 
 
 def as_limits(min_hit_rate: float | None, max_drop: float | None, *, has_baseline: bool) -> Limits:

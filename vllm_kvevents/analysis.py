@@ -83,6 +83,9 @@ def check(
     min_hit_rate: options.MinHitRate = None,
     baseline: options.Baseline = None,
     max_drop: options.MaxDrop = None,
+    model: options.ModelName = None,
+    gpu: options.GpuName = None,
+    serve_flags: options.ServeFlags = None,
     since: options.Since = None,
     until: options.Until = None,
     block_size: options.BlockSize = None,
@@ -103,11 +106,12 @@ def check(
     rows = TraceOptions(block_size, turns, separate_ids)
     steady = SteadyProgress(progress)
     how = ReadOptions(options.as_window(since, until), rows, tokenizer, history, steady)
+    how = how._replace(deployment=options.as_deployment(model, gpu, serve_flags))
     sources, paths = _sources_or_paths(inputs)
     baseline_paths = [] if baseline is None else options.as_paths(baseline)
     if paths and duration is not None:
         raise UserError("--for is how long to watch live servers. For a recording, give --since")
-    has_row_options = rows != TraceOptions() and not baseline
+    has_row_options = (rows != TraceOptions() and not baseline) or model
     if sources and (has_row_options or how.window not in (WHOLE, Window(ALL), FROM_START)):
         raise UserError("those options are for files. Live servers take only --since start")
 
@@ -178,6 +182,9 @@ def report(
     html: options.Html = None,
     parquet: options.Parquet = None,
     tokenizer: options.TokenizerName = None,
+    model: options.ModelName = None,
+    gpu: options.GpuName = None,
+    serve_flags: options.ServeFlags = None,
     since: options.Since = None,
     until: options.Until = None,
     block_size: options.BlockSize = None,
@@ -188,12 +195,13 @@ def report(
 ) -> Summary:
     """Where the tokens of some recordings came from, and why they were computed.
 
-    A trace or a log is served on an unlimited cache.
+    A trace or a log is served on an unlimited cache, unless a log is given a `model`.
     """
     paths = options.as_paths(inputs)
     baseline_paths = options.as_paths(baseline) if baseline else []
     rows = TraceOptions(block_size, turns, separate_ids)
     how = ReadOptions(options.as_window(since, until), rows, tokenizer, history, progress)
+    how = how._replace(deployment=options.as_deployment(model, gpu, serve_flags))
     options.check_choice(by, GROUPINGS)
     if by == "server" and not any(map(is_recording, paths)):
         raise UserError("--by server needs a recording: a trace or a log is served on one cache")
@@ -267,6 +275,9 @@ def plan(
     bytes_per_token: options.BytesPerToken = None,
     html: options.Html = None,
     tokenizer: options.TokenizerName = None,
+    model: options.ModelName = None,
+    gpu: options.GpuName = None,
+    serve_flags: options.ServeFlags = None,
     since: options.Since = None,
     until: options.Until = None,
     block_size: options.BlockSize = None,
@@ -278,9 +289,12 @@ def plan(
     paths = options.as_paths(inputs)
     question = options.as_question(servers, blocks, offload_blocks, routing, try_flags)
     options.check_choice(layout, SANDBOX_LAYOUTS)
+    if model and (layout or bytes_per_token):
+        raise UserError("--model gives the layout and the bytes of a token. Leave those flags out")
     token_bytes = options.parsed(options.parse_bytes, bytes_per_token) if bytes_per_token else None
     rows = TraceOptions(block_size, turns, separate_ids)
     how = ReadOptions(options.as_window(since, until), rows, tokenizer, DEFAULT_HISTORY, progress)
+    how = how._replace(deployment=options.as_deployment(model, gpu, serve_flags))
     with contextlib.ExitStack() as outputs:
         page_file = options.output_file(outputs, html, paths)
         run = open_run(paths, how, tokenizer_only_renders=True)
@@ -321,6 +335,7 @@ def _sources_or_paths(
 
 
 def _detokenizer(run: Run, tokenizer: File | None) -> Detokenize | None:
+    tokenizer = tokenizer or run.tokenizer
     if not tokenizer:
         return None
     if not run.has_tokens:

@@ -108,7 +108,7 @@ def test_batches_that_use_the_same_ids_keep_their_own_replies(save):
         files.append(save([{"custom_id": "a", "body": body}], f"in{first}"))
         files.append(save([{"custom_id": "a", "response": reply}], f"out{first}"))
     later = save([{"prompt": [*range(first, first + 70)]} for first in (0, 100)])
-    assert hits([*files, later]) == [0, 0, 48, 48]
+    assert hits([*files, later], block_size=16) == [0, 0, 48, 48]
 
 
 def test_it_says_when_replies_are_missing(cli, save, model, exact_hits):
@@ -156,9 +156,10 @@ def test_salts_models_and_logprobs_keep_equal_prompts_from_a_hit(save):
     row = {"prompt": [*range(40)], "model": "a"}
     salted = {**row, "extra_body": {"cache_salt": "plum"}}
     others = [salted, salted, {**row, "model": "b"}, {**row, "prompt_logprobs": 0}, row]
-    assert hits(save([row, *others])) == [0, 0, 32, 0, 0, 32]
-    assert hits(save([row, {"prompt": row["prompt"]}])) == [0, 32]
-    reasons = {each.reason for each in analysis.report(save([row, *others])).diagnosis.breaks}
+    assert hits(save([row, *others]), block_size=16) == [0, 0, 32, 0, 0, 32]
+    assert hits(save([row, {"prompt": row["prompt"]}]), block_size=16) == [0, 32]
+    summary = analysis.report(save([row, *others]), block_size=16)
+    reasons = {each.reason for each in summary.diagnosis.breaks}
     assert reasons == {"salt", "skipped_cache"}
 
 
@@ -166,7 +167,7 @@ def test_each_prompt_and_sample_of_a_call_is_a_request(save, model):
     path = save([{"request_id": "a", "prompt": [RULES, [1, 2, 3]], "n": 2}])
     found = analysis.requests(path, tokenizer=model)
     assert [each.request_id for each in found] == ["0_a-0", "1_a-0", "0_a-1", "1_a-1"]
-    assert [each.hit_tokens for each in found] == [0, len(RULES) // 16 * 16, 0, 0]
+    assert [each.hit_tokens for each in found] == [0, len(RULES) // 64 * 64, 0, 0]
     assert len(analysis.explain(path, "a", tokenizer=model).requests) == 4
 
 
@@ -182,14 +183,16 @@ def test_each_prompt_and_sample_of_a_call_is_a_request(save, model):
 )
 def test_requests_are_served_in_the_order_of_their_times(save, when):
     path = save([{"input_ids": [*range(40)], **when(second)} for second in (5, 2)])
-    assert hits(path) == [32, 0]
+    assert hits(path, block_size=16) == [32, 0]
     assert analysis.plan(path).seconds == pytest.approx(3)
 
 
 @pytest.mark.parametrize("name", ["prompt_token_ids", "input_tok_ids", "input_tokens", "prompt"])
 def test_rows_of_token_ids_need_no_tokenizer(save, name):
     for reply in ({"output_token_ids": [*range(40, 90)]}, {"output_toks": 50}):
-        assert hits(save([{name: [*range(40)], **reply}, {name: [*range(200)]}])) == [0, 80]
+        path = save([{name: [*range(40)], **reply}, {name: [*range(200)]}])
+        assert hits(path) == [0, 64]
+        assert hits(path, block_size=16) == [0, 80]
 
 
 def test_sessions_and_tags_are_taken_from_where_vllm_takes_them(save):

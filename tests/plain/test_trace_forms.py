@@ -250,7 +250,8 @@ def test_pieces_of_any_length_hit_as_their_tokens_would(save, block_size):
     prompts = [pick.choices(range(6), k=pick.randint(1, 5)) for _ in range(120)]
     pieces = [dict(hash_ids=ids, block_token_counts=[lengths[n] for n in ids]) for ids in prompts]
     tokens = [dict(input_ids=[n for n in ids for _ in range(lengths[n])]) for ids in prompts]
-    assert hits(save(pieces), block_size=block_size) == hits(save(tokens), block_size=block_size)
+    expected = hits(save(tokens), block_size=block_size or 16)
+    assert hits(save(pieces), block_size=block_size) == expected
 
 
 @pytest.mark.parametrize(

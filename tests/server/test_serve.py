@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,13 @@ from vllm_kvevents._sandbox.server import OFFLOAD_CONNECTOR
 
 ROOT = Path(__file__).parents[2]
 ALL = {"report_reuse": "all"}
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+TOOL = {"type": "function", "function": {"name": "weather", "strict": True, "parameters": SCHEMA}}
 
 
 def test_a_spawned_engine_reports_its_hits_and_the_example_prints_every_origin():
@@ -48,15 +56,72 @@ def test_labelled_events_from_two_tensor_parallel_workers_reach_the_wire_once():
         ]
 
 
+@pytest.fixture(scope="module")
+def sliding():
+    with serve([*flags(settings=ALL), "--max-model-len", "4096"], layout="sliding") as server:
+        yield server
+
+
+@pytest.fixture
+def mamba():
+    with serve(flags(settings=ALL), layout="mamba") as server:
+        yield server
+
+
 @pytest.mark.parametrize(("layout", "kind"), [("sliding", "sliding_window"), ("mamba", "mamba")])
-def test_hybrid_layouts(layout, kind):
-    with serve(flags(settings=ALL), layout=layout) as server, listen(server) as stores:
+def test_hybrid_layouts(request, layout, kind):
+    server = request.getfixturevalue(layout)
+    hits_before = server.counter("vllm:prefix_cache_hits")
+    with listen(server) as stores:
         complete(server, range(200), 20)
         complete(server, range(200), 20)
         reused = [event for event in stores() if event.origin == "REUSED"]
-        assert {event.kv_cache_spec_kind for event in reused} == {"full_attention", kind}
-        full = [event for event in reused if event.kv_cache_spec_kind == "full_attention"]
-        assert tokens(full, "REUSED") == server.counter("vllm:prefix_cache_hits") == 192
+    assert {event.kv_cache_spec_kind for event in reused} == {"full_attention", kind}
+    full = [event for event in reused if event.kv_cache_spec_kind == "full_attention"]
+    assert tokens(full, "REUSED") == server.counter("vllm:prefix_cache_hits") - hits_before == 192
+
+
+def chat(server, **body):
+    body = {"model": "sandbox", "messages": [{"role": "user", "content": "Hello"}], **body}
+    reply = server.post("/v1/chat/completions", body)
+    return reply["choices"][0], reply["usage"]["completion_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"),
+    [
+        ({}, ("stop", 60)),
+        ({"tools": [TOOL]}, ("stop", 60)),
+        ({"max_tokens": 8}, ("length", 8)),
+        ({"max_tokens": 100}, ("stop", 100)),
+        ({"max_tokens": 3000}, ("stop", 1024)),
+        ({"max_tokens": 100, "ignore_eos": True}, ("length", 100)),
+    ],
+    ids=str,
+)
+def test_a_chats_reply_ends(sliding, limit, expected):
+    choice, length = chat(sliding, **limit)
+    assert (choice["finish_reason"], length) == expected
+    assert choice["message"]["content"].startswith("no model")
+
+
+@pytest.mark.parametrize("limit", [None, 100])
+def test_an_agents_reply_is_complete_and_has_text(sliding, limit):
+    """The OpenAI Agents SDK raises on any other status."""
+    tools = [{"type": "function", **TOOL["function"]}]
+    body = {"model": "sandbox", "input": "Hello", "tools": tools, "max_output_tokens": limit}
+    reply = sliding.post("/v1/responses", body)
+    assert reply["status"] == "completed"
+    assert reply["output"][0]["content"][0]["text"].startswith("no model here.")
+
+
+def test_a_reply_follows_a_schema_and_calls_a_tool_if_it_must(sliding):
+    form = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
+    choice, _ = chat(sliding, response_format=form)
+    assert json.loads(choice["message"]["content"]) == {"city": "", "days": 0}
+    choice, _ = chat(sliding, tools=[TOOL], tool_choice="required")
+    (call,) = choice["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"city": "", "days": 0}
 
 
 def test_the_sandbox_command_passes_flags_on_and_a_misspelt_setting_stops_it():

@@ -95,7 +95,8 @@ class Check(msgspec.Struct, kw_only=True):
         requests: how many requests the figures are about.
         seconds: the time over which the requests came.
         prompt_tokens: as in `report`, each prompt once.
-        hit_tokens: today's hits. For a log, the hits in an unlimited cache.
+        hit_tokens: today's hits. For a log with no model, the hits in an unlimited cache.
+        at_most: `hit_tokens` is a bound, because the log's model is a hybrid.
         repeated_tokens: computed prompt tokens whose text an earlier request had, at any position.
         unexplained_tokens: the part of those that no action or note accounts for.
         apps: the apps that computed most, and then all others together.
@@ -117,6 +118,7 @@ class Check(msgspec.Struct, kw_only=True):
     seconds: float
     prompt_tokens: int | None
     hit_tokens: int | None
+    at_most: bool = False
     repeated_tokens: int | None = None
     unexplained_tokens: int | None = None
     apps: list[App] = []
@@ -141,6 +143,7 @@ def check_of(survey: Survey, advice: Advice | None) -> Check:
         seconds=standing.seconds,
         prompt_tokens=standing.prompt_tokens,
         hit_tokens=standing.hit_tokens,
+        at_most=run.overstates_hits,
         notes=list(_steps_that_tell_more(run)),
     )
     if run.watched and not run.watched.seconds:  # the notes say why no server had events
@@ -248,6 +251,8 @@ def _why_unjudged(unjudged: Unjudged) -> str:
 def _scope(survey: Survey) -> str:
     run = survey.run
     match survey.standing.source:
+        case RateSource.RECORDS if run.modelled_as:
+            return f"from {run.name}, served one at a time by {run.modelled_as}"
         case RateSource.RECORDS:
             servers = f"on {count_of(len(run.streams), 'server')}"
             if run.watched is None or not run.watched.history_seconds:
@@ -329,7 +334,7 @@ def _why_nothing_is_ranked(survey: Survey, *, is_partial: bool) -> str:
     came = "No request came, so nothing is ranked."
     if requests:
         came = f"{requests} request{' is' if requests == 1 else 's are'} too few to rank changes."
-    if not run.has_caches:
+    if not run.has_caches or run.modelled_as:
         return f"{came} Give a longer log or trace."
     flag = "--for" if run.watched else "record --for"
     if requests < 2 or standing.seconds < 1:

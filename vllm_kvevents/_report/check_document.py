@@ -73,7 +73,8 @@ def check_document_with_evidence(check: Check, survey: Survey, advice: Advice | 
 def _hit_rate(check: Check) -> str:
     if check.hit_tokens is None or not check.prompt_tokens:
         return f"Hit rate: {UNKNOWN}."
-    return f"Hit rate: {share(check.hit_tokens, check.prompt_tokens)}."
+    bound = "at most " if check.at_most else ""
+    return f"Hit rate: {bound}{share(check.hit_tokens, check.prompt_tokens)}."
 
 
 def _scope(check: Check) -> str:

@@ -126,7 +126,7 @@ def plan_of(run: Run, study: Study, question: Question, layout: str | None = Non
     """The plan for one model. `layout` is the layout that the user chose for a trace."""
     workload = study.workload
     counted = workload.counted_requests()
-    read_as = [*run.read_as, *_how_recorded(study.replayer.whole)]
+    read_as = [*run.read_as, *(() if run.modelled_as else _how_recorded(study.replayer.whole))]
     if layout:
         read_as.append(f"served one at a time by the {layout} layout")
     if not study.replayer.obstacle:

@@ -90,7 +90,7 @@ def table(summary: Summary, timeline: Timeline | None = None) -> Table:
 
 def _has_reasons(summary: Summary) -> bool:
     """An unlimited cache evicts nothing, so only a diagnosis gives it reasons."""
-    return not summary.read_as or summary.diagnosis is not None
+    return not summary.unlimited_cache or summary.diagnosis is not None
 
 
 def _tokens(summary: Summary) -> dict[str, int]:

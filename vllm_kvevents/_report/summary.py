@@ -108,7 +108,9 @@ class Summary(msgspec.Struct):
         baseline: the input that this input is compared with.
         reports_reuse: whether every stream does.
         groups: the requests by `by`. The group that computed the most prompt tokens comes first.
-        read_as: how a trace or a log was understood. Its figures are those of an unlimited cache.
+        read_as: how a trace or a log was understood.
+        unlimited_cache: the figures are those of an unlimited cache with full attention.
+        at_most: the hits are a bound, because the log's model is a hybrid.
         measured: in a trace or a log, the requests whose own servers reported their hits.
     """
 
@@ -130,6 +132,8 @@ class Summary(msgspec.Struct):
     by: str | None = None
     groups: list[Group] | None = None
     read_as: list[str] = []
+    unlimited_cache: bool = False
+    at_most: bool = False
     measured: Prompts | None = None
 
 
@@ -154,6 +158,8 @@ def summarize(
         reports_reuse=accounts.departed.reports_reuse and all(s.reports_reuse for s in streams),
         diagnosis=diagnosis_of(diagnosed) if diagnosed else None,
         read_as=run.read_as,
+        unlimited_cache=not run.has_caches,
+        at_most=run.overstates_hits,
     )
     if prefixes and prefixes.was_pruned:
         summary.notes.append(

@@ -33,7 +33,7 @@ def summary_document(summary: Summary, timeline: Timeline | None = None) -> Docu
         _break_table(breaks, summary),
         _fix_table(breaks),
     ]
-    if not summary.read_as:  # these tables are about real caches
+    if not summary.unlimited_cache:  # these tables are about real caches
         details += [_origins(summary, timeline), tables.streams(summary), *tables.details(summary)]
     apps = tables.apps(summary.diagnosis.apps if summary.diagnosis else [])
     overview = OnlyOnPage([apps, *_hit_rate_over_time(summary, timeline)])

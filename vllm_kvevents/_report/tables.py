@@ -63,8 +63,9 @@ def hit_rate(summary: Summary) -> str:
     hit_tokens, tokens = terms
     if not tokens:
         return "No prompt looked in the cache, so there is no hit rate."
-    what = "Hit rate in an unlimited cache" if summary.read_as else "Hit rate"
-    return f"{what}: {share(hit_tokens, tokens)}, {hit_tokens:,} of {tokens:,} prompt tokens."
+    what = "Hit rate in an unlimited cache" if summary.unlimited_cache else "Hit rate"
+    what += ": at most" if summary.at_most else ":"
+    return f"{what} {share(hit_tokens, tokens)}, {hit_tokens:,} of {tokens:,} prompt tokens."
 
 
 def measured_hit_rate(summary: Summary) -> Iterator[str]:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from .._errors import UserError
 from .._recording.excerpt import WHOLE, Excerpt, Window
 from .._recording.reader import is_recording
-from .logs.log import Log, is_of_a_log
+from .logs.log import Log, TextWithoutTokenizerError, is_of_a_log
 from .logs.wrappers import read_calls
+from .modelled import Deployment, ModelledRun
 from .run import Run
 from .streams import RecordedRun
 from .traces.files import ONLY_LENGTHS, WHAT_IS_NEEDED
@@ -20,6 +21,7 @@ from .traces.unreadable import Unreadable
 from .unlimited import UnlimitedRun
 
 _SAMPLE_ROWS = 1000
+_SHARE_OF_RENDERING = 0.3  # of the progress, if a model's engine then serves the log
 _OTHER_PROMPT_FIELDS = ("input", "text", "texts", "conversations", "turns", "question", "content")
 
 
@@ -32,6 +34,7 @@ class ReadOptions(NamedTuple):
         tokenizer: renders a log's text.
         history: how many blocks the run remembers.
         progress: is given the fraction that has been read.
+        deployment: serves a log in place of an unlimited cache.
     """
 
     window: Window
@@ -39,6 +42,7 @@ class ReadOptions(NamedTuple):
     tokenizer: str | os.PathLike[str] | None
     history: int
     progress: Callable[[float], None]
+    deployment: Deployment | None = None
 
 
 def open_run(
@@ -56,6 +60,9 @@ def open_run(
     if tokenizer and tokenizer_only_renders and kind != "log":
         names = ", ".join(map(str, paths))
         raise UserError(f"--tokenizer renders a log of requests, and {names} is none")
+    if how.deployment and kind != "log":
+        names = ", ".join(map(str, paths))
+        raise UserError(f"--model serves a log of requests, and {names} is a {kind}")
     if kind == "recording":
         if how.rows != TraceOptions():
             raise UserError(
@@ -69,7 +76,34 @@ def open_run(
         return UnlimitedRun(Trace(paths, how.rows, how.progress), how.history)
     if how.rows.turns or how.rows.separate_ids:
         raise UserError("--turns and --separate-ids are for traces of hash ids, not logs")
-    return UnlimitedRun(Log(paths, tokenizer, how.rows.block_size, how.progress), how.history)
+    if how.deployment:
+        return _modelled_run(paths, how, tokenizer, how.deployment)
+    log = Log(paths, tokenizer, how.rows.block_size, how.progress)
+    run = UnlimitedRun(log, how.history)
+    run.overstates_hits = log.is_of_a_hybrid
+    return run
+
+
+def _modelled_run(
+    paths: Sequence[Path], how: ReadOptions, tokenizer: str | None, deployment: Deployment
+) -> Run:
+    if how.rows.block_size:
+        raise UserError("with --model, vLLM chooses the block size. Give it in --serve-flags")
+
+    def rendering(done: float) -> None:
+        how.progress(_SHARE_OF_RENDERING * done)
+
+    def serving(done: float) -> None:
+        how.progress(_SHARE_OF_RENDERING + (1 - _SHARE_OF_RENDERING) * done)
+
+    try:
+        log = Log(paths, tokenizer, None, rendering)
+    except TextWithoutTokenizerError:
+        tokenizer = deployment.default_tokenizer()
+        log = Log(paths, tokenizer, None, rendering)
+    run = ModelledRun(log, deployment, how.history, serving)
+    run.tokenizer = tokenizer
+    return run
 
 
 def _common_kind(paths: Sequence[Path]) -> str:

@@ -64,6 +64,15 @@ class Counters(NamedTuple):
     prompt_tokens: int = 0
     hit_tokens: int = 0
 
+    def with_report_of(self, request: Request) -> "Counters":
+        """Add the hit that a row's own server reported, if the reported length can hold the hit."""
+        tokens, hit_tokens = request.measured_prompt_tokens, request.measured_hit_tokens
+        if tokens is None or hit_tokens is None or hit_tokens > tokens:
+            return self
+        return Counters(
+            self.requests + 1, self.prompt_tokens + tokens, self.hit_tokens + hit_tokens
+        )
+
 
 class Metrics(NamedTuple):
     """The counters of live servers' /metrics.
@@ -314,6 +323,9 @@ class Run(ABC):
         has_tokens: the requests have their tokens.
         has_caches: real caches served the requests. Otherwise each hit is that of one unlimited
             cache, which serves the requests one at a time.
+        modelled_as: the model whose engine served a log, with no GPU.
+        overstates_hits: the unlimited cache has full attention, and the log's model hits less.
+        tokenizer: the tokenizer that rendered a log for that model.
         history: how many evictions, and how many blocks of earlier prompts, the run remembers.
         read_as: how files of rows were understood, in words.
         reported: for the requests whose own servers reported a hit, the sums of those reports.
@@ -334,6 +346,9 @@ class Run(ABC):
     name = ""
     has_tokens = False
     has_caches = True
+    modelled_as: str | None = None
+    overstates_hits = False
+    tokenizer: str | None = None
 
     def __init__(self, history: int) -> None:
         self.history = history

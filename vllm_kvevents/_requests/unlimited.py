@@ -23,6 +23,13 @@ MAX_BLOCKS = 50_000_000
 _ONLY_TIER = (GPU, 0)
 
 
+def missing_share(rows: Trace | Log) -> float:
+    """The share of the rows that were left out, or that came out at another length."""
+    unread = rows.unread_rows / max(1, rows.rows)
+    misrendered = rows.rows_of_other_length / max(1, rows.rows_with_usage)
+    return 1 - (1 - unread) * (1 - misrendered)
+
+
 class _UnlimitedStream(Stream):
     """One model's engine, which has full attention and never evicts."""
 
@@ -85,9 +92,7 @@ class UnlimitedRun(Run):
         rows = self._rows
         self.read_as = rows.describe()
         self.flaws = rows.flaws
-        unread = rows.unread_rows / max(1, rows.rows)
-        misrendered = rows.rows_of_other_length / max(1, rows.rows_with_usage)
-        self.losses.missing_share = 1 - (1 - unread) * (1 - misrendered)
+        self.losses.missing_share = missing_share(rows)
 
 
 class _UnlimitedCache:
@@ -121,7 +126,7 @@ class _UnlimitedCache:
         request.seen_at = request.arrived_at or 0.0
         request.chain = Chain(hashes)
         self._served += 1
-        self._count_reported_hit(request)
+        self.reported = self.reported.with_report_of(request)
         return hashes, cached_blocks
 
     def steps_of(self, request: Request) -> Iterator[Step]:
@@ -180,13 +185,6 @@ class _UnlimitedCache:
         if len(numbers) > MAX_BLOCKS:
             raise UserError(f"{self._name} has over {MAX_BLOCKS:,} distinct blocks. Give a part")
         return hashes, len(hashes) - (len(numbers) - blocks_before)
-
-    def _count_reported_hit(self, request: Request) -> None:
-        """A reported hit counts only with a reported length that can hold the hit."""
-        tokens, hit_tokens = request.measured_prompt_tokens, request.measured_hit_tokens
-        if tokens is not None and hit_tokens is not None and hit_tokens <= tokens:
-            requests, tokens_so_far, hits_so_far = self.reported
-            self.reported = Counters(requests + 1, tokens_so_far + tokens, hits_so_far + hit_tokens)
 
 
 def _admission_of(request: Request) -> Admission:

@@ -65,10 +65,14 @@ def command(flags: Sequence[str], model: str | None = None) -> list[str]:
     return [*python, f"{__package__}.real_model.serve", model, *flags]
 
 
+def has_flag(flags: Sequence[str], flag: str) -> bool:
+    """Whether the flags set `flag` or turn it off, in any of vLLM's spellings."""
+    return flag in (word.split("=")[0].replace("_", "-").replace("--no-", "--") for word in flags)
+
+
 def with_default(flags: Sequence[str], flag: str, *values: str) -> list[str]:
-    """The flags, and `flag` too unless they already set it or turn it off."""
-    given = {word.split("=")[0].replace("_", "-").replace("--no-", "--") for word in flags}
-    return list(flags) if flag in given else [flag, *values, *flags]
+    """The flags, and `flag` too unless they have it already."""
+    return list(flags) if has_flag(flags, flag) else [flag, *values, *flags]
 
 
 def with_tools(flags: Sequence[str], model_type: str = "") -> list[str]:

@@ -6,6 +6,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,6 @@ from ..bounded import clip
 from ..request import Media, Request
 from ..token_text import as_text
 from ..traces.fields import Fields
-from ..traces.forms import DEFAULT_BLOCK_SIZE
 from ..traces.trace import MAX_REQUESTS
 from ..traces.unreadable import LeftOut, Unreadable
 from .apis import ChatConverter, is_responses_call, previous_id, reply_id
@@ -27,6 +27,7 @@ from .chat import Json
 from .tokenizers import NeedsTokenizer, open_tokenizer
 from .wrappers import read_calls
 
+DEFAULT_BLOCK_SIZE = 64  # vLLM's, since 0.36
 MAX_TOKENS = 1_000_000_000
 _PROMPT_FIELDS = ("messages", "prompt", "prompt_token_ids")
 # Unix time in nanoseconds, microseconds, milliseconds and seconds. A smaller number is a count
@@ -48,6 +49,10 @@ def _is_batch_reply(fields: Fields) -> bool:
     return has_reply and not has_request and isinstance(values.get("custom_id"), str | int)
 
 
+class TextWithoutTokenizerError(UserError):
+    """A log has a prompt as text, and no tokenizer was given."""
+
+
 class _LogRow(NamedTuple):
     """A call, with its file and its position among all rows."""
 
@@ -66,6 +71,8 @@ class Log:
         progress: called now and then with the fraction that has been read.
 
     Attributes:
+        requests: in the order of their arrival. They have no chains, which are larger than text.
+        models: the models that the requests name.
         flaws: the rows that were left out, and other reasons why the figures may be wrong.
         rows: all rows that were met, the unreadable included. A Batch API reply is no row.
         unread_rows: the rows that were left out.
@@ -91,17 +98,18 @@ class Log:
         self.rows_of_other_length = 0
         self._tokenizer = open_tokenizer(tokenizer) if tokenizer else None
         self._block_size, self._size_origin = self._choose_size(block_size)
-        self._requests: list[Request] = []  # with no chains, which are larger than text
+        self.requests: list[Request] = []
         self._left_out = LeftOut()
         self._counts: Counter[str] = Counter()
         self._read(paths, progress)
-        _name_the_one_model(self._requests)
-        _sort_by_arrival(self._requests)
-        self._counts["unknown replies"] = _take_replies_from_next_turns(self._requests)
+        _name_the_one_model(self.requests)
+        self.models = {request.model for request in self.requests}
+        _sort_by_arrival(self.requests)
+        self._counts["unknown replies"] = _take_replies_from_next_turns(self.requests)
 
     def __iter__(self) -> Iterator[Request]:
         scopes: dict[str | None, int] = {}
-        for request in self._requests:
+        for request in self.requests:
             scope = scopes.setdefault(request.model, len(scopes))
             yield replace(request, chain=Chain(_block_ids(request)), scope=scope)
 
@@ -111,11 +119,26 @@ class Log:
 
     def describe(self) -> list[str]:
         """How the files were understood and what they leave out, in words."""
-        counts = self._counts
         lines = [f"a log in blocks of {self._block_size} tokens, {self._size_origin}"]
-        models = len({request.model for request in self._requests})
+        if self.is_of_a_hybrid:
+            lines.append(
+                "the tokenizer's model has windows or Mamba layers, so it hits at most this much, "
+                "and often far less. For its own figure, give --model"
+            )
+        models = len(self.models)
         if models > 1 and self._tokenizer is not None:
             lines.append(f"its {models:,} models share no block, and all get the one tokenizer")
+        return lines + self.omissions()
+
+    @cached_property
+    def is_of_a_hybrid(self) -> bool:
+        """Whether the tokenizer's model is known to have layers without full attention."""
+        return self._tokenizer is not None and self._tokenizer.is_of_a_hybrid()
+
+    def omissions(self) -> list[str]:
+        """The tokens that the log does not show, in words."""
+        counts = self._counts
+        lines = []
         if counts["media"]:
             lines.append(
                 f"the tokens of images, sound and video are left out of {_of_all(counts, 'media')}"
@@ -184,13 +207,13 @@ class Log:
             converter.convert(row.fields)
             self._add(row.fields.as_struct(Call), row.position)
         except NeedsTokenizer:
-            raise UserError(
+            raise TextWithoutTokenizerError(
                 f"{row.path} holds prompts as text. Give --tokenizer a model's name or folder, or "
                 "the URL of its server"
             ) from None
         except ValueError as error:
             self._left_out.add(row.path, Unreadable(row.fields.place, str(error)))
-        if self._counts["tokens"] > MAX_TOKENS or len(self._requests) > MAX_REQUESTS:
+        if self._counts["tokens"] > MAX_TOKENS or len(self.requests) > MAX_REQUESTS:
             raise UserError(
                 f"{self.name} has over {MAX_TOKENS:,} tokens or {MAX_REQUESTS:,} requests. "
                 "Give a part of it"
@@ -203,7 +226,7 @@ class Log:
         for sample in samples:
             request = Request(
                 request_id=(f"{sample.number}_" if call.n > 1 else "") + name + sample.suffix,
-                number=len(self._requests),
+                number=len(self.requests),
                 call=name,
                 prompt_tokens=len(sample.prompt),
                 output_tokens=sample.output_tokens,
@@ -211,7 +234,7 @@ class Log:
                 reads_cache=call.reads_cache,
                 block_size=self._block_size,
                 prompt_blocks=len(sample.prompt) // self._block_size,
-                text=self._requests[-1].text if sample.number else as_text(sample.prompt),
+                text=self.requests[-1].text if sample.number else as_text(sample.prompt),
                 later_text=[] if sample.reply is None else [as_text(sample.reply)],
                 salt=call.cache_salt or None,
                 media=_media_of(sample.media, self._block_size),
@@ -220,7 +243,7 @@ class Log:
             call.describe(request, _arrival(call))
             if len(samples) > 1:  # the usage is of the whole call
                 request.measured_hit_tokens = None
-            self._requests.append(request)
+            self.requests.append(request)
             self._counts["tokens"] += len(sample.prompt) + len(sample.reply or ())
             self._counts["requests"] += 1
             self._counts["media"] += bool(sample.media)
@@ -234,7 +257,7 @@ class Log:
     def _conclude(self) -> None:
         self.unread_rows = self._left_out.rows
         self.flaws = self._left_out.flaws(self.rows)
-        if not self._requests:
+        if not self.requests:
             cause = self.flaws[0] if self.flaws else "Give the Batch API's input file too"
             raise UserError(f"{self.name} holds no request that can be read. {cause}")
         if self.rows_of_other_length:

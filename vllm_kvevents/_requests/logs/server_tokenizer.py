@@ -35,6 +35,7 @@ _HARMONY_SINCE = (0, 33)
 _RESPONSE_FORMAT_SINCE = (0, 34)
 _EFFORT_AND_DOCUMENTS_SINCE = (0, 35)
 _HARMONY_TOKENS = ("<|start|>", "<|channel|>", "<|message|>")  # of gpt-oss's format
+_HYBRID_LABEL = re.compile(r'[{,](mamba_block_size|sliding_window)="[0-9]')
 
 T = TypeVar("T")
 
@@ -68,8 +69,15 @@ class ServerTokenizer:
 
     def block_size(self) -> int | None:
         """The engine's block size, if /metrics has it."""
-        metrics = self._fetch("/metrics").body.decode(errors="replace")
-        return next((rank.block_size for rank in parse_capacities(metrics).values()), None)
+        return next((rank.block_size for rank in parse_capacities(self._metrics).values()), None)
+
+    def is_of_a_hybrid(self) -> bool:
+        """Whether /metrics shows Mamba layers, or a window that all layers have."""
+        return _HYBRID_LABEL.search(self._metrics) is not None
+
+    @cached_property
+    def _metrics(self) -> str:
+        return self._fetch("/metrics").body.decode(errors="replace")
 
     def tokenize(self, request: Json) -> list[int]:
         """The tokens of a `prompt` or of `messages`. ValueError if the server refuses them."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,8 @@ from .chat import Json
 
 _MAX_CAUSE_CHARS = 200
 _TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt")
+_HYBRID_LAYER_WORDS = ("sliding", "chunked", "compressed", "linear", "mamba", "conv")
+_HYBRID_KEY_PREFIXES = ("attention_chunk_size", "linear_", "mamba_", "hybrid_")
 
 
 class NeedsTokenizer(Exception):
@@ -31,6 +34,9 @@ class Tokenizer(Protocol):
 
     def block_size(self) -> int | None:
         """The block size of the tokenizer's server, if there is a server that gives one."""
+
+    def is_of_a_hybrid(self) -> bool:
+        """Whether the tokenizer's model is known to have layers without full attention."""
 
     def keeps_late_system(self) -> bool:
         """Whether vLLM leaves a later system message of an Anthropic call in its place."""
@@ -109,6 +115,17 @@ class _Model:
     def block_size(self) -> None:
         return None
 
+    def is_of_a_hybrid(self) -> bool:
+        from transformers import PretrainedConfig
+
+        path = Path(self._name).expanduser()
+        source = str(path.parent if path.is_file() else path) if path.exists() else self._name
+        try:
+            config, _ = PretrainedConfig.get_config_dict(source)  # this runs no code of the model's
+        except OSError:  # a tokenizer needs no config.json
+            return False
+        return _is_hybrid(config.get("text_config") or config)
+
     def keeps_late_system(self) -> bool:
         """As vLLM does, try the templates with and without tools, in a bare environment."""
         from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -168,6 +185,16 @@ class _Model:
             )
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the chat template refuses it: {_cause(error)}") from None
+
+
+def _is_hybrid(config: Json) -> bool:
+    """Whether a model's config.json has windows, chunks or Mamba states."""
+    if layer_types := config.get("layer_types"):
+        return any(word in str(layer_types) for word in _HYBRID_LAYER_WORDS)
+    if any(config[key] for key in config if key.startswith(_HYBRID_KEY_PREFIXES)):
+        return True
+    window = config.get("use_sliding_window", True) and config.get("sliding_window")
+    return isinstance(window, int) and 0 < window < config.get("max_position_embeddings", math.inf)
 
 
 def _cause(error: Exception) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..._errors import UserError
 from .rows import Row, read_rows
 
-DEFAULT_BLOCK_SIZE = 16  # vLLM's
+_BLOCK_SIZE_OF_PIECES = 16
 _USUAL_BLOCK_SIZES = {
     "Mooncake": 512,
     "AIPerf": 512,
@@ -105,7 +105,7 @@ def find_form(path: Path, options: TraceOptions) -> Form:
     block_size = options.block_size
     if block_size is None and shapes:
         block_size = _fitting_block_size(path, shapes, _USUAL_BLOCK_SIZES[name])
-    cut_size = block_size or _size_of_all(pieces) or DEFAULT_BLOCK_SIZE
+    cut_size = block_size or _size_of_all(pieces) or _BLOCK_SIZE_OF_PIECES
     return Form(name, block_size, cut_size, names_turns, timed, only_new_tokens)
 
 

@@ -1,4 +1,4 @@
-"""The child of a `SchedulerProcess`. The argument names the socket on which calls arrive.
+"""The child of a `VllmProcess`. The arguments name a class, and the socket on which calls arrive.
 
 Standard input is a pipe that only the command holds open. The child and each worker exit when the
 pipe closes, so no process outlives the command, however the command ends.
@@ -6,6 +6,7 @@ pipe closes, so no process outlives the command, however the command ends.
 
 import contextlib
 import os
+import pkgutil
 import signal
 import sys
 import threading
@@ -18,7 +19,7 @@ from ..._errors import UserError
 
 def main() -> None:
     """Answer until the command has gone."""
-    connection = Connection(int(sys.argv[1]))
+    connection = Connection(int(sys.argv[2]))
     # The socket's closing tells the command that this process died. So workers close their copies.
     os.register_at_fork(after_in_child=connection.close)
     os.register_at_fork(after_in_child=_end_with_the_command)
@@ -39,17 +40,14 @@ def _end_with_the_command() -> None:
 def _answer_calls(connection: Connection) -> None:
     from vllm import envs  # this takes seconds, in which the command may end
 
-    from .schedulers import LocalSchedulers
-
+    callee = pkgutil.resolve_name(sys.argv[1])()
     envs.enable_envs_cache()  # as an engine does
-    schedulers = LocalSchedulers()
     while True:
-        name, arguments = connection.recv()
+        name, arguments, wants_progress = connection.recv()
+        if wants_progress:
+            arguments += (connection.send,)
         try:
-            if name == "replay":
-                connection.send(schedulers.replay(arguments[0], arguments[1], connection.send))
-            else:
-                connection.send(schedulers.read_flags(*arguments))
+            connection.send(getattr(callee, name)(*arguments))
         except UserError as error:
             connection.send(error)
         except Exception as error:

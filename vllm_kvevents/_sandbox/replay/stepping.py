@@ -9,6 +9,7 @@ several blocks, since taking a few blocks late hardly changes what the pool evic
 import heapq
 import math
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
@@ -38,8 +39,17 @@ class _Pause(NamedTuple):
     preemptions: int
 
 
+def _zeros(request: Any, count: int) -> list[int]:
+    return [0] * count
+
+
 class SteppedScheduler:
     """Call `step` at the step `next_step`, and then take `started` and `ended`.
+
+    Args:
+        scheduler: vLLM's.
+        skips: False gives each token of a reply a step.
+        say: gives the next tokens of a request's reply.
 
     Attributes:
         next_step: the first step at which anything can happen.
@@ -50,8 +60,11 @@ class SteppedScheduler:
         is_prefilling: the last step left a prompt part done, or its first token under way.
     """
 
-    def __init__(self, scheduler: Any, *, skips: bool = True) -> None:
+    def __init__(
+        self, scheduler: Any, *, skips: bool = True, say: Callable[[Any, int], list[int]] = _zeros
+    ) -> None:
         self.scheduler = scheduler
+        self._say = say
         self.next_step = NEVER
         self.started: list[Any] = []
         self.ended: list[Any] = []
@@ -119,7 +132,7 @@ class SteppedScheduler:
             pause = heapq.heappop(self._pauses)
             request = self.scheduler.requests.get(pause.name)
             if request is not None and request.num_preemptions == pause.preemptions:
-                request.append_output_token_ids([0] * pause.tokens)
+                request.append_output_token_ids(self._say(request, pause.tokens))
                 request.num_computed_tokens += pause.with_room
                 request.next_decode_eligible_step = 0
 
@@ -133,13 +146,14 @@ class SteppedScheduler:
                 tokens.append([])
             else:
                 request.next_decode_eligible_step = NEVER
-                tokens.append([0])
+                tokens.append(self._say(request, 1))
                 sampling.append((request, request.num_preemptions))
-        transfers = scheduled.kv_connector_metadata
+        asked = scheduled.kv_connector_metadata
+        workers = self.scheduler.parallel_config.world_size
         output = ModelRunnerOutput(
             req_ids=names,
             sampled_token_ids=tokens,
-            kv_connector_output=None if transfers is None else finish_transfers(transfers),
+            kv_connector_output=None if asked is None else finish_transfers(asked, workers),
         )
         return _ScheduledStep(now, scheduled, output, sampling)
 
@@ -178,7 +192,7 @@ class SteppedScheduler:
             self._fruitless_steps = 0
 
 
-def finish_transfers(asked: Any, workers: int = 1) -> Any:
+def finish_transfers(asked: Any, workers: int) -> Any:
     """The workers' answer to one of vLLM's CPU tiers: every copy is done within its step."""
     answer = KVConnectorOutput()
     if hasattr(asked, "store_jobs"):
