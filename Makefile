@@ -119,7 +119,10 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.plan_trial
 	$(BIN)/python -m benchmarks.plan_on_scheduler
 	$(BIN)/python -m benchmarks.check_accuracy
+	$(BIN)/python -m benchmarks.check_warm "$(TRACE)" --busy
+	$(BIN)/python -m benchmarks.check_fleet
 	$(BIN)/python -m benchmarks.check_trial
+	$(BIN)/python -m benchmarks.generated_apps
 	$(INSTALL) --python $(VENV) kvcache-simulator
 	$(BIN)/python -m benchmarks.plan_speed "$(TRACE)" --simulator $(BIN)/kvcache-simulator
 	$(BIN)/python -m benchmarks.fleet

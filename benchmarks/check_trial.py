@@ -30,8 +30,8 @@ _MEDIAN_PAUSE_SECONDS = 8
 _CHECK = (sys.executable, "-m", "vllm_kvevents", "check")
 _WORDS = ("order", "refund", "parcel", "invoice", "account", "please", "today", "the", "my", "is")
 _SYSTEMS = {
-    "support": "You answer for a bicycle shop. Be brief and kind, and never guess a price. " * 8,
-    "billing": "You explain invoices line by line, and you never promise any refund at all. " * 8,
+    "support": "You answer for a bicycle shop. Be brief and kind, and never guess a price. " * 32,
+    "billing": "You explain invoices line by line, and you never promise any refund at all. " * 32,
 }
 
 
@@ -45,7 +45,7 @@ def turns() -> Iterator[tuple[float, int, str, bool]]:
         if is_first:
             wait = pick.expovariate(REQUESTS_PER_SECOND / _MEAN_TURNS)
             heapq.heappush(coming, (at + wait, next(sessions), True))
-        words = pick.randint(60, 200) if is_first else pick.randint(5, 25)
+        words = pick.randint(300, 1100) if is_first else pick.randint(25, 125)
         is_last = pick.random() < 1 / _MEAN_TURNS
         yield at, session, f"{session}: " + " ".join(pick.choices(_WORDS, k=words)), is_last
         if not is_last:

@@ -50,13 +50,11 @@ class MemoryTable(Generic[K, V]):
         self.older: dict[K, V] = {}
         self.get: Callable[[K], V | None] = self.recent.get
 
-    def start_generation(self) -> int:
-        """Forget the keys that only the older generation has. Returns their number."""
-        forgotten = len(self.older.keys() - self.recent.keys())
+    def start_generation(self) -> None:
+        """Forget the keys that only the older generation has."""
         older = self.older = self.recent
         recent = self.recent = {}
         self.get = lambda key: recent[key] if key in recent else older.get(key)
-        return forgotten
 
     def among(self, keys: Collection[K]) -> set[K]:
         """Those of the keys that are remembered."""
@@ -73,10 +71,11 @@ class Memory(Generic[K, V]):
 
     Attributes:
         generation: how many generations have ended.
-        forgotten: how many keys there was no room for.
+        forgotten: how many keys there was no room for, if `counts_forgotten` asks for that.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, *, counts_forgotten: bool = False) -> None:
+        self._counts_forgotten = counts_forgotten
         self.generation = 0
         self.forgotten = 0
         self.tables: list[MemoryTable[K, V]] = []
@@ -100,4 +99,6 @@ class Memory(Generic[K, V]):
         self.generation += 1
         self._room = self._generation_size
         for table in self.tables:
-            self.forgotten += table.start_generation()
+            if self._counts_forgotten:
+                self.forgotten += len(table.older.keys() - table.recent.keys())
+            table.start_generation()

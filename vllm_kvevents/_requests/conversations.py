@@ -55,8 +55,8 @@ class Conversations:
         self._requests += 1
         marks: list[Hashable] = [*admission.landmarks[-_LANDMARKS_KEPT:]]
         conversation = self._by_blocks(admission, stored)
-        if conversation is None:
-            passages = passages_of(text())
+        if conversation is None and (tokens := text()):
+            passages = passages_of(tokens)
             known = self._marks.among(passages)
             conversation = self._by_first_private(
                 passage for passage in passages[::-1] if passage in known

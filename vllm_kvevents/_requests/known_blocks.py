@@ -1,6 +1,7 @@
 """Puts each request's chain of blocks and its tokens together, from its hit and its stores."""
 
-from itertools import filterfalse, takewhile
+from bisect import bisect_left
+from itertools import filterfalse
 
 from .._cache.naming import landmark_depths
 from ..schema import BlockHash, BlockStored
@@ -139,16 +140,16 @@ class KnownBlocks:
         hashes = store.block_hashes[skipped_blocks:]
         size = request.block_size
         start = len(request.chain) * size
-        holders = list(takewhile(bool, map(self._holders.get, hashes)))
-        holder = holders[-1] if holders else None
+        known_blocks = self._count_known(hashes)
+        holder = self._holders.get(hashes[known_blocks - 1]) if known_blocks else None
         is_all_known = request.known_tokens == start and request.prefilled_step is None
         if is_all_known and holder and holder.could_share_with(request):
-            request.known_tokens += len(holders) * size
+            request.known_tokens += known_blocks * size
             request.holder = holder
         if self._has_tokens:
             store_has_tokens = len(store.token_ids) == len(store.block_hashes) * size
             # Copying an earlier request's text is much quicker than converting token ids.
-            can_copy = holder and len(holders) == len(hashes) > 1 and not holder.hidden_tokens
+            can_copy = holder and known_blocks == len(hashes) > 1 and not holder.hidden_tokens
             if store_has_tokens and not can_copy:
                 _take_tokens(store, skipped_blocks, request)
             else:
@@ -158,6 +159,13 @@ class KnownBlocks:
             self._remember(request, hashes, len(hashes))
             if self._stand_ins and not self._stand_ins.keys().isdisjoint(hashes):
                 self._replace_stand_ins(request.chain.hashes(), hashes)
+
+    def _count_known(self, hashes: list[BlockHash]) -> int:
+        """How many of these blocks in a row an earlier request had. Known blocks come first."""
+        holder_of = self._holders.get
+        if holder_of(hashes[0]) is None:
+            return 0
+        return bisect_left(hashes, True, key=lambda block_hash: holder_of(block_hash) is None)
 
     def _remember(self, request: Request, hashes: list[BlockHash], new_blocks: int) -> None:
         weight = REQUEST_WEIGHT if new_blocks == len(request.chain) else 0

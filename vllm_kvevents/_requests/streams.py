@@ -102,7 +102,7 @@ class StreamRun(Run):
         self._fleet = FleetCaches()
         self._causes = CauseFinder(self._fleet, self.streams) if needs.spans else None
         evictions = self.history if needs.spans else _EVICTIONS_WITHOUT_CAUSES
-        self._evictions: Memory[BlockHash, float] = Memory(evictions)
+        self._evictions: Memory[BlockHash, float] = Memory(evictions, counts_forgotten=True)
         self._steps = 0
         self._stored_blocks = 0  # since the resident blocks were last counted
 

@@ -18,12 +18,21 @@ from ..._requests.request import Request
 from ..._requests.token_text import common_run, common_run_back
 from .apps import Owner
 from .comparison import Lineage
-from .passages import LEAST_RUN, PASSAGE_TOKENS, PassageTable, all_digests, kept_passages, scope_of
+from .passages import (
+    LEAST_RUN,
+    PASSAGE_TOKENS,
+    PassageTable,
+    Positions,
+    all_digests,
+    kept_passages,
+    scope_of,
+)
 
 LONG = 64  # a long passage is known by its first and its last short passage
 _TOKENS_PER_BLOCK = 16  # of the history
 _NEAR = 20  # a passage is near a position if it ends within this many tokens before
 _LONG_FACTOR = np.uint64(0x2545F4914F6CDD1D)
+_ENDS_LONG = np.uint64(1 << 40)  # half of the short passages have this bit
 
 _NOT_DIAGNOSED = Lineage()
 
@@ -69,27 +78,10 @@ class History:
 
     def add_text(self, request: Request, text: str, start: int) -> "Sightings":
         """Index a request's text from `start` on. Returns where its passages were seen before."""
-        first = max(start - LONG + 1, request.hidden_tokens)
-        digests = all_digests(text[first:], scope_of(request.model))
-        starts, short = kept_passages(digests)
-        ends_long = starts[starts.searchsorted(LONG - PASSAGE_TOKENS) :]
-        ends_long = ends_long[digests[ends_long] & np.uint64(1 << 40) > 0]
-        long_starts = ends_long - (LONG - PASSAGE_TOKENS)
-        long = (digests[ends_long] + digests[long_starts]) * _LONG_FACTOR
-        all_starts = np.concatenate([starts, long_starts])
-        places = self._passages.exchange(
-            np.concatenate([short, long]), all_starts + self._next_place
-        )
-        self._forget_old_text()
-        oldest_place = self._first_places[0] if self._first_places else self._next_place
-        self._indexed.append(_Indexed(request, self._next_place - first, self.memory.generation))
-        self._first_places.append(self._next_place)
-        self._next_place += len(digests) + 1
-        self.memory.add(self._last_of, (), request, len(digests) // _TOKENS_PER_BLOCK)
-
-        seen = np.flatnonzero(places >= oldest_place)
-        seen_starts, seen_places = (all_starts[seen] + first).tolist(), places[seen].tolist()
-        split = int(seen.searchsorted(len(starts)))
+        starts, places, short_count = self._index(request, text, start)
+        seen = (places >= self._first_places[0]).nonzero()[0]
+        seen_starts, seen_places = starts[seen].tolist(), places[seen].tolist()
+        split = int(seen.searchsorted(short_count))
         short_matches = _Matches(seen_starts[:split], seen_places[:split])
         return Sightings(self, short_matches, _Matches(seen_starts[split:], seen_places[split:]))
 
@@ -109,7 +101,7 @@ class History:
     def add_reply(self, request: Request) -> None:
         """Index the rest of a request that has ended."""
         if request.text and any(request.later_text) and request in self._lineages:
-            self.add_text(request, request.content(), len(request.text))
+            self._index(request, request.content(), len(request.text))
 
     def owner_of(self, place: int) -> tuple[Request, int]:
         """The request whose text has this place, and the place's position in that request."""
@@ -136,6 +128,27 @@ class History:
         """The latest request with the same salt and adapter, if the request has either."""
         has_keys = request.salt is not None or request.adapter is not None
         return self._last_of.get(_keys_of(request)) if has_keys else None
+
+    def _index(self, request: Request, text: str, start: int) -> tuple[Positions, Positions, int]:
+        """Returns the passages' starts, their earlier places, and how many are short.
+
+        The short passages come first.
+        """
+        first = max(start - LONG + 1, request.hidden_tokens)
+        digests = all_digests(text[first:], scope_of(request.model))
+        short_starts, short = kept_passages(digests)
+        is_end_of_long = (short & _ENDS_LONG).astype(bool)
+        is_end_of_long[: short_starts.searchsorted(LONG - PASSAGE_TOKENS)] = False
+        long_starts = short_starts[is_end_of_long] - (LONG - PASSAGE_TOKENS)
+        long = (short[is_end_of_long] + digests[long_starts]) * _LONG_FACTOR
+        starts = np.concatenate((short_starts, long_starts))
+        places = self._passages.exchange(np.concatenate((short, long)), starts + self._next_place)
+        self._forget_old_text()
+        self._indexed.append(_Indexed(request, self._next_place - first, self.memory.generation))
+        self._first_places.append(self._next_place)
+        self._next_place += len(digests) + 1
+        self.memory.add(self._last_of, (), request, len(digests) // _TOKENS_PER_BLOCK)
+        return starts + first, places, len(short)
 
     def _forget_old_text(self) -> None:
         oldest_kept = self.memory.generation - 1

@@ -6,6 +6,7 @@ digests, from which no text can be read.
 """
 
 import zlib
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ class Passages(NamedTuple):
     digests: Digests
 
 
+@lru_cache(maxsize=64)
 def scope_of(model: str | None) -> int:
     """A number for a model's name that is the same in every process, as the results must be."""
     return zlib.crc32(repr(model).encode())
@@ -61,7 +63,7 @@ def all_digests(text: str, scope: int = 0) -> Digests:
 
 def kept_passages(digests: Digests) -> Passages:
     """Those of a text's `all_digests` that a table keeps."""
-    starts = np.flatnonzero(digests >= _LEAST_KEPT)
+    starts = (digests >= _LEAST_KEPT).nonzero()[0]
     return Passages(starts, digests[starts])
 
 
