@@ -33,6 +33,8 @@ MODELS = {
     "gemma": lambda: ([*(sliding(BLOCK, 256) for _ in range(5)), full(BLOCK)], ASYNC),
     "mamba": lambda: ([*(mamba(64) for _ in range(3)), full(64)], ASYNC),
     "mamba, match unit": lambda: ([mamba(256), full(256)], dict(hash_size=BLOCK, **ASYNC)),
+    "mamba of 256": lambda: ([mamba(256), full(256)], ASYNC),
+    "mamba of 256, unit 64": lambda: ([mamba(256), full(256)], dict(hash_size=64, **ASYNC)),
     "chunked": lambda: ([chunked(BLOCK, 256), full(BLOCK)], {}),
     "speculative": lambda: ([sliding(BLOCK, 128), full(BLOCK)], dict(draft_tokens=2, **ASYNC)),
 }
@@ -111,8 +113,8 @@ class Run(NamedTuple):
                 event.engine = json.dumps(engine)
         return self._replace(batches=batches)
 
-    def record(self, path, *, with_capacity=True):
-        with RecordingWriter(path) as writer:
+    def record(self, path, *, with_capacity=True, tokens=False):
+        with RecordingWriter(path, tokens=tokens) as writer:
             for number in range(self.settings.servers):
                 writer.write(Synced(StreamId(f"server-{number}")))
                 if with_capacity:

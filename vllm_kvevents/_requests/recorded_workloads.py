@@ -15,12 +15,13 @@ from .._errors import UserError
 from .._recording.records import Capacity
 from ..schema import AllBlocksCleared, BlockRemoved
 from ..updates import Batch, Restarted, Snapshot, StreamId
-from .blocks import TreePosition
 from .cache_sizes import CacheSizes
 from .connectors import has_no_connector
 from .followed_stream import FollowedStream
 from .request import Request, Times
 from .run import Step
+from .shared_tails import find_shared_tails
+from .tail_digests import TailDigests, TailReader, match_unit
 from .window import RequestWindow, blocks_to_settle, can_scale_down
 from .workload import RECORDED, UNLIMITED, Operation, RealServers, Setup, Verb, Workload
 
@@ -81,6 +82,8 @@ class WorkloadRecorder:
         self._sample = 1
         self._servers: dict[StreamId, _RecordedServer] = {}
         self._first_kept_step = 0
+        self._tail_reader = TailReader()
+        self._digests: dict[int, TailDigests] = {}  # by the numbers of the window's requests
         # Of all requests that count, by model.
         self._requests: Counter[str | None] = Counter()
         self._prompt_tokens: Counter[str | None] = Counter()
@@ -93,6 +96,8 @@ class WorkloadRecorder:
         if server is None:
             server = _RecordedServer(stream, CacheSizes(stream), step.number)
             self._servers[stream.id] = server
+        if isinstance(update, Batch):
+            self._tail_reader.add(step.engine, update.batch)
         if step.finished:
             self.add_finished(step)
         if isinstance(update, Batch):
@@ -117,8 +122,11 @@ class WorkloadRecorder:
             if request.counts and request.reads_cache and not request.decodes:
                 self._requests[request.model] += 1
                 self._prompt_tokens[request.model] += request.prompt_tokens
+            digests = self._tail_reader.take(request)
             if request.is_in(self._sample):
                 self.window.add(request.without_tokens())
+                if digests is not None:
+                    self._digests[request.number] = digests
 
     def needs_no_caches(self) -> bool:
         """Whether the engines' descriptions tell all that copies of their caches would."""
@@ -140,12 +148,15 @@ class WorkloadRecorder:
         """Keep half of the conversations. Returns of how many conversations one is now kept."""
         self._sample *= 2
         self.window.keep_sample(self._sample)
+        numbers = self._digests.keys() & (request.number for request in self.window)
+        self._digests = {number: self._digests[number] for number in numbers}
         return self._sample
 
     def drop_oldest_requests(self) -> None:
         """Make the window fit. What the dropped requests left in the caches is then unknown."""
         while self.window.is_full:
             request = self.window.drop_oldest()
+            self._digests.pop(request.number, None)
             self._first_kept_step = max(self._first_kept_step, request.admitted_step)
             server = self._servers[request.stream]
             server.is_warm, server.may_have_been_empty = True, False
@@ -171,7 +182,7 @@ class WorkloadRecorder:
         servers = [server for server in self._servers.values() if not server.only_decodes]
         workloads = []
         for model, pool in _pools(servers).items():
-            workload = _workload_of(pool, capacities)
+            workload = _workload_of(pool, capacities, self._digests)
             if workload.servers and workload.prompt_tokens:
                 workload.model = model
                 workload.servers.decode_servers = len(self._servers) - len(servers)
@@ -270,7 +281,9 @@ def _pools(servers: list[_RecordedServer]) -> dict[str | None, _Pool]:
     return pools
 
 
-def _workload_of(pool: _Pool, capacities: Capacities) -> Workload:
+def _workload_of(
+    pool: _Pool, capacities: Capacities, digests: Mapping[int, TailDigests]
+) -> Workload:
     index_of = {server.stream.id: index for index, server in enumerate(pool)}
     all_requests = sorted((request for own in pool.values() for request in own), key=_order)
     requests = [request for request in all_requests if request.is_rooted and not request.decodes]
@@ -298,9 +311,10 @@ def _workload_of(pool: _Pool, capacities: Capacities) -> Workload:
         unplaced_requests=sum(request.counts and not request.is_rooted for request in all_requests),
     )
     _set_today(workload, workload.servers, pool, capacities)
-    hit_unit = min((engine.layout.hit_unit for engine in engines if engine.layout), default=0)
-    if 0 < hit_unit < workload.block_size:
-        _find_shared_tails(workload, hit_unit)
+    hit_units = [engine.layout.hit_unit for engine in engines if engine.layout]
+    workload.hit_unit = min([workload.block_size, *hit_units])
+    if unit := min(map(match_unit, engines), default=0):
+        find_shared_tails(workload, unit, digests)
     return workload
 
 
@@ -391,51 +405,3 @@ def _descriptions(pool: _Pool) -> list[EngineDescription]:
         descriptions[server] = engine.description
     first = next(iter(descriptions.values()))
     return [descriptions.get(server, first) for server in pool]
-
-
-def _find_shared_tails(workload: Workload, hit_unit: int) -> None:
-    """Set each request's `shared_tail`, for an engine with `--prefix-match-unit`.
-
-    Such an engine also caches the end of each prompt. Events name only a request's full blocks, so
-    only a later prompt's hit shows whether the later prompt has that end too. Where the hit did not
-    reach so far, the guess is that a prompt which goes on from another prompt's last block has all
-    of that prompt. The guess is made if it was right for most requests whose hits could tell.
-    """
-    size = workload.block_size
-    tree = workload.tree
-    # The request whose prompt ends somewhere, by its server, its last full block and that end.
-    owner_of_entry: dict[tuple[int, TreePosition, int], int] = {}
-    # By a request's last block: the end of the request's prompt, and the request's index.
-    open_ends: dict[TreePosition, tuple[int, int]] = {}
-    known_depth: dict[int, int] = {}  # by branch
-    guesses = []
-    score = 0  # the guesses that a hit confirmed, less those that a hit refuted
-    for index, request in enumerate(workload.requests):
-        if not request.is_routed:
-            continue
-        prompt, server = request.prompt_end, request.server_index
-        known_blocks = sum(
-            min(known_depth.get(branch, start), end) - start
-            for branch, start, end in tree.path(prompt)
-        )
-        hit_tokens = request.hit_tokens or 0
-        owner = owner_of_entry.get((server, tree.cut(prompt, hit_tokens // size), hit_tokens))
-        if owner is not None:
-            request.shared_tail, request.tail_of = hit_tokens, owner
-        earlier_end, earlier = open_ends.pop(tree.cut(prompt, known_blocks), (0, None))
-        follows_earlier = earlier is not None and earlier_end < request.prompt_tokens
-        if earlier is not None and follows_earlier:
-            is_same_server = server == workload.requests[earlier].server_index
-            if is_same_server and hit_tokens >= known_blocks * size:
-                score += 1 if hit_tokens >= earlier_end else -1
-            if earlier_end > request.shared_tail:
-                guesses.append((request, earlier_end, earlier))
-        cached_end = (request.prompt_tokens - 1) // hit_unit * hit_unit
-        owner_of_entry[server, tree.cut(prompt, cached_end // size), cached_end] = index
-        if follows_earlier or known_blocks < request.end[1]:  # the last block is the session's own
-            open_ends[request.end] = (cached_end, index)
-        for branch, _, end in tree.path(request.end):
-            known_depth[branch] = max(end, known_depth.get(branch, 0))
-    if score >= 0:
-        for request, earlier_end, earlier in guesses:
-            request.shared_tail, request.tail_of = earlier_end, earlier

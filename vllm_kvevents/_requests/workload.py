@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from .._cache.hit_rules import hit_on_prefix
@@ -25,6 +26,7 @@ ROUND_ROBIN = "round-robin"
 CACHE_AWARE = "cache-aware"
 ROUTINGS = (RECORDED, ROUND_ROBIN, CACHE_AWARE)
 
+_FIRST_OWN_BRANCH = 1 << 30  # each request gets a branch for the tokens that it alone has
 _RANDOM_ENDING = re.compile(r"-[0-9a-f]{8}$")
 
 # Flags of `vllm serve`. Each is a name without the leading dashes, and a value as text.
@@ -120,6 +122,24 @@ class RealServers:
     unplaced_requests: int = 0
 
 
+class Tails(NamedTuple):
+    """What is known of the prompts' tails, which `--prefix-match-unit` caches.
+
+    Attributes:
+        unit: each request's `shared_tail` holds for hits in multiples of this many tokens.
+        are_guessed: the input does not show the tails' tokens, so lengths stand in for those.
+        unknown_tokens: the tokens of further tails that may be shared, with no evidence either way.
+    """
+
+    unit: int
+    are_guessed: bool = False
+    unknown_tokens: int = 0
+
+
+# A branch of the tree, and the tokens at which a prompt enters and leaves the branch.
+TokenStretch = tuple[int, int, int]
+
+
 @dataclass
 class Workload:
     """One model's finished requests, placed in one tree of blocks.
@@ -130,6 +150,8 @@ class Workload:
         operations: all that happened to the requests and the servers, in order.
         model: the name under which the model is served.
         block_size: the tokens in a block of the tree.
+        hit_unit: today's hits are multiples of this many tokens. 0 if no real caches served them.
+        tails: None unless the engines cache the prompts' tails, or could do so.
         bytes_per_token: the KV cache that a token takes on one GPU, if that is known.
         prompt_tokens: the sum over the requests that count.
         seconds: the time over which those requests arrived.
@@ -150,6 +172,8 @@ class Workload:
     operations: list[Operation] = field(default_factory=list)
     model: str | None = None
     block_size: int = 0
+    hit_unit: int = 0
+    tails: Tails | None = None
     bytes_per_token: float | None = None
     prompt_tokens: int = 0
     seconds: float = 0.0
@@ -222,6 +246,53 @@ class Workload:
                 yield request, len(self.requests) - 1
             for branch, _, end in self.tree.path(request.end):
                 seen_depth[server, branch] = max(end, seen_depth[server, branch])
+
+    def token_path(self, index: int) -> list[TokenStretch]:
+        """A request's path by tokens, with its reply. A later stretch overrides an earlier one.
+
+        After its full blocks, a request has a branch of its own. A shared tail takes the branch of
+        the first request that had the tail.
+        """
+        stretches = self._own_stretches(index)
+        shared_tails = [
+            tail
+            for branch, _, end in stretches
+            for tail in self._shared_tails.get(branch, ())
+            if tail[2] <= end
+        ]
+        return stretches + shared_tails
+
+    def _own_stretches(self, index: int) -> list[TokenStretch]:
+        request, size = self.requests[index], self.block_size
+        path = self.tree.path(request.end)
+        stretches = [(branch, start * size, end * size) for branch, start, end in path]
+        all_tokens = request.prompt_tokens + request.sampled_tokens
+        return [*stretches, (_FIRST_OWN_BRANCH + index, request.end[1] * size, all_tokens)]
+
+    @cached_property
+    def _shared_tails(self) -> dict[int, list[TokenStretch]]:
+        """By branch, the stretches inside the branch's blocks that an earlier branch has too."""
+        tails: dict[int, list[TokenStretch]] = {}
+        for index, request in enumerate(self.requests):
+            end = request.shared_tail
+            start = end - end % self.block_size
+            if start == end:
+                continue
+            ours, theirs = self._branch_at(index, end), self._branch_at(request.tail_of, end)
+            if ours == theirs or any(tail[1] == start for tail in tails.get(ours, ())):
+                continue
+            # The earlier request may itself share a part of the block with a still earlier one.
+            branch_by_end = {end: theirs}
+            for branch, older_start, older_end in tails.get(theirs, ()):
+                if older_start == start:
+                    branch_by_end[min(end, older_end)] = branch
+            shared = [(branch, start, tail_end) for tail_end, branch in branch_by_end.items()]
+            tails.setdefault(ours, []).extend(shared)
+        return tails
+
+    def _branch_at(self, index: int, token: int) -> int:
+        *in_tree, own = self._own_stretches(index)
+        return next((branch for branch, _, end in in_tree if token <= end), own[0])
 
     def scaled_down(self, setup: Setup) -> Setup:
         """The setup with caches for the sample."""

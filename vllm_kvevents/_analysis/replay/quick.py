@@ -112,7 +112,8 @@ def ceiling_hit_tokens(workload: Workload, *, with_tier: bool = False) -> int:
                 cached_blocks += end - start
         if is_admission and request.counts:
             limit = request.loadable_blocks if with_tier else request.hittable_blocks
-            total += max(min(cached_blocks, limit) * workload.block_size, request.shared_tail)
+            tail = request.shared_tail if workload.hit_unit < workload.block_size else 0
+            total += max(min(cached_blocks, limit) * workload.block_size, tail)
     return total
 
 

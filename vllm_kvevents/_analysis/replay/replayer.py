@@ -204,7 +204,11 @@ class Replayer:
 
     def read_flags(self, text: str) -> ParsedFlags:
         """Flags for today's engines, or a `UserError` that names a flag. This needs vLLM."""
-        return self._schedulers.read_flags(text, self.whole.engines[-1], self.whole.block_size)
+        engine, tails = self.whole.engines[-1], self.whole.tails
+        if engine.layout and tails:  # a replay can have any unit at which the tails are known
+            layout = msgspec.structs.replace(engine.layout, hit_unit=tails.unit)
+            engine = msgspec.structs.replace(engine, layout=layout)
+        return self._schedulers.read_flags(text, engine, self.whole.block_size)
 
     def doubt_about_vllm(self) -> Problem | None:
         """Why the replays on vLLM cannot be believed, judged by vLLM's replay of today's setup."""

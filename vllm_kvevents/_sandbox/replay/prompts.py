@@ -4,7 +4,6 @@ The scheduler compares prompts only by their hashes. So a hash is just a name fo
 workload's tree: the number of its branch, and how many hashes lead up to it.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,6 @@ from vllm.v1.request import Request
 from ..._requests.workload import Workload
 
 _DEPTH_BITS = 32
-_EARLIER_TURNS = 16  # a request can hit the partial last blocks of this many earlier turns
-_FIRST_OWN_BRANCH = 1 << 30  # each request gets a branch for the tokens that it alone has
 
 
 def make_request(workload: Workload, number: int, scheduler: Any) -> Any:
@@ -41,15 +38,7 @@ def make_request(workload: Workload, number: int, scheduler: Any) -> Any:
 def _names(workload: Workload, number: int, unit: int) -> "np.ndarray[Any, Any]":
     recorded = workload.requests[number]
     count = (recorded.prompt_tokens + recorded.sampled_tokens) // unit
-    branches = np.full(count, _FIRST_OWN_BRANCH + number, np.int64)
-    size = workload.block_size
-    for branch, start, end in workload.tree.path(recorded.end):
-        branches[start * size // unit : end * size // unit] = branch
-    for _ in range(_EARLIER_TURNS):
-        if not recorded.shared_tail:
-            break
-        tail, owner = recorded.shared_tail, recorded.tail_of
-        recorded = workload.requests[owner]
-        branch, depth = workload.tree.cut(recorded.end, math.ceil(tail / size))
-        branches[tail // unit - 1] = branch if depth * size >= tail else _FIRST_OWN_BRANCH + owner
+    branches = np.zeros(count, np.int64)
+    for branch, start, end in workload.token_path(number):
+        branches[start // unit : end // unit] = branch
     return branches << _DEPTH_BITS | np.arange(count)

@@ -1,0 +1,33 @@
+"""Replays with `--prefix-match-unit`, against vLLM's scheduler serving the real tokens."""
+
+import pytest
+
+from tests.accounting.fleet import Settings, serve
+from tests.accounting.tail_traffic import as_calls, rounds, single_questions
+from vllm_kvevents import analysis
+
+SMALL_TIER = Settings(1, 24, 40, model="mamba of 256, unit 64")
+EVEN_CHATS = rounds(system=280, message=(150, 150))
+UNEVEN_CHATS = rounds(system=280, message=(70, 200))
+
+
+@pytest.mark.parametrize(
+    ("prompts", "tokens"),
+    [
+        (EVEN_CHATS, False),
+        (UNEVEN_CHATS, False),
+        (UNEVEN_CHATS, True),
+        (rounds(system=20, message=(50, 50)), False),
+        (rounds(system=280, message=(90, 200), reminder=80), False),
+        (single_questions(prefixes=12, prefix=(300, 900), question=(20, 200)), True),
+    ],
+    ids=["even chats", "uneven chats", "with tokens", "no full block", "reminders", "documents"],
+)
+def test_a_larger_tier_is_replayed(tmp_path, prompts, tokens):
+    calls = as_calls(prompts)
+    today, larger = (serve(calls, SMALL_TIER._replace(offload_blocks=size)) for size in (40, 600))
+    plan = analysis.plan(today.record(tmp_path / "r", tokens=tokens), offload_blocks=600)
+    point = today.prompt_tokens / 100
+    assert larger.hit_tokens - today.hit_tokens > 5 * point
+    assert plan.doubts == []
+    assert plan.scenarios[0].hit_tokens == pytest.approx(larger.hit_tokens, abs=1.5 * point)
