@@ -36,7 +36,7 @@ _MAX_QUEUED_TOKENS = 8192  # numpy costs much for each call, so short texts go t
 _MEDIA_SHIFTS = 1 << 19  # a shifted token is still a character
 
 
-class App(NamedTuple):
+class AppLabels(NamedTuple):
     """The requests of one model that have one tag. A name that is missing is empty."""
 
     model: str
@@ -102,7 +102,7 @@ class AppCounts:
     def __init__(self, history: int, *, has_tokens: bool) -> None:
         self._has_tokens = has_tokens
         self._table = PassageTable(min(history * _TOKENS_PER_BLOCK, _MAX_REMEMBERED_TOKENS))
-        self._counts: dict[App, AppCount] = {}
+        self._counts: dict[AppLabels, AppCount] = {}
         self._held: dict[Request, _HeldText] = {}
         self._queue: list[_QueuedText] = []
         self._queued_tokens = 0
@@ -122,15 +122,15 @@ class AppCounts:
             if held is not None and held.end - held.start >= PASSAGE_TOKENS:
                 self._hand_in(request, held)
 
-    def counts(self) -> dict[App, AppCount]:
+    def counts(self) -> dict[AppLabels, AppCount]:
         """A copy of each app's sums."""
         self._digest_queue()
         return {app: replace(count) for app, count in self._counts.items()}
 
     def _count_of(self, request: Request) -> AppCount:
-        app = App(request.model or "", request.tag or "")
+        app = AppLabels(request.model or "", request.tag or "")
         if app not in self._counts and len(self._counts) >= MAX_APPS:
-            app = App(OTHER, OTHER)
+            app = AppLabels(OTHER, OTHER)
         if app not in self._counts:
             self._counts[app] = AppCount()
         return self._counts[app]

@@ -136,7 +136,7 @@ def _managers_of(scheduler: Any) -> tuple[GroupManager, ...]:
     groups = scheduler.kv_cache_config.kv_cache_groups
     for group, manager in zip(groups, vllm_internals.groups(scheduler), strict=True):
         params, block_size = vllm_internals.params_and_block_size(group)
-        values = {each.name: getattr(params, each.name) for each in dataclasses.fields(params)}
+        values = {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
         managers.append(
             GroupManager(
                 type(manager).__name__,

@@ -49,22 +49,24 @@ def argument_reader(owner: Any, name: str, *wanted: str, **optional: Any) -> Arg
     """
     require(owner, name)
     definitions = _definitions(owner, name)
-    original = next((each for each in definitions if set(wanted) <= each.keys()), None)
+    original = next((found for found in definitions if set(wanted) <= found.keys()), None)
     if original is not None:
         order = _positional_names(original)
-        given = {key: each.default for key, each in original.items()}
+        given = {key: parameter.default for key, parameter in original.items()}
         defaults = optional | {key: value for key, value in given.items() if value is not _EMPTY}
-    elif any(each.kind in _VARIADIC for each in definitions[0].values()):
+    elif any(parameter.kind in _VARIADIC for parameter in definitions[0].values()):
         # Another plugin has replaced vLLM's method with a wrapper that hides the signature.
         order = [*wanted, *optional]
         defaults = optional
     else:
-        missing = next(each for each in wanted if each not in definitions[0])
+        missing = next(argument for argument in wanted if argument not in definitions[0])
         raise MismatchError(f"this vLLM's {_full_name(owner, name)} takes no `{missing}`")
     vllm_names = _renamed_parameters(definitions, order)
     pick = _picker(*wanted, *optional)
 
     def read(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        if not args and not vllm_names:  # as in vLLM's call for each new block
+            return pick({**defaults, **kwargs})
         arguments = defaults | dict(zip(order, args, strict=False))
         for new_name, vllm_name in vllm_names.items():
             if new_name in kwargs:
@@ -133,9 +135,10 @@ class Hooks:
                 setattr(owner, name, old)
 
     def _observe(self, owner: Any, name: str, observer: Callable[..., None]) -> Callable[..., None]:
-        parameters = inspect.signature(observer).parameters.values()
-        wanted = [each.name for each in parameters if each.default is _EMPTY]
-        optional = {each.name: each.default for each in parameters if each.default is not _EMPTY}
+        parameters = inspect.signature(observer).parameters
+        defaults = {key: parameter.default for key, parameter in parameters.items()}
+        wanted = [key for key, default in defaults.items() if default is _EMPTY]
+        optional = {key: default for key, default in defaults.items() if default is not _EMPTY}
         read = argument_reader(owner, name, *wanted, **optional)
 
         def observe(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
@@ -150,13 +153,13 @@ class Hooks:
 def _definitions(owner: Any, name: str) -> list[_Parameters]:
     """The parameters of each definition of a method, from the base class's to the last override."""
     kind = type(owner)
-    classes = [each for each in reversed(kind.__mro__) if name in vars(each)]
-    methods = [vars(each)[name].__get__(owner, kind) for each in classes]
+    classes = [base for base in reversed(kind.__mro__) if name in vars(base)]
+    methods = [vars(base)[name].__get__(owner, kind) for base in classes]
     return [inspect.signature(method).parameters for method in (*methods, getattr(owner, name))]
 
 
 def _positional_names(parameters: _Parameters) -> list[str]:
-    return [name for name, each in parameters.items() if each.kind in _POSITIONAL]
+    return [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]
 
 
 def _renamed_parameters(definitions: Sequence[_Parameters], order: list[str]) -> dict[str, str]:

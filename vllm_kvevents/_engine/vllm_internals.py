@@ -207,7 +207,7 @@ def given_fields(transfer: Any) -> dict[str, Any]:
 
 def has_one_tier(scheduler: Any) -> bool:
     """Whether all of the scheduler's events come from the GPU's pool."""
-    senders = (type(each).take_events.__qualname__ for each in connectors(scheduler))
+    senders = (type(connector).take_events.__qualname__ for connector in connectors(scheduler))
     silent = ("KVConnectorBase_V1.take_events", "MultiConnector.take_events")
     return len(pools(scheduler)) == 1 and all(sender in silent for sender in senders)
 

@@ -18,7 +18,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from .._analysis.accounting import Accounts, Departed
-from .._analysis.app_counts import App, AppCount, AppCounts
+from .._analysis.app_counts import AppCount, AppCounts, AppLabels
 from .._cache.health import Health
 from .._errors import UserError
 from .._requests.bounded import clip
@@ -219,9 +219,9 @@ def _prompts(streams: list[StreamSummary]) -> Iterator[Metric]:
     yield reported
 
 
-def _apps(apps: dict[App, AppCount]) -> Iterator[Metric]:
+def _apps(apps: dict[AppLabels, AppCount]) -> Iterator[Metric]:
     for field, help_text in _APP_COUNTERS.items():
-        counter = _counter(f"app_{field}", help_text, *App._fields)
+        counter = _counter(f"app_{field}", help_text, *AppLabels._fields)
         for app, count in apps.items():
             value = getattr(count, field)
             if value is not None:

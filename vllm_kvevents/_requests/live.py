@@ -65,9 +65,8 @@ class LiveRun(StreamRun):
         self._urls = {address: by_address[address] for address in addresses if is_url(address)}
         self._first_readings = self._read_servers()
         self._last_readings = self._first_readings
-        self._listed: dict[
-            str, Future[ServerReading]
-        ] = {}  # the first readings of a list's servers
+        # The first readings of a list's servers.
+        self._listed: dict[str, Future[ServerReading]] = {}
         self._events: defaultdict[str, EventCounts] = defaultdict(EventCounts)
         self._units = 0.0  # of the sampled requests since `_units_since`
         self._units_since: float | None = None

@@ -17,7 +17,7 @@ from .grouping import Grouping
 from .history import History, Repeat
 from .kinds import REASONS
 from .nearest import nearest
-from .overlap import Overlap, compare_by_hashes, intersection, length_of, overlap_of
+from .overlap import TextOverlap, compare_by_hashes, intersection, length_of, overlap_of
 from .passages import LEAST_RUN
 from .places import Detokenize, Place, opening_words, place_of
 from .retention import Residency
@@ -223,7 +223,7 @@ class Diagnoser:
 
     def _unexplained_overlap(
         self, request: Request, text: str, repeats: list[Repeat], found: Comparison | None
-    ) -> tuple[int, Overlap | None]:
+    ) -> tuple[int, TextOverlap | None]:
         """What sure edits explain, and the largest overlap if they leave some repeated text."""
         edits = sure_edits(found) if found else []
         end = max(request.known_tokens, found.shared if found else 0)
@@ -254,8 +254,8 @@ class Diagnoser:
         return explained_tokens, max(overlaps, key=lambda overlap: overlap.tokens)
 
     def _overlap_with_latest(
-        self, request: Request, text: str, repeats: list[Repeat], nearest: Overlap, owner: Owner
-    ) -> Overlap:
+        self, request: Request, text: str, repeats: list[Repeat], nearest: TextOverlap, owner: Owner
+    ) -> TextOverlap:
         """Some request has the same documents by chance. The latest shows what is fixed."""
         latest = None if nearest.found.continues else self._history.last_first_turn_of(owner)
         if latest is None or latest is nearest.found.earlier:
@@ -363,7 +363,7 @@ class Diagnoser:
             self._timeline.name_cold(time, kind, tokens)
 
 
-def _relative(found: Comparison | None, overlap: Overlap | None) -> PromptApp | None:
+def _relative(found: Comparison | None, overlap: TextOverlap | None) -> PromptApp | None:
     """An app that shares text with a request that opens like no other."""
     if overlap is not None:
         return overlap.found.lineage.app

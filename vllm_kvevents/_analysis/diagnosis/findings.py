@@ -14,7 +14,7 @@ from .alignment import Edit
 from .comparison import FIELD, LEAD, Comparison, Lineage
 from .edit_kinds import LONG_FIELD, change_of, kind_of
 from .kinds import REASON_OF_KIND
-from .overlap import Overlap
+from .overlap import TextOverlap
 from .retention import Unretained, forgets_replies
 
 _MIN_SHARED = 16
@@ -145,7 +145,7 @@ def sure_edits(found: Comparison) -> list[Edit]:
 
 
 def with_shared_text_first(
-    prompt: Request, overlap: Overlap, tokens: int, kind: str, unretained: Unretained | None
+    prompt: Request, overlap: TextOverlap, tokens: int, kind: str, unretained: Unretained | None
 ) -> Finding | None:
     """The finding for a prompt that a fix would let share `tokens` with the overlap's request.
 
@@ -180,7 +180,7 @@ def _outlasts(kind: str, cause: Cause) -> bool:
     return is_a_field or (kind == "moved_text" and cause.kind in ("changing_text", "dropped_tail"))
 
 
-def _first_edit_after(position: int, overlap: Overlap) -> Edit:
+def _first_edit_after(position: int, overlap: TextOverlap) -> Edit:
     found = overlap.found
     if edit := next((edit for edit in found.edits if edit.start >= position), None):
         return edit

@@ -16,7 +16,7 @@ TokenRange = tuple[int, int]
 _SEPARATOR = "\U0010fffe"  # no vocabulary has this token
 
 
-class Overlap(NamedTuple):
+class TextOverlap(NamedTuple):
     """A prompt, held against one earlier request without regard to order.
 
     Attributes:
@@ -50,7 +50,7 @@ class Overlap(NamedTuple):
         return min(starts, default=self.found.shared)
 
 
-def overlap_of(prompt: Request, text: str, repeats: list[Repeat], found: Comparison) -> Overlap:
+def overlap_of(prompt: Request, text: str, repeats: list[Repeat], found: Comparison) -> TextOverlap:
     """The overlap with the earlier request of `found`. `repeats` are the prompt's repeated runs."""
     unmatched = [(edit.start, edit.end) for edit in found.edits if not edit.is_reordering]
     unmatched.append((found.ends[0], len(text)))
@@ -97,7 +97,7 @@ def overlap_of(prompt: Request, text: str, repeats: list[Repeat], found: Compari
     repeated_tokens = length_of(list(intersection(repeated, varying)))
     foreign_tokens = repeated_tokens - length_of(list(intersection(moved, varying)))
     new_tokens = length_of(varying) - repeated_tokens
-    return Overlap(found, tokens, moved, foreign_tokens, new_tokens, end, is_next_turn)
+    return TextOverlap(found, tokens, moved, foreign_tokens, new_tokens, end, is_next_turn)
 
 
 def compare_by_hashes(prompt: Request, earlier: Request, lineage: Lineage) -> Comparison:

@@ -23,7 +23,7 @@ from weakref import WeakKeyDictionary
 from ..._requests.request import Request
 from .apps import OPENING, Family, Owner, PromptApp
 from .comparison import Comparison, Lineage
-from .overlap import Overlap
+from .overlap import TextOverlap
 from .passages import LEAST_RUN
 from .retention import Unretained
 
@@ -59,8 +59,8 @@ class Suspect(NamedTuple):
     lineage: Lineage
     owner: Owner
     found: Comparison | None
-    nearest: Overlap
-    latest: Overlap
+    nearest: TextOverlap
+    latest: TextOverlap
     explained_tokens: int
     unretained: Unretained | None
     unseen_tokens: int
@@ -87,12 +87,12 @@ class Verdict(NamedTuple):
 
     suspect: Suspect
     outcome: Outcome
-    overlap: Overlap
+    overlap: TextOverlap
     tokens: int
 
 
 class _FirstTurn(NamedTuple):
-    """The tokens of a suspect that begins a conversation. See `Suspect` and `Overlap`."""
+    """The tokens of a suspect that begins a conversation. See `Suspect` and `TextOverlap`."""
 
     explained_tokens: int
     latest_tokens: int

@@ -22,7 +22,7 @@ from .worker import MetaExecutor
 _MAX_CAUSE_CHARS = 500
 
 
-class _Parser(FlexibleArgumentParser):
+class _ServeParser(FlexibleArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
@@ -53,7 +53,7 @@ def describe(engine: Any) -> EngineDescription:
 
 
 def _parse(model: str, flags: Sequence[str]) -> argparse.Namespace:
-    parser = make_arg_parser(_Parser(add_help=False))
+    parser = make_arg_parser(_ServeParser(add_help=False))
     parsed: argparse.Namespace = parser.parse_args([*flags, *REAL_MODEL_FLAGS])
     if parsed.model_tag is not None:
         raise ValueError(f"{parsed.model_tag!r} is no flag of `vllm serve`")

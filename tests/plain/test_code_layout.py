@@ -1,6 +1,7 @@
-"""Rules for the tests' own code."""
+"""Rules for the layout of the code and of the tests."""
 
 import ast
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -27,3 +28,11 @@ def test_no_file_imports_a_test_file():
         if test_modules.intersection(name.split("."))
     ]
     assert imports_of_tests == []
+
+
+def test_no_two_classes_of_the_package_have_one_name():
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("vllm_kvevents/**/*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert "Request" in names
+    assert [name for name, count in names.items() if count > 1] == []
