@@ -45,6 +45,11 @@ OFFLOADED = {
     "mamba": lambda: [full(4), mamba(4)],
     "chunked": lambda: [full(4), chunked(4, 12)],
 }
+# As Gemma 4 and DeepSeek V4 have them.
+MIXED_SIZES = {
+    "two sizes": lambda: [sliding(4, 12), sliding(4, 12), full(8)],
+    "three sizes": lambda: [sliding(4, 8), full(8), sliding(2, 4), sliding(2, 8)],
+}
 LAYOUTS = {
     **{name: (groups, options) for name, (groups, _, _, options) in SCENARIOS.items()},
     "sliding first": layout([sliding(4, 8), sliding(4, 8), full(4)], blocks=64),
@@ -63,6 +68,13 @@ LAYOUTS = {
         f"offload of {kind}, {name}": layout(groups(), blocks=18 * len(groups()), connector=options)
         for kind, options in OFFLOADS.items()
         for name, groups in OFFLOADED.items()
+    },
+    **{
+        f"offload of {kind}, {name}": layout(
+            groups(), blocks=blocks, connector=offloading(cpu_bytes_to_use=1 << 22, **options)
+        )
+        for kind, options in {"blocks": {}, "chunks": {"blocks_per_chunk": 2}}.items()
+        for (name, groups), blocks in zip(MIXED_SIZES.items(), (40, 84), strict=True)
     },
 }
 if not vllm_is_before("0.35"):

@@ -8,7 +8,7 @@ by the position of its end.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
-from itertools import chain
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 from ..schema import BlockHash
@@ -311,7 +311,10 @@ class Prediction:
             yield self._hit(local)._replace(doubt=doubt, may_load=True), doubtful
             yield self._hit(local), engines ^ doubtful
             return
-        load = self._load_chunks if layout.offload == OFFLOADING else self._load_blocks
+        load = self._load_blocks
+        if layout.offload == OFFLOADING:
+            has_one_size = all(group.block_size == layout.hit_unit for group in layout.groups)
+            load = self._load_chunks if has_one_size else self._load_mixed_chunks
         for end, subset in load(start, engines).items():
             if layout.replayed_tokens:
                 end -= end % layout.common_block
@@ -342,6 +345,35 @@ class Prediction:
             fills_a_chunk = counted_end - start >= size
             length = usable if fills_a_chunk else start
             loads[length] = loads.get(length, 0) | subset
+        return loads
+
+    def _load_mixed_chunks(self, start: int, engines: int) -> dict[int, int]:
+        """As `_load_chunks`, where the groups' chunks differ in size.
+
+        Such a load can end inside a larger chunk, so each engine takes a search of its own.
+        """
+        chunks = self._layout.blocks_per_chunk
+        needs = [
+            (group, _chunk_need(group, self._offloaded(group), group.block_size * chunks))
+            for group in self._layout.groups
+        ]
+        # vLLM looks up full attention first, and then the windows from the widest on.
+        needs.sort(key=lambda pair: (pair[1].reach is not Reach.ALL, -pair[1].span))
+        windows = [(group, need) for group, need in needs if need.reach is not Reach.ALL]
+        limit = self._last_token if windows else self._chain.num_tokens
+        unsearched = self._holding_any(start, engines)
+        loads = {start: engines ^ unsearched} if engines != unsearched else {}
+        while unsearched:
+            engine = unsearched & -unsearched
+            unsearched ^= engine
+            end, searched = limit, needs
+            while searched:
+                earlier_end = end
+                for group, need in searched:
+                    end = _chunks_reach(group, need, self._chain, start, end, engine)
+                searched = windows if start < end < earlier_end else []  # which have moved
+            end = min(end, self._last_token)
+            loads[end] = loads.get(end, 0) | engine
         return loads
 
     def _entry_size(self) -> int:
@@ -383,6 +415,36 @@ def _chunk_need(group: CacheGroup, holders: Holders, size: int) -> Need:
     return Need(holders, size, Reach.WINDOW, _divide_up(group.window, size))
 
 
+def _chunks_reach(
+    group: CacheGroup, need: Need, hashes: HashChain, start: int, limit: int, engine: int
+) -> int:
+    """How far one engine's chunks of a group let a load reach, up to `limit`. Else `start`."""
+    size = need.entry_size
+    limit = min(limit, hashes.length * hashes.unit // size * size)
+    if limit - start < size:
+        return start
+    ends = range(start - start % size + size, limit + size, size)
+
+    def is_held(end: int) -> bool:
+        return bool(engine & (need.holders(hashes.at(end)) or 0))
+
+    if need.reach is Reach.ALL:
+        reach = max(takewhile(is_held, ends), default=start)
+    else:
+        wanted = need.span
+        if group.kind in SLIDING_KINDS and group.window:  # the load may end inside the last chunk
+            wanted = max(wanted, _divide_up(group.window - 1 + -limit % size, size))
+        reach, held = ends[-1], 0
+        for end in reversed(ends):
+            held += 1
+            if not is_held(end):
+                reach, held, wanted = end - size, 0, need.span
+            elif held == wanted:
+                break
+    reach = min(reach, limit)
+    return reach if reach - start >= size else start
+
+
 def _divide_up(tokens: int, size: int) -> int:
     return -(-tokens // size)
 
@@ -399,8 +461,9 @@ def _doubt_about_loads(layout: Layout, start: int) -> str | None:
     if any(group.held_back for group in groups):
         return "loads are not modelled where speculative decoding holds a block back"
     if layout.offload == OFFLOADING:
-        if {group.block_size for group in groups} != {layout.hit_unit}:
-            return f"{OFFLOADING} is not modelled for partial entries or mixed block sizes"
+        has_mamba = any(group.kind == MAMBA for group in groups)
+        if has_mamba and {group.block_size for group in groups} != {layout.hit_unit}:
+            return f"{OFFLOADING} is not modelled for Mamba with partial entries or mixed sizes"
         if layout.lookahead and any(group.window for group in groups):
             return f"{OFFLOADING} is not modelled for a window with speculative decoding"
     elif any(group.kind == CHUNKED and start % (group.window or 1) for group in groups):
