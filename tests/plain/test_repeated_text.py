@@ -132,6 +132,15 @@ def test_one_cause_is_one_line_with_the_real_gain(checked, traffic, kind):
     assert checked(fixed).healthy
 
 
+@pytest.mark.parametrize("traffic", [attached_file, instructions_after_the_history])
+def test_at_most_in_a_report_is_a_bound(cli, tmp_path, traffic):
+    faulty, fixed = traffic(False), traffic(True)
+    path = record(tmp_path / "r", faulty.updates, tokens=True)
+    (found,) = analysis.report(path, since="all").diagnosis.breaks
+    assert found.most_tokens >= 0.98 * (faulty.computed_tokens - fixed.computed_tokens)
+    assert f"{found.most_tokens:,}" in cli.text("report", path, "--since", "all")
+
+
 @pytest.mark.parametrize("passages", [20, 200, 2000])
 def test_retrieved_passages_are_repeated_but_no_fault(checked, passages):
     pick = random.Random(0)

@@ -120,6 +120,7 @@ class Break(msgspec.Struct):
         edit: for `edited`, the most common of `replaced`, `inserted` and `removed`.
         group: for `not_retained`, the index of the KV cache group.
         where: with a tokenizer, the message or the tool that `token` is in.
+        most_tokens: `lost_tokens`, and what sending a dropped text once and first gains besides.
         first_seen: the Unix time of the first request with the break, if the input has times.
     """
 
@@ -137,6 +138,7 @@ class Break(msgspec.Struct):
     edit: str | None
     group: int | None
     where: str | None
+    most_tokens: int = 0
     first_seen: float | None = None
 
 
@@ -216,12 +218,13 @@ def break_of(found: FoundBreak) -> Break:
         request_id=found.request_id,
         id=found.id,
         kind=found.kind,
-        fix=fix_of(found.first),
+        fix=best_fix(found),
         alone_tokens=found.alone_tokens,
         needs=list(found.needs),
         edit=found.change,
         group=found.unretained.group if found.unretained else None,
         where=where_of(found.place),
+        most_tokens=found.most_tokens,
         first_seen=found.first_seen or None,
     )
 
@@ -246,6 +249,11 @@ def where_of(place: Place | None) -> str | None:
     if place.tool is not None:
         return f"the tool {place.tool}"
     return f"message {place.message} ({place.role})"
+
+
+def best_fix(found: FoundBreak) -> str:
+    """What helps most against a break. Text that is dropped and sent again is best sent once."""
+    return KINDS["moved_text"].fix if found.most_tokens > found.lost_tokens else fix_of(found.first)
 
 
 def fix_of(cause: Cause) -> str:

@@ -35,7 +35,7 @@ from .._cache.layout import OFFLOADING, EngineDescription
 from .._requests.connectors import doubles_in_8_bits, has_no_connector, other_connectors
 from .._requests.window import NEW_TIER_FACTOR
 from .._requests.workload import Workload
-from .breaks import KINDS, break_of, fix_of, in_lower_case, name_of, retention_fix
+from .breaks import best_fix, break_of, in_lower_case, name_of, retention_fix
 
 _NAMED_BREAKS = 3
 _LEAST_SHARE_OF_A_FIX = 0.05
@@ -115,10 +115,6 @@ def main_breaks(breaks: Sequence[FoundBreak]) -> list[FoundBreak]:
     return [found for found in breaks if found.id in ids]
 
 
-def _best_fix(found: FoundBreak) -> str:
-    return KINDS["moved_text"].fix if found.most_tokens > found.lost_tokens else fix_of(found.first)
-
-
 def _names_of(breaks: Sequence[FoundBreak]) -> str:
     main = main_breaks(breaks)
     names = " and ".join(dict.fromkeys(name_of(break_of(found)) for found in main))
@@ -129,7 +125,7 @@ def how_to(change: Change, gain: Gain) -> str:
     """How to make a change, or what the change costs. The change is `gain`'s, or a part of it."""
     match change:
         case PromptFix(breaks):
-            return " ".join(dict.fromkeys(map(_best_fix, main_breaks(breaks))))
+            return " ".join(dict.fromkeys(map(best_fix, main_breaks(breaks))))
         case FixWith(fix, setup_change):
             return f"They gain only together. {how_to(fix, gain)} {how_to(setup_change, gain)}"
         case Together():

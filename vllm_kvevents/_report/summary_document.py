@@ -75,7 +75,7 @@ def _costliest_break(summary: Summary) -> list[str]:
     breaks = summary.diagnosis.breaks
     top = breaks[0]
     together = [*(found for found in breaks if found.id in top.needs), top]
-    lost = sum(found.lost_tokens for found in together)
+    lost = sum(found.most_tokens for found in together)
     cost = f"{count_of(top.requests, 'request')} at most {short(lost)} tokens"
     if summary.prompts.tokens:
         cost += f", {_lost_points(lost, summary)} points of hit rate"
@@ -108,8 +108,8 @@ def _break_table(breaks: list[Break], summary: Summary) -> Table:
         ">requests": [f"{found.requests:,}" for found in breaks],
         ">at token": ["-" if found.token is None else f"{found.token:,}" for found in breaks],
         "in": [_where(found) for found in breaks],
-        ">tokens at most": [f"{found.lost_tokens:,}" for found in breaks],
-        ">points": [_lost_points(found.lost_tokens, summary) for found in breaks],
+        ">tokens at most": [f"{found.most_tokens:,}" for found in breaks],
+        ">points": [_lost_points(found.most_tokens, summary) for found in breaks],
         "only with": [
             ", ".join(f"#{row_of[needed]}" for needed in found.needs) for found in breaks
         ],

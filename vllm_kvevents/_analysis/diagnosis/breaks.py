@@ -132,7 +132,7 @@ class Breaks:
         ids = [key for key in self._costliest(_MOST_BREAKS) if not self._is_between_apps(key)]
         del ids[TOP_BREAKS:]
         needed = {other for break_id in ids for other in self._needs(break_id)}.difference(ids)
-        ids += sorted(needed, key=self._lost_tokens, reverse=True)
+        ids += sorted(needed, key=self._most_tokens, reverse=True)
         return [self._break(break_id, ids, with_place=True) for break_id in ids]
 
     def lesser(self, top: list[FoundBreak]) -> list[FoundBreak]:
@@ -142,14 +142,15 @@ class Breaks:
         return [self._break(other, ids, with_place=False) for other in ids if other not in listed]
 
     def _costliest(self, most: int) -> list[int]:
-        return heapq.nlargest(most, self._sums, key=self._lost_tokens)
+        return heapq.nlargest(most, self._sums, key=self._most_tokens)
 
     def _is_between_apps(self, break_id: int) -> bool:
         total = self._sums[break_id]
         return 2 * total.requests_between_apps > total.requests
 
-    def _lost_tokens(self, break_id: int) -> int:
-        return self._sums[break_id].lost_tokens
+    def _most_tokens(self, break_id: int) -> int:
+        total = self._sums[break_id]
+        return total.lost_tokens + total.moved_tokens
 
     def _needs(self, break_id: int) -> list[int]:
         total = self._sums[break_id]
