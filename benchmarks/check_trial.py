@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
 
 from benchmarks.plan_trial import hit_rate, servers_with
@@ -28,10 +29,9 @@ MEASURED_SECONDS = 150
 _MEAN_TURNS = 4
 _MEDIAN_PAUSE_SECONDS = 8
 _CHECK = (sys.executable, "-m", "vllm_kvevents", "check")
-_WORDS = ("order", "refund", "parcel", "invoice", "account", "please", "today", "the", "my", "is")
 _SYSTEMS = {
-    "support": "You answer for a bicycle shop. Be brief and kind, and never guess a price. " * 32,
-    "billing": "You explain invoices line by line, and you never promise any refund at all. " * 32,
+    "support": "You answer for a bicycle shop. Be brief and kind, and never guess a price. " * 8,
+    "billing": "You explain invoices line by line, and you never promise any refund at all. " * 8,
 }
 
 
@@ -45,9 +45,10 @@ def turns() -> Iterator[tuple[float, int, str, bool]]:
         if is_first:
             wait = pick.expovariate(REQUESTS_PER_SECOND / _MEAN_TURNS)
             heapq.heappush(coming, (at + wait, next(sessions), True))
-        words = pick.randint(300, 1100) if is_first else pick.randint(25, 125)
+        words = pick.randint(60, 200) if is_first else pick.randint(5, 25)
         is_last = pick.random() < 1 / _MEAN_TURNS
-        yield at, session, f"{session}: " + " ".join(pick.choices(_WORDS, k=words)), is_last
+        question = " ".join("".join(pick.choices(ascii_lowercase, k=5)) for _ in range(words))
+        yield at, session, question, is_last
         if not is_last:
             pause = 2 + pick.lognormvariate(math.log(_MEDIAN_PAUSE_SECONDS - 2), 0.7)
             heapq.heappush(coming, (at + pause, session, False))

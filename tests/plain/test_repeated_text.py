@@ -107,6 +107,26 @@ def a_profile_first(is_fixed):
     return chats(prompt_of, reply_tokens=40, sessions=12)
 
 
+def a_title_is_made_of_each_chat(is_fixed):
+    cache = UnlimitedCache()
+    for session in range(20):
+        chat = words(session, tokens=100)
+        reply = words("reply", session, tokens=600)
+        cache.serve(flat(LEAD, SYSTEM, chat), reply)
+        task = words("title", tokens=60)
+        cache.serve(flat(LEAD, *((SYSTEM, chat, reply, task) if is_fixed else (task, chat, reply))))
+    return cache
+
+
+def passages_before_the_rules(is_fixed):
+    def prompt(number):
+        keys = random.Random(number).sample(range(60), 3)
+        parts = [flat(*(words("passage", key, tokens=150) for key in keys)), SYSTEM]
+        return flat(LEAD, *(parts[::-1] if is_fixed else parts), words(number, tokens=30))
+
+    return served(map(prompt, range(100)))
+
+
 @pytest.mark.parametrize(
     ("traffic", "kind"),
     [
@@ -118,6 +138,8 @@ def a_profile_first(is_fixed):
         (five_tools_in_one_chat_after_another, "varying_selection"),
         (short_keys_shuffled_in_every_tool, "reordered"),
         (a_profile_first, "changing_text"),
+        (a_title_is_made_of_each_chat, "changing_text"),
+        (passages_before_the_rules, "changing_text"),
     ],
 )
 def test_one_cause_is_one_line_with_the_real_gain(checked, traffic, kind):
@@ -137,7 +159,8 @@ def test_at_most_in_a_report_is_a_bound(cli, tmp_path, traffic):
     faulty, fixed = traffic(False), traffic(True)
     path = record(tmp_path / "r", faulty.updates, tokens=True)
     (found,) = analysis.report(path, since="all").diagnosis.breaks
-    assert found.most_tokens >= 0.98 * (faulty.computed_tokens - fixed.computed_tokens)
+    # The rest is what the three conversations share, which is no part of this break.
+    assert found.most_tokens >= faulty.computed_tokens - fixed.computed_tokens - 600
     assert f"{found.most_tokens:,}" in cli.text("report", path, "--since", "all")
 
 
@@ -152,6 +175,12 @@ def test_retrieved_passages_are_repeated_but_no_fault(checked, passages):
     check = checked(served(map(prompt, range(150))))
     assert check.repeated_tokens > 0.02 * check.prompt_tokens
     assert (check.actions, check.healthy) == ([], True)
+
+
+def test_texts_from_a_few_words_are_no_reordering_of_each_other(checked):
+    vocabulary = [words(number, tokens=6) for number in range(10)]
+    texts = (flat(*random.Random(number).choices(vocabulary, k=500)) for number in range(40))
+    assert checked(served(flat(SYSTEM, text) for text in texts)).actions == []
 
 
 def test_repeated_tokens_are_those_in_a_run_that_was_seen_before(checked):
@@ -178,6 +207,17 @@ def test_repeated_text_that_nothing_explains_is_shown(checked):
     assert (check.actions, check.healthy) == ([], False)
     assert check.unexplained_tokens == pytest.approx(900, abs=32)
     assert "at token 811 of the request r11" in check.notes[0]
+
+
+def test_many_breaks_of_one_request_each_are_not_healthy(checked):
+    def prompt(number, version):
+        text = words("system", number, tokens=1500)
+        field = 200 + 40 * number
+        return flat(text[:field], words(version, tokens=4), text[field:], words(version, tokens=40))
+
+    check = checked(served(prompt(number, version) for number in range(8) for version in "ab"))
+    assert (check.actions, check.healthy) == ([], False)
+    assert check.unexplained_tokens == pytest.approx(check.repeated_tokens, rel=0.02)
 
 
 def test_apps_have_lines_and_rows_of_their_own(checked):

@@ -29,6 +29,7 @@ MOST_FIXES = 5
 AUDIENCES = ("tag", "session", "model")
 _LISTED_TRAFFIC = 8
 _LONGEST_FIELD = 64
+_LONGEST_CLOCK = 8
 _LEAST_SHARE = 1 / 3  # of all requests, for an app. Of its conversations, for its fault
 _LEAST_USERS = 3
 
@@ -103,7 +104,8 @@ def broken_prompt_of(finding: Finding) -> BrokenPrompt:
         if cause.shares_all:
             # A next turn keeps all of the last one, and computes only what is new.
             grown_tokens = cause.earlier_tokens - cause.shared_tokens
-            effect = (cause.lost_tokens, cause.earlier_tokens, grown_tokens, cause.earlier_tokens)
+            shared_tokens = cause.earlier_tokens - unshared_tokens
+            effect = (cause.lost_tokens, shared_tokens, grown_tokens, cause.earlier_tokens)
             effects.append(FixEffect(cause.break_id, cause.kind, *effect))
             continue
         further_shift = cause.earlier_tokens - cause.shared_tokens - shift
@@ -144,8 +146,9 @@ def broken_prompt_of(finding: Finding) -> BrokenPrompt:
 
 
 def _is_resent(cause: Cause, edit: Edit, finding: Finding) -> bool:
-    """Between conversations, text whose length varies is each user's own, and can only be moved."""
-    keeps_its_length = edit.size <= _LONGEST_FIELD and edit.added == edit.dropped
+    """Between conversations, all but a clock is each user's own, and can only be moved."""
+    longest = _LONGEST_FIELD if finding.is_next_turn else _LONGEST_CLOCK
+    keeps_its_length = edit.size <= longest and edit.added == edit.dropped
     is_a_field = keeps_its_length or (edit.size <= FIELD and finding.is_next_turn)
     return cause.kind in _RESENT or (cause.kind == "changing_text" and is_a_field)
 

@@ -3,6 +3,7 @@
 from bisect import bisect
 from collections import Counter
 from dataclasses import dataclass
+from math import isqrt
 from typing import NamedTuple
 
 from ..._requests.token_text import common_run, common_run_back
@@ -15,6 +16,7 @@ _NEAR = 512
 _MAX_PADDED = 4  # one token repeated matches anywhere, so it starts only the first few runs
 _MAX_FAILED_SEARCHES = 4  # for the end of a reordering
 _SAMPLES = 8
+_CHANCE_FACTOR = 4
 _MIN_DISTINCT = 16  # two times or numbers may well have the same digits
 
 
@@ -227,7 +229,10 @@ def _end_of_reordering(added: list[str], dropped: list[str], first: int) -> int 
             continue
         if 4 * abs(surplus) <= total and (best is None or abs(surplus) <= best[0]):
             unmatched = total - 2 * (ours & theirs).total()
-            is_alike = unmatched <= min(total // 4, max(SOLID, total // 10))
+            # Two long texts from few different tokens, such as digits, are this alike by chance.
+            by_chance = isqrt(total * len(ours))
+            most_unmatched = max(SOLID, min(total // 10, by_chance // _CHANCE_FACTOR))
+            is_alike = unmatched <= min(total // 4, most_unmatched)
             if is_alike and (best is None or unmatched < best[0]):
                 best = unmatched, index
             if best is not None and (not best[0] or index > best[1] + _SAMPLES):

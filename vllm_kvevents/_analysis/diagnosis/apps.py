@@ -52,7 +52,7 @@ class Family:
     totals: Totals = field(default_factory=Totals)
     forgotten: Totals = field(default_factory=Totals)
     is_one_app: bool = False
-    opening: str = ""
+    opening: str = field(default="", repr=False)
     retrieves: bool = False
     tag = None
 
@@ -76,7 +76,7 @@ class PromptApp:
     tag: str | None
     family: Family
     totals: Totals = field(default_factory=Totals)
-    opening: str = ""
+    opening: str = field(default="", repr=False)
     retrieves: bool = False
 
     def as_users_see_it(self) -> "PromptApp | Family":

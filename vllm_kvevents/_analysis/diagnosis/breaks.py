@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..._requests.request import Request
 from .apps import Owner, PromptApp
@@ -13,6 +14,7 @@ from .retention import Unretained
 TOP_BREAKS = 10
 _MOST_BREAKS = 200
 _KEPT = 500
+_LEAST_ONE_OFFS = 3
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,15 @@ class FoundBreak:
         return self.first.unretained
 
 
+class OneOffs(NamedTuple):
+    """Breaks of one request each: what they cost together, and the costliest of them."""
+
+    lost_tokens: int
+    cause: Cause
+    request_id: str
+    request: Request | None  # only with a tokenizer
+
+
 @dataclass(slots=True)
 class _Sum:
     first: Cause  # the cause at the earliest token
@@ -90,11 +101,14 @@ class Breaks:
         self._detokenize = detokenize
         self.reasons: set[str] = set()
         self._sums: dict[int, _Sum] = {}
+        self._forgotten_tokens = 0  # of the breaks that there was no room for
 
     def add(self, finding: Finding) -> None:
         """Count a finding whose causes are named."""
         if len(self._sums) >= 2 * _KEPT:
-            self._sums = {kept: self._sums[kept] for kept in self._costliest(_KEPT)}
+            kept = {break_id: self._sums.pop(break_id) for break_id in self._costliest(_KEPT)}
+            self._forgotten_tokens += sum(total.lost_tokens for total in self._sums.values())
+            self._sums = kept
         request = finding.request
         example = request if self._detokenize else None
         ahead: set[int] = set()
@@ -141,6 +155,16 @@ class Breaks:
         listed = {found.id for found in top}
         return [self._break(other, ids, with_place=False) for other in ids if other not in listed]
 
+    def one_offs(self, sample: int) -> OneOffs | None:
+        """The edits that no other request has. A few are normal, as each release misses once."""
+        edits = (total for total in self._sums.values() if total.first.edit)
+        sums = [total for total in edits if total.requests <= sample and not _retrieves(total.app)]
+        if len(sums) < _LEAST_ONE_OFFS:
+            return None
+        costliest = max(sums, key=lambda total: total.lost_tokens)
+        lost_tokens = self._forgotten_tokens + sum(total.lost_tokens for total in sums)
+        return OneOffs(lost_tokens, costliest.first, costliest.request_id, costliest.request)
+
     def _costliest(self, most: int) -> list[int]:
         return heapq.nlargest(most, self._sums, key=self._most_tokens)
 
@@ -178,3 +202,8 @@ class Breaks:
             first_seen=total.first_seen,
             owner=total.app and total.app.as_users_see_it(),
         )
+
+
+def _retrieves(app: PromptApp | None) -> bool:
+    """Two prompts of a retrieval app have the same passage by chance."""
+    return app is not None and app.as_users_see_it().retrieves

@@ -17,7 +17,14 @@ from .grouping import Grouping
 from .history import History, Repeat
 from .kinds import REASONS
 from .nearest import nearest
-from .overlap import TextOverlap, compare_by_hashes, intersection, length_of, overlap_of
+from .overlap import (
+    TextOverlap,
+    compare_by_hashes,
+    intersection,
+    length_of,
+    overlap_of,
+    without_stock_phrases,
+)
 from .passages import LEAST_RUN
 from .places import Detokenize, Place, opening_words, place_of
 from .retention import Residency
@@ -171,14 +178,15 @@ class Diagnoser:
         breaks = self._breaks.top()
         apps = self._named_apps() if run.has_tokens else []
         repeated_tokens = sum(app.totals.repeated_tokens for app in apps)
+        unexplained_tokens, leftover = self._unexplained()
         return Diagnosed(
             cold,
             breaks=breaks if run.has_tokens or breaks else None,
             lesser_breaks=self._breaks.lesser(breaks),
             apps=apps,
             repeated_tokens=repeated_tokens if run.has_tokens else None,
-            unexplained_tokens=self._unexplained_tokens if run.has_tokens else None,
-            leftover=self._leftover and self._leftover_of(self._leftover),
+            unexplained_tokens=min(unexplained_tokens, repeated_tokens) if run.has_tokens else None,
+            leftover=leftover,
             needs_tokens=rest > 0 and not run.has_tokens,
             unrooted_requests=self._unrooted_requests,
             has_forgotten=self._history.memory.generation > 1 or run.has_forgotten_prompts,
@@ -194,7 +202,8 @@ class Diagnoser:
         text = request.content()[: len(request.text)] if request.media else request.text
         history = self._history
         sightings = history.add_text(request, text, request.known_tokens)
-        repeats = sightings.repeats(text, request.known_tokens)
+        all_repeats = sightings.repeats(text, request.known_tokens)
+        repeats = without_stock_phrases(all_repeats)
         found = nearest(request, text, history, sightings)
         explained_tokens, overlap = self._unexplained_overlap(request, text, repeats, found)
         known_app = self._known_app(request, found)
@@ -204,7 +213,7 @@ class Diagnoser:
             lineage = Lineage(found.lineage.conversation, app, found.replies())
             if found.edits:
                 self._shared_text.note_edited_turn(app)
-        self._apps.add(request, app, _totals_of(request, lineage, repeats))
+        self._apps.add(request, app, _totals_of(request, lineage, all_repeats))
 
         if overlap is not None and request.counts:
             owner = app if known_app or app.tag is not None else app.family
@@ -298,10 +307,24 @@ class Diagnoser:
                 self._unexplained_tokens += request.weight * _unexplained_in(verdict)
                 self._leftover = max(verdict, self._leftover or verdict, key=_unexplained_in)
 
-    def _leftover_of(self, verdict: Verdict) -> Leftover:
-        request, token = verdict.suspect.request, verdict.overlap.first_shared_token
-        place = place_of(request, token, self._detokenize) if self._detokenize else None
-        return Leftover(request.request_id, token, _unexplained_in(verdict), place)
+    def _unexplained(self) -> tuple[int, Leftover | None]:
+        """The repeated tokens that no recurring break accounts for, and the longest such text."""
+        tokens = self._unexplained_tokens
+        examples = []
+        if verdict := self._leftover:
+            request, token = verdict.suspect.request, verdict.overlap.first_shared_token
+            place = self._place_of(request, token)
+            examples.append(Leftover(request.request_id, token, _unexplained_in(verdict), place))
+        if one_offs := self._breaks.one_offs(self._run.sample):
+            tokens += one_offs.lost_tokens
+            cause = one_offs.cause
+            token = cause.edit.end if cause.edit else 0
+            place = self._place_of(one_offs.request, token)
+            examples.append(Leftover(one_offs.request_id, token, cause.lost_tokens, place))
+        return tokens, max(examples, key=lambda example: example.tokens, default=None)
+
+    def _place_of(self, request: Request | None, token: int) -> Place | None:
+        return place_of(request, token, self._detokenize) if request and self._detokenize else None
 
     def _named_apps(self) -> list[NamedApp]:
         totals = self._apps.totals()

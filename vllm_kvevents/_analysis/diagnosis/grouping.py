@@ -78,11 +78,10 @@ def _keys(cause: Cause, request: Request, app_id: int) -> tuple[list[Hashable], 
         return [(app_id, cause.kind)], []
     app = app_id if edit.start >= LEAD else None  # or the edit lies too early to tell the app
     text, span, end = request.text, 3 * _ANCHOR, edit.end + edit.matched
-    keys: list[Hashable] = []
+    keys: list[Hashable] = [(app_id, edit.start)]
     sides: list[_Side] = [((app, "after"), text[edit.end : min(edit.end + span, end)])]
     if app is not None:
         sides.append(((app, "before"), text[max(0, edit.start - span) : edit.start][::-1]))
-        keys.append((app, edit.start))
     if app is None and edit.size <= FIELD:
         keys.append((request.model, "opening", text[: min(edit.start, _OPENING)]))
     return keys, sides

@@ -13,6 +13,8 @@ from .passages import LEAST_RUN
 
 TokenRange = tuple[int, int]
 
+_LONGEST_PHRASE = 3 * LEAST_RUN
+_MOST_SHORT_RUNS = 12
 _SEPARATOR = "\U0010fffe"  # no vocabulary has this token
 
 
@@ -48,6 +50,12 @@ class TextOverlap(NamedTuple):
         """Where the first shared text after the common prefix starts in the prompt."""
         starts = [edit.end for edit in self.found.edits] + [start for start, _ in self.moved]
         return min(starts, default=self.found.shared)
+
+
+def without_stock_phrases(repeats: list[Repeat]) -> list[Repeat]:
+    """Leave out short runs if there are many. Nobody can put such phrases first in a prompt."""
+    long_runs = [run for run in repeats if run.end - run.start >= _LONGEST_PHRASE]
+    return long_runs if len(repeats) - len(long_runs) > _MOST_SHORT_RUNS else repeats
 
 
 def overlap_of(prompt: Request, text: str, repeats: list[Repeat], found: Comparison) -> TextOverlap:
@@ -98,6 +106,22 @@ def overlap_of(prompt: Request, text: str, repeats: list[Repeat], found: Compari
     foreign_tokens = repeated_tokens - length_of(list(intersection(moved, varying)))
     new_tokens = length_of(varying) - repeated_tokens
     return TextOverlap(found, tokens, moved, foreign_tokens, new_tokens, end, is_next_turn)
+
+
+def missed_ending(prompt: Request, overlap: TextOverlap) -> int:
+    """The tokens that two first turns end with alike, if the overlap lacks them.
+
+    A prompt's last tokens fill no block, so they are shown only later, with the reply.
+    """
+    earlier = overlap.found.earlier
+    ours, theirs = prompt.all_text(), earlier.all_text()
+    ends = prompt.prompt_tokens, earlier.prompt_tokens
+    if overlap.is_next_turn or len(ours) < ends[0] or len(theirs) < ends[1]:
+        return 0
+    most = min(*ends, LEAST_RUN + prompt.block_size)
+    tokens = common_run_back(ours, ends[0], theirs, ends[1], most)
+    last_match = max([overlap.found.ends[0], *(end for _, end in overlap.moved)])
+    return tokens if tokens >= LEAST_RUN and last_match <= ends[0] - tokens else 0
 
 
 def compare_by_hashes(prompt: Request, earlier: Request, lineage: Lineage) -> Comparison:

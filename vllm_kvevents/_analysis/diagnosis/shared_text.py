@@ -23,7 +23,7 @@ from weakref import WeakKeyDictionary
 from ..._requests.request import Request
 from .apps import OPENING, Family, Owner, PromptApp
 from .comparison import Comparison, Lineage
-from .overlap import TextOverlap
+from .overlap import TextOverlap, missed_ending
 from .passages import LEAST_RUN
 from .retention import Unretained
 
@@ -94,6 +94,7 @@ class Verdict(NamedTuple):
 class _FirstTurn(NamedTuple):
     """The tokens of a suspect that begins a conversation. See `Suspect` and `TextOverlap`."""
 
+    prefix_tokens: int
     explained_tokens: int
     latest_tokens: int
     nearest_tokens: int
@@ -135,8 +136,14 @@ class _Evidence:
             self.selections += 1
         if not nearest.found.continues:
             self.all_first_turns += suspect.request.weight
-            tokens = (suspect.latest.tokens, nearest.tokens, nearest.foreign_tokens)
-            self.first_turns.append(_FirstTurn(suspect.explained_tokens, *tokens))
+            turn = _FirstTurn(
+                prefix_tokens=suspect.latest.found.shared,
+                explained_tokens=suspect.explained_tokens,
+                latest_tokens=suspect.latest.tokens,
+                nearest_tokens=nearest.tokens,
+                foreign_tokens=nearest.foreign_tokens,
+            )
+            self.first_turns.append(turn)
         elif nearest.moved_tokens >= LEAST_RUN:
             self.moving_turns += 1
             self.moved_tokens += nearest.moved_tokens
@@ -147,6 +154,7 @@ class _Rule(NamedTuple):
 
     is_selection: bool
     is_moving: bool
+    prefix_tokens: int  # that its conversations all start with today
     common_tokens: int  # that its conversations could all start with, if that is worth a fix
     shares_more: bool  # some of its conversations could start with more, and that is worth a fix
     is_mixed: bool  # what they share besides comes in ever new combinations
@@ -214,12 +222,13 @@ class _Judge:
         """Call this once the families are joined."""
         app, family = suspect.app, suspect.app.family
         visible_app = app.as_users_see_it()
+        has_history = visible_app.totals.conversations >= _LEAST_REQUESTS
         if self._is_selection(suspect) or (visible_app is family and family.is_one_app):
             rule = self._joint_rule(family)
-            visible_app.retrieves = rule.is_mixed
+            visible_app.retrieves = rule.is_mixed and has_history
             return _verdict_on(suspect._replace(owner=family), rule)
         rule = self._own_rule(suspect.owner)
-        visible_app.retrieves = rule.is_mixed
+        visible_app.retrieves = rule.is_mixed and has_history
         if app in self._of_owners and self._own_rule(app).shares_more:
             # The app's later requests prove the fault of its first request.
             return _verdict_on(suspect._replace(owner=app), self._own_rule(app))
@@ -246,7 +255,8 @@ def _rule_for(owner: Owner, evidence: _Evidence) -> _Rule:
     def is_worth_a_fix(gains: list[int]) -> bool:
         gains = [gain for gain in gains if gain >= LEAST_RUN]
         is_much = scale * sum(gains) >= _LEAST_SHARE_OF_TOKENS * totals.prompt_tokens
-        return len(gains) >= _LEAST_REQUESTS and is_much
+        is_in_all = 2 <= len(gains) == totals.conversations - 1  # the first has nothing to share
+        return (len(gains) >= _LEAST_REQUESTS or is_in_all) and is_much
 
     with_latest = sorted(turn.latest_tokens for turn in first_turns)
     common_tokens = with_latest[int(_COMMON_QUANTILE * len(with_latest))] if first_turns else 0
@@ -280,6 +290,7 @@ def _rule_for(owner: Owner, evidence: _Evidence) -> _Rule:
     return _Rule(
         is_selection=selects_often and is_in_the_way and evidence.new_tokens <= mean_prompt,
         is_moving=moves_usually and moves_enough,
+        prefix_tokens=min((turn.prefix_tokens for turn in first_turns), default=0),
         common_tokens=common_tokens if is_worth_a_fix(common_gains) else 0,
         shares_more=is_proven and is_worth_a_fix(all_gains),
         is_mixed=is_mixed,
@@ -297,11 +308,14 @@ def _verdict_on(suspect: Suspect, rule: _Rule) -> Verdict:
         outcome = Outcome.MOVING if is_moving else Outcome.RECURRING
         return Verdict(suspect, outcome, nearest, nearest.tokens)
     if rule.shares_more:
-        return Verdict(suspect, Outcome.NOT_FIRST, nearest, nearest.tokens)
+        tokens = nearest.tokens + missed_ending(suspect.request, nearest)
+        return Verdict(suspect, Outcome.NOT_FIRST, nearest, tokens)
     if rule.common_tokens >= suspect.explained_tokens + LEAST_RUN:
         has_all = latest.tokens + LEAST_RUN >= rule.common_tokens or rule.is_mixed
         overlap = latest if has_all else nearest
         tokens = min(overlap.tokens, rule.common_tokens + LEAST_RUN)
+        if rule.is_mixed:  # today's hit on the first passages would go on hitting
+            tokens += max(0, suspect.request.known_tokens - rule.prefix_tokens)
         return Verdict(suspect, Outcome.NOT_FIRST, overlap, tokens)
     # An app's first request misses once, whatever the app shares with others.
     is_opener = isinstance(suspect.owner, Family)

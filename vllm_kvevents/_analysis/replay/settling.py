@@ -19,7 +19,7 @@ Column = NDArray[Any]  # one value for each real request of a workload, in order
 
 _LEAST_REQUESTS = 20  # after the caches have filled
 _LEAST_SHARE = 1 / 3  # of all requests that count
-_START_SHARE = 1 / 4  # of the requests, which a bound may leave out
+_START_SHARES = (1 / 4, 1 / 2)  # of the requests, which a bound may leave out
 _MOST_UNFILLED_SHARE = 0.02  # a server with next to no traffic holds nothing up
 _ERRORS_IN_TOLERANCE = 1.6  # a settled gain's tolerance is at least this many standard errors
 _ERRORS_IN_MARGIN = 2  # for about 95% confidence
@@ -120,9 +120,9 @@ def estimate_gain(scenario: Replayed, today: Replayed, tolerance_points: float) 
 
     # A replay hits least at its start, so the later requests give a closer bound.
     least = seen.saved_tokens
-    after_the_start = min(_first_after_filling(today.fills), int(_START_SHARE * len(columns)))
-    if later := _gain_from(after_the_start, saved, columns):
-        least = max(least, later.least_tokens(tolerance))
+    for share in _START_SHARES:
+        if later := _gain_from(int(share * len(columns)), saved, columns):
+            least = max(least, later.least_tokens(tolerance))
     seconds_to_fill = _seconds_to_fill(fills, first, columns.seconds)
     if seconds_to_fill is None:
         return seen._replace(saved_tokens=least, at_least=True)
