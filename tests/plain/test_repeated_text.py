@@ -213,7 +213,8 @@ def test_many_breaks_of_one_request_each_are_not_healthy(checked):
     def prompt(number, version):
         text = words("system", number, tokens=1500)
         field = 200 + 40 * number
-        return flat(text[:field], words(version, tokens=4), text[field:], words(version, tokens=40))
+        question = words(number, version, tokens=40)
+        return flat(text[:field], words(version, tokens=4), text[field:], question)
 
     check = checked(served(prompt(number, version) for number in range(8) for version in "ab"))
     assert (check.actions, check.healthy) == ([], False)

@@ -99,12 +99,13 @@ def broken_prompt_of(finding: Finding) -> BrokenPrompt:
     effects: list[FixEffect] = []
     shift = 0  # by how much the earlier request is ahead of the prompt
     unshared_tokens = inserted_tokens = inserted_at = 0
+    moved_field_tokens = 0  # which the diagnosis has taken to be held constant
     for cause in finding.causes:
         edit = cause.edit
         if cause.shares_all:
             # A next turn keeps all of the last one, and computes only what is new.
             grown_tokens = cause.earlier_tokens - cause.shared_tokens
-            shared_tokens = cause.earlier_tokens - unshared_tokens
+            shared_tokens = cause.earlier_tokens - moved_field_tokens
             effect = (cause.lost_tokens, shared_tokens, grown_tokens, cause.earlier_tokens)
             effects.append(FixEffect(cause.break_id, cause.kind, *effect))
             continue
@@ -117,6 +118,7 @@ def broken_prompt_of(finding: Finding) -> BrokenPrompt:
                 inserted_tokens += max(0, edit.dropped)  # the old text stays, and the new follows
             else:  # each prompt has its own text after the shared text
                 unshared_tokens += max(0, edit.dropped, further_shift)
+                moved_field_tokens += min(edit.added, edit.dropped) if edit.size <= FIELD else 0
             if inserted_tokens:
                 inserted_at = edit.end
         if cause.kind != "not_retained":  # the replay decides what is kept
