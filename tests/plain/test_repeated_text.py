@@ -183,6 +183,15 @@ def test_texts_from_a_few_words_are_no_reordering_of_each_other(checked):
     assert checked(served(flat(SYSTEM, text) for text in texts)).actions == []
 
 
+def test_a_stub_in_place_of_the_first_tool_result_is_a_trim_too(checked):
+    def prompt(turn):
+        results = [words(n, tokens=300) if n >= turn - 3 else LEAD * 2 for n in range(turn + 1)]
+        return flat(SYSTEM, *(words("call", n, tokens=50) + results[n] for n in range(turn + 1)))
+
+    (action,) = checked(served(map(prompt, range(20)))).actions
+    assert [(found.kind, found.requests) for found in action.breaks] == [("trimmed_history", 16)]
+
+
 def test_repeated_tokens_are_those_in_a_run_that_was_seen_before(checked):
     prompts, seen, repeated = [], set(), 0
     for number in range(30):

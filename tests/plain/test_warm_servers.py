@@ -139,6 +139,16 @@ def test_a_fault_counts_for_the_time_that_it_lasted(monkeypatch, watched, period
     assert gain(check, "Fix")[0] == pytest.approx(truth, abs=0.6)
 
 
+def test_an_unsettled_gain_is_not_scaled_to_the_time_before_its_fault(watched):
+    traffic = Traffic(mean_turns=1, document=(1, 2), has_clock=lambda time: time >= 160)
+    options = dict(since=120, servers=1, blocks=1_000_000)
+    check = analysis.check(watched(traffic, 220, **options))
+    truth = true_gains(traffic, 220, **options)["Fix"]
+    points, at_least = gain(check, "Fix")
+    assert at_least
+    assert 0.7 * truth < points < 1.15 * truth
+
+
 def test_a_fleet_that_is_too_large_for_the_window_is_sampled(monkeypatch, watched):
     traffic = CLOCK._replace(requests_per_second=60)
     options = dict(since=120, servers=6, blocks=3200)

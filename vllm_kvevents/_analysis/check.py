@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import NoReturn
 
 from .._errors import UserError
@@ -26,6 +27,8 @@ from .replay.schedulers import ReplayError, Schedulers
 from .survey import LEAST_REQUESTS, Survey
 
 _LEAST_SHARE_ALONE = 0.1  # a fix that gains less of its gain with another change needs that change
+# After a late join, the first requests show no break, since their last turns were not seen.
+_MOST_SHARE_UNDIAGNOSED = 0.15
 # On a slow machine, the replays on vLLM's scheduler that only add detail are left out after this.
 _SECONDS_FOR_DETAILS = 170
 
@@ -280,8 +283,10 @@ def _share_with_breaks(fix: PromptFix, workload: Workload, first: int) -> float:
     if workload.tokens_left_out and lost_tokens:
         share = fix.all_lost_tokens(workload.model) / (lost_tokens * workload.scale_to_input)
     earlier = [request for request in workload.requests[:first] if request.counts]
-    if earlier and not fix.lost_tokens(earlier):
-        share *= 1 - sum(request.prompt_tokens for request in earlier) / workload.prompt_tokens
+    unbroken = list(takewhile(lambda request: not fix.lost_tokens([request]), earlier))
+    unbroken_share = sum(request.prompt_tokens for request in unbroken) / workload.prompt_tokens
+    if len(unbroken) == len(earlier) or unbroken_share > _MOST_SHARE_UNDIAGNOSED:
+        share *= 1 - unbroken_share
     return share
 
 

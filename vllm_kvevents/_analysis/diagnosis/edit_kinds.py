@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from ..._requests.request import Request
 from .alignment import SOLID, Edit
-from .comparison import MANY_EDITS, TEMPLATE, Comparison
+from .comparison import FIELD, MANY_EDITS, TEMPLATE, Comparison
 
 LONG_FIELD = 64  # a change of up to so many tokens may still be an id
 _PIECE = 16  # an edit adds or removes text if it changes the length by this much, and by half
@@ -33,7 +33,8 @@ def kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
     is_history = len(replies) > 1 and start >= replies[0][0] - TEMPLATE
     is_history |= len(found.edits) >= MANY_EDITS and edit is not found.edits[0]
     turns = sum(start <= first < end for first, _ in replies)
-    if not (is_history or turns) and min(edit.added, edit.dropped) >= TEMPLATE:
+    is_a_stub = edit.added <= FIELD and edit.dropped > LONG_FIELD
+    if not (is_history or turns or is_a_stub) and min(edit.added, edit.dropped) >= TEMPLATE:
         return "changing_text"  # of any length
     if _is_removal(edit) or (is_history and edit.dropped >= edit.added + TEMPLATE // 2):
         is_large_step = turns >= _LARGE_STEP and edit.dropped >= found.matched - found.shared

@@ -119,16 +119,16 @@ def estimate_gain(scenario: Replayed, today: Replayed, tolerance_points: float) 
         return settled._replace(saved_tokens=least, at_least=True, watch_seconds=watch_seconds)
 
     # A replay hits least at its start, so the later requests give a closer bound.
-    least = seen.saved_tokens
-    for share in _START_SHARES:
-        if later := _gain_from(int(share * len(columns)), saved, columns):
-            least = max(least, later.least_tokens(tolerance))
+    bound = seen._replace(at_least=True)
+    for start in (int(share * len(columns)) for share in _START_SHARES):
+        later = _gain_from(start, saved, columns)
+        if later and later.least_tokens(tolerance) > bound.saved_tokens:
+            bound = bound._replace(saved_tokens=later.least_tokens(tolerance), first=start)
     seconds_to_fill = _seconds_to_fill(fills, first, columns.seconds)
     if seconds_to_fill is None:
-        return seen._replace(saved_tokens=least, at_least=True)
+        return bound
     seconds_to_count = max(seconds_to_fill / 2, _LEAST_REQUESTS * seconds / len(columns))
-    watch_seconds = _SLACK * max(seconds_to_fill + seconds_to_count, seconds)
-    return seen._replace(saved_tokens=least, at_least=True, watch_seconds=watch_seconds)
+    return bound._replace(watch_seconds=_SLACK * max(seconds_to_fill + seconds_to_count, seconds))
 
 
 class _LaterGain(NamedTuple):
