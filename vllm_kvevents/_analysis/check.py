@@ -18,6 +18,9 @@ from .advice.changes import (
     RoutingWith,
     Together,
 )
+from .advice.flags import has_mamba
+from .advice.order import gain_of_order
+from .advice.prefix_calls import PrefixCalls, gain_of_prefix_calls
 from .advice.prompt_fixes import FixWith, PromptFix
 from .advice.ranking import Doubt, Gain, Study, least_gain, ranked, try_likely_changes
 from .plan import add_curves, with_engines
@@ -113,6 +116,8 @@ def advise(
         gains = list(_bounds_of_setup(survey))
     workloads = [study.workload for study in advice.studies]
     for fix in fixes:
+        if fix.breaks[-1].kind == "below_one_block" and any(map(has_mamba, workloads)):
+            continue  # vLLM sets a smaller --block-size back, and what does help has been replayed
         if not (fix.can_be_replayed and any(map(fix.concerns, workloads))):
             frees_room = fix.can_be_replayed and not workloads
             gains.append(_bound_of_fix(fix, survey, frees_room=frees_room))
@@ -184,11 +189,15 @@ class _Trial:
             assert isinstance(costliest.change, PromptFix)
             after_fix = _study(self._replayer_after(costliest.change, study))
             fix_gains[0] = _with_further_change(costliest, after_fix, study, setup_gains)
-        return [*fix_gains, *setup_gains]
+        of_traffic = filter(None, (gain_of_prefix_calls(study), gain_of_order(study)))
+        return [*fix_gains, *setup_gains, *(_scaled_up(gain, study) for gain in of_traffic)]
 
     def _gain_of_fix(self, change: Change, fix: PromptFix, study: Study) -> Gain | None:
         """The gain of a change that includes a fix, unless its longer prompts fit no cache."""
         replayer = self._replayer_after(fix, study)
+        for part in change.changes if isinstance(change, Together) else ():
+            if isinstance(part, PrefixCalls):
+                replayer = replayer.for_workload(part.changed_requests(replayer.workload))
         setup = change.changed_setup(replayer.base)
         scenario = replayer.replay([setup])[setup]
         if not isinstance(scenario, Scenario):
@@ -207,10 +216,10 @@ class _Trial:
         return self._fixed[key]
 
     def _together(self, gains: list[Gain], studies: list[Study]) -> Gain | None:
-        """All listed changes at once, but for those that take more hardware."""
+        """All listed changes at once, but for those that take more hardware or another order."""
         standing = self._survey.standing
         worth_listing = ranked(gains, max(1, least_gain(standing.prompt_tokens or 0)))
-        listed = [gain for gain in worth_listing if not _takes_hardware(gain.change)]
+        listed = [gain for gain in worth_listing if _joins_the_others(gain.change)]
         if len(listed) < 2:
             return None
         parts = []
@@ -252,9 +261,9 @@ def _study(replayer: Replayer) -> Study:
     return study
 
 
-def _takes_hardware(change: Change) -> bool:
+def _joins_the_others(change: Change) -> bool:
     setup_change = change.setup_change if isinstance(change, FixWith) else change
-    return setup_change.kind == "hardware"
+    return setup_change.kind not in ("hardware", "order")
 
 
 def _setup_gains(study: Study, today: Study) -> list[Gain]:
@@ -265,6 +274,10 @@ def _setup_gains(study: Study, today: Study) -> list[Gain]:
         for gain in study.gains
         if gain.scenario and not (has_routing and isinstance(gain.change, RoutingWith))
     ]
+
+
+def _scaled_up(gain: Gain, today: Study) -> Gain:
+    return replace(gain, saved_tokens=round(today.workload.scale_to_input * gain.saved_tokens))
 
 
 def _saved_tokens(scenario: Scenario, today: Study) -> int:
@@ -371,4 +384,5 @@ def _rank(advice: Advice, gains: list[Gain], survey: Survey) -> None:
     cheapest_first = sorted(gains, key=lambda gain: KINDS.index(gain.change.kind))
     advice.computed_tokens = computed_tokens
     least = max(1, least_gain(standing.prompt_tokens or computed_tokens))
-    advice.gains = ranked(cheapest_first, least)
+    best_first = ranked(cheapest_first, least)
+    advice.gains = sorted(best_first, key=lambda gain: gain.change.kind == "order")

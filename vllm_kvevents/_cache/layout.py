@@ -37,6 +37,8 @@ DRAFT_SETTINGS = (
 T = TypeVar("T")
 
 MAX_SIZE = 1 << 24
+_USUAL_MATCH_UNIT = 64
+_LEAST_MATCH_UNIT = 16
 _MAX_TEXT = 1 << 16
 _Size = Annotated[int, msgspec.Meta(gt=0, le=MAX_SIZE)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
@@ -82,6 +84,13 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     def common_block(self) -> int:
         """The least number of tokens that fills whole blocks in every group."""
         return math.lcm(*(group.block_size for group in self.groups))
+
+    @property
+    def finer_hit_unit(self) -> int:
+        """A `--prefix-match-unit` that suits these groups. 0 unless they are a Mamba hybrid's."""
+        unit = math.gcd(_USUAL_MATCH_UNIT, *(group.block_size for group in self.groups))
+        kinds = {group.kind for group in self.groups}
+        return unit if MAMBA in kinds and len(kinds) > 1 and unit >= _LEAST_MATCH_UNIT else 0
 
     def is_consistent(self) -> bool:
         """Whether every block and every hit ends where a hash does."""

@@ -87,7 +87,8 @@ KINDS = {
     ),
     "below_one_block": KindWords(
         "A shared prefix that fills no block",
-        "Make the shared prefix longer, or lower --block-size or --prefix-match-unit.",
+        "Make the shared prefix longer, or the blocks smaller. A Mamba hybrid's blocks cannot be "
+        "made smaller: it needs --prefix-match-unit, and a call with the shared prefix alone.",
     ),
     "speculation": KindWords(
         "The block that speculative decoding holds back",

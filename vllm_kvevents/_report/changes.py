@@ -12,6 +12,7 @@ from .._analysis.advice.changes import (
     NewTier,
     NoTier,
     RoutingWith,
+    SpreadTheLoad,
     Together,
     TwiceTheMemory,
     TwiceTheServers,
@@ -20,28 +21,42 @@ from .._analysis.advice.changes import (
 from .._analysis.advice.flags import (
     AdmissionWindow,
     EngineFlags,
+    MatchUnit,
     RetentionInterval,
     SharedCheckpoint,
     TierOptions,
     flag_to_add_tier,
+    flag_to_resize_tier,
     new_tier_config,
 )
+from .._analysis.advice.order import FewerSessions, SortByPrefix
+from .._analysis.advice.prefix_calls import PrefixCalls
 from .._analysis.advice.prompt_fixes import FixWith, PromptFix
 from .._analysis.advice.ranking import Gain
 from .._analysis.diagnosis.breaks import FoundBreak
 from .._analysis.plan import tier_bytes_per_token
+from .._analysis.replay.replayer import Scenario
 from .._analysis.replay.schedulers import as_json
 from .._cache.layout import OFFLOADING, EngineDescription
 from .._requests.connectors import doubles_in_8_bits, has_no_connector, other_connectors
 from .._requests.window import NEW_TIER_FACTOR
 from .._requests.workload import Workload
 from .breaks import best_fix, break_of, in_lower_case, name_of, retention_fix
+from .numbers import count_of
 
+LEAST_BYTES_OF_A_REAL_TOKEN = 64  # a sandbox's blocks take next to no memory
 _NAMED_BREAKS = 3
 _LEAST_SHARE_OF_A_FIX = 0.05
 _TIER_COST = "CPU memory, and the time that a load takes"
+_CAN_WAIT = "This is for traffic that can wait."
+_GUESSED_TAILS = (
+    "The input does not show the tokens after a prompt's last full block, so the turns of each "
+    "chat were paired by their lengths. It is worth a live check."
+)
+_PREFIX_CALLS = "Send each shared prefix once as a prompt of its own"
 _NAMES: dict[type[Change], str] = {
     CacheAwareRouting: "cache-aware routing",
+    SpreadTheLoad: "cache-aware routing that spreads the load",
     TwiceTheMemory: "twice the memory",
     NewTier: f"a CPU tier of {NEW_TIER_FACTOR} times the GPU cache",
     TwiceTheTier: "twice the offload tier",
@@ -50,12 +65,14 @@ _NAMES: dict[type[Change], str] = {
 }
 _COSTS: dict[type[Change], str] = {
     CacheAwareRouting: "a router that follows the caches, and a less even load",
+    SpreadTheLoad: "a router that bounds each server's share of the requests",
     TwiceTheMemory: "GPU memory: larger GPUs",
     NewTier: _TIER_COST,
     TwiceTheTier: _TIER_COST,
     NoTier: "none",
     TwiceTheServers: "twice the GPUs",
     RetentionInterval: "none but cache space, which this figure includes",
+    MatchUnit: "cache space for each prompt's tail, which this figure includes",
     SharedCheckpoint: "a further prefill step and Mamba state at each fork",
     AdmissionWindow: "fairness: a request with no cached prefix waits longer",
     TierOptions: "more copies from the GPU to the CPU",
@@ -94,6 +111,16 @@ def what_to_do(change: Change) -> str:
             return "All of these prompt, engine and routing changes together"
         case EngineFlags(text):
             return f"Start vLLM with {text}"
+        case PrefixCalls(match_unit=MatchUnit(text)):
+            return f"Start vLLM with {text}, and {in_lower_case(_PREFIX_CALLS)}"
+        case PrefixCalls():
+            return _PREFIX_CALLS
+        case SortByPrefix():
+            return "Sort the requests by their prompts"
+        case FewerSessions(sessions):
+            return f"Run at most {count_of(sessions, 'session')} at once"
+        case SpreadTheLoad():
+            return "Spread the sessions over all servers"
         case CacheAwareRouting():
             return "Route each request to the server that has its prefix"
         case KeepMoreStates():
@@ -130,6 +157,28 @@ def how_to(change: Change, gain: Gain) -> str:
             return f"They gain only together. {how_to(fix, gain)} {how_to(setup_change, gain)}"
         case Together():
             return "Their gains do not add up."
+        case PrefixCalls(prefixes, match_unit):
+            how = (
+                "A Mamba state is kept where a prompt ends. Send the call before the first request "
+                "with that prefix, on each server. This figure includes "
+                f"{count_of(len(prefixes), 'such call')}."
+            )
+            tails = gain.study and gain.study.workload.tails
+            return f"{how} {_GUESSED_TAILS}" if match_unit and tails and tails.are_guessed else how
+        case SortByPrefix():
+            return f"Requests that share a prefix then come before it is evicted. {_CAN_WAIT}"
+        case FewerSessions(_, today):
+            return (
+                f"Up to {today:,} were open, and they evicted each other between their turns. "
+                f"Start a session only once another has ended. {_CAN_WAIT}"
+            )
+        case SpreadTheLoad(busiest_share, idle_servers):
+            idle = f", and {count_of(idle_servers, 'server')} got none" if idle_servers else ""
+            return (
+                f"One server got {busiest_share:.0%} of the requests{idle}. Keep each session on "
+                "one server, but bound each server's load, so that a shared system prompt does not "
+                "draw every session."
+            )
         case CacheAwareRouting():
             return "Use a cache-aware router, or send prompts that start alike to one server."
         case KeepMoreStates(unretained):
@@ -143,23 +192,64 @@ def how_to(change: Change, gain: Gain) -> str:
     assert gain.study is not None and gain.scenario is not None
     workload = gain.study.workload
     cost = f"Cost: {change_cost(change, workload.engines)}."
-    if isinstance(change, NewTier) and gain.scenario.offload_blocks:
-        return f"{_how_to_add_tier(gain.scenario.offload_blocks, workload)} {cost}"
-    return cost
+    return " ".join(filter(None, [_details_of(change, gain.scenario, workload), cost]))
+
+
+def in_gibibytes(size: float) -> str:
+    """Bytes as GiB, in a few digits."""
+    amount = size / (1 << 30)
+    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
+
+
+def _details_of(change: Change, scenario: Scenario, workload: Workload) -> str | None:
+    """The sizes of a change of setup, or what its figure rests on."""
+    token_bytes = workload.bytes_per_token or 0
+    match change:
+        case NewTier() | TwiceTheTier() if scenario.offload_blocks:
+            if workload.today and any(workload.today.offload_blocks):
+                return _how_to_resize_tier(scenario.offload_blocks, workload)
+            return _how_to_add_tier(scenario.offload_blocks, workload)
+        case TwiceTheMemory() if scenario.blocks and token_bytes >= LEAST_BYTES_OF_A_REAL_TOKEN:
+            size = scenario.blocks * workload.block_size * token_bytes
+            before, after = in_gibibytes(size / 2), in_gibibytes(size)
+            return f"The KV cache of each GPU grows from {before} to {after} GiB."
+        case MatchUnit() if workload.tails and workload.tails.are_guessed:
+            return _GUESSED_TAILS
+    return None
+
+
+def _tier_gibibytes(blocks: int, workload: Workload) -> int | None:
+    token_bytes = tier_bytes_per_token(workload)
+    size = blocks * workload.block_size * (token_bytes or 0)
+    return math.ceil(size / (1 << 30)) or None
+
+
+def _how_to_resize_tier(blocks: int, workload: Workload) -> str:
+    gibibytes = _tier_gibibytes(blocks, workload)
+    if gibibytes is None:
+        return f"The tier then has {blocks:,} blocks for each data-parallel rank."
+    flag = flag_to_resize_tier(workload.engines, gibibytes)
+    how = f"Start vLLM with {flag} in place of today's"
+    if flag is None:
+        how = f"Set the tier's `cpu_bytes_to_use` to {gibibytes << 30}"
+    return f"{how}. {_where_a_tier_is(gibibytes)}"
+
+
+def _where_a_tier_is(gibibytes: int) -> str:
+    return f"The {gibibytes:,} GiB are for each data-parallel rank, and have to fit in /dev/shm."
 
 
 def _how_to_add_tier(blocks: int, workload: Workload) -> str:
     """This gives no flag that could replace a connector, which vLLM does with no error."""
     engines = workload.engines
-    token_bytes = tier_bytes_per_token(workload)
-    if token_bytes is None:
+    gibibytes = _tier_gibibytes(blocks, workload)
+    if gibibytes is None:
         size = (
             f"The tier has {blocks:,} blocks for each data-parallel rank, and has to fit in "
             "/dev/shm. The engines do not say how many GiB that is, so upgrade their plugin."
         )
         return size if has_no_connector(engines) else f"{_how_to_keep(engines, OFFLOADING)} {size}"
-    gibibytes = math.ceil(blocks * workload.block_size * token_bytes / (1 << 30))
-    size = f"The {gibibytes:,} GiB are for each data-parallel rank, and have to fit in /dev/shm."
+    size = _where_a_tier_is(gibibytes)
     flag = flag_to_add_tier(engines, gibibytes)
     if flag is None:
         return f"{_how_to_keep(engines, as_json(new_tier_config(gibibytes)))} {size}"

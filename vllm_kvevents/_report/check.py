@@ -31,7 +31,7 @@ class Action(msgspec.Struct, kw_only=True):
     """One thing to do, or several that gain only together.
 
     Attributes:
-        kind: "prompt", "engine", "routing" or "hardware".
+        kind: "prompt", "engine", "routing", "hardware" or "order".
         what: the action, in a few words.
         how: how to do it, or what it costs.
         whose: the traffic that the action concerns, in a few words.

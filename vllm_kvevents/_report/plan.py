@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from .._analysis.advice.curves import SizeCurve
+from .._analysis.advice.flags import lacks_tails
 from .._analysis.advice.ranking import (
     DifferentKeys,
     Doubt,
@@ -30,14 +31,14 @@ from .._analysis.replay.replayer import (
     RefusedByVllm,
     Scenario,
     TooSmall,
+    UnseenTails,
 )
 from .._requests.run import Run
 from .._requests.workload import RealServers, Workload
-from .changes import change_cost, change_name
+from .changes import LEAST_BYTES_OF_A_REAL_TOKEN, change_cost, change_name, in_gibibytes
 from .numbers import duration, share
 from .summary import UPGRADE, hashing_warnings, missing_work
 
-_LEAST_BYTES_OF_A_REAL_TOKEN = 64
 _FEATURES = {
     "hybrid": "a hybrid or sliding-window model is",
     "speculation": "speculative decoding is",
@@ -105,17 +106,17 @@ class Plan(msgspec.Struct):
     @property
     def shows_memory(self) -> bool:
         """Whether sizes are worth giving in GiB. A sandbox's blocks take next to no memory."""
-        return (self.bytes_per_token or 0) >= _LEAST_BYTES_OF_A_REAL_TOKEN
+        return (self.bytes_per_token or 0) >= LEAST_BYTES_OF_A_REAL_TOKEN
 
     @property
     def shows_tokens(self) -> bool:
         """Whether sizes can be given in tokens. For a hybrid, that depends on what is kept."""
         return self.cache_groups == 1
 
-    def gibibytes(self, blocks: int) -> str:
+    def gibibytes(self, blocks: int, *, in_tier: bool = False) -> str:
         """The GiB of this many blocks, as a number of a few digits."""
-        amount = blocks * self.block_size * (self.bytes_per_token or 0) / (1 << 30)
-        return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
+        token_bytes = (in_tier and self.tier_bytes_per_token) or self.bytes_per_token
+        return in_gibibytes(blocks * self.block_size * (token_bytes or 0))
 
     def rate(self, hit_tokens: int, at_least: bool = False) -> str:
         """Hits as a percentage of the prompt tokens."""
@@ -178,6 +179,11 @@ def refusal_of(doubt: Doubt) -> str:
             )
         case RefusedByVllm(message):
             return message
+        case UnseenTails():
+            return (
+                "it could gain, but the input does not show the tokens after each prompt's last "
+                "full block. Try the flag on one server, and check that server live"
+            )
         case UnplacedRequests(requests):
             return (
                 f"{requests:,} requests are left out, because their hits were not reported and "
@@ -294,6 +300,12 @@ def _warnings_on_question(question: Question, workload: Workload) -> Iterator[st
         yield (
             "the engines do not say how many copies of a block their GPUs would keep in a CPU "
             "tier, so its bytes are read as those of one copy. Upgrade their plugin"
+        )
+    tries_a_unit = "--prefix-match-unit" in " ".join(question.flags).replace("_", "-")
+    if tries_a_unit and lacks_tails(workload):
+        yield (
+            "the input does not show the tokens after each prompt's last full block, so "
+            "--prefix-match-unit may gain much more than its figure"
         )
     if names := replaced_connectors(question, workload):
         yield (

@@ -124,9 +124,10 @@ def _knees(plan: Plan) -> Iterator[str]:
     for curve in plan.curves:
         if curve.knee is not None:
             what = "GPU cache" if curve.varies == "blocks" else "CPU tier"
+            size = _size(plan, curve.knee.blocks, in_tier=curve.varies != "blocks")
             yield (
                 f"Knee of the {what}: {plan.rate(curve.knee.hit_tokens)} at "
-                f"{_size(plan, curve.knee.blocks)} a server, where the curve has made "
+                f"{size} a server, where the curve has made "
                 f"{KNEE_SHARE:.0%} of its rise."
             )
 
@@ -165,19 +166,19 @@ def _curve_table(plan: Plan, curve: SizeCurve, rows: int = 8) -> Table:
 def _fleet(plan: Plan, scenario: Scenario, *, no_limit: str = "unlimited size") -> str:
     """A setup's servers and sizes in words."""
 
-    def sized(blocks: int | None) -> str:
-        return no_limit if blocks is None else _size(plan, blocks)
+    def sized(blocks: int | None, *, in_tier: bool = False) -> str:
+        return no_limit if blocks is None else _size(plan, blocks, in_tier=in_tier)
 
     words = f"{count_of(scenario.servers, 'server')} of {sized(scenario.blocks)}"
     if scenario.offload_blocks != 0:
-        words += f", with an offload tier of {sized(scenario.offload_blocks)}"
+        words += f", with an offload tier of {sized(scenario.offload_blocks, in_tier=True)}"
     return words
 
 
-def _size(plan: Plan, blocks: int) -> str:
+def _size(plan: Plan, blocks: int, *, in_tier: bool = False) -> str:
     """A cache's size in blocks, tokens and, if a token's bytes are known, GiB."""
     others = [f"{short(blocks * plan.block_size)} tokens"] if plan.shows_tokens else []
-    others += [f"{plan.gibibytes(blocks)} GiB"] if plan.shows_memory else []
+    others += [f"{plan.gibibytes(blocks, in_tier=in_tier)} GiB"] if plan.shows_memory else []
     return f"{blocks:,} blocks" + (f" ({', '.join(others)})" if others else "")
 
 
@@ -202,7 +203,7 @@ def _cells(plan: Plan, scenario: Scenario) -> Iterator[tuple[str, str]]:
     if any(other.offload_blocks != 0 for other in plan.scenarios):
         yield ">tier blocks", "no limit" if tier is None else f"{tier:,}"
         if plan.shows_memory:
-            yield ">tier GiB", "-" if tier is None else plan.gibibytes(tier)
+            yield ">tier GiB", "-" if tier is None else plan.gibibytes(tier, in_tier=True)
     has_fleets = any(other.servers > 1 for other in plan.scenarios)
     if has_fleets:
         yield "routing", scenario.routing

@@ -14,7 +14,7 @@ from .._cache.stream_cache import StreamUpdate
 from .._errors import UserError
 from .._recording.records import Capacity
 from ..schema import AllBlocksCleared, BlockRemoved
-from ..updates import Batch, Restarted, Snapshot, StreamId
+from ..updates import Batch, Restarted, Snapshot, StreamId, Synced
 from .cache_sizes import CacheSizes
 from .connectors import has_no_connector
 from .followed_stream import FollowedStream
@@ -41,7 +41,7 @@ class _RecordedServer:
     Attributes:
         stream: the engine's stream.
         sizes: what the engine's evictions show of its caches' sizes.
-        first_step: the step in which the engine was first heard.
+        first_step: the step in which the engine was first heard, or was known to be there.
         requests: the engine's requests in the window, while workloads are made.
         changes: the engine's joins, resets and departures, each after its step's number.
         is_serving: the engine has had a request since it last joined.
@@ -64,6 +64,15 @@ class _RecordedServer:
     is_warm: bool | None = None
     may_have_been_empty: bool = False
     has_evicted: bool = False
+
+    @property
+    def has_spoken(self) -> bool:
+        return bool(self.requests or self.stream.engine.description or self.has_evicted)
+
+    @property
+    def is_known_to_be_there(self) -> bool:
+        """False for a silent server that has left, or that cannot be reached any more."""
+        return self.is_warm is not None or bool(self.requests) or self.stream.is_in_step
 
     @property
     def only_decodes(self) -> bool:
@@ -90,12 +99,15 @@ class WorkloadRecorder:
 
     def add(self, update: StreamUpdate, stream: FollowedStream, step: Step) -> None:
         """Take an update that the stream has applied, and the update's step."""
-        if step.engine is None:  # the update only says whether the stream is in step
+        # A server that gets no request sends nothing, so all that shows is that it is in step.
+        if step.engine is None and not isinstance(update, Synced):
             return
         server = self._servers.get(stream.id)
         if server is None:
             server = _RecordedServer(stream, CacheSizes(stream), step.number)
             self._servers[stream.id] = server
+        if step.engine is None:
+            return
         if isinstance(update, Batch):
             self._tail_reader.add(step.engine, update.batch)
         if step.finished:
@@ -179,13 +191,14 @@ class WorkloadRecorder:
             ]
         for request in sorted(self.window, key=_order):
             self._servers[request.stream].requests.append(copy(request))
-        servers = [server for server in self._servers.values() if not server.only_decodes]
+        known = [server for server in self._servers.values() if server.is_known_to_be_there]
+        servers = [server for server in known if not server.only_decodes]
         workloads = []
         for model, pool in _pools(servers).items():
             workload = _workload_of(pool, capacities, self._digests)
             if workload.servers and workload.prompt_tokens:
                 workload.model = model
-                workload.servers.decode_servers = len(self._servers) - len(servers)
+                workload.servers.decode_servers = len(known) - len(servers)
                 self._note_left_out(workload)
                 workloads.append(workload)
         if not workloads:
@@ -253,7 +266,7 @@ class WorkloadRecorder:
                 "counts, which by default is from its start. To count what the engines replayed "
                 "too, give --since all"
             )
-        if len(servers) < len(self._servers):
+        if any(server.only_decodes for server in self._servers.values()):
             return UserError(
                 "its servers only decode. Record the prefill servers, which compute the prompts"
             )
@@ -377,8 +390,11 @@ def _changes(server: _RecordedServer) -> list[tuple[int, Verb]]:
 
 def _set_today(workload: Workload, facts: RealServers, pool: _Pool, capacities: Capacities) -> None:
     stated = {server: capacities.get(server.stream.id[:2]) for server in pool}
-    blocks = tuple(server.sizes.blocks(stated[server], pool[server]) for server in pool)
-    tiers = tuple(server.sizes.offload_blocks(stated[server], pool[server]) for server in pool)
+    # A server that has said nothing of itself is taken to be like the busiest.
+    busiest = max(pool, key=lambda server: len(pool[server]))
+    sized = [server if stated[server] or server.has_spoken else busiest for server in pool]
+    blocks = tuple(server.sizes.blocks(stated[server], pool[server]) for server in sized)
+    tiers = tuple(server.sizes.offload_blocks(stated[server], pool[server]) for server in sized)
     present_servers = list(workload.last_moves().values()).count(Verb.JOIN)
     workload.today = Setup(present_servers, blocks, tiers, RECORDED)
     workload.engines = _descriptions(pool)
@@ -389,7 +405,7 @@ def _set_today(workload: Workload, facts: RealServers, pool: _Pool, capacities: 
     }
     described_bytes = {engine.block_bytes / workload.block_size for engine in workload.engines}
     workload.bytes_per_token = min(stated_bytes or described_bytes - {0}, default=None)
-    if not all(stated[server] or server.stream.engine.description for server in pool):
+    if not all(stated[server] or server.stream.engine.description for server in sized):
         facts.size_source = "unknown" if UNLIMITED in blocks else "inferred"
 
 

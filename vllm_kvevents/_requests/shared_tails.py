@@ -74,6 +74,7 @@ def find_shared_tails(workload: Workload, unit: int, digests: Mapping[int, TailD
         digests: by the requests' numbers, where the input has tokens.
     """
     prompts = list(_prompts(workload, unit))
+    _share_by_tokens(prompts, unit, digests)
     links = _links_by_hits(workload, prompts)
     # A request stores no tail if it has hit that very tail.
     have_hit = {link.later.number for link in links if link.later.tail_end == link.earlier.tail_end}
@@ -83,7 +84,6 @@ def find_shared_tails(workload: Workload, unit: int, digests: Mapping[int, TailD
         if prompt.tail_end % workload.block_size
     ]
     if sum(are_seen) >= _LEAST_SEEN_SHARE * len(are_seen):
-        _share_by_tokens(prompts, unit, digests)
         workload.tails = Tails(unit)
     else:
         guesses, doubted = _Guesser(workload, prompts, links).guess()

@@ -4,20 +4,15 @@ A prompt's tail is the part after its last full block. A Mamba hybrid with `--pr
 caches each tail, rounded down to that unit. No hash of a full block shows who shares a tail.
 """
 
-import math
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._cache.copies import GPU
-from .._cache.layout import MAMBA
 from ..schema import BlockHash, BlockStored, KVEventBatch
 from .bounded import Latest, clip
 from .engine import Engine
 from .request import Request
-
-_USUAL_UNIT = 64
-_LEAST_UNIT = 16
 
 
 class TailDigests(NamedTuple):
@@ -39,11 +34,8 @@ def match_unit(engine: Engine) -> int:
     layout, size = engine.layout, engine.block_size
     if layout is None:
         return 0
-    if layout.hit_unit < size:
-        return layout.hit_unit
-    unit = math.gcd(_USUAL_UNIT, *(group.block_size for group in layout.groups))
-    kinds = {group.kind for group in layout.groups}
-    return unit if MAMBA in kinds and len(kinds) > 1 and _LEAST_UNIT <= unit < size else 0
+    unit = layout.hit_unit if layout.hit_unit < size else layout.finer_hit_unit
+    return unit if unit < size else 0
 
 
 def tail_end(request: Request, unit: int) -> int:

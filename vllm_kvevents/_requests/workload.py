@@ -162,6 +162,8 @@ class Workload:
         has_one_key: False if the same block has different hashes in different files.
         warm_servers: the servers that may have had blocks before the first request.
         has_evicted: False if no server has ever been full.
+        is_reordered: a changed copy, whose operations have the requests in another order.
+        call_tokens: in a changed copy, what made-up calls compute for a request, by its index.
         sample: the requests are of one conversation in this many. A replay scales the caches down.
         requests_left_out: the input's other requests that count, which are older or not sampled.
         tokens_left_out: the prompt tokens of those requests.
@@ -184,6 +186,8 @@ class Workload:
     has_one_key: bool = True
     warm_servers: frozenset[int] = frozenset()
     has_evicted: bool = True
+    is_reordered: bool = False
+    call_tokens: dict[int, int] = field(default_factory=dict)
     sample: int = 1
     requests_left_out: int = 0
     tokens_left_out: int = 0

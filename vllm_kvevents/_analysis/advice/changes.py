@@ -4,14 +4,18 @@ To add a change, write its class here, list the class in `LIKELY_CHANGES`, and g
 `_report/changes.py`. Engine flags are in `flags.py`, and prompt fixes in `prompt_fixes.py`.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 from ..._requests.window import NEW_TIER_FACTOR
 from ..._requests.workload import CACHE_AWARE, ROUND_ROBIN, UNLIMITED, Setup, Workload
 from ..diagnosis.retention import Unretained
 from ..replay.replayer import Problem, Replayer
+from .reuse import reuse_of
 
-KINDS = ("prompt", "engine", "routing", "hardware")  # from the cheapest to the dearest
+# From the cheapest to the dearest. Another order suits only traffic that can wait.
+KINDS = ("prompt", "engine", "routing", "hardware", "order")
+_LEAST_IMBALANCE = 1.5
 
 
 @dataclass(frozen=True)
@@ -56,12 +60,52 @@ class CacheAwareRouting(Change):
 
     kind = "routing"
 
+    @property
+    def family(self) -> tuple[type, ...]:
+        return (CacheAwareRouting,)
+
+    @classmethod
+    def candidates(cls, replayer: Replayer) -> list[Change]:
+        if not cls.applies_to(replayer):
+            return []
+        return [SpreadTheLoad.if_that_is_the_fault(replayer) or cls()]
+
     @classmethod
     def applies_to(cls, replayer: Replayer) -> bool:
         return replayer.base.servers > 1
 
     def changed_setup(self, setup: Setup) -> Setup:
         return setup.changed(routing=CACHE_AWARE)
+
+
+@dataclass(frozen=True)
+class SpreadTheLoad(CacheAwareRouting):
+    """The same routing, where today's router overfills some caches and leaves others unused.
+
+    Attributes:
+        busiest_share: the share of the requests that the busiest server got.
+        idle_servers: how many servers got no request.
+    """
+
+    busiest_share: float
+    idle_servers: int
+
+    @classmethod
+    def if_that_is_the_fault(cls, replayer: Replayer) -> "SpreadTheLoad | None":
+        """None if the load is even, or if more is lost to prefixes that other servers have."""
+        workload, servers = replayer.workload, replayer.base.servers
+        loads = Counter(request.server_index for request in workload.requests if request.counts)
+        busiest_share = max(loads.values()) / loads.total()
+        if busiest_share * servers < _LEAST_IMBALANCE:
+            return None
+        reuses = [reuse for reuse in reuse_of(workload) if reuse.request.counts]
+        size = workload.block_size
+        scattered = sum(
+            reuse.shared_tokens // size * size - reuse.server_tokens for reuse in reuses
+        )
+        if scattered >= sum(reuse.lost_tokens for reuse in reuses):
+            return None
+        return cls(busiest_share, max(0, servers - len(loads)))
 
 
 class TwiceTheMemory(Change):
@@ -76,11 +120,14 @@ class TwiceTheMemory(Change):
 
 
 class NewTier(Change):
-    """Give each server a CPU tier of `NEW_TIER_FACTOR` times its GPU cache."""
+    """Give each server a CPU tier of `NEW_TIER_FACTOR` times its GPU cache.
+
+    A tier has the GPU's blocks too, so doubling a small tier may gain nothing.
+    """
 
     @classmethod
     def applies_to(cls, replayer: Replayer) -> bool:
-        return _is_sized(replayer.base) and not any(replayer.base.offload_blocks)
+        return _is_sized(replayer.base) and replayer.knows_tier and _has_small_tiers(replayer.base)
 
     def changed_setup(self, setup: Setup) -> Setup:
         return setup._replace(offload_blocks=_scaled(setup.blocks, NEW_TIER_FACTOR))
@@ -91,9 +138,9 @@ class TwiceTheTier(Change):
 
     @classmethod
     def applies_to(cls, replayer: Replayer) -> bool:
-        tiers = replayer.base.offload_blocks
-        has_sized_tiers = any(tiers) and UNLIMITED not in tiers
-        return _is_sized(replayer.base) and has_sized_tiers and replayer.knows_tier
+        base = replayer.base
+        has_large_tiers = not _has_small_tiers(base) and UNLIMITED not in base.offload_blocks
+        return _is_sized(base) and has_large_tiers and replayer.knows_tier
 
     def changed_setup(self, setup: Setup) -> Setup:
         return setup._replace(offload_blocks=_scaled(setup.offload_blocks, 2))
@@ -182,6 +229,11 @@ class IdealServing(Change):
 
 def _is_sized(setup: Setup) -> bool:
     return UNLIMITED not in setup.blocks
+
+
+def _has_small_tiers(setup: Setup) -> bool:
+    """Whether twice today's tiers, if there are any, would be smaller than a new tier."""
+    return 2 * sum(setup.offload_blocks) < NEW_TIER_FACTOR * sum(setup.blocks)
 
 
 def _scaled(sizes: tuple[int, ...], factor: int) -> tuple[int, ...]:

@@ -13,11 +13,14 @@ from ..._errors import UserError
 from ..._requests.connectors import connectors_of, cpu_tier, has_no_connector, other_connectors
 from ..._requests.workload import Setup, Workload
 from ..diagnosis.retention import RETENTION
-from ..replay.replayer import ADMISSION_WINDOW, Feature, Problem, Replayer
+from ..replay.replayer import ADMISSION_WINDOW, Feature, Problem, Replayer, UnseenTails
 from ..replay.schedulers import MAMBA, WINDOW, ParsedFlags, ReplayError, as_flags, as_json
 from .changes import Change
 
 _SHARED_CHECKPOINT = "enable_mamba_shared_prefix_checkpoint"
+_MATCH_UNIT = "prefix_match_unit"
+_LEAST_SHARE_IN_TAILS = 0.005  # of the prompt tokens
+_MOST_SHARE_IN_UNKNOWN_TAILS = 0.02
 _THRESHOLD = "cache_aware_admission_threshold"
 _WINDOWS_IN_AN_INTERVAL = (8, 2)
 _LEAST_ADMISSION_WINDOW = 32
@@ -75,19 +78,39 @@ class RetentionInterval(EngineFlags):
     @classmethod
     def texts(cls, workload: Workload) -> list[str]:
         engine = workload.engines[-1]
-        has_mamba = any(manager.name == MAMBA for manager in engine.managers)
         windows = [m.params.get("sliding_window") for m in engine.managers if m.name == WINDOW]
         window = max((size for size in windows if isinstance(size, int)), default=0)
-        if RETENTION not in engine.settings or not (has_mamba or window):
+        if RETENTION not in engine.settings or not (has_mamba(workload) or window):
             return []
         intervals = []
-        if not has_mamba:  # which takes only 0 and None
+        if not has_mamba(workload):  # which takes only 0 and None
             block = math.lcm(*(manager.block_size for manager in engine.managers))
             longest = max(request.prompt_tokens for request in workload.requests)
             intervals = [math.ceil(n * window / block) * block for n in _WINDOWS_IN_AN_INTERVAL]
             intervals = [interval for interval in intervals if interval < longest]
         values = dict.fromkeys([0, *intervals, None])
         return [_flag(RETENTION, value) for value in values if value != engine.settings[RETENTION]]
+
+
+class MatchUnit(EngineFlags):
+    """Have a Mamba hybrid cache each prompt's tail, so that a hit can end inside a block.
+
+    Each tail takes a block in every group. In a tight pool, that can lose more than it gains.
+    """
+
+    @classmethod
+    def texts(cls, workload: Workload) -> list[str]:
+        tails, size = workload.tails, workload.block_size
+        if tails is None or workload.hit_unit < size:
+            return []
+        tokens = sum(request.shared_tail % size for request in workload.requests if request.counts)
+        may_gain = tokens >= _LEAST_SHARE_IN_TAILS * workload.prompt_tokens
+        has_flag = _MATCH_UNIT in workload.engines[-1].settings
+        is_worth_a_try = has_flag and (may_gain or lacks_tails(workload))
+        return [_flag(_MATCH_UNIT, tails.unit)] if is_worth_a_try else []
+
+    def obstacle(self, replayer: Replayer) -> Problem | None:
+        return UnseenTails() if lacks_tails(replayer.workload) else super().obstacle(replayer)
 
 
 class SharedCheckpoint(EngineFlags):
@@ -142,6 +165,30 @@ class TierOptions(EngineFlags):
 
 
 LIKELY_FLAGS = (RetentionInterval, SharedCheckpoint, AdmissionWindow, TierOptions)
+
+
+def has_mamba(workload: Workload) -> bool:
+    """Whether the workload's engines serve a model with Mamba layers."""
+    return any(manager.name == MAMBA for engine in workload.engines for manager in engine.managers)
+
+
+def lacks_tails(workload: Workload) -> bool:
+    """Whether too little is known of the prompts' tails to replay caching them."""
+    unknown_tokens = workload.tails.unknown_tokens if workload.tails else 0
+    input_tokens = workload.prompt_tokens + workload.tokens_left_out
+    return unknown_tokens * workload.sample > _MOST_SHARE_IN_UNKNOWN_TAILS * input_tokens
+
+
+def flag_to_resize_tier(engines: Sequence[EngineDescription], gibibytes: int) -> str | None:
+    """A flag that gives each engine's CPU tier this size and keeps all else, if one is known to."""
+    if all(engine.settings.get("kv_offloading_size") is not None for engine in engines):
+        return _flag("kv_offloading_size", gibibytes)
+    today = _common_config(engines)
+    options = today.get(_EXTRA_CONFIG, {}) if today else {}
+    if today is None or "cpu_bytes_to_use" not in options:
+        return None
+    resized = today | {_EXTRA_CONFIG: options | {"cpu_bytes_to_use": gibibytes << 30}}
+    return _flag("kv_transfer_config", as_json(resized))
 
 
 def new_tier_config(gibibytes: int) -> dict[str, Any]:

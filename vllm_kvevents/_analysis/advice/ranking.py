@@ -11,7 +11,7 @@ from ..replay.quick import ceiling_hit_tokens
 from ..replay.replayer import Problem, Replayer, Scenario, mismatch
 from .changes import LIKELY_CHANGES, Change, RoutingWith
 from .curves import SizeCurve
-from .flags import LIKELY_FLAGS
+from .flags import LIKELY_FLAGS, MatchUnit
 
 LEAST_GAIN_POINTS = 0.5
 _LEAST_PAIR_GAIN_POINTS = 3
@@ -190,12 +190,12 @@ def _candidates(study: Study) -> tuple[list[list[Change]], list[Change]]:
     """The ways to make each single change, and the pairs of changes."""
     replayer = study.replayer
     workload = study.workload
-    kinds: Sequence[type[Change]] = LIKELY_CHANGES
+    kinds: Sequence[type[Change]] = (*LIKELY_CHANGES, MatchUnit)
     # Flags take vLLM's scheduler, which is slow to start, so they are tried only if they may gain.
     room = study.gpu_ceiling - (workload.observed_hit_tokens or 0)
     may_evict = study.today is None or study.today.filled
     if room >= least_gain(workload.prompt_tokens) and may_evict:
-        kinds = (*LIKELY_CHANGES, *LIKELY_FLAGS)
+        kinds = (*kinds, *LIKELY_FLAGS)
     singles = []
     for kind in kinds:
         ways = []

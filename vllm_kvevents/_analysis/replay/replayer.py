@@ -108,8 +108,13 @@ class RefusedByVllm:
     message: str
 
 
+@dataclass(frozen=True)
+class UnseenTails:
+    """The input does not show enough of which prompts are alike after their last full blocks."""
+
+
 # Why a replay gives no figure, or none that can be believed.
-Problem = NeedsVllm | Mismatch | TooSmall | RefusedByVllm
+Problem = NeedsVllm | Mismatch | TooSmall | RefusedByVllm | UnseenTails
 
 
 class Replayer:
@@ -177,7 +182,7 @@ class Replayer:
         """Replays of a changed copy of `workload`, whose gains are over today's real requests."""
         if changed is self.workload:
             return self
-        return Replayer(changed, self._schedulers, self._progress, unchanged=self)
+        return Replayer(changed, self._schedulers, self._progress, unchanged=self._unchanged)
 
     def replay(self, setups: Sequence[Setup]) -> dict[Setup, Scenario | Problem]:
         """The figures of each setup, or why the setup has none."""
@@ -344,7 +349,7 @@ class Replayer:
             today = unchanged.replay_of_today(on_vllm=replayed_on == "vllm")
             today_hit_tokens = unchanged.replay_of_today(on_vllm=False).total_hit_tokens
             estimate = self._estimate(setup, replayed, today)
-            if estimate.at_least and replayed_on == "model":
+            if estimate.at_least and replayed_on == "model" and not self.whole.is_reordered:
                 estimate = self._with_gains_of_smaller_caches(estimate, setup, today)
             # A part gives only the gain, which is scaled to the requests of the other figures.
             scale = all_tokens / today.columns.workload.prompt_tokens
@@ -395,6 +400,9 @@ class Replayer:
         is_rerouted = (setup.servers, setup.routing) != (base.servers, base.routing)
         if setup == base and not is_fixed:
             return Estimate(0)
+        if self.whole.is_reordered:  # the gain is of these requests, and more could be sorted in
+            saved_tokens = replayed.total_hit_tokens - today.total_hit_tokens
+            return Estimate(saved_tokens, at_least=bool(self.whole.warm_servers))
         # Servers that have never been full have lost nothing. One such server has all there is.
         has_all_there_is = not self.whole.has_evicted and (base.servers == 1 or not is_rerouted)
         if has_all_there_is and not is_fixed and min(setup.blocks) >= min(base.blocks):

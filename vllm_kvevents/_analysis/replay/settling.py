@@ -34,6 +34,8 @@ class Columns:
         self._requests = [request for request in workload.requests if request.is_routed]
         self.counts = np.array([request.counts for request in self._requests], bool)
         lengths = [request.prompt_tokens * request.reads_cache for request in self._requests]
+        for index, tokens in workload.call_tokens.items():
+            lengths[index] += tokens
         self.prompt_tokens = np.array(lengths, np.int64) * self.counts
 
     def __len__(self) -> int:
