@@ -22,6 +22,7 @@ from .known_blocks import KnownBlocks
 from .older_streams import GuessingAssembler, StockOrigins
 from .recorded_workloads import WorkloadRecorder
 from .run import DEFAULT_HISTORY, LEAST_PROMPT_HISTORY, MAX_STREAMS, Losses, Needs, Run, Step
+from .small_blocks import SmallBlocks
 from .workload import Workload
 
 MAX_RESIDENT_BLOCKS = 50_000_000
@@ -84,7 +85,10 @@ class StreamRun(Run):
         """The requests of each model, with the model that computed most first."""
         if self._recorder is None:
             raise UserError("the stores of stock vLLM name no requests")
-        return self._recorder.workloads(self.capacities)
+        workloads = self._recorder.workloads(self.capacities)
+        for workload in workloads:
+            self._small_blocks.mark_shared_tails(workload)
+        return workloads
 
     def start(self, needs: Needs) -> None:
         """Forget all updates so far. A new run needs spans, unless this says otherwise."""
@@ -98,6 +102,7 @@ class StreamRun(Run):
             self._assembler = SamplingAssembler(self._assembler.known)
         self._stock_origins = StockOrigins() if needs.stock_origins else None
         self._recorder = WorkloadRecorder() if needs.workloads else None
+        self._small_blocks = SmallBlocks()
         self._coverage = Coverage() if needs.coverage else None
         self._fleet = FleetCaches()
         self._causes = CauseFinder(self._fleet, self.streams) if needs.spans else None
@@ -178,6 +183,8 @@ class StreamRun(Run):
             self._note_settled(step)
         if self._recorder is not None:
             self._recorder.add(update, stream, step)
+            if isinstance(update, Batch):
+                self._small_blocks.add(update.batch, step)
             if step.finished:
                 self._keep_in_bounds(self._recorder)
         for span in step.spans:

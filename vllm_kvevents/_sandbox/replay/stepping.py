@@ -170,8 +170,11 @@ class SteppedScheduler:
             if request.is_finished():
                 self.ended.append(request)
                 continue
-            # The first step after a prefill lets go of the blocks outside a window.
-            left = 0 if outputs == 1 else request.max_tokens - outputs - 1
+            # The step after a prefill frees the blocks outside a window, and the step after a new
+            # block frees the Mamba state before it. Freed later, those would be evicted later.
+            has_new_block = request.num_computed_tokens % self._block_size == 1
+            frees_next = outputs == 1 or (has_new_block and self.scheduler.has_mamba_layers)
+            left = 0 if frees_next else request.max_tokens - outputs - 1
             with_room = min(left, -request.num_computed_tokens % self._block_size)
             tokens = min(left, with_room + late_blocks * self._block_size)
             until = batch.number + tokens + 1
