@@ -43,7 +43,7 @@ class SmallBlocks:
     def add(self, batch: KVEventBatch, step: Step) -> None:
         """Take a batch, and the step that the batch made."""
         engine = step.engine
-        group = engine and _small_group(engine)
+        group = _small_group(engine) if engine else None
         if engine is None or group is None:
             return
         for event in batch.events:
