@@ -149,3 +149,13 @@ def test_unseen_tails_get_no_figure_and_no_verdict(checked):
     _, answer = checked(prompts, MAMBA)
     assert (answer.actions, answer.healthy) == ([], False)
     assert answer.unseen[0].startswith("--prefix-match-unit 64 is left out: it could gain")
+
+
+def test_no_gain_takes_the_hits_above_the_ceiling(tmp_path):
+    """The recording states a size that is a little too small, so today's replay is too low."""
+    today = serve(as_calls(CHATS), SMALL._replace(blocks=600)).without_records(admissions=True)
+    path = today._replace(settings=SMALL._replace(blocks=585)).record(tmp_path / "r")
+    plan = analysis.plan(path)
+    assert plan.today.hit_tokens < plan.observed_hit_tokens
+    best = max(action.hit_tokens for action in analysis.check(path).actions)
+    assert best == plan.ceiling_hit_tokens

@@ -277,13 +277,13 @@ def _setup_gains(study: Study, today: Study) -> list[Gain]:
 
 
 def _scaled_up(gain: Gain, today: Study) -> Gain:
-    return replace(gain, saved_tokens=round(today.workload.scale_to_input * gain.saved_tokens))
+    assert gain.scenario is not None
+    return replace(gain, saved_tokens=_saved_tokens(gain.scenario, today))
 
 
 def _saved_tokens(scenario: Scenario, today: Study) -> int:
     """How many fewer tokens a scenario computes than today, scaled up to the whole input."""
-    assert today.today is not None
-    return round(today.workload.scale_to_input * (scenario.hit_tokens - today.today.hit_tokens))
+    return round(today.workload.scale_to_input * today.gain_over_observed(scenario))
 
 
 def _share_with_breaks(fix: PromptFix, workload: Workload, first: int) -> float:

@@ -122,6 +122,18 @@ class Study:
         """The hit tokens in one GPU cache that never loses a block."""
         return ceiling_hit_tokens(self.workload)
 
+    def gain_over_observed(self, scenario: Scenario) -> int:
+        """A scenario's gain over today's replay, as far as the observed hits leave room for it.
+
+        If today's replay is too low, the whole gain would take the hits above the ceiling.
+        """
+        assert self.today is not None
+        saved_tokens = scenario.hit_tokens - self.today.hit_tokens
+        observed = self.workload.observed_hit_tokens
+        if observed is None or observed <= self.today.hit_tokens or self.workload.warm_servers:
+            return saved_tokens
+        return min(saved_tokens, max(scenario.hit_tokens, self.gpu_ceiling) - observed)
+
     def take_today(self, replayed: Scenario | Problem) -> None:
         """Keep the replay of today's setup, and doubt all figures unless that replay is right."""
         if isinstance(replayed, Scenario):
