@@ -124,6 +124,7 @@ def environment(
         variables["CUDA_VISIBLE_DEVICES"] = ""  # a real GPU is left alone
         # As in vLLM's image. Otherwise vLLM looks for a compiler, and calls NVIDIA's server.
         variables["VLLM_HAS_FLASHINFER_CUBIN"] = "1"
+        variables["FLASHINFER_NO_DOWNLOAD"] = "1"
     variables.pop("VLLM_TARGET_DEVICE", None)  # "cpu" would overrule the platform
     if "VLLM_PLUGINS" in variables:
         variables["VLLM_PLUGINS"] += ",kvevents_sandbox"

@@ -1,5 +1,6 @@
 """What the sandbox says in place of a model."""
 
+import string
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -11,8 +12,9 @@ _TEXT = "no model here."
 _USUAL_REPEATS = 4
 _LONGEST_CHAT_REPLY = 1024  # clients give far larger limits, and expect no reply to reach them
 # Under a grammar, the first allowed character is taken. This order ends a JSON value soonest.
+# A longer token could reach past the end of a tool call, into a next call.
 _CHOICES_IN_TEXT = '"'
-_CHOICES_IN_JSON = '}]{",:[0'
+_CHOICES_IN_JSON = '}]{",:[' + string.printable
 _ONLY_IN_TEXT = "~"
 
 
@@ -59,6 +61,7 @@ class Replies:
         end_token = None if self._tokenizer is None else self._tokenizer.eos_token_id
         # Tokenizers split text before a space, so the next turn's prompt has these very tokens.
         self._script = _Script(self._encode(_TEXT), self._encode(f" {_TEXT}"), end_token)
+        self._token_of = {one: self._encode(one)[-1:] for one in string.printable}
         if model_config.hf_config.model_type == "gpt_oss":
             self._cue, self._chat_script = _harmony()
         else:
@@ -129,14 +132,14 @@ class Replies:
     def _pick(self, mask: Any, reply: _Reply) -> int:
         """A token whose bit is set in a grammar's mask."""
         is_allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
-        is_in_text = is_allowed[self._encode(_ONLY_IN_TEXT)[-1]]
+        is_in_text = is_allowed[self._token_of[_ONLY_IN_TEXT]].any()
         end_token = reply.script.end_token
-        if is_in_text and end_token is not None and is_allowed[end_token]:
-            return reply.next_token()  # the grammar only shapes a tool call, and needs none
+        if end_token is not None and is_allowed[end_token]:
+            return reply.next_token() if is_in_text else end_token  # text may follow a tool call
         characters = _CHOICES_IN_TEXT if is_in_text else _CHOICES_IN_JSON
-        choices = [end_token, *(self._encode(one)[-1] for one in characters)]
+        choices = (token for character in characters for token in self._token_of[character])
         last_resort = int(np.flatnonzero(is_allowed)[-1])  # the first may be endless white space
-        return next((one for one in choices if one is not None and is_allowed[one]), last_resort)
+        return next((token for token in choices if is_allowed[token]), last_resort)
 
 
 def _harmony() -> tuple[list[int], _Script]:
