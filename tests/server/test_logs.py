@@ -110,7 +110,7 @@ def test_the_same_traffic_as_a_log_has_the_same_hits_and_breaks(server, model, t
     assert len(recorded.diagnosis.breaks) >= 2
 
     def breaks(summary):
-        return [replace(each, request_id="") for each in summary.diagnosis.breaks]
+        return [replace(each, request_id="", first_seen=None) for each in summary.diagnosis.breaks]
 
     log = save(rows, tmp_path)
     for options in ({"tokenizer": server.url}, {"tokenizer": model, "block_size": 32}):
