@@ -35,9 +35,17 @@ MODELS = {
     "mamba, match unit": lambda: ([mamba(256), full(256)], dict(hash_size=BLOCK, **ASYNC)),
     "mamba of 256": lambda: ([mamba(256), full(256)], ASYNC),
     "mamba of 256, unit 64": lambda: ([mamba(256), full(256)], dict(hash_size=64, **ASYNC)),
+    "qwen3.5": lambda: ([*_mamba_groups(256), full(256)], ASYNC),
+    "qwen3.5, unit 64": lambda: ([*_mamba_groups(64), full(256)], dict(hash_size=64, **ASYNC)),
     "chunked": lambda: ([chunked(BLOCK, 256), full(BLOCK)], {}),
     "speculative": lambda: ([sliding(BLOCK, 128), full(BLOCK)], dict(draft_tokens=2, **ASYNC)),
 }
+
+
+def _mamba_groups(grid):
+    """Their kernel keeps a state inside a step, on the grid of the hits."""
+    params = dict(num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=grid)
+    return [mamba(256, **params) for _ in range(3)]
 
 
 class Call(NamedTuple):

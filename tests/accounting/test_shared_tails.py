@@ -31,3 +31,13 @@ def test_a_larger_tier_is_replayed(tmp_path, prompts, tokens):
     assert larger.hit_tokens - today.hit_tokens > 5 * point
     assert plan.doubts == []
     assert plan.scenarios[0].hit_tokens == pytest.approx(larger.hit_tokens, abs=1.5 * point)
+
+
+def test_a_match_unit_also_moves_the_checkpoints_of_a_kernel(tmp_path):
+    calls = as_calls(rounds(system=0, message=(280, 420), sessions=12))
+    today, finer = (
+        serve(calls, Settings(1, 140, model=model)) for model in ("qwen3.5", "qwen3.5, unit 64")
+    )
+    path = today.record(tmp_path / "r", tokens=True)
+    (scenario,) = analysis.plan(path, try_flags="--prefix-match-unit 64").scenarios
+    assert scenario.hit_tokens == pytest.approx(finer.hit_tokens, abs=0.015 * today.prompt_tokens)

@@ -5,7 +5,7 @@ vLLM's own scheduler answers for the rest: hybrid models, flags, and caches in w
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -19,7 +19,7 @@ from ..._requests.connectors import cpu_tier
 from ..._requests.workload import ONE_UNLIMITED_SERVER, UNLIMITED, Setup, Workload, mean_size
 from .parts import ChosenRequests, part_of, select
 from .quick import QuickModel
-from .schedulers import FULL, ParsedFlags, Schedulers, Served
+from .schedulers import FULL, ParsedFlags, Schedulers, Served, with_match_unit
 from .settling import Columns, Estimate, Replayed, estimate_gain
 
 # How many points a settled gain may be from the truth.
@@ -307,10 +307,26 @@ class Replayer:
 
     def _serve(self, setups: list[Setup]) -> None:
         missing = [setup for setup in dict.fromkeys(setups) if setup not in self._served]
-        if missing:
-            scaled = list(map(self._part.scaled_down, missing))
-            served = self._schedulers.replay(self._part, scaled, self._progress)
-            self._served.update(zip(missing, served, strict=True))
+        while missing:  # the setups of one call have the same engines
+            engines = self._engines_under(missing[0])
+            alike = [setup for setup in missing if self._engines_under(setup) == engines]
+            part = self._part
+            if engines != part.engines:
+                part = replace(part, engines=engines)
+            served = self._schedulers.replay(
+                part, list(map(part.scaled_down, alike)), self._progress
+            )
+            self._served.update(zip(alike, served, strict=True))
+            missing = [setup for setup in missing if setup not in alike]
+
+    def _engines_under(self, setup: Setup) -> list[EngineDescription]:
+        unit = dict(setup.flags).get("prefix-match-unit", "")
+        engines = self.whole.engines
+        return (
+            [with_match_unit(engine, int(unit)) for engine in engines]
+            if unit.isdigit()
+            else engines
+        )
 
     def _from_vllm(self, setup: Setup) -> Scenario | Problem:
         served = self._served[setup]

@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from ..._cache.layout import EngineDescription, GroupManager
 from ..._errors import UserError
 from ..._requests.workload import Flags, Setup, Workload
@@ -19,6 +21,7 @@ SANDBOX_LAYOUTS = {
     "sliding-first": (WINDOW, FULL),  # as in gpt-oss and Gemma 3
 }
 SANDBOX_WINDOW_BLOCKS = 4
+_CHECKPOINT_GRID = "prefill_checkpoint_alignment"
 
 
 class ReplayError(UserError):
@@ -90,6 +93,20 @@ def as_flags(flags: Flags) -> str:
 def as_json(config: dict[str, Any]) -> str:
     """A flag's JSON value, as one word."""
     return json.dumps(config, separators=(",", ":"))
+
+
+def with_match_unit(engine: EngineDescription, unit: int) -> EngineDescription:
+    """The engine as vLLM would build it with `--prefix-match-unit`.
+
+    Some Mamba kernels keep their checkpoints on the grid of the hits. The flag makes that grid
+    finer, so a tail's state takes no further step, and no further block.
+    """
+    managers = []
+    for manager in engine.managers:
+        if manager.params.get(_CHECKPOINT_GRID) == manager.block_size:
+            manager = replace(manager, params=manager.params | {_CHECKPOINT_GRID: unit})
+        managers.append(manager)
+    return replace(engine, managers=tuple(managers))
 
 
 def sandbox_engine(layout: str, block_size: int, block_bytes: int) -> EngineDescription:
