@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 from typing import NoReturn
 
 from .._errors import UserError
@@ -30,8 +29,6 @@ from .replay.schedulers import ReplayError, Schedulers
 from .survey import LEAST_REQUESTS, Survey
 
 _LEAST_SHARE_ALONE = 0.1  # a fix that gains less of its gain with another change needs that change
-# After a late join, the first requests show no break, since their last turns were not seen.
-_MOST_SHARE_UNDIAGNOSED = 0.15
 # On a slow machine, the replays on vLLM's scheduler that only add detail are left out after this.
 _SECONDS_FOR_DETAILS = 170
 
@@ -204,8 +201,7 @@ class _Trial:
             return None
         saved_tokens = _saved_tokens(scenario, study)
         if change is fix:
-            first = replayer.estimates[setup].first
-            saved_tokens = round(saved_tokens * _share_with_breaks(fix, study.workload, first))
+            saved_tokens = round(saved_tokens * _share_with_breaks(fix, study.workload))
         return Gain(change, saved_tokens, scenario, at_most=fix.replay_is_a_bound, study=study)
 
     def _replayer_after(self, fix: PromptFix, study: Study) -> Replayer:
@@ -286,21 +282,15 @@ def _saved_tokens(scenario: Scenario, today: Study) -> int:
     return round(today.workload.scale_to_input * today.gain_over_observed(scenario))
 
 
-def _share_with_breaks(fix: PromptFix, workload: Workload, first: int) -> float:
-    """How much of the fix's breaks the whole input has, over the requests from `first` on.
+def _share_with_breaks(fix: PromptFix, workload: Workload) -> float:
+    """How much of the fix's breaks the whole input has, over what the workload would suggest.
 
     A gain is scaled up by prompt tokens. But a break may have begun, or ended, during the input.
     """
-    share = 1.0
     lost_tokens = fix.lost_tokens(workload.requests)
-    if workload.tokens_left_out and lost_tokens:
-        share = fix.all_lost_tokens(workload.model) / (lost_tokens * workload.scale_to_input)
-    earlier = [request for request in workload.requests[:first] if request.counts]
-    unbroken = list(takewhile(lambda request: not fix.lost_tokens([request]), earlier))
-    unbroken_share = sum(request.prompt_tokens for request in unbroken) / workload.prompt_tokens
-    if len(unbroken) == len(earlier) or unbroken_share > _MOST_SHARE_UNDIAGNOSED:
-        share *= 1 - unbroken_share
-    return share
+    if not (workload.tokens_left_out and lost_tokens):
+        return 1.0
+    return fix.all_lost_tokens(workload.model) / (lost_tokens * workload.scale_to_input)
 
 
 def _with_further_change(

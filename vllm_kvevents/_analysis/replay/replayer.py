@@ -138,7 +138,6 @@ class Replayer:
         knows_tier: False if today's tier is replayed by rules that may not be the tier's own.
         crowded_blocks: the largest cache that the quick model replayed although the cache cannot
             always hold its running requests, or 0.
-        estimates: the gain of each setup that has been replayed.
     """
 
     def __init__(
@@ -155,7 +154,6 @@ class Replayer:
         self.quick: QuickModel | None = None
         self.obstacle: NeedsVllm | None = None
         self.crowded_blocks = 0
-        self.estimates: dict[Setup, Estimate] = {}
         has_tier = any(self.base.offload_blocks)
         has_vllms_tiers = bool(workload.engines) and all(map(cpu_tier, workload.engines))
         self.knows_tier = has_vllms_tiers or not has_tier
@@ -369,7 +367,6 @@ class Replayer:
                 estimate = self._with_gains_of_smaller_caches(estimate, setup, today)
             # A part gives only the gain, which is scaled to the requests of the other figures.
             scale = all_tokens / today.columns.workload.prompt_tokens
-        self.estimates[setup] = estimate
         hit_tokens = max(0, today_hit_tokens + round(scale * estimate.saved_tokens))
         return Scenario(
             setup.servers,
@@ -424,7 +421,9 @@ class Replayer:
         if has_all_there_is and not is_fixed and min(setup.blocks) >= min(base.blocks):
             return Estimate(replayed.total_hit_tokens - today.total_hit_tokens)
         tolerance = _FIX_TOLERANCE if is_fixed else _SIZE_TOLERANCE
-        return estimate_gain(replayed, today, _ROUTING_TOLERANCE if is_rerouted else tolerance)
+        if is_rerouted:
+            tolerance = _ROUTING_TOLERANCE
+        return estimate_gain(replayed, today, tolerance, is_a_fix=self._unchanged is not self)
 
 
 def mismatch(predicted_tokens: int, workload: Workload) -> Mismatch | None:

@@ -20,6 +20,7 @@ Column = NDArray[Any]  # one value for each real request of a workload, in order
 _LEAST_REQUESTS = 20  # after the caches have filled
 _LEAST_SHARE = 1 / 3  # of all requests that count
 _START_SHARES = (1 / 4, 1 / 2)  # of the requests, which a bound may leave out
+_MOST_SHARE_UNDIAGNOSED = 0.15
 _MOST_UNFILLED_SHARE = 0.02  # a server with next to no traffic holds nothing up
 _ERRORS_IN_TOLERANCE = 1.6  # a settled gain's tolerance is at least this many standard errors
 _ERRORS_IN_MARGIN = 2  # for about 95% confidence
@@ -46,6 +47,17 @@ class Columns:
         """The time from the first request to each request."""
         times = np.maximum.accumulate([request.seen_at for request in self._requests])
         return np.asarray(times - times[0])
+
+    @cached_property
+    def predictors(self) -> Column:
+        """A row for each request, of what is known of it without any replay.
+
+        A row has a 1, the prompt's length and the request's real hit. It is all 0 for a request
+        that does not count.
+        """
+        hit_tokens = [request.hit_tokens or 0 for request in self._requests]
+        rows = np.column_stack([np.ones(len(self)), self.prompt_tokens, hit_tokens])
+        return np.asarray(rows * (self.prompt_tokens > 0)[:, None])
 
     @cached_property
     def conversations(self) -> Column:
@@ -88,21 +100,24 @@ class Estimate(NamedTuple):
 
     Attributes:
         saved_tokens: how many fewer tokens are computed, scaled to all requests that count.
-        first: the index of the first request that the gain was counted on.
         at_least: the gain has not settled, so a longer input could raise it.
         watch_seconds: how long an input would settle the gain. None if that is unknown.
         error_tokens: how far the sampling may have put the gain off, with 95% confidence.
     """
 
     saved_tokens: int
-    first: int = 0
     at_least: bool = False
     watch_seconds: float | None = None
     error_tokens: int = 0
 
 
-def estimate_gain(scenario: Replayed, today: Replayed, tolerance_points: float) -> Estimate:
-    """Compare two replays of the same requests. A settled gain is right within the tolerance."""
+def estimate_gain(
+    scenario: Replayed, today: Replayed, tolerance_points: float, *, is_a_fix: bool = False
+) -> Estimate:
+    """Compare two replays of the same requests. A settled gain is right within the tolerance.
+
+    `is_a_fix`: the scenario has other prompts, whose fault may have begun during the input.
+    """
     columns = today.columns
     saved = today.computed_tokens - scenario.computed_tokens
     fills = np.minimum(scenario.fills, today.fills)
@@ -112,8 +127,9 @@ def estimate_gain(scenario: Replayed, today: Replayed, tolerance_points: float) 
     if not columns.counts[:first].any() or scenario.computed_tokens.sum() <= tolerance:
         return seen
     seconds = float(columns.seconds[-1])
-    if later := _gain_from(first, saved, columns):
-        settled = Estimate(later.tokens, first, error_tokens=_sampling_error(saved, columns, first))
+    onset = _onset_of_fault(saved) if is_a_fix else 0
+    if later := _gain_from(first, saved, columns, onset):
+        settled = Estimate(later.tokens, error_tokens=_sampling_error(saved, columns, first))
         if later.margin <= tolerance:
             return settled
         least = max(seen.saved_tokens, later.least_tokens(tolerance))
@@ -123,9 +139,9 @@ def estimate_gain(scenario: Replayed, today: Replayed, tolerance_points: float) 
     # A replay hits least at its start, so the later requests give a closer bound.
     bound = seen._replace(at_least=True)
     for start in (int(share * len(columns)) for share in _START_SHARES):
-        later = _gain_from(start, saved, columns)
+        later = _gain_from(start, saved, columns, onset)
         if later and later.least_tokens(tolerance) > bound.saved_tokens:
-            bound = bound._replace(saved_tokens=later.least_tokens(tolerance), first=start)
+            bound = bound._replace(saved_tokens=later.least_tokens(tolerance))
     seconds_to_fill = _seconds_to_fill(fills, first, columns.seconds)
     if seconds_to_fill is None:
         return bound
@@ -147,17 +163,30 @@ class _LaterGain(NamedTuple):
         return round(self.tokens - max(0, self.margin - tolerance / 2))
 
 
-def _gain_from(first: int, saved: Column, columns: Columns) -> _LaterGain | None:
-    """None if too few requests come from that index on."""
+def _gain_from(first: int, saved: Column, columns: Columns, onset: int) -> _LaterGain | None:
+    """None if too few requests come from that index on. Requests before `onset` gain nothing."""
     earlier_requests = int(columns.counts[:first].sum())
     wanted_requests = max(_LEAST_REQUESTS, earlier_requests * _LEAST_SHARE / (1 - _LEAST_SHARE))
     later_tokens = columns.prompt_tokens[first:]
     if columns.counts[first:].sum() < wanted_requests or not later_tokens.any():
         return None
+    # An earlier request is taken to gain as the later requests of its length and hit do.
+    predictors = columns.predictors
+    factors = np.linalg.lstsq(predictors[first:], saved[first:], rcond=None)[0]
+    earlier_gain = (predictors[onset:first] @ factors).sum()
+    spread = np.linalg.norm(saved[first:] - predictors[first:] @ factors)
     scale = columns.prompt_tokens.sum() / later_tokens.sum()
-    spread = np.linalg.norm(_residuals(saved[first:], later_tokens))
     error = float(scale * spread * math.sqrt(1 - 1 / scale))
-    return _LaterGain(round(scale * saved[first:].sum()), _ERRORS_IN_TOLERANCE * error)
+    return _LaterGain(round(earlier_gain + saved[first:].sum()), _ERRORS_IN_TOLERANCE * error)
+
+
+def _onset_of_fault(saved: Column) -> int:
+    """The index of the first request that a fix helps, or 0 if that request comes early.
+
+    After a late join, the first requests show no fault, because their last turns were not seen.
+    """
+    onset = int(np.argmax(saved > 0))
+    return onset if onset > _MOST_SHARE_UNDIAGNOSED * len(saved) else 0
 
 
 def _first_after_filling(fills: Column) -> int:
