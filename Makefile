@@ -118,6 +118,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.plan_accuracy
 	$(BIN)/python -m benchmarks.plan_trial
 	$(BIN)/python -m benchmarks.plan_on_scheduler
+	$(BIN)/python -m benchmarks.plan_on_models
 	$(BIN)/python -m benchmarks.check_accuracy
 	$(BIN)/python -m benchmarks.check_warm "$(TRACE)" --busy
 	$(BIN)/python -m benchmarks.check_fleet

@@ -186,10 +186,11 @@ def serve(calls, settings, *, report_reuse="requested"):
         options["connector"] = settings.connector()
     with contextlib.ExitStack() as stack:
         engines = [stack.enter_context(Engine(groups, **options)) for _ in range(settings.servers)]
-        return _serve(deque(calls), settings, engines)
+        return serve_on(engines, calls, settings)
 
 
-def _serve(waiting, settings, engines):
+def serve_on(engines, calls, settings):
+    waiting = deque(calls)
     batches, seqs, hits, requests, chosen = [], Counter(), {}, [], []
     most_running = step = 0
     clock = []  # when each step began
@@ -254,12 +255,12 @@ def _longest_prefix_with_room(request, engines, chosen):
     most = math.ceil(1.25 * (len(latest) + 1) / len(engines))
 
     def cached_tokens(number):
-        """Each model's last group is of full attention."""
         cache = engines[number].scheduler.kv_cache_manager
-        *others, group = cache.coordinator.single_type_managers
+        groups = cache.coordinator.single_type_managers
+        group = next(one for one in groups if type(one).__name__ == "FullAttentionManager")
         for end in range(group.block_size, request.num_tokens, group.block_size):
             block_hash = request.block_hashes[end // engines[number].hash_size - 1]
-            if not cache.block_pool.get_cached_block(block_hash, [len(others)]):
+            if not cache.block_pool.get_cached_block(block_hash, [groups.index(group)]):
                 return end - group.block_size
         return (request.num_tokens - 1) // group.block_size * group.block_size
 

@@ -1,7 +1,7 @@
 """Runs functions beside vLLM's engine for a real model. Imports no vLLM.
 
-A pretend GPU changes torch and vLLM for good, and a process can start only one engine. So one child
-imports vLLM, which takes ten seconds, and each call runs in a fork of that child.
+A pretend GPU changes torch and vLLM for good, and a process can hold one kind of model. So one
+child imports vLLM, which takes ten seconds, and each call runs in a fork of that child.
 """
 
 import multiprocessing

@@ -28,7 +28,7 @@ class _ServeParser(FlexibleArgumentParser):
 
 
 def start_engine(model: str, flags: Sequence[str]) -> Any:
-    """The `EngineCore` of `vllm serve MODEL FLAGS`. A process can start only one.
+    """The `EngineCore` of `vllm serve MODEL FLAGS`. A process can hold one kind of model.
 
     The engine has no tokenizer. It makes KV cache events, and its publisher drops them.
 

@@ -84,6 +84,8 @@ def replace_other_ranks(rank: int, world_size: int) -> None:
     from vllm.distributed import parallel_state
     from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 
+    if torch.distributed.is_initialized():  # by an earlier engine
+        return
     torch.distributed.init_process_group("fake", rank=rank, world_size=world_size)
     new_group = torch.distributed.new_group
     torch.distributed.new_group = lambda ranks, **options: new_group(ranks, backend="fake")
