@@ -89,7 +89,7 @@ def test_the_page_leads_with_the_hit_rate_over_time(cli, tmp_path):
 def test_a_log_has_a_hit_rate_over_time_only_if_it_has_times(cli, save, tmp_path, times, expected):
     rows = [{"prompt": [*range(40)], "timestamp": 1_800_000_000 + at} for at in (0, 60)]
     log = save(rows if times else [{"prompt": row["prompt"]} for row in rows])
-    cli.run("report", log, "--html", tmp_path / "page")
+    cli.run("report", log, "--block-size", 16, "--html", tmp_path / "page")
     assert hit_rates_drawn(tmp_path / "page") == expected
     assert ("Hit rate over time" in Page(tmp_path / "page").texts) == times
 

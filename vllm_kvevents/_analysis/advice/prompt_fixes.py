@@ -19,7 +19,7 @@ from ..._requests.blocks import PrefixTree, Stretch, TreePosition
 from ..._requests.request import Request
 from ..._requests.workload import Setup, Workload
 from ..diagnosis.alignment import Edit
-from ..diagnosis.apps import Owner, PromptApp
+from ..diagnosis.apps import Family, Owner, PromptApp
 from ..diagnosis.breaks import FoundBreak
 from ..diagnosis.comparison import FIELD
 from ..diagnosis.findings import Cause, Finding
@@ -335,10 +335,29 @@ def _joined_lines(
             small[owner.model, kind, by_line[line][0].kind == "changed_reply"].append(line)
     groups = list(alike.values())
     for group in small.values():
-        groups += [group] if len(group) >= _LEAST_USERS else ([line] for line in group)
+        if len(group) < _LEAST_USERS:
+            groups += ([line] for line in group)
+        elif others := next((other for other in groups if _are_users(other, group, by_line)), None):
+            others += group
+        else:
+            groups.append(group)
     for group in groups:
         owners = frozenset(owner for owner, kind in group if kind is None)
         yield [found for line in group for found in by_line[line]], owners
+
+
+def _are_users(
+    lines: list[_Line], users: list[_Line], by_line: Mapping[_Line, list[FoundBreak]]
+) -> bool:
+    """Whether the lines are of users too, with a fault that those users have.
+
+    After a late join, an app's users may fall into families whose shared text was never seen.
+    """
+    (owner, kind), (user, users_kind) = lines[0], users[0]
+    if owner is None or user is None or (owner.model, kind) != (user.model, users_kind):
+        return False
+    kinds = {found.kind for line in lines for found in by_line[line]}
+    return (len(lines) > 1 or isinstance(owner, Family)) and by_line[users[0]][0].kind in kinds
 
 
 def _family_of(owner: Owner | None) -> Owner | None:
