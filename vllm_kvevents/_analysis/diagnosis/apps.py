@@ -56,6 +56,11 @@ class Family:
     retrieves: bool = False
     tag = None
 
+    @property
+    def is_established(self) -> bool:
+        """Whether it has had enough conversations to show anything by itself."""
+        return self.totals.conversations > _LEAST_CONVERSATIONS
+
 
 @dataclass(eq=False)
 class PromptApp:
@@ -66,6 +71,8 @@ class PromptApp:
         model: the name of the model.
         tag: the requests' tag, if they have one.
         family: the apps that this app shares text with.
+        kin: those of the family's apps whose first 32 tokens are this app's. Two retrieval apps
+            with short system prompts and the same passages are one family, but not kin.
         totals: the sums of its requests.
         opening: the first tokens of one of its prompts, if the input has shown any.
         retrieves: its prompts have text that recurs in ever new combinations.
@@ -75,6 +82,7 @@ class PromptApp:
     model: str | None
     tag: str | None
     family: Family
+    kin: Family
     totals: Totals = field(default_factory=Totals)
     opening: str = field(default="", repr=False)
     retrieves: bool = False
@@ -105,10 +113,12 @@ class Apps:
 
     def new_app(self, request: Request, relative: PromptApp | None) -> PromptApp:
         """An app for a request that fits no other. `relative` is an app with some of its text."""
-        relative = self._by_key.get(_opening_of(request, _FAMILY_OPENING)) or relative
+        alike = self._by_key.get(_opening_of(request, _FAMILY_OPENING))
+        kin = alike.kin if alike and request.tag is None else Family(request.model)
+        relative = alike or relative
         is_related = relative is not None and relative.tag is None and request.tag is None
         family = relative.family if relative and is_related else Family(request.model)
-        return PromptApp(request.order, request.model, request.tag, family)
+        return PromptApp(request.order, request.model, request.tag, family, kin)
 
     def add(self, request: Request, app: PromptApp, totals: Totals) -> None:
         """Count a request of an app."""
@@ -119,6 +129,7 @@ class Apps:
             app.opening = request.text[:OPENING]
         app.totals.add(totals)
         app.family.totals.add(totals)
+        app.kin.totals.add(totals)
         self._apps[app] = None
         self._apps.move_to_end(app)
         if len(self._apps) > _MAX_APPS:

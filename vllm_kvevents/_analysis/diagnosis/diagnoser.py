@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -204,7 +205,7 @@ class Diagnoser:
         sightings = history.add_text(request, text, request.known_tokens)
         all_repeats = sightings.repeats(text, request.known_tokens)
         repeats = without_stock_phrases(all_repeats)
-        found = nearest(request, text, history, sightings)
+        found = nearest(request, text, history, sightings, repeats)
         explained_tokens, overlap = self._unexplained_overlap(request, text, repeats, found)
         known_app = self._known_app(request, found)
         app = known_app or self._apps.new_app(request, _relative(found, overlap))
@@ -217,9 +218,20 @@ class Diagnoser:
 
         if overlap is not None and request.counts:
             owner = app if known_app or app.tag is not None else app.family
-            latest = self._overlap_with_latest(request, text, repeats, overlap, owner)
-            facts = (explained_tokens, unretained, unseen_tokens)
-            suspect = Suspect(request, lineage, owner, found, overlap, latest, *facts)
+            with_latest_of = partial(self._overlap_with_latest, request, text, repeats, overlap)
+            has_kin = owner is app.family and app.kin.is_established
+            suspect = Suspect(
+                request,
+                lineage,
+                owner,
+                found,
+                nearest=overlap,
+                latest=with_latest_of(owner),
+                latest_of_kin=with_latest_of(app.kin) if has_kin else None,
+                explained_tokens=explained_tokens,
+                unretained=unretained,
+                unseen_tokens=unseen_tokens,
+            )
             self._shared_text.add(suspect, history.memory.generation)
         elif found is not None and request.counts:
             finding = diagnose(request, found, unretained)

@@ -94,7 +94,7 @@ class History:
         if request.session is not None:
             groups.append((request.model, request.session))
         if lineage.app is not None and lineage.conversation == request.order:
-            groups += lineage.app, lineage.app.family
+            groups += lineage.app, lineage.app.family, lineage.app.kin
         weight = REQUEST_WEIGHT + len(request.text) // TOKENS_PER_WEIGHT
         self.memory.add(self._last_of, groups, request, weight)
 

@@ -1,21 +1,23 @@
 """Finds the earlier request that a prompt follows, or is most like."""
 
+from heapq import nlargest
 from operator import attrgetter
 
 from ..._requests.request import Request
 from .comparison import FIELD, Comparison, compare
-from .history import LONG, History, Sightings
+from .history import LONG, History, Repeat, Sightings
 from .passages import LEAST_RUN
 
 _EDIT_PENALTY = 8  # of two requests that match as much, the one with fewer edits is nearer
 _SESSION_BONUS = 64
 _MAX_CANDIDATES = 16
+_LONGEST_RUNS = 2
 
 _order = attrgetter("order")
 
 
 def nearest(
-    prompt: Request, text: str, history: History, sightings: Sightings
+    prompt: Request, text: str, history: History, sightings: Sightings, repeats: list[Repeat]
 ) -> Comparison | None:
     """The last turn of the prompt's conversation, or else the request that has most of its text."""
     search = _Search(prompt, text, history)
@@ -39,6 +41,11 @@ def nearest(
             if search.lacks(end - LEAST_RUN, end):
                 search.compare_owners(short, end)
         best = search.best
+    if not (best and best.continues):  # a short last turn may lie between two probes
+        for run in nlargest(_LONGEST_RUNS, repeats, key=lambda run: run.end - run.start):
+            if run.end - run.start >= LONG and search.lacks(run.start, run.end):
+                search.compare(history.last_turn(run.owner))
+        best = search.best if search.best and search.best.continues else best
     if best and best.has_long_edit and not (best.continues or best.is_copy):
         # Among many requests, one has the same documents by chance. The latest shows what is fixed.
         latest = search.compare(history.last_first_turn(best.earlier))

@@ -50,6 +50,7 @@ class Suspect(NamedTuple):
         found: the earlier request that the prompt follows, or is most like in order.
         nearest: the overlap with the earlier request that has most of the prompt.
         latest: for a first turn, the overlap with the app's latest first turn.
+        latest_of_kin: the same for the app's kin, if the request opens like no other but them.
         explained_tokens: the first tokens that simple fixes would let the prompt share.
         unretained: for a hybrid model, what the engine had not kept.
         unseen_tokens: the prompt's tokens that no cache has had.
@@ -61,6 +62,7 @@ class Suspect(NamedTuple):
     found: Comparison | None
     nearest: TextOverlap
     latest: TextOverlap
+    latest_of_kin: TextOverlap | None
     explained_tokens: int
     unretained: Unretained | None
     unseen_tokens: int
@@ -70,6 +72,12 @@ class Suspect(NamedTuple):
         """The request's app."""
         assert self.lineage.app is not None
         return self.lineage.app
+
+    def among_kin(self) -> "Suspect | None":
+        """The same suspect, as its app's kin would decide it."""
+        if self.latest_of_kin is None:
+            return None
+        return self._replace(owner=self.app.kin, latest=self.latest_of_kin)
 
 
 class Outcome(Enum):
@@ -182,6 +190,8 @@ class SharedText:
         self._waiting.append((generation, suspect))
         self._evidence.setdefault(suspect.owner, _Evidence()).add(suspect)
         self._of_all_members.setdefault(suspect.app.family, _Evidence()).add(suspect)
+        if among_kin := suspect.among_kin():
+            self._evidence.setdefault(among_kin.owner, _Evidence()).add(among_kin)
 
     def verdicts(self, generation: int) -> Iterator[Verdict]:
         """Decide the suspects from before that generation."""
@@ -232,8 +242,11 @@ class _Judge:
         if app in self._of_owners and self._own_rule(app).shares_more:
             # The app's later requests prove the fault of its first request.
             return _verdict_on(suspect._replace(owner=app), self._own_rule(app))
+        among_kin = suspect.among_kin()
+        if among_kin and self._own_rule(app.kin).common_tokens and not rule.common_tokens:
+            return _verdict_on(among_kin, self._own_rule(app.kin))
         verdict = _verdict_on(suspect, rule)
-        if verdict.outcome is Outcome.UNEXPLAINED and suspect.owner is app:
+        if verdict.outcome is Outcome.UNEXPLAINED:
             # One user has too few requests to show anything.
             return _verdict_on(suspect, self._joint_rule(family))
         return verdict
@@ -260,7 +273,6 @@ def _rule_for(owner: Owner, evidence: _Evidence) -> _Rule:
 
     with_latest = sorted(turn.latest_tokens for turn in first_turns)
     common_tokens = with_latest[int(_COMMON_QUANTILE * len(with_latest))] if first_turns else 0
-    common_gains = [common_tokens - turn.explained_tokens for turn in first_turns]
     sharing_more = [
         turn
         for turn in first_turns
@@ -273,6 +285,9 @@ def _rule_for(owner: Owner, evidence: _Evidence) -> _Rule:
         >= max(_LEAST_FOREIGN_TOKENS, (turn.nearest_tokens - common_tokens) / 4)
     ]
     is_mixed = len(mixed) > _MOST_MIXED_SHARE * len(sharing_more)
+    if is_mixed and len(first_turns) < _ENOUGH_REQUESTS:
+        common_tokens = with_latest[0]  # so few may nearly all have one passage by chance
+    common_gains = [common_tokens - turn.explained_tokens for turn in first_turns]
     is_usual = (
         scale * len(sharing_more) + evidence.simple_faults
         >= _MOST_CONVERSATIONS * totals.conversations
