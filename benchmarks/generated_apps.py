@@ -1,9 +1,9 @@
 """Whether `check` finds what generated apps could gain, on warm servers with requests at once.
 
-python -m benchmarks.generated_apps [--first-seed 4000] [--faulty 100] [--sound 50]
+python -m benchmarks.generated_apps [--first-seed 5000] [--faulty 100] [--sound 50]
 
 Each app is served by vLLM's scheduler as it is, and again with its parts in the best order. The
-diagnosis was tuned on seeds below 4000.
+diagnosis was tuned on seeds below 5000.
 """
 
 import argparse
@@ -55,12 +55,14 @@ def score(app: App, path: Path) -> Score:
     check = analysis.check(path)
     line = next((action for action in check.actions if action.kind == "prompt"), None)
     promised = line and 100 * line.saved_tokens / check.prompt_tokens
+    if line and line.with_setup:  # the line says that the fix gains nothing alone
+        promised = 0
     return Score(real, promised, check.healthy)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=4000)
+    parser.add_argument("--first-seed", type=int, default=5000)
     parser.add_argument("--faulty", type=int, default=100)
     parser.add_argument("--sound", type=int, default=50)
     args = parser.parse_args()

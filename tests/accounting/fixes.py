@@ -35,6 +35,13 @@ def retrieved_text(session, turn, past, faulty):
     return flat(LEAD, SYSTEM[:100], *parts, past[-1][0])
 
 
+def reminder(session, turn, past, faulty):
+    """The best fix sends the reminder once, before the history."""
+    if faulty:
+        return agents.reminder(session, turn, past, faulty)
+    return flat(LEAD, SYSTEM, words("reminder", tokens=300), agents.history(past))
+
+
 FAULTS = {
     "a clock": agents.clock,
     "a name of any length": agents.name_of_any_length,
@@ -45,7 +52,7 @@ FAULTS = {
     "retrieved text": retrieved_text,
     "shuffled tools": agents.shuffle,
     "dropped thinking": agents.REPLY_FAULTS[0][0],
-    "a reminder": agents.reminder,
+    "a reminder": reminder,
 }
 
 

@@ -244,6 +244,17 @@ def test_apps_have_lines_and_rows_of_their_own(checked):
     assert sorted(action.first_seen for action in check.actions) == [4, 5]
 
 
+def test_each_of_several_small_apps_has_its_line(checked):
+    def prompt(number):
+        app = number % 5
+        system = words("app", app, tokens=600)
+        field = words(number if app < 3 else 0, tokens=5)
+        return flat(system[: 100 * app + 100], field, system[300:], words(number, tokens=30))
+
+    check = checked(served(map(prompt, range(100))))
+    assert [action.whose for action in check.actions] == ["19 of 100 requests"] * 3
+
+
 def test_a_tokenizer_names_the_app_and_shows_the_whole_line(cli, tmp_path):
     def prompt(number):
         rules = "Answer briefly, and never guess. " * 10

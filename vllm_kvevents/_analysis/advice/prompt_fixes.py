@@ -19,7 +19,7 @@ from ..._requests.blocks import PrefixTree, Stretch, TreePosition
 from ..._requests.request import Request
 from ..._requests.workload import Setup, Workload
 from ..diagnosis.alignment import Edit
-from ..diagnosis.apps import Family, Owner, PromptApp
+from ..diagnosis.apps import Owner, PromptApp
 from ..diagnosis.breaks import FoundBreak
 from ..diagnosis.comparison import FIELD
 from ..diagnosis.findings import Cause, Finding
@@ -30,7 +30,8 @@ AUDIENCES = ("tag", "session", "model")
 _LISTED_TRAFFIC = 8
 _LONGEST_FIELD = 64
 _LONGEST_CLOCK = 8
-_LEAST_SHARE = 1 / 3  # of all requests, for an app. Of its conversations, for its fault
+_LEAST_SHARE = 1 / 3  # of a retrieval app's conversations, for a fault
+_MOST_SHARE_OF_A_USER = 1 / 8  # of all requests
 _LEAST_USERS = 3
 
 # No change gains the first two kinds. What a window or Mamba group keeps is left to the flags.
@@ -312,52 +313,36 @@ class PromptFix(Change):
 def _joined_lines(
     by_line: Mapping[_Line, list[FoundBreak]], requests_of: Counter[Owner]
 ) -> Iterator[tuple[list[FoundBreak], frozenset[Owner | None]]]:
-    """Each line's breaks and apps. Untagged apps with the same fault may be one app's users."""
+    """Each line's breaks and apps. What look like untagged apps may be the users of one app.
+
+    After a late join, the text that those users share may never have been seen. So all users of
+    one model share a line.
+    """
+    lines = [line for line in by_line if not _is_by_chance(line[0], by_line[line])]
+
+    most_requests = _MOST_SHARE_OF_A_USER * requests_of.total()
 
     def place_of(line: _Line) -> Hashable:
         costliest = by_line[line][0]
         return _family_of(line[0]), costliest.kind, (costliest.token or 0) // FIELD
 
-    lines = [line for line in by_line if not _is_by_chance(line[0], by_line[line])]
+    def is_small(owner: Owner | None) -> bool:
+        return owner is not None and requests_of[owner] < most_requests
+
     lines_at = Counter(map(place_of, lines))
-    alike: defaultdict[Hashable, list[_Line]] = defaultdict(list)
-    small: defaultdict[Hashable, list[_Line]] = defaultdict(list)
+    small_lines_with = Counter(by_line[line][0].kind for line in lines if is_small(line[0]))
+    joined: defaultdict[Hashable, list[_Line]] = defaultdict(list)
     for line in lines:
         owner, kind = line
-        family = _family_of(owner)
-        if owner is None or owner.tag is not None:
-            alike[line].append(line)
-        elif requests_of[owner] >= _LEAST_SHARE * requests_of.total():
-            alike[(family, kind) if lines_at[place_of(line)] > 1 else line].append(line)
-        elif lines_at[place_of(line)] > 1 or (owner is not family and (family, kind) in by_line):
-            alike[family, kind].append(line)
+        has_relatives = (_family_of(owner), kind) in by_line or lines_at[place_of(line)] > 1
+        is_one_of_many = is_small(owner) and small_lines_with[by_line[line][0].kind] >= _LEAST_USERS
+        if owner is not None and owner.tag is None and (has_relatives or is_one_of_many):
+            joined[owner.model, kind, "users"].append(line)
         else:
-            small[owner.model, kind, by_line[line][0].kind == "changed_reply"].append(line)
-    groups = list(alike.values())
-    for group in small.values():
-        if len(group) < _LEAST_USERS:
-            groups += ([line] for line in group)
-        elif others := next((other for other in groups if _are_users(other, group, by_line)), None):
-            others += group
-        else:
-            groups.append(group)
-    for group in groups:
+            joined[line].append(line)
+    for group in joined.values():
         owners = frozenset(owner for owner, kind in group if kind is None)
         yield [found for line in group for found in by_line[line]], owners
-
-
-def _are_users(
-    lines: list[_Line], users: list[_Line], by_line: Mapping[_Line, list[FoundBreak]]
-) -> bool:
-    """Whether the lines are of users too, with a fault that those users have.
-
-    After a late join, an app's users may fall into families whose shared text was never seen.
-    """
-    (owner, kind), (user, users_kind) = lines[0], users[0]
-    if owner is None or user is None or (owner.model, kind) != (user.model, users_kind):
-        return False
-    kinds = {found.kind for line in lines for found in by_line[line]}
-    return (len(lines) > 1 or isinstance(owner, Family)) and by_line[users[0]][0].kind in kinds
 
 
 def _family_of(owner: Owner | None) -> Owner | None:
