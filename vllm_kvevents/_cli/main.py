@@ -37,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):  # a caller may have put any object there
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale lacks
+    if not {"sandbox", "demo"}.intersection(argv[:1]):  # vLLM's own processes keep their threads
+        # Otherwise numpy starts a thread for each of the host's cores, which nothing here needs.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Importing every command takes longer than some commands run, so import only the one named.
     names_a_command = bool(argv) and argv[0] in _COMMANDS
     parser = _build_parser(argv[:1] if names_a_command else _COMMANDS)

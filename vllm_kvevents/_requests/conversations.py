@@ -11,6 +11,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
+
 from .._cache.naming import landmark_depths
 from ..schema import Admission, BlockHash, BlockRemoved, BlockStored
 from .bounded import Latest, Memory
@@ -18,11 +20,13 @@ from .engine import Engine
 from .known_blocks import KnownBlocks
 from .older_streams import GuessingAssembler
 from .request import Request
-from .token_text import as_text, passages_of
+from .token_text import as_text
 
 _MAX_MARKS = 1_500_000
 _LANDMARKS_KEPT = 8  # the deepest ones, which lie in the last three quarters of a prompt
 _PASSAGES_KEPT = 3
+_PASSAGE_TOKENS = 16
+_PASSAGE_SPACING = 64
 # A mark is common if this many requests, and this share of all, have gone separate ways after it.
 _LEAST_FORKS = 16
 _LEAST_SHARE_OF_FORKS = 0.002
@@ -56,7 +60,7 @@ class Conversations:
         marks: list[Hashable] = [*admission.landmarks[-_LANDMARKS_KEPT:]]
         conversation = self._by_blocks(admission, stored)
         if conversation is None and (tokens := text()):
-            passages = passages_of(tokens)
+            passages = _passages_of(tokens)
             known = self._marks.among(passages)
             conversation = self._by_first_private(
                 passage for passage in passages[::-1] if passage in known
@@ -98,6 +102,14 @@ class Conversations:
             if forks <= most_forks:
                 return self._marks.get(mark)
         return None
+
+
+def _passages_of(text: str) -> list[int]:
+    """Digests of a few short passages, in order. The same text has the same passages anywhere."""
+    tokens = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+    pairs = tokens[:-1] * np.uint32(0x9E3779B1) + tokens[1:] * np.uint32(0x85EBCA6B)
+    starts = np.flatnonzero(pairs[:-_PASSAGE_TOKENS] >= (1 << 32) - (1 << 32) // _PASSAGE_SPACING)
+    return [hash(text[start : start + _PASSAGE_TOKENS]) for start in starts.tolist()]
 
 
 @dataclass(slots=True)

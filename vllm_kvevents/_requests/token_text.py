@@ -5,12 +5,8 @@ import hashlib
 import sys
 from array import array
 
-import numpy as np
-
 _decode_utf_32 = codecs.utf_32_le_decode if sys.byteorder == "little" else codecs.utf_32_be_decode
 _CHARACTERS = sys.maxunicode + 1
-_PASSAGE_TOKENS = 16
-_PASSAGE_SPACING = 64
 _FIRST_STEP = 16
 _PAST_VOCABULARIES = 0x100000
 
@@ -57,11 +53,3 @@ def common_run_back(one: str, one_end: int, other: str, other_end: int, most: in
         return 0
     ours = one[one_end - most : one_end][::-1]
     return common_run(ours, 0, other[other_end - most : other_end][::-1], 0)
-
-
-def passages_of(text: str) -> list[int]:
-    """Digests of a few short passages, in order. The same text has the same passages anywhere."""
-    tokens = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
-    pairs = tokens[:-1] * np.uint32(0x9E3779B1) + tokens[1:] * np.uint32(0x85EBCA6B)
-    starts = np.flatnonzero(pairs[:-_PASSAGE_TOKENS] >= (1 << 32) - (1 << 32) // _PASSAGE_SPACING)
-    return [hash(text[start : start + _PASSAGE_TOKENS]) for start in starts.tolist()]

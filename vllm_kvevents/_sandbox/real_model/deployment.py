@@ -4,12 +4,15 @@ import contextlib
 import os
 import shlex
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from ..._cache.layout import EngineDescription
 from ..._errors import UserError
-from ..._requests.modelled import Exchange
 from .. import launch
 from ..replay.process import VllmProcess
+
+if TYPE_CHECKING:  # every command imports this module, and few need the analysis
+    from ..._requests.modelled import Exchange
 
 _FLAGS_OF_RENDERING = ("--tokenizer", "--chat-template", "--default-chat-template-kwargs")
 
@@ -57,6 +60,6 @@ class _EngineInChild:
         self._child = child
         self.description = description
 
-    def serve(self, exchanges: list[Exchange]) -> list[list[bytes]]:
+    def serve(self, exchanges: list["Exchange"]) -> list[list[bytes]]:
         payloads: list[list[bytes]] = self._child.call("serve", exchanges)
         return payloads
