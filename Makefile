@@ -106,26 +106,16 @@ benchmark: $(VENV)/.dev
 	$(if $(TRACE),,$(error Name a trace in Mooncake's format: make benchmark TRACE=trace.jsonl))
 	$(BIN)/python -m benchmarks.scheduler "$(TRACE)" $(if $(AGENT_TRACE),--agent "$(AGENT_TRACE)")
 	$(BIN)/python -m benchmarks.instructions "$(TRACE)" $(if $(AGENT_TRACE),--agent "$(AGENT_TRACE)")
-	$(BIN)/python -m benchmarks.worst_step
 	$(BIN)/python -m benchmarks.snapshot_memory
-	$(BIN)/python -m benchmarks.engine_memory
-	$(BIN)/python -m benchmarks.subscriber "$(TRACE)"
-	$(BIN)/python -m benchmarks.match
-	$(BIN)/python -m benchmarks.relay "$(TRACE)"
-	$(BIN)/python -m benchmarks.accounting "$(TRACE)"
 	$(BIN)/python -m benchmarks.diagnosis
 	$(BIN)/python -m benchmarks.diagnosis_corpus
-	$(BIN)/python -m benchmarks.plan_accuracy
-	$(BIN)/python -m benchmarks.plan_trial
-	$(BIN)/python -m benchmarks.plan_on_scheduler
 	$(BIN)/python -m benchmarks.plan_on_models
 	$(BIN)/python -m benchmarks.check_accuracy
 	$(BIN)/python -m benchmarks.check_warm "$(TRACE)" --busy
 	$(BIN)/python -m benchmarks.check_fleet
 	$(BIN)/python -m benchmarks.check_trial
+	$(BIN)/python -m benchmarks.check_models
 	$(BIN)/python -m benchmarks.generated_apps
-	$(INSTALL) --python $(VENV) kvcache-simulator
-	$(BIN)/python -m benchmarks.plan_speed "$(TRACE)" --simulator $(BIN)/kvcache-simulator
 	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.fleet_folder
 

@@ -1,1 +1,1 @@
-"""Benchmarks. Each compares with a peer in the same run. See docs/performance.md."""
+"""The benchmarks that give the figures in docs/performance.md."""

@@ -15,13 +15,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.plan_trial import hit_rate
 from tests.harness.architectures import model_folder
 from vllm_kvevents._analysis.replay.schedulers import as_words
 from vllm_kvevents._sandbox.server import SandboxServer
@@ -42,6 +41,17 @@ def sandbox(model: Path, blocks: int, *more: str) -> Iterator[SandboxServer]:
     words += ["--num-gpu-blocks-override", str(blocks), "--max-model-len", "8192"]
     with SandboxServer([*words, "--max-num-seqs", "16"], model=str(model)) as server:
         yield server.wait_until_ready()
+
+
+def hit_rate(servers: list[SandboxServer], send: Callable[[], None]) -> float:
+    """Call `send`, and return the servers' own hit rate for its requests."""
+
+    def total(name: str) -> int:
+        return sum(server.counter(f"vllm:prefix_cache_{name}") for server in servers)
+
+    hits, queries = total("hits"), total("queries")
+    send()
+    return 100 * (total("hits") - hits) / (total("queries") - queries)
 
 
 def send_chats(

@@ -1,6 +1,8 @@
 """A plain `check` on two warm sandboxes, against their /metrics once each change has been made.
 
 python -m benchmarks.check_trial
+
+The sandboxes have Gemma 4's cache layout. The README shows what this `check` prints.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import math
 import random
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -19,10 +22,11 @@ from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
 
-from benchmarks.plan_trial import hit_rate, servers_with
+from benchmarks.check_models import hit_rate, sandbox
+from tests.harness.architectures import model_folder
 from vllm_kvevents._sandbox.server import SandboxServer
 
-BLOCKS = 2500
+BLOCKS = 4000
 REQUESTS_PER_SECOND = 8
 WARM_SECONDS = 60
 MEASURED_SECONDS = 150
@@ -33,6 +37,14 @@ _SYSTEMS = {
     "support": "You answer for a bicycle shop. Be brief and kind, and never guess a price. " * 8,
     "billing": "You explain invoices line by line, and you never promise any refund at all. " * 8,
 }
+
+
+@contextlib.contextmanager
+def two_servers(blocks: int) -> Iterator[list[SandboxServer]]:
+    with tempfile.TemporaryDirectory() as folder:
+        model = model_folder("gemma4", Path(folder))
+        with sandbox(model, blocks) as first, sandbox(model, blocks) as second:
+            yield [first, second]
 
 
 def turns() -> Iterator[tuple[float, int, str, bool]]:
@@ -104,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--html", type=Path, help="where to leave the page")
     args = parser.parse_args()
-    with servers_with(2, BLOCKS, "full") as servers:
+    with two_servers(BLOCKS) as servers:
         urls = [server.url for server in servers]
         with chats(servers):
             words = ("--html", args.html) if args.html else ()
@@ -113,7 +125,7 @@ def main() -> None:
         measure("no clock", servers, has_clock=False)
         measure("each chat stays on one server", servers, is_sticky=True)
         measure("both", servers, has_clock=False, is_sticky=True)
-    with servers_with(2, 2 * BLOCKS, "full") as servers:
+    with two_servers(2 * BLOCKS) as servers:
         measure("twice the memory", servers)
 
 

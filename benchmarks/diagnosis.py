@@ -4,21 +4,39 @@ python -m benchmarks.diagnosis
 """
 
 import random
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
+from statistics import median
 
 from tests.plain.unlimited import UnlimitedCache
 from vllm_kvevents._recording.writer import RecordingWriter
 
-from .accounting import measure_commands
-
 TOKENS = 3_000_000  # in the smaller recording of each kind
+# A child's peak memory starts at its parent's, so a small process has to start the command.
+_MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+"""
 
 Turn = tuple[list[int], list[int]]  # a prompt and its reply
 Prompts = Callable[[random.Random], Iterator[Turn]]
+
+
+def measure_commands(commands: list[tuple[object, ...]], repeats: int) -> list[tuple[float, ...]]:
+    """Median CPU seconds and peak megabytes. They take turns, so drift falls on all alike."""
+
+    def run(command: tuple[object, ...]) -> list[float]:
+        measured = [sys.executable, "-c", _MEASURE, *map(str, command)]
+        return list(map(float, subprocess.check_output(measured).split()))
+
+    turns = [list(map(run, commands)) for _ in range(repeats)]
+    return [tuple(map(median, zip(*runs, strict=True))) for runs in zip(*turns, strict=True)]
 
 
 def words(pick: random.Random, count: int) -> list[int]:

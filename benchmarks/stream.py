@@ -1,28 +1,15 @@
-"""The payloads that the real scheduler publishes for a trace, for the benchmarks downstream."""
+"""Keeps a real scheduler's batch full of a workload's requests."""
 
-import logging
 import uuid
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from tests.harness.engine import Engine
-from tests.harness.groups import full
 
-from .workloads import Work, mooncake
+from .workloads import Work
 
 CONCURRENCY = 32
 SHAPE: dict[str, Any] = dict(budget=8192, max_len=262_144, seqs=CONCURRENCY)
-
-
-def payloads(trace: Path, requests: int, blocks: int) -> list[bytes]:
-    logging.disable(logging.WARNING)
-    work, sent = mooncake(trace, requests), []
-    with Engine([full(16)], blocks=blocks, **SHAPE) as engine:
-        while top_up(engine, work):
-            engine.advance()
-            sent += engine.receive()
-    return sent
 
 
 def request_id() -> str:
