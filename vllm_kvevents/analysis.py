@@ -5,6 +5,30 @@ an input or an option that it cannot use. `inputs` is a path or several paths. `
 are as on the command line, such as "10m". `progress` is called with the fraction of each pass that
 is done.
 
+Each flag of a command is a keyword, with `_` for `-`. `--no-diagnosis` is `diagnosis=False`,
+`--for` is `duration` and `--try` is `try_flags`.
+
+Recordings:
+    In a folder, the files before `since` are read back until they have stored `history` blocks,
+    eight times what the caches hold (up to 10,000,000), and 250,000. A block that was last seen
+    before those files counts as new, which can lower the gain of a very large cache. Several
+    recorders' files are merged by the engines' clocks, and an engine counts once. Damage costs
+    about 256 KiB of a file. A request that was running when the recorder joined is left out.
+
+Logs and traces:
+    A file is UTF-8, or UTF-16 with a BOM. A row may have 16 Mi characters, and a JSON array 256 Mi.
+    An input may have 2,000,000 requests, and a log 1,000,000,000 tokens. A field that is `NaN` or
+    `Infinity` counts as absent. Only the rows that cannot be read are left out, unless their number
+    cannot be known, as with corrupt gzip data.
+
+    A `timestamp` is an ISO 8601 date, or Unix time in any unit from seconds to nanoseconds. A
+    number below 1,000,000,000 is milliseconds from the log's start. The times in vLLM's own log are
+    taken as UTC within the last year. Different models and adapters share no block, but with
+    `model` all rows are taken to be of that model.
+
+    In a trace, a request is another's next turn if both have one session or chat, and the request
+    starts with the other's full blocks and has room for the other's reply.
+
 Each function has the same three steps: open a run, analyse the run, and put the result into words.
 """
 
@@ -100,6 +124,16 @@ def check(
     `duration` is the command's `--for`. Without it, a watch goes on until the gains have settled,
     and gives `first_answer` what it knows after a minute. `progress` is given one fraction for the
     whole check. A gate that fails raises nothing: see the result's `gate`.
+
+    The hit rate and the breaks are of the whole input. The gains are scaled up from the latest
+    100,000 requests or 7,000,000 new blocks, or from 6,000 requests on vLLM's scheduler. If those
+    could not fill the caches, or live traffic exceeds about 300 requests a second, one conversation
+    in 2, 4, 8 and so on is replayed on caches that are scaled down alike. Nothing is ranked on
+    fewer than 10 requests.
+
+    A prompt fix is replayed on the recorded caches with the recorded routing. In the fixed prompts,
+    a short field stays the same, old messages are sent again unchanged, shared text comes first,
+    and a selection has the whole set.
     """
     seconds = watching.FIRST_WATCH_SECONDS if duration is None else options.as_seconds(duration)
     limits = options.as_limits(min_hit_rate, max_drop, has_baseline=baseline is not None)
@@ -196,6 +230,16 @@ def report(
     """Where the tokens of some recordings came from, and why they were computed.
 
     A trace or a log is served on an unlimited cache, unless a log is given a `model`.
+
+    The `parquet` table has a row for each hit, and for each run of stored blocks with one origin
+    and cause. Its columns are `time`, `source`, `rank`, `topic`, `medium`, `group_idx`, `counted`,
+    `origin`, `cause`, `blocks`, `tokens`, `first_block`, `request_id`, `lora_name`, `held_by`,
+    `evicted_seconds`, `load_seconds`, `session`, `tag`, `model`, `adapter` and `server`. The rows
+    that are `counted` add up to the report's totals.
+
+    A report remembers at least the latest half of `history` evictions, and at most 50,000,000
+    resident blocks, 1,024 streams and 1,000,000 groups of `by`. `incomplete` says if a limit was
+    exceeded.
     """
     paths = options.as_paths(inputs)
     baseline_paths = options.as_paths(baseline) if baseline else []
@@ -285,7 +329,17 @@ def plan(
     separate_ids: options.SeparateIds = False,
     progress: Progress = _quietly,
 ) -> Plan:
-    """What other setups would hit on recordings, traces or logs. With no list, the usual ones."""
+    """What other setups would hit on recordings, traces or logs. With no list, the usual ones.
+
+    The lists are crossed into 256 scenarios at most. Each model gets its own plan, and servers that
+    mostly decode are left out. Today's sizes come from the engines and their /metrics, or else from
+    what each cache held when it evicted. With another number of servers, the routing is round-robin
+    unless `routing` is given. The requests of one call stay on one server.
+
+    A recording is replayed on its latest requests, as in `check`. A trace's requests run one at a
+    time. Priorities, adapters' limits and encoders are not replayed. Without tokens, a replay of
+    `--prefix-match-unit` guesses from the prompts' lengths which prompts share a partial block.
+    """
     paths = options.as_paths(inputs)
     question = options.as_question(servers, blocks, offload_blocks, routing, try_flags)
     options.check_choice(layout, SANDBOX_LAYOUTS)

@@ -271,6 +271,14 @@ _decoder = BatchDecoder(KVEventBatch, Event)
 def decode(payload: bytes | bytearray | memoryview) -> KVEventBatch:
     """Decode a batch from vLLM 0.10.2 or later, or from SGLang.
 
+    Events may be arrays or maps. A missing field is None, and an unknown field is ignored. An
+    unknown origin is kept as text, and an unknown type of event is named in `unknown_events`.
+    Tokens in pairs (SGLang with EAGLE), nil tokens (Mooncake's master) and events that are packed
+    twice (llm-d's file store) become ordinary stores.
+
+    A payload may have 64 MiB, 2**20 events and about 2**21 lists in `extra_keys` and
+    `lookahead_token_ids`. `extra_keys` may be nested 8 deep.
+
     Args:
         payload: the last frame of a ZMQ message.
 

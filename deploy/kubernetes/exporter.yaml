@@ -34,7 +34,7 @@ spec:
             initialDelaySeconds: 10
             periodSeconds: 20
             timeoutSeconds: 10
-          # Enough for about five million resident blocks. docs/fleet.md says how to size it.
+          # Enough for about five million resident blocks. See docs/performance.md for sizing.
           resources:
             requests: { cpu: 250m, memory: 2Gi }
             limits: { cpu: "2", memory: 2Gi }

@@ -12,6 +12,6 @@ patches:
 # Point these at your registry. Neither image is published.
 images:
   - name: vllm-kvevents # from deploy/Dockerfile
-    newTag: 0.2.0
+    newTag: 0.3.0
   - name: vllm-with-kvevents # your vLLM image, after `pip install` of this package
     newTag: latest

@@ -87,7 +87,7 @@ if not vllm_is_before("0.35"):
             [full(4), sliding(4, 8, bounded_replay=True)], blocks=24, connector=offloading()
         ),
     }
-# The cases that docs/matching.md lists as not modelled. Even there no number may be wrong.
+# The cases that `help(vllm_kvevents)` lists as not modelled. Even there no number may be wrong.
 MAY_NOT_TELL = {"offload, partial entries", "offload of simple, chunked"}
 if vllm_is_before("0.34"):
     MAY_NOT_TELL.add("speculative, offload")

@@ -27,7 +27,7 @@ class SettingError(ValueError):
 
 @dataclass(frozen=True)
 class Settings:
-    """See "Settings" in docs/events.md."""
+    """See "Settings" in docs/install.md."""
 
     report_reuse: str = "requested"
     snapshot_endpoint: str | None = None

@@ -107,7 +107,8 @@ class Break(msgspec.Struct):
     """Requests that missed for one cause, which one change would fix.
 
     Attributes:
-        reason: as in `explain`.
+        reason: `edited` for the kinds from `changing_text` to `varying_selection`, and otherwise
+            the same as `kind`.
         token: for `edited` and `reordered`, the earliest position at which any request has it.
         requests: how many requests have the break.
         matched_tokens: how many tokens match again after the break, on average.
@@ -120,7 +121,9 @@ class Break(msgspec.Struct):
         needs: the ids of the breaks that stand before most lost tokens. They gain only together.
         edit: for `edited`, the most common of `replaced`, `inserted` and `removed`.
         group: for `not_retained`, the index of the KV cache group.
-        where: with a tokenizer, the message or the tool that `token` is in.
+        where: with a tokenizer, the message or the tool that `token` is in. Messages count from 1,
+            as the chat template renders them. None unless the template has the markup of ChatML,
+            Llama, gpt-oss, Gemma, GLM, Phi, DeepSeek or Mistral.
         most_tokens: `lost_tokens`, and what sending a dropped text once and first gains besides.
         first_seen: the Unix time of the first request with the break, if the input has times.
     """
@@ -164,9 +167,21 @@ class App(msgspec.Struct):
 class Diagnosis(msgspec.Struct):
     """Why prompts missed.
 
+    The diagnosis finds each prompt's repeated text, and then the earlier request that the prompt
+    follows or is most like. A short field, a reordering and an edit within a conversation are
+    breaks for certain. Other shared text is a break if at least three of an app's conversations
+    have it, it makes 1.5% of the app's tokens, and it does not come in new combinations. Between
+    two conversations, an edit counts only if 32 to 128 tokens match after it, because fewer may be
+    a template's boilerplate. The decode half of a call is not diagnosed.
+
+    Earlier requests are remembered up to `--history` blocks. Past that, the older half is
+    forgotten, and `notes` says so.
+
     Attributes:
         cold: the cold tokens by kind, which add up to all cold tokens. None stands for "unknown",
-            and those tokens are then under `unexplained`.
+            and those tokens are then under `unexplained`. Besides each break's `reason`, the keys
+            are `generated` (replies), `new_content` and `evicted_elsewhere` (another engine had
+            the blocks, and lost them).
         breaks: the costliest breaks, and any that they need. None without tokens to compare.
         notes: what the diagnosis could not see.
         apps: the apps that computed most, and then all others together.

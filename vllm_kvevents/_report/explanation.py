@@ -86,6 +86,10 @@ class EngineRequest(msgspec.Struct):
     """One request on one engine. A client's call can make several.
 
     Attributes:
+        hit: what the request reused or loaded at its start.
+        timeline: what the request reused, loaded and computed, in order.
+        overlaps: earlier requests on any server that share a prefix, the longest prefix first.
+        facts: the request's lengths, times, session and tag.
         divergence: None if the miss was new content, or if an eviction or the routing explains it.
         undiagnosed: why the divergence is not known, if it is not.
         admission: the first admission, without its hashes.

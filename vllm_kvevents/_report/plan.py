@@ -67,7 +67,15 @@ class PlanChange(msgspec.Struct):
 class Plan(msgspec.Struct):
     """All that is said of one trace, or of one model's servers.
 
+    `Scenario` and `SizeCurve` have their keys in their own docstrings.
+
     Attributes:
+        read_as: how the input was understood.
+        seconds: the time over which the requests came.
+        prompt_tokens: the tokens of the prompts that count.
+        ceiling_hit_tokens: the hits with one unlimited cache.
+        scenarios: every setup that was replayed.
+        curves: the hits against each size. If scenarios were asked for, curves need `--html`.
         requests: the requests that count. `warm_up_requests` only fill the caches.
         bytes_per_token: what a token takes on one GPU.
         observed_hit_tokens: what the servers hit. None for a trace.

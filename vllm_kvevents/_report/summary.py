@@ -102,7 +102,24 @@ class PrefixSummary(msgspec.Struct):
 class Summary(msgspec.Struct):
     """The whole fleet.
 
+    Only stored blocks count in `origins` and `causes`, once for each admission of their request. A
+    hybrid model stores the same tokens in every group, so the totals come from one group, which has
+    full attention if any group has.
+
     Attributes:
+        start: the Unix time of the first batch that counts.
+        end: the Unix time of the last batch that counts.
+        origins: the blocks and tokens that were `new`, `reused`, `loaded`, `in_place` (cached
+            before under another hash) or `unlabelled`.
+        causes: why the new blocks were computed. docs/record.md defines the keys.
+        eviction_ages: how soon evicted blocks were computed again.
+        streams: the same figures for each engine.
+        prefixes: the prefixes that were computed again most.
+        before_start: what the engines replayed from before the recording began.
+        prompts: the requests and tokens of the hit rate.
+        diagnosis: why prompts missed. None if the diagnosis was not run.
+        models: `prompts` for each model.
+        by: what `groups` are grouped by.
         incomplete: why the figures may be wrong.
         notes: what else qualifies the figures.
         baseline: the input that this input is compared with.
