@@ -1,4 +1,4 @@
-"""A plain `check` on two warm sandboxes, against their /metrics once each change has been made.
+"""`check` on two warm sandboxes, against their /metrics once each change has been made.
 
 python -m benchmarks.check_trial
 
@@ -119,8 +119,10 @@ def main() -> None:
     with two_servers(BLOCKS) as servers:
         urls = [server.url for server in servers]
         with chats(servers):
-            words = ("--html", args.html) if args.html else ()
-            subprocess.run([*_CHECK, *urls, "--tokenizer", urls[0], *words], check=True)
+            # The engines could replay their whole short life, and the join would not be a warm one.
+            words = ["--tokenizer", urls[0], "--since", "start"]
+            words += ["--html", args.html] if args.html else []
+            subprocess.run([*_CHECK, *urls, *words], check=True)
         print("\n/metrics after each change:", flush=True)
         measure("no clock", servers, has_clock=False)
         measure("each chat stays on one server", servers, is_sticky=True)
