@@ -173,7 +173,12 @@ def _gain_from(first: int, saved: Column, columns: Columns, onset: int) -> _Late
     # An earlier request is taken to gain as the later requests of its length and hit do.
     predictors = columns.predictors
     factors = np.linalg.lstsq(predictors[first:], saved[first:], rcond=None)[0]
-    earlier_gain = (predictors[onset:first] @ factors).sum()
+    earlier_gains = predictors[onset:first] @ factors
+    # The fit says nothing of a request that is unlike all later ones, such as an app's first.
+    later_shares = saved[first:][later_tokens > 0] / later_tokens[later_tokens > 0]
+    earlier_tokens = columns.prompt_tokens[onset:first]
+    limits = later_shares.min() * earlier_tokens, later_shares.max() * earlier_tokens
+    earlier_gain = earlier_gains.clip(*limits).sum()
     spread = np.linalg.norm(saved[first:] - predictors[first:] @ factors)
     scale = columns.prompt_tokens.sum() / later_tokens.sum()
     error = float(scale * spread * math.sqrt(1 - 1 / scale))
