@@ -21,7 +21,7 @@ from vllm_kvevents._sandbox.replay.schedulers import LocalSchedulers
 from vllm_kvevents.schema import decode
 from vllm_kvevents.updates import Batch, Synced
 
-MAMBA = Settings(1, 250, model="mamba")
+MAMBA = Settings(1, 300, model="mamba")
 PICKY = Settings(1, 300, 350, tier_options=(("store_threshold", 2),))
 
 

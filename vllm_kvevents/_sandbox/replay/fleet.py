@@ -49,6 +49,8 @@ class Fleet:
         # For each server: the distinct blocks that it has had, and those until its GPU was full.
         self._new_blocks: Counter[int] = Counter()
         self._blocks_to_fill: dict[int, int] = {}
+        # For each request that waits on a server that began warm: the server, and the new blocks.
+        self._queued_on_warm: dict[int, tuple[int, int]] = {}
         self.hit_tokens: dict[int, int] = {}
         self.fills: dict[int, float] = {}
         self.served = self._dispatcher.served
@@ -137,8 +139,7 @@ class Fleet:
         self._dispatcher.note(path, chosen)
         had = self._depths_sent[chosen]
         if chosen in self._dispatcher.warm_servers:
-            self.fills[number] = self._fill_of(chosen)
-            self._new_blocks[chosen] += recorded.end[1] - _known_depth(path, had)
+            self._queued_on_warm[number] = chosen, recorded.end[1] - _known_depth(path, had)
         had.update((branch, max(end, had.get(branch, 0))) for branch, _, end in path)
         request = request_for(chosen)
         if recorded.counts:
@@ -163,13 +164,19 @@ class Fleet:
 
     def _step(self, server: SteppedScheduler) -> None:
         server.step()
-        if server.started:
-            self._started += sum(
-                int(request.request_id) in self._ends for request in server.started
-            )
-            server.started.clear()
+        while server.started:
+            self._begin(int(server.started.pop(0).request_id))
         while server.ended:
             self._end(int(server.ended.pop(0).request_id))
+
+    def _begin(self, number: int) -> None:
+        """A request has got its first token. It met the cache now, and not when it arrived."""
+        if number in self._ends:
+            self._started += 1
+        if number in self._queued_on_warm:
+            server, new_blocks = self._queued_on_warm.pop(number)
+            self.fills[number] = self._fill_of(server)
+            self._new_blocks[server] += new_blocks
 
     def _end(self, number: int) -> None:
         if number in self._hits:
