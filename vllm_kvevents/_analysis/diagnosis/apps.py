@@ -74,7 +74,7 @@ class PromptApp:
         kin: those of the family's apps whose first 32 tokens are this app's. Two retrieval apps
             with short system prompts and the same passages are one family, but not kin.
         totals: the sums of its requests.
-        opening: the first tokens of one of its prompts, if the input has shown any.
+        opening: the first tokens of its latest prompt, if the input has shown any.
         retrieves: its prompts have text that recurs in ever new combinations.
     """
 
@@ -125,7 +125,7 @@ class Apps:
         keys = [_key_of(request), None if request.tag else _opening_of(request, _FAMILY_OPENING)]
         for key in filter(None, keys):
             self._by_key.put(key, app)
-        if not (app.opening or request.hidden_tokens):
+        if not request.hidden_tokens:
             app.opening = request.text[:OPENING]
         app.totals.add(totals)
         app.family.totals.add(totals)

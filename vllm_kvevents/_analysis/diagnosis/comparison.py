@@ -57,6 +57,8 @@ class Comparison:
         continues: the prompt has the earlier request's end and goes on, as a next turn does.
         is_sure: more shows a next turn than the earlier prompt's last full block does.
         is_copy: apart from one edit, the prompt is the earlier prompt to its end.
+        may_be_two_tasks: False once the app's other requests have shown no tasks that put their
+            own instructions before shared text.
     """
 
     earlier: Request
@@ -68,6 +70,7 @@ class Comparison:
     continues: bool = False
     is_sure: bool = False
     is_copy: bool = False
+    may_be_two_tasks: bool = True
 
     @property
     def ends(self) -> tuple[int, int]:

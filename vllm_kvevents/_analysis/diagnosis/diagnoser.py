@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
@@ -306,10 +306,13 @@ class Diagnoser:
         for verdict in self._shared_text.verdicts(generation):
             suspect, outcome, overlap, tokens = verdict
             request, unretained = suspect.request, suspect.unretained
+            finding = None
             if kind := _KIND_OF_FAULT.get(outcome):
                 finding = with_shared_text_first(request, overlap, tokens, kind, unretained)
-            else:
-                finding = diagnose(request, suspect.found, unretained) if suspect.found else None
+            elif suspect.found:
+                finding = diagnose(
+                    request, replace(suspect.found, may_be_two_tasks=False), unretained
+                )
             if finding and kind and isinstance(suspect.owner, Family):
                 finding.is_between_apps = (
                     suspect.app.id == request.order and suspect.app.totals.requests > request.weight

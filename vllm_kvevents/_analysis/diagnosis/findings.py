@@ -136,8 +136,8 @@ def sure_edits(found: Comparison) -> list[Edit]:
             return True
         if found.earlier.count_media(edit.earlier_start, edit.earlier_end):
             return True
-        if found.earlier.known_tokens > edit.earlier_start + FIELD:
-            return False  # other requests had that text too, so the text belongs to a task
+        if found.may_be_two_tasks and found.earlier.known_tokens > edit.earlier_start + FIELD:
+            return False  # other requests had that text too, so the text may belong to a task
         is_another_task = change_of(edit) == "replaced" or edit.start < LEAD
         return found.is_copy and not (edit.size > LONG_FIELD and is_another_task)
 
@@ -155,6 +155,8 @@ def with_shared_text_first(
     found = overlap.found
     finding = diagnose(prompt, found, unretained)
     causes = finding.causes if finding else []
+    if found.is_copy:  # every group has kept its state at the earlier prompt's end
+        causes = [cause for cause in causes if cause.kind != "not_retained"]
     if kind != "changing_text":
         causes = list(takewhile(partial(_outlasts, kind), causes))
     seen_tokens = finding.seen_tokens if finding else 0

@@ -41,9 +41,11 @@ def nearest(
             if search.lacks(end - LEAST_RUN, end):
                 search.compare_owners(short, end)
         best = search.best
-    if not (best and best.continues):  # a short last turn may lie between two probes
+    # A short last turn may lie between two probes. With several edits, `best` may be a look-alike.
+    is_next_turn = best is not None and best.continues
+    if not (best and is_next_turn and len(best.edits) <= 1):
         for run in nlargest(_LONGEST_RUNS, repeats, key=lambda run: run.end - run.start):
-            if run.end - run.start >= LONG and search.lacks(run.start, run.end):
+            if run.end - run.start >= LONG and (is_next_turn or search.lacks(run.start, run.end)):
                 search.compare(history.last_turn(run.owner))
         best = search.best if search.best and search.best.continues else best
     if best and best.has_long_edit and not (best.continues or best.is_copy):

@@ -330,6 +330,7 @@ def _verdict_on(suspect: Suspect, rule: _Rule) -> Verdict:
         overlap = latest if has_all else nearest
         tokens = min(overlap.tokens, rule.common_tokens + LEAST_RUN)
         if rule.is_mixed:  # today's hit on the first passages would go on hitting
+            tokens = min(tokens, rule.common_tokens)
             tokens += max(0, suspect.request.known_tokens - rule.prefix_tokens)
         return Verdict(suspect, Outcome.NOT_FIRST, overlap, tokens)
     # An app's first request misses once, whatever the app shares with others.
