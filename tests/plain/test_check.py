@@ -19,7 +19,7 @@ from tests.plain.agents import (
     words,
 )
 from tests.plain.chats import RULES, TEMPLATES, model_with, say
-from tests.plain.made_up import HOSTILE, A, B, record
+from tests.plain.made_up import HOSTILE, A, B, batch, record, removed, served
 from tests.plain.unlimited import UnlimitedCache
 from vllm_kvevents import analysis
 from vllm_kvevents._recording.records import Capacity
@@ -313,3 +313,18 @@ def test_what_cannot_be_checked_is_named(cli, saved, words, said):
     assert said in cli.error(
         "check", *words.replace("FILE", str(saved(stamped_questions(1)))).split()
     )
+
+
+@pytest.mark.parametrize("evicts", [False, True])
+def test_a_tier_of_unknown_rules_bars_the_verdict_only_if_blocks_were_lost(tmp_path, evicts):
+    with RecordingWriter(tmp_path / "r") as writer:
+        writer.write_capacity(A.source, 0, Capacity(4, 4, 0, 4))
+        writer.write(Synced(A))
+        last = ()
+        for number in range(30):
+            first = 10 * (number % 10 if evicts else number) + 10
+            writer.write(batch(removed(*last), at=number))
+            last = range(first, first + 4)
+            writer.write(served(*last, request=str(number), at=number))
+    unseen = analysis.check(tmp_path / "r").unseen
+    assert any("tier's rules are not known" in clause for clause in unseen) == evicts

@@ -65,18 +65,8 @@ _RULES = (
     "If you do not know an answer, say so, and offer to have a mechanic call back within the day. "
     "Send questions about an order to the till, and those about a recall to the maker."
 )
-_PARTS = (
-    "Bells",
-    "Chains",
-    "Dynamos",
-    "Forks",
-    "Grips",
-    "Hubs",
-    "Locks",
-    "Mirrors",
-    "Pedals",
-    "Racks",
-)
+_PARTS = ("bells", "chains", "dynamos", "forks", "grips", "hubs", "locks", "pumps", "racks", "rims")
+_QUESTIONS = [f"{start} {part}?" for start in ("Do you sell", "Can you fit") for part in _PARTS]
 _CATCH_UP_SECONDS = 1.5
 _MOST_WATCH_SECONDS = 120
 _PROGRESS_SECONDS = 5
@@ -118,9 +108,8 @@ def _check(server: SandboxServer, opening: str) -> str:
     sent_at: list[float] = []
 
     def send_and_then_stop() -> None:
-        for number, part in enumerate(() if sent_at else _PARTS * 2):
+        for number, question in enumerate(() if sent_at else _QUESTIONS):
             system = opening.format(time=f"09:{number + 10}:{7 * number % 50 + 10}") + _RULES
-            question = f"{part}: {'how much' if number < len(_PARTS) else 'in stock'}?"
             messages = [
                 {"role": "system", "content": system},
                 {"role": "user", "content": question},

@@ -37,7 +37,7 @@ def untried_changes(advice: Advice) -> Iterator[str]:
         yield "no change was replayed, since the replays were interrupted"
     for study in advice.studies:
         yield from left_out_changes(study)
-        if not study.replayer.knows_tier:
+        if not study.replayer.knows_tier and study.could_use_more_room:
             yield "the offload tier's rules are not known, so other sizes of it were not tried"
 
 

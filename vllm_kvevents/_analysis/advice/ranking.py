@@ -122,6 +122,17 @@ class Study:
         """The hit tokens in one GPU cache that never loses a block."""
         return ceiling_hit_tokens(self.workload)
 
+    @property
+    def could_use_more_room(self) -> bool:
+        """Whether the requests computed enough blocks again for a larger cache to matter."""
+        workload = self.workload
+        lost_tokens = 0
+        for request in workload.requests:
+            if request.counts:
+                could_hit = min(request.known_tokens, request.hittable_blocks * workload.block_size)
+                lost_tokens += max(0, could_hit - (request.hit_tokens or 0))
+        return lost_tokens >= least_gain(workload.prompt_tokens)
+
     def gain_over_observed(self, scenario: Scenario) -> int:
         """A scenario's gain over today's replay, as far as the observed hits leave room for it.
 
