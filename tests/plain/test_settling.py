@@ -11,7 +11,7 @@ def test_an_apps_first_request_is_not_taken_to_gain_its_whole_miss():
     hits = np.array([0, *[368, 384] * 20])
     fixed_hits = np.array([0, *[400] * 40])
     requests = [
-        Request(number=number, request_id="r", prompt_tokens=450, hit_tokens=int(hit))
+        Request(number=number, request_id="r", call="r", prompt_tokens=450, hit_tokens=int(hit))
         for number, hit in enumerate(hits)
     ]
     columns = Columns(Workload(requests=requests))
