@@ -1,7 +1,7 @@
 """The KV cache events as a subscriber sees them. Imports neither vLLM nor torch."""
 
 from enum import StrEnum
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
@@ -79,6 +79,10 @@ class Admission(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         blocks: the number of full blocks in the prompt.
         landmarks: the hashes of a few of the prompt's full blocks, from the first to the last.
         hit_hash: the hash of the last full block that was reused.
+        unit: the tokens that each of `unit_hashes` adds to the one before. It is 0 unless the
+            engine could take `--prefix-match-unit` and has none.
+        unit_hashes: a hash for each of the prompt's last whole units, from about the end of the
+            hit. Each covers the prompt from its start. They are not the hashes of any store.
     """
 
     prompt_tokens: int
@@ -100,6 +104,8 @@ class Admission(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     blocks: int = 0
     landmarks: tuple[BlockHash, ...] = ()
     hit_hash: BlockHash | None = None
+    unit: int = 0
+    unit_hashes: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
 
 
 class Ending(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):

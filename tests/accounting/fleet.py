@@ -111,6 +111,26 @@ class Run(NamedTuple):
                     event.admission = older if admissions else None
         return self._replace(batches=batches)
 
+    def from_step(self, step):
+        """What a subscriber that joined at this step would have seen."""
+        batches = [each for each in self.batches if each.batch.ts >= step * STEP_SECONDS]
+        events = (event for each in batches for event in each.batch.events)
+        admissions = [event.admission for event in events if getattr(event, "admission", None)]
+        firsts = [admission for admission in admissions if not admission.readmitted]
+        return self._replace(
+            batches=batches,
+            prompt_tokens=sum(admission.prompt_tokens for admission in firsts),
+            hit_tokens=sum(admission.hit_tokens for admission in firsts),
+        )
+
+    def without_unit_hashes(self):
+        """As a plugin would have sent it whose admissions have no `unit_hashes`."""
+        batches = copy.deepcopy(self.batches)
+        for event in (event for each in batches for event in each.batch.events):
+            if getattr(event, "admission", None):
+                event.admission = replace(event.admission, unit=0, unit_hashes=())
+        return self._replace(batches=batches)
+
     def as_of_release(self, version, *, without):
         """As engines of a vLLM release that lacks this setting would have described themselves."""
         batches = copy.deepcopy(self.batches)
@@ -121,15 +141,15 @@ class Run(NamedTuple):
                 event.engine = json.dumps(engine)
         return self._replace(batches=batches)
 
-    def record(self, path, *, with_capacity=True, tokens=False):
-        with RecordingWriter(path, tokens=tokens) as writer:
+    def record(self, path, *, with_capacity=True, tokens=False, key=None):
+        with RecordingWriter(path, tokens=tokens, key=key) as writer:
             for number in range(self.settings.servers):
                 writer.write(Synced(StreamId(f"server-{number}")))
                 if with_capacity:
                     sizes = Capacity(self.settings.blocks, BLOCK, 0, self.settings.offload_blocks)
                     writer.write_capacity(f"server-{number}", 0, sizes)
             for batch in self.batches:
-                writer.write(batch)
+                writer.write(copy.deepcopy(batch) if key else batch)  # a key changes the batch
         return path
 
 

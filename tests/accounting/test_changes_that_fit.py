@@ -144,11 +144,23 @@ def test_a_call_with_the_shared_prefix_alone_is_replayed(checked):
     assert answer.actions == [action]
 
 
-def test_unseen_tails_get_no_figure_and_no_verdict(checked):
-    prompts = single_questions(prefixes=1, prefix=(100, 100), question=(20, 140), count=24)
-    _, answer = checked(prompts, MAMBA)
+def test_a_prefix_shorter_than_a_block_is_found_without_tokens(tmp_path):
+    prompts = single_questions(prefixes=1, prefix=(100, 100), question=(64, 140), count=24)
+    today = serve(as_calls(prompts), MAMBA)
+    answer = analysis.check(today.record(tmp_path / "r"))
+    action = action_with("--prefix-match-unit 64, and send each shared prefix", answer)
+    assert (action.kind, action.with_setup) == ("prompt", True)
+    with_call = serve(as_calls([prompts[0][:100], *prompts]), WITH_UNIT)
+    assert_saves(action, today, with_call.hit_tokens - 100)
+    assert (answer.actions, answer.unseen) == ([action], [])
+
+
+def test_the_tails_of_an_older_plugin_get_no_figure_and_no_verdict(tmp_path):
+    today = serve(as_calls(rounds(system=20, message=(50, 50))), MAMBA).without_unit_hashes()
+    answer = analysis.check(today.record(tmp_path / "r", tokens=True))
     assert (answer.actions, answer.healthy) == ([], False)
     assert answer.unseen[0].startswith("--prefix-match-unit 64 is left out: it could gain")
+    assert "worth a live check" in answer.unseen[0]
 
 
 def test_no_gain_takes_the_hits_above_the_ceiling(tmp_path):

@@ -11,11 +11,11 @@ BLOCK_SIZE = 16
 
 
 class Dynamo:
-    def __init__(self, endpoint, replay=None):
+    def __init__(self, endpoint, replay=None, block_size=BLOCK_SIZE):
         self._service = SelectionService(indexer_threads=1)
         self._runner = asyncio.Runner()
         worker = dict(worker_id=1, endpoint="http://127.0.0.1:1", max_num_batched_tokens=8192)
-        events = dict(block_size=BLOCK_SIZE, kv_events_endpoint=endpoint, replay_endpoint=replay)
+        events = dict(block_size=block_size, kv_events_endpoint=endpoint, replay_endpoint=replay)
         self._call(self._service.upsert_worker, {**worker, **events})
 
     def _call(self, method, argument):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness.connectors import OFFLOAD_CONNECTORS
 from tests.harness.engine import Engine
-from tests.harness.groups import full
+from tests.harness.groups import full, mamba
 from tests.peers.dynamo import BLOCK_SIZE, Dynamo
 from tests.server.helpers import eventually, relay
 from tests.sockets.network import loopback
@@ -67,6 +67,14 @@ def test_overlap_is_the_engines_also_after_it_restarts(use, endpoints, stock):
             print(f"without the relay, {mistakes} of {len(asked)} prompts are wrong")
             assert mistakes > 0
         time.sleep(0.2)  # ZMQ lets go of the ports in the background
+
+
+def test_it_reads_the_batches_that_have_unit_hashes(use, endpoints):
+    running = use(Engine([full(128), mamba(128)], publisher=endpoints))
+    direct = use(Dynamo(*endpoints.values(), block_size=128))
+    prompt = range(2 * 128 + 70)
+    assert running.run(prompt)[0].admission.unit_hashes
+    eventually(lambda: direct.overlap(prompt), 2)
 
 
 def test_after_the_relay_is_killed_it_recovers_from_a_snapshot(use, endpoints):

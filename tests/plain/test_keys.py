@@ -67,13 +67,16 @@ def test_no_hash_confirms_a_guess_and_equal_blocks_stay_equal(tmp_path, kind):
 
 
 def test_the_hashes_in_a_record_are_hidden_alike(tmp_path):
-    admission = Admission(9, 8, block_size=4, blocks=2, landmarks=(1, 2), hit_hash=2)
+    admission = Admission(
+        9, 8, block_size=4, blocks=2, landmarks=(1, 2), hit_hash=2, unit_hashes=(2, 1)
+    )
     events = new(1, 2, admission=admission), BlockRemoved([], "GPU", admission=admission)
     (update,) = Recording(record(tmp_path / "r", [batch(*events)], key=KEY))
     hidden = tuple(update.batch.events[0].block_hashes)
     assert not {1, 2} & set(hidden)
     for event in update.batch.events:
         assert (event.admission.landmarks, event.admission.hit_hash) == (hidden, hidden[1])
+        assert event.admission.unit_hashes == hidden[::-1]
 
 
 def test_a_hash_does_not_depend_on_the_others_in_its_batch(tmp_path):

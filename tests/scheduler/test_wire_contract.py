@@ -65,7 +65,7 @@ def test_the_schema_has_every_key_of_the_records(start):
     engine.add(range(50, 55), sampling={"prompt_logprobs": 1}, **options)
     engine.drain()
     events = [event for payload in engine.payloads for event in msgspec.msgpack.decode(payload)[1]]
-    never_here = {"unstored_prompt_tokens", "decodes", "readmitted"}
+    never_here = {"unstored_prompt_tokens", "decodes", "readmitted", "unit", "unit_hashes"}
     for kind in (schema.Admission, schema.Ending, schema.Cached):
         keys = {key for event in events for key in event.get(kind.__name__.lower(), ())}
         assert keys - never_here == set(kind.__struct_fields__) - never_here

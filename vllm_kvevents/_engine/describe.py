@@ -62,6 +62,15 @@ class Description:
         except Exception as error:  # not every model and platform can have a CPU tier
             logger.debug("kvevents cannot tell a block's size in a CPU tier: %r.", error)
 
+    @property
+    def unused_match_unit(self) -> int:
+        """A `--prefix-match-unit` that the engine could take. 0 if it has one, or can take none."""
+        layout = self._layout
+        if layout is None or not self._settings.get("enable_prefix_caching"):
+            return 0
+        hits_whole_blocks = layout.finer_hit_unit < layout.hit_unit == layout.common_block
+        return layout.finer_hit_unit if hits_whole_blocks else 0
+
     @cached_property
     def layout(self) -> str | None:
         """The `layout` field of the engine's stores."""

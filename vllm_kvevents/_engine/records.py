@@ -25,6 +25,7 @@ from .describe import Description
 from .fallback import Fallback
 from .hooks import Hooks, require
 from .loads import Load, current_load, was_prefilled_elsewhere
+from .unit_hashes import unit_hashes
 from .wire_fields import HashConverter, wire_id
 
 TAG = "kvevents_tag"  # in a request's `vllm_xargs`
@@ -81,6 +82,7 @@ class _Reporter:
         self._block_size = vllm_internals.groups(scheduler)[self._group].block_size
         self._hashes_per_block = self._block_size // self._pool.hash_block_size
         self._is_only_tier = vllm_internals.has_one_tier(scheduler)
+        self._unit = description.unused_match_unit
         self._before_first_token: dict[Request, _Progress] = {}
         self._describe_at = -math.inf
         self._admissions_until_description = 0
@@ -163,6 +165,8 @@ class _Reporter:
             optional |= self._caller_fields(request) | self._landmarks(request)
             decodes = load.is_from_prefill_server if load else was_prefilled_elsewhere(request)
             optional["decodes"] = decodes
+            if self._unit:
+                optional |= self._units(request, admission["hit_tokens"])
         admission |= {key: value for key, value in optional.items() if value}
         if not self._manager.prefix_cache_lookup_enabled(request):
             admission["reads_cache"] = False
@@ -187,6 +191,19 @@ class _Reporter:
         blocks = len(digests) // step
         landmarks = [digests[depth * step - 1] for depth in landmark_depths(blocks)]
         return {"blocks": blocks, "landmarks": self._hashes.many(landmarks)}
+
+    def _units(self, request: Request, hit_tokens: int) -> dict[str, Any]:
+        """The hashes that show what `--prefix-match-unit` would gain. A fault loses only these."""
+        if request.prompt_embeds is not None:  # too large to hash on the scheduler's thread
+            return {}
+        try:
+            hashes = unit_hashes(
+                request, hit_tokens, self._unit, self._block_size, self._hashes_per_block
+            )
+        except Exception:
+            self._fallback.skip_record()
+            return {}
+        return {"unit": self._unit, "unit_hashes": hashes}
 
     def _hash_at(self, request: Request, blocks: int) -> bytes | int | None:
         index = blocks * self._hashes_per_block - 1

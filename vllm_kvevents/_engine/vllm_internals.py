@@ -44,6 +44,8 @@ Names that only the engine's description uses. If one is missing, the descriptio
     `build_offloading_config`, and `CPUOffloadingSpec`'s `kv_bytes_per_chunk` and
     `replicated_layout`. Making that spec allocates nothing. Each group's `kv_cache_specs`.
 
+Only an admission's `unit_hashes` use `hash_block_tokens` and `vllm.utils.hashing.sha256`.
+
 The places where the patch adds lines are in `_patch/edits.py`.
 """
 
@@ -261,6 +263,17 @@ def root_hash() -> int | None:
     """The parent of every first block, as an integer hash."""
     digest = getattr(kv_cache_utils, "NONE_HASH", None)
     return None if digest is None else int.from_bytes(digest[-8:])
+
+
+def hash_tokens(
+    request: Request, parent: bytes | None, start: int, end: int, mm_index: int
+) -> tuple[bytes, int]:
+    """Hash tokens as vLLM does a block, with salt, adapter and media. Also gives the `mm_index`."""
+    from vllm.utils.hashing import sha256  # the labels must not depend on this name
+
+    keys, mm_index = kv_cache_utils.generate_block_hash_extra_keys(request, start, end, mm_index)
+    tokens = request.all_token_ids[start:end]
+    return kv_cache_utils.hash_block_tokens(sha256, parent, tokens, keys), mm_index
 
 
 def take_events(scheduler: Any) -> list[Any]:

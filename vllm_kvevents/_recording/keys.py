@@ -59,6 +59,7 @@ class HashKey:
             hashes += event.block_hashes
             if event.admission is not None:
                 hashes += event.admission.landmarks
+                hashes += event.admission.unit_hashes
                 if event.admission.hit_hash is not None:
                     hashes.append(event.admission.hit_hash)
             events.append(event)
@@ -70,8 +71,11 @@ class HashKey:
             admission = event.admission
             if admission is not None:
                 landmarks = tuple(islice(hidden, len(admission.landmarks)))
+                unit_hashes = tuple(islice(hidden, len(admission.unit_hashes)))
                 hit_hash = None if admission.hit_hash is None else next(hidden)
-                event.admission = replace(admission, landmarks=landmarks, hit_hash=hit_hash)
+                event.admission = replace(
+                    admission, landmarks=landmarks, unit_hashes=unit_hashes, hit_hash=hit_hash
+                )
 
     def _hide_hashes(self, hashes: list[Any]) -> list[Any]:
         try:

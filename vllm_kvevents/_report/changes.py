@@ -49,10 +49,6 @@ _NAMED_BREAKS = 3
 _LEAST_SHARE_OF_A_FIX = 0.05
 _TIER_COST = "CPU memory, and the time that a load takes"
 _CAN_WAIT = "This is for traffic that can wait."
-_GUESSED_TAILS = (
-    "The input does not show the tokens after a prompt's last full block, so the turns of each "
-    "chat were paired by their lengths. It is worth a live check."
-)
 _PREFIX_CALLS = "Send each shared prefix once as a prompt of its own"
 _NAMES: dict[type[Change], str] = {
     CacheAwareRouting: "cache-aware routing",
@@ -157,14 +153,12 @@ def how_to(change: Change, gain: Gain) -> str:
             return f"They gain only together. {how_to(fix, gain)} {how_to(setup_change, gain)}"
         case Together():
             return "Their gains do not add up."
-        case PrefixCalls(prefixes, match_unit):
-            how = (
+        case PrefixCalls(prefixes):
+            return (
                 "A Mamba state is kept where a prompt ends. Send the call before the first request "
                 "with that prefix, on each server. This figure includes "
                 f"{count_of(len(prefixes), 'such call')}."
             )
-            tails = gain.study and gain.study.workload.tails
-            return f"{how} {_GUESSED_TAILS}" if match_unit and tails and tails.are_guessed else how
         case SortByPrefix():
             return f"Requests that share a prefix then come before it is evicted. {_CAN_WAIT}"
         case FewerSessions(_, today):
@@ -213,8 +207,6 @@ def _details_of(change: Change, scenario: Scenario, workload: Workload) -> str |
             size = scenario.blocks * workload.block_size * token_bytes
             before, after = in_gibibytes(size / 2), in_gibibytes(size)
             return f"The KV cache of each GPU grows from {before} to {after} GiB."
-        case MatchUnit() if workload.tails and workload.tails.are_guessed:
-            return _GUESSED_TAILS
     return None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
+from .._analysis.advice.prefix_calls import PrefixCalls
 from .._analysis.advice.prompt_fixes import Audience, FixWith, PromptFix, Traffic
 from .._analysis.advice.ranking import Gain
 from .._analysis.check import Advice
@@ -284,7 +285,8 @@ def _action_of(
         at_most=gain.at_most,
         at_least=gain.at_least,
         engine_flags=gain.scenario.engine_flags if gain.scenario else {},
-        with_setup=isinstance(change, FixWith),
+        with_setup=isinstance(change, FixWith)
+        or (isinstance(change, PrefixCalls) and change.match_unit is not None),
         then=_action_of(gain.then, survey, advice, is_a_follow_up=True) if gain.then else None,
     )
     if gain.study and gain.scenario:

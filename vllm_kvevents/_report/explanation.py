@@ -260,7 +260,8 @@ def _engine_request(explained: Explained, run: Run, detokenize: Detokenize | Non
         overlaps=list(map(_overlap, explained.overlaps)),
         divergence=divergence_of(finding, detokenize) if finding else None,
         undiagnosed=None if finding else _why_undiagnosed(request, run),
-        admission=admission and msgspec.structs.replace(admission, landmarks=(), hit_hash=None),
+        admission=admission
+        and msgspec.structs.replace(admission, landmarks=(), hit_hash=None, unit_hashes=()),
         facts=request.facts(),
     )
 

@@ -190,7 +190,7 @@ def refusal_of(doubt: Doubt) -> str:
         case UnseenTails():
             return (
                 "it could gain, but the input does not show the tokens after each prompt's last "
-                "full block. Try the flag on one server, and check that server live"
+                "full block. It is worth a live check, once the engines have the latest plugin"
             )
         case UnplacedRequests(requests):
             return (

@@ -21,7 +21,7 @@ from .followed_stream import FollowedStream
 from .request import Request, Times
 from .run import Step
 from .shared_tails import find_shared_tails
-from .tail_digests import TailDigests, TailReader, match_unit
+from .tail_digests import TailDigests, TailReader, could_cache_tails, match_unit
 from .window import RequestWindow, blocks_to_settle, can_scale_down
 from .workload import RECORDED, UNLIMITED, Operation, RealServers, Setup, Verb, Workload
 
@@ -49,6 +49,7 @@ class _RecordedServer:
         unstored_tokens: the tokens of prompts that an older plugin gave only as a sum.
         is_warm: the engine may have had blocks before the window's first request. None until the
             engine's first batch or snapshot.
+        was_joined_late: the engine may have served requests before those that the run has seen.
         may_have_been_empty: the engine's count of its blocks may still show that it had none.
         has_evicted: the engine has removed a block from its GPU.
     """
@@ -62,6 +63,7 @@ class _RecordedServer:
     taken_up_at: list[int] = field(default_factory=lambda: [0])
     unstored_tokens: int = 0
     is_warm: bool | None = None
+    was_joined_late: bool = False
     may_have_been_empty: bool = False
     has_evicted: bool = False
 
@@ -73,6 +75,12 @@ class _RecordedServer:
     def is_known_to_be_there(self) -> bool:
         """False for a silent server that has left, or that cannot be reached any more."""
         return self.is_warm is not None or bool(self.requests) or self.stream.is_in_step
+
+    @property
+    def is_warm_in_replays(self) -> bool:
+        """Even an empty cache counts, if `--prefix-match-unit` would have put tails in it."""
+        lacks_earlier_tails = self.was_joined_late and could_cache_tails(self.stream.engine)
+        return bool(self.is_warm) or lacks_earlier_tails
 
     @property
     def only_decodes(self) -> bool:
@@ -119,6 +127,7 @@ class WorkloadRecorder:
         else:
             server.taken_up_at.append(step.number)
             if isinstance(update, Snapshot) and server.is_warm is None:
+                server.was_joined_late = True
                 server.is_warm = stream.cache.num_blocks() > 0 or not stream.follows_cache
 
     def add_departure(self, stream: FollowedStream, step: Step) -> None:
@@ -223,7 +232,7 @@ class WorkloadRecorder:
 
     def _add_batch(self, server: _RecordedServer, update: Batch, step: Step) -> None:
         if server.is_warm is None:
-            server.is_warm = update.seq > 0
+            server.is_warm = server.was_joined_late = update.seq > 0
             server.may_have_been_empty = server.is_warm
         if step.started and not server.is_serving:  # a new pod is listed before it is ready
             server.is_serving = True
@@ -309,7 +318,9 @@ def _workload_of(
         request.times = _times(request)
         workload.add(request)
     workload.straighten()  # before any path is walked
-    workload.warm_servers = frozenset(index for index, server in enumerate(pool) if server.is_warm)
+    workload.warm_servers = frozenset(
+        index for index, server in enumerate(pool) if server.is_warm_in_replays
+    )
     workload.has_evicted = any(server.has_evicted for server in pool)
     _schedule(workload, list(pool))
     workload.prompt_tokens += sum(server.unstored_tokens for server in pool)

@@ -204,7 +204,9 @@ class Request(RequestFacts, kw_only=True, eq=False, gc=True, weakref=True):
 
     def without_tokens(self) -> "Request":
         """A copy that keeps no token alive, and no other request."""
-        admission = self.admission and msgspec.structs.replace(self.admission, landmarks=())
+        admission = self.admission and msgspec.structs.replace(
+            self.admission, landmarks=(), unit_hashes=()
+        )
         return msgspec.structs.replace(
             self, text="", later_text=_NO_TEXT, media=(), holder=None, admission=admission
         )

@@ -1,9 +1,11 @@
 """Finds the earlier prompt whose tail each prompt has, for a replay with `--prefix-match-unit`.
 
-There are three kinds of evidence. A hit that ends inside a block proves a shared tail. Tokens prove
-one too, if the input shows the tokens of the tails. Otherwise a prompt is guessed to be the next
-turn of an earlier prompt that has the same full blocks and whose length fits. The guesses are kept
-only if the rest of the input bears them out.
+Digests of the tails' tokens prove a shared tail, and so does a hit that ends inside a block.
+
+The digests are missing if an older plugin ran on engines without the flag. The tails are then
+unknown. They are also missing in a recording without tokens of engines that have the flag. A prompt
+is then guessed to be the next turn of an earlier prompt that has the same full blocks and whose
+length fits. The guesses are kept only if the hits and the other lengths bear them out.
 """
 
 import math
@@ -71,7 +73,7 @@ def find_shared_tails(workload: Workload, unit: int, digests: Mapping[int, TailD
     Args:
         workload: the requests of engines that cache tails, or that could.
         unit: tails end on multiples of this many tokens.
-        digests: by the requests' numbers, where the input has tokens.
+        digests: by the requests' numbers, where the input has them.
     """
     prompts = list(_prompts(workload, unit))
     _share_by_tokens(prompts, unit, digests)
@@ -83,14 +85,13 @@ def find_shared_tails(workload: Workload, unit: int, digests: Mapping[int, TailD
         for prompt in prompts
         if prompt.tail_end % workload.block_size
     ]
-    if sum(are_seen) >= _LEAST_SEEN_SHARE * len(are_seen):
-        workload.tails = Tails(unit)
-    else:
-        guesses, doubted = _Guesser(workload, prompts, links).guess()
-        links += guesses
-        counted = [link.earlier for link in doubted if link.later.request.counts]
-        unknown_tokens = sum(earlier.tail_end % workload.block_size for earlier in counted)
-        workload.tails = Tails(unit, are_guessed=True, unknown_tokens=unknown_tokens)
+    unknown_tokens = 0
+    if sum(are_seen) < _LEAST_SEEN_SHARE * len(are_seen):
+        if workload.hit_unit < workload.block_size:
+            links += _Guesser(workload, prompts, links).guess()
+        else:
+            unknown_tokens = _most_tokens_in_shared_tails(prompts, workload.block_size)
+    workload.tails = Tails(unit, unknown_tokens)
     for earlier, later in links:
         _share(earlier, later, earlier.tail_end)
 
@@ -98,6 +99,17 @@ def find_shared_tails(workload: Workload, unit: int, digests: Mapping[int, TailD
 def _share(earlier: _Prompt, later: _Prompt, tokens: int) -> None:
     if later.request.shared_tail < tokens <= later.tail_end:
         later.request.shared_tail, later.request.tail_of = tokens, earlier.number
+
+
+def _most_tokens_in_shared_tails(prompts: Iterable[_Prompt], block_size: int) -> int:
+    """The gain if each prompt had all of the longest tail that an earlier one left at its fork."""
+    longest_at: dict[TreePosition, int] = {}
+    tokens = 0
+    for prompt in prompts:
+        if prompt.request.counts and prompt.fork in longest_at:
+            tokens += min(longest_at[prompt.fork], prompt.tail_end) % block_size
+        longest_at[prompt.tail_start] = max(prompt.tail_end, longest_at.get(prompt.tail_start, 0))
+    return tokens
 
 
 def _prompts(workload: Workload, unit: int) -> Iterator[_Prompt]:
@@ -202,25 +214,22 @@ class _Guesser:
         ages = sorted(link.age for link in turns)
         self._cached_age = ages[int(_CACHED_QUANTILE * len(ages))] if ages else 0
 
-    def guess(self) -> tuple[list[_Link], list[_Link]]:
-        """The guesses that the input bears out, and the pairs on which it has no evidence."""
+    def guess(self) -> list[_Link]:
+        """The guesses that the input bears out."""
         forward = list(self._pairs(self._prompts))
         backward = [link for link in self._pairs_backward() if link.message_tokens >= 0]
         is_refuted = self._is_refuted([link for link in forward if not self._is_crowded(link)])
         hit_places = {link.earlier.tail_start for link in self._proven}
         kept = list(self._links_to_common_tails())
-        doubted: list[_Link] = []
         for is_crowded in (False, True):
             pairs = [link for link in forward if self._is_crowded(link) == is_crowded]
             by_chance = sum(self._is_crowded(link) == is_crowded for link in backward)
             grow_like_chats = by_chance <= _MOST_BACKWARD_SHARE * len(pairs)
             for link in pairs:
                 was_hit_there = is_crowded and link.earlier.tail_start in hit_places
-                is_kept = was_hit_there or (grow_like_chats and not is_refuted)
-                (kept if is_kept else doubted).append(link)
-        if not kept:
-            doubted += self._possible_repeats({link.later.number for link in forward})
-        return kept, doubted
+                if was_hit_there or (grow_like_chats and not is_refuted):
+                    kept.append(link)
+        return kept
 
     def _is_crowded(self, link: _Link) -> bool:
         return _place(link.earlier.tail_start, link.earlier) in self._crowded
@@ -276,7 +285,7 @@ class _Guesser:
         rewritten = sum(
             link.is_on_one_server
             and (link.later.request.hit_tokens or 0) >= link.later.fork[1] * size
-            for link in (private_links if self._workload.hit_unit < size else ())
+            for link in private_links
         )
         forks = Counter(prompt.fork for prompt in self._prompts)
         ends_of_replies, starts_of_last_blocks = set(), set()
@@ -297,17 +306,6 @@ class _Guesser:
                 yield _Link(common_at[prompt.fork], prompt)
             if prompt.number in self._common:
                 common_at.setdefault(prompt.tail_start, prompt)
-
-    def _possible_repeats(self, paired: set[int]) -> Iterator[_Link]:
-        """While no tail is cached, a prompt may be a repeat of any earlier prompt of its length."""
-        if self._workload.hit_unit < self._workload.block_size:
-            return
-        by_length: dict[tuple[TreePosition, int], _Prompt] = {}
-        for prompt in self._prompts:
-            key = (prompt.tail_start, prompt.request.prompt_tokens)
-            earlier = by_length.setdefault(key, prompt)
-            if earlier is not prompt and prompt.number not in paired:
-                yield _Link(earlier, prompt)
 
 
 _Place = tuple[TreePosition, str | None]

@@ -2,6 +2,9 @@
 
 A prompt's tail is the part after its last full block. A Mamba hybrid with `--prefix-match-unit`
 caches each tail, rounded down to that unit. No hash of a full block shows who shares a tail.
+
+An engine without the flag sends the digests, as each admission's `unit_hashes`. An engine with the
+flag stores its tails, so the digests are made here from the tokens of its stores.
 """
 
 from array import array
@@ -34,8 +37,17 @@ def match_unit(engine: Engine) -> int:
     layout, size = engine.layout, engine.block_size
     if layout is None:
         return 0
-    unit = layout.hit_unit if layout.hit_unit < size else layout.finer_hit_unit
+    unit = layout.hit_unit if _caches_tails(engine) else layout.finer_hit_unit
     return unit if unit < size else 0
+
+
+def could_cache_tails(engine: Engine) -> bool:
+    """Whether the engine could take `--prefix-match-unit`, and has none."""
+    return match_unit(engine) > 0 and not _caches_tails(engine)
+
+
+def _caches_tails(engine: Engine) -> bool:
+    return engine.layout is not None and engine.layout.hit_unit < engine.block_size
 
 
 def tail_end(request: Request, unit: int) -> int:
@@ -44,7 +56,7 @@ def tail_end(request: Request, unit: int) -> int:
 
 
 class TailReader:
-    """Digests the blocks and partial entries that running requests store. It keeps no tokens."""
+    """Gives the digests of each finished request. It keeps no tokens."""
 
     def __init__(self) -> None:
         # By engine and request id: the digests of each stored block, by the block's parent.
@@ -52,35 +64,22 @@ class TailReader:
 
     def add(self, engine: Engine, batch: KVEventBatch) -> None:
         """Take a batch, before any request that the batch finishes is taken."""
+        if not _caches_tails(engine):
+            return
         unit = match_unit(engine)
-        for event in batch.events if unit else ():
+        for event in batch.events:
             if isinstance(event, BlockStored) and event.request_id and event.origin != "REUSED":
                 is_counted = (event.medium or GPU, event.group_idx or 0) == engine.counted
                 if is_counted and event.token_ids and event.block_size > 0:
                     self._add_store(self._blocks_of(engine, event.request_id), event, unit)
 
     def take(self, request: Request) -> TailDigests | None:
-        """The digests of a finished request, if any of its tokens were seen."""
+        """The digests of a finished request, if the input has any."""
         engine = request.engine
-        blocks = self._blocks.pop((engine, request.request_id), None) if engine else None
-        if engine is None or not blocks or not (unit := match_unit(engine)):
+        if engine is None or not (unit := match_unit(engine)):
             return None
-
-        size = request.block_size
-        fork_tokens = request.known_tokens - request.known_tokens % size
-        after_fork = array("q")
-        for depth in range(fork_tokens // size, len(request.chain) + 1):
-            digests = blocks.get(request.chain.at(depth), [])
-            after_fork.extend(digests)
-            if len(digests) * unit < size:
-                break
-        end = tail_end(request, unit)
-        del after_fork[max(0, end - fork_tokens) // unit :]
-        # A tail can also lie in a block that an earlier request had in full.
-        units = end % size // unit
-        in_tail = blocks.get(request.chain.at(end // size), [])
-        tail = in_tail[units - 1] if 0 < units <= len(in_tail) else None
-        return TailDigests(fork_tokens, after_fork, tail)
+        blocks = self._blocks.pop((engine, request.request_id), None)
+        return _from_stores(request, blocks, unit) if blocks else _from_admission(request, unit)
 
     def _blocks_of(self, engine: Engine, request_id: str) -> dict[BlockHash | None, list[int]]:
         key = (engine, clip(request_id))
@@ -98,6 +97,40 @@ class TailReader:
             tokens = store.token_ids[number * size : (number + 1) * size]
             if len(tokens) // unit > len(blocks.get(parent, ())):
                 blocks[parent] = _digests(parent, repr(keys or None), tokens, unit)
+
+
+def _from_admission(request: Request, unit: int) -> TailDigests | None:
+    admission, size = request.admission, request.block_size
+    if admission is None or admission.unit != unit or not size:
+        return None
+    start = (admission.prompt_tokens // unit - len(admission.unit_hashes)) * unit
+    if start < 0 or start % size:
+        return None
+    end = tail_end(request, unit)
+    digests = admission.unit_hashes[: max(0, end - start) // unit]
+    fork_tokens = max(start, request.known_tokens - request.known_tokens % size)
+    after_fork = array("Q", digests[(fork_tokens - start) // unit :])
+    return TailDigests(fork_tokens, after_fork, digests[-1] if digests and end % size else None)
+
+
+def _from_stores(
+    request: Request, blocks: dict[BlockHash | None, list[int]], unit: int
+) -> TailDigests:
+    size = request.block_size
+    fork_tokens = request.known_tokens - request.known_tokens % size
+    after_fork = array("q")
+    for depth in range(fork_tokens // size, len(request.chain) + 1):
+        digests = blocks.get(request.chain.at(depth), [])
+        after_fork.extend(digests)
+        if len(digests) * unit < size:
+            break
+    end = tail_end(request, unit)
+    del after_fork[max(0, end - fork_tokens) // unit :]
+    # A tail can also lie in a block that an earlier request had in full.
+    units = end % size // unit
+    in_tail = blocks.get(request.chain.at(end // size), [])
+    tail = in_tail[units - 1] if 0 < units <= len(in_tail) else None
+    return TailDigests(fork_tokens, after_fork, tail)
 
 
 def _digests(parent: BlockHash | None, keys: str, tokens: list[int], unit: int) -> list[int]:

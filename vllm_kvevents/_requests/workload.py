@@ -127,12 +127,10 @@ class Tails(NamedTuple):
 
     Attributes:
         unit: each request's `shared_tail` holds for hits in multiples of this many tokens.
-        are_guessed: the input does not show the tails' tokens, so lengths stand in for those.
-        unknown_tokens: the tokens of further tails that may be shared, with no evidence either way.
+        unknown_tokens: the most tokens that could be hit in tails which the input does not show.
     """
 
     unit: int
-    are_guessed: bool = False
     unknown_tokens: int = 0
 
 

@@ -26,12 +26,9 @@ class PrefixCalls(Change):
         match_unit: the flag without which those lengths cannot be hit, if the engines lack it.
     """
 
+    kind = "prompt"  # also with the flag, as for a prompt fix that needs a change of setup
     prefixes: frozenset[_Prefix]
     match_unit: MatchUnit | None = None
-
-    @property
-    def kind(self) -> str:
-        return "engine" if self.match_unit else "prompt"
 
     def changed_setup(self, setup: Setup) -> Setup:
         return self.match_unit.changed_setup(setup) if self.match_unit else setup
