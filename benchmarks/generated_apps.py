@@ -1,9 +1,9 @@
 """Whether `check` finds what generated apps could gain, on warm servers with requests at once.
 
-python -m benchmarks.generated_apps [--first-seed 5000] [--faulty 100] [--sound 50]
+python -m benchmarks.generated_apps [--first-seed 6000] [--faulty 100] [--sound 50]
 
 Each app is served by vLLM's scheduler as it is, and again with its parts in the best order. The
-diagnosis was tuned on seeds below 5000.
+diagnosis was tuned on seeds below 6000.
 """
 
 import argparse
@@ -62,7 +62,7 @@ def score(app: App, path: Path) -> Score:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=5000)
+    parser.add_argument("--first-seed", type=int, default=6000)
     parser.add_argument("--faulty", type=int, default=100)
     parser.add_argument("--sound", type=int, default=50)
     args = parser.parse_args()

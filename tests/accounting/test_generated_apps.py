@@ -17,8 +17,13 @@ def prompt_gains(app, path):
 
 @pytest.mark.parametrize(
     "seed",
-    [50, 68, 1021],
-    ids=["chats from before the join", "shared text in the last block", "a session id first"],
+    [
+        pytest.param(50, id="chats from before the join"),
+        pytest.param(68, id="shared text in the last block"),
+        pytest.param(1021, id="a session id first"),
+        pytest.param(24, id="a few users whose openings always hit"),
+        pytest.param(4034, id="many users whose openings are seen late"),
+    ],
 )
 def test_a_shuffled_app_gets_one_line_with_the_real_gain(tmp_path, seed):
     real, promised = prompt_gains(App(seed), tmp_path / "r")

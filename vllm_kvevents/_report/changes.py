@@ -1,6 +1,7 @@
 """The sentences for each change: what it is, what it costs, and how to make it."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from .._analysis.advice.changes import (
@@ -131,11 +132,26 @@ def what_to_do(change: Change) -> str:
 
 def main_breaks(breaks: Sequence[FoundBreak]) -> list[FoundBreak]:
     """The few breaks of a fix that cost most, or that those need, in the order of the prompt."""
-    least_tokens = _LEAST_SHARE_OF_A_FIX * sum(found.most_tokens for found in breaks)
-    by_cost = sorted(breaks, key=lambda found: -found.most_tokens)[:_NAMED_BREAKS]
-    costly = [found for found in by_cost if found.most_tokens >= least_tokens] or by_cost[:1]
+    costs = _costs_of_examples(breaks)
+    least_tokens = _LEAST_SHARE_OF_A_FIX * costs.total()
+    by_cost = costs.most_common(_NAMED_BREAKS)
+    costly = [found for found, tokens in by_cost if tokens >= least_tokens]
+    costly = costly or [found for found, _ in by_cost[:1]]
     ids = {break_id for found in costly for break_id in (found.id, *found.needs)}
     return [found for found in breaks if found.id in ids]
+
+
+def _costs_of_examples(breaks: Sequence[FoundBreak]) -> Counter[FoundBreak]:
+    """What each break costs. The costliest of a kind stands for that kind's breaks in other apps.
+
+    The apps of one fix are the users of one real app, in whose prompts a break lies at many places.
+    """
+    costliest_of_kind: dict[str, FoundBreak] = {}
+    costs: Counter[FoundBreak] = Counter()
+    for found in sorted(breaks, key=lambda found: -found.most_tokens):
+        costliest = costliest_of_kind.setdefault(found.kind, found)
+        costs[found if found.owner is costliest.owner else costliest] += found.most_tokens
+    return costs
 
 
 def _names_of(breaks: Sequence[FoundBreak]) -> str:
@@ -228,7 +244,7 @@ def _how_to_resize_tier(blocks: int, workload: Workload) -> str:
 
 
 def _where_a_tier_is(gibibytes: int) -> str:
-    return f"The {gibibytes:,} GiB are for each data-parallel rank, and have to fit in /dev/shm."
+    return f"That is {gibibytes:,} GiB for each data-parallel rank, and has to fit in /dev/shm."
 
 
 def _how_to_add_tier(blocks: int, workload: Workload) -> str:

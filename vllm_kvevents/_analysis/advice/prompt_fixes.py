@@ -326,16 +326,23 @@ def _joined_lines(
         costliest = by_line[line][0]
         return _family_of(line[0]), costliest.kind, (costliest.token or 0) // FIELD
 
-    def is_small(owner: Owner | None) -> bool:
-        return owner is not None and requests_of[owner] < most_requests
+    def may_be_a_user(owner: Owner | None) -> bool:
+        is_unseen = isinstance(owner, PromptApp) and not owner.opening
+        return is_unseen or (owner is not None and requests_of[owner] < most_requests)
 
     lines_at = Counter(map(place_of, lines))
-    small_lines_with = Counter(by_line[line][0].kind for line in lines if is_small(line[0]))
+    kinds_of = {line: {found.kind for found in by_line[line]} for line in lines}
+    users_with = Counter(
+        kind for line in lines if may_be_a_user(line[0]) for kind in kinds_of[line]
+    )
     joined: defaultdict[Hashable, list[_Line]] = defaultdict(list)
     for line in lines:
         owner, kind = line
         has_relatives = (_family_of(owner), kind) in by_line or lines_at[place_of(line)] > 1
-        is_one_of_many = is_small(owner) and small_lines_with[by_line[line][0].kind] >= _LEAST_USERS
+        is_one_of_many = (
+            may_be_a_user(owner)
+            and max(map(users_with.__getitem__, kinds_of[line])) >= _LEAST_USERS
+        )
         if owner is not None and owner.tag is None and (has_relatives or is_one_of_many):
             joined[owner.model, kind, "users"].append(line)
         else:

@@ -1,8 +1,9 @@
 """Which app each request is of. An app is known by its tag, or else by how its prompts open."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from weakref import WeakSet
 
 from ..._requests.bounded import Latest
 from ..._requests.request import Request
@@ -46,6 +47,8 @@ class Family:
         is_one_app: it is a fault that the shared text does not come first.
         opening: the first tokens of the shared text.
         retrieves: its prompts have text that recurs in ever new combinations.
+        unseen_apps: all of its apps, if their openings were cached before the input began. Until
+            one opening is seen, the family may be a part of any other. Then this is None.
     """
 
     model: str | None
@@ -54,6 +57,7 @@ class Family:
     is_one_app: bool = False
     opening: str = field(default="", repr=False)
     retrieves: bool = False
+    unseen_apps: "WeakSet[PromptApp] | None" = field(default=None, repr=False)
     tag = None
 
     @property
@@ -109,24 +113,40 @@ class Apps:
 
     def find(self, request: Request) -> PromptApp | None:
         """The app with the request's tag, or with its opening."""
-        return self._by_key.get(_key_of(request))
+        return self._app_with(_keys_of(request))
 
     def new_app(self, request: Request, relative: PromptApp | None) -> PromptApp:
         """An app for a request that fits no other. `relative` is an app with some of its text."""
-        alike = self._by_key.get(_opening_of(request, _FAMILY_OPENING))
+        alike = self._app_with(_openings_of(request, _FAMILY_OPENING))
         kin = alike.kin if alike and request.tag is None else Family(request.model)
         relative = alike or relative
         is_related = relative is not None and relative.tag is None and request.tag is None
         family = relative.family if relative and is_related else Family(request.model)
-        return PromptApp(request.order, request.model, request.tag, family, kin)
+        if not is_related and request.tag is None and request.known_tokens:
+            family.unseen_apps = WeakSet()
+        app = PromptApp(request.order, request.model, request.tag, family, kin)
+        if family.unseen_apps is not None:
+            family.unseen_apps.add(app)
+        return app
+
+    def show_family(self, family: Family, relatives: Iterable[PromptApp]) -> None:
+        """One of the family's openings is seen at last. `relatives` have some of that text."""
+        apps, family.unseen_apps = family.unseen_apps or (), None
+        others = (app.family for app in relatives if app.tag is None and app.family is not family)
+        if other := next(others, None):
+            other.totals.add(family.totals)
+            for app in apps:
+                app.family = other
 
     def add(self, request: Request, app: PromptApp, totals: Totals) -> None:
         """Count a request of an app."""
-        keys = [_key_of(request), None if request.tag else _opening_of(request, _FAMILY_OPENING)]
-        for key in filter(None, keys):
+        keys = _keys_of(request)
+        if request.tag is None:
+            keys += _openings_of(request, _FAMILY_OPENING)
+        for key in keys:
             self._by_key.put(key, app)
-        if not request.hidden_tokens:
-            app.opening = request.text[:OPENING]
+        if shows_opening(request):
+            app.opening = request.text[request.hidden_tokens : OPENING]
         app.totals.add(totals)
         app.family.totals.add(totals)
         app.kin.totals.add(totals)
@@ -145,6 +165,9 @@ class Apps:
             sums.setdefault(owner, Totals()).add(totals)
         return sums
 
+    def _app_with(self, keys: list[Hashable]) -> PromptApp | None:
+        return next(filter(None, map(self._by_key.get, keys)), None)
+
     def _forget(self, app: PromptApp) -> None:
         family = app.family
         has_room = family in self._families or len(self._families) < _MAX_APPS
@@ -156,13 +179,22 @@ class Apps:
         app.totals = Totals()
 
 
-def _key_of(request: Request) -> Hashable | None:
-    return _opening_of(request, OPENING) if request.tag is None else (request.model, request.tag)
+def shows_opening(request: Request) -> bool:
+    """Whether the prompt's start is known, but for a chat template's header that always hits."""
+    return request.hidden_tokens < _FAMILY_OPENING
 
 
-def _opening_of(request: Request, tokens: int) -> Hashable | None:
-    """What prompts have in common if their first tokens are the same, even if those are unknown."""
+def _keys_of(request: Request) -> list[Hashable]:
+    if request.tag is None:
+        return _openings_of(request, OPENING)
+    return [(request.model, request.tag)]
+
+
+def _openings_of(request: Request, tokens: int) -> list[Hashable]:
+    """The request's first tokens, and their hash, which is known even if the tokens are not."""
+    keys: list[Hashable] = []
     if not request.hidden_tokens and len(request.text) >= tokens:
-        return request.model, tokens, request.text[:tokens]
-    last_hash = request.chain.at(-(-tokens // request.block_size))
-    return None if last_hash is None else (request.model, tokens, last_hash)
+        keys.append((request.model, tokens, request.text[:tokens]))
+    if last_hash := request.chain.at(-(-tokens // request.block_size)):
+        keys.append((request.model, tokens, last_hash))
+    return keys

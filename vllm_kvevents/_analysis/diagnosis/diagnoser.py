@@ -1,7 +1,7 @@
 """Diagnoses each request once its prompt is whole, and adds up what the cold tokens were."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..._requests.request import Request
 from ..._requests.run import LEAST_PROMPT_HISTORY, Run, Span, Step
 from ..accounting import Accounts, Timeline
-from .apps import OPENING, Apps, Family, Owner, PromptApp, Totals
+from .apps import OPENING, Apps, Family, Owner, PromptApp, Totals, shows_opening
 from .breaks import Breaks, FoundBreak
 from .comparison import FIELD, Comparison, Lineage, compare
 from .findings import Finding, diagnose, sure_edits, with_shared_text_first
@@ -202,7 +202,11 @@ class Diagnoser:
             return
         text = request.content()[: len(request.text)] if request.media else request.text
         history = self._history
-        sightings = history.add_text(request, text, request.known_tokens)
+        # After a late join, the text of known blocks may be seen only now.
+        shows_known_text = (
+            request.holder is None or request.holder.hidden_tokens > request.hidden_tokens
+        )
+        sightings = history.add_text(request, text, 0 if shows_known_text else request.known_tokens)
         all_repeats = sightings.repeats(text, request.known_tokens)
         repeats = without_stock_phrases(all_repeats)
         found = nearest(request, text, history, sightings, repeats)
@@ -214,6 +218,8 @@ class Diagnoser:
             lineage = Lineage(found.lineage.conversation, app, found.replies())
             if found.edits:
                 self._shared_text.note_edited_turn(app)
+        if app.family.unseen_apps is not None and shows_opening(request):
+            self._apps.show_family(app.family, self._apps_with(sightings.repeats(text, 0)))
         self._apps.add(request, app, _totals_of(request, lineage, all_repeats))
 
         if overlap is not None and request.counts:
@@ -241,6 +247,11 @@ class Diagnoser:
         history.add_prompt(request, lineage._replace(is_suspect=overlap is not None))
         self.on_prompt(request, lineage)
         self._decide_suspects(history.memory.generation - 1)
+
+    def _apps_with(self, repeats: list[Repeat]) -> Iterator[PromptApp]:
+        """The apps that these runs are from. The longest run's app comes first."""
+        longest_first = sorted(repeats, key=lambda run: run.start - run.end)
+        return filter(None, (self._history.lineage_of(run.owner).app for run in longest_first))
 
     def _unexplained_overlap(
         self, request: Request, text: str, repeats: list[Repeat], found: Comparison | None

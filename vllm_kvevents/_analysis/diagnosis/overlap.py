@@ -104,6 +104,8 @@ def overlap_of(prompt: Request, text: str, repeats: list[Repeat], found: Compari
     varying = list(intersection(unmatched, [(prompt.known_tokens, end)]))
     repeated_tokens = length_of(list(intersection(repeated, varying)))
     foreign_tokens = repeated_tokens - length_of(list(intersection(moved, varying)))
+    # The earlier request's unknown text may have any of those tokens.
+    foreign_tokens = max(0, foreign_tokens - max(0, earlier.hidden_tokens - found.shared))
     new_tokens = length_of(varying) - repeated_tokens
     return TextOverlap(found, tokens, moved, foreign_tokens, new_tokens, end, is_next_turn)
 

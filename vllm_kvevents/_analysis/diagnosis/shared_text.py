@@ -214,7 +214,9 @@ class _Judge:
     ) -> None:
         self._of_owners = of_owners
         self._own_rule = cache(lambda owner: _rule_for(owner, of_owners[owner]))
-        self._joint_rule = cache(lambda family: _rule_for(family, of_all_members[family]))
+        self._joint_rule = cache(
+            lambda family: _rule_for(family, of_all_members.get(family, _Evidence()))
+        )
 
     def join_family_if_faulty(self, suspect: Suspect) -> None:
         """If a fault makes prompts open like no other, their family is really one app."""
