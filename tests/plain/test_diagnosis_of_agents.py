@@ -228,3 +228,18 @@ def test_a_timestamp_is_one_break_whatever_follows_it(opening):
         document = words("document", number % 20, tokens=300)
         cache.serve(flat(SYSTEM[:opening], now, document, words("q", number, tokens=30)))
     assert [(each.token, each.requests) for each in breaks(cache)] == [(opening, 80)]
+
+
+def test_a_sentence_that_two_turns_share_does_not_make_a_large_trim_a_break():
+    sentence = words("a stock sentence", tokens=30)
+    questions = [
+        [*words("start", turn, tokens=20), *sentence, *words("end", turn, tokens=200)]
+        for turn in range(7)
+    ]
+    replies = [words("reply", turn, tokens=80) for turn in range(7)]
+    cache = UnlimitedCache()
+    for turn in range(7):
+        first_kept = 5 if turn == 6 else 0
+        past = flat(*(questions[old] + replies[old] for old in range(first_kept, turn)))
+        cache.serve([*SYSTEM, *past, *questions[turn]], replies[turn])
+    assert breaks(cache) == []

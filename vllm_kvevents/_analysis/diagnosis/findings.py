@@ -10,7 +10,7 @@ from ..._cache.hit_rules import hit_on_prefix
 from ..._cache.layout import Layout, plain_layout
 from ..._requests.request import Request
 from ..._requests.token_text import common_run
-from .alignment import Edit
+from .alignment import SOLID, Edit
 from .comparison import FIELD, LEAD, Comparison, Lineage
 from .edit_kinds import LONG_FIELD, change_of, kind_of
 from .kinds import REASON_OF_KIND
@@ -236,6 +236,9 @@ def _edit_causes(prompt: Request, found: Comparison, layout: Layout, reached: in
     for edit in sure_edits(found):
         kind = kind_of(edit, prompt, found)
         if kind is None:
+            # A sentence that two turns have in common may cut the start off that one large trim.
+            if causes and causes[-1].matched_tokens < 2 * SOLID:
+                causes.pop()
             break
         new = edit.added
         if kind == "changing_text":  # a field can be held constant, and longer text only moved
