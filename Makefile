@@ -106,7 +106,6 @@ benchmark: $(VENV)/.dev
 	$(if $(TRACE),,$(error Name a trace in Mooncake's format: make benchmark TRACE=trace.jsonl))
 	$(BIN)/python -m benchmarks.scheduler "$(TRACE)" $(if $(AGENT_TRACE),--agent "$(AGENT_TRACE)")
 	$(BIN)/python -m benchmarks.instructions "$(TRACE)" $(if $(AGENT_TRACE),--agent "$(AGENT_TRACE)")
-	$(BIN)/python -m benchmarks.snapshot_memory
 	$(BIN)/python -m benchmarks.diagnosis
 	$(BIN)/python -m benchmarks.diagnosis_corpus
 	$(BIN)/python -m benchmarks.plan_on_models

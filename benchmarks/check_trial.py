@@ -119,8 +119,8 @@ def main() -> None:
     with two_servers(BLOCKS) as servers:
         urls = [server.url for server in servers]
         with chats(servers):
-            # The engines could replay their whole short life, and the join would not be a warm one.
-            words = ["--tokenizer", urls[0], "--since", "start"]
+            # `check` watches the same part of the traffic as `measure` does.
+            words = ["--tokenizer", urls[0], "--since", "start", "--for", f"{MEASURED_SECONDS}s"]
             words += ["--html", args.html] if args.html else []
             subprocess.run([*_CHECK, *urls, *words], check=True)
         print("\n/metrics after each change:", flush=True)

@@ -45,8 +45,3 @@ def weka(path: Path) -> Iterator[Work]:
 def decode_heavy(count: int) -> Iterator[Work]:
     """Short unrelated prompts with long answers of varied length."""
     return ((_tokens(seed, 40 + seed % 50), 800 + 7 * (seed % 59)) for seed in range(count))
-
-
-def unrelated_prompts(count: int) -> Iterator[Work]:
-    """Prompts of 2,000 tokens that share nothing, with answers of one token."""
-    return ((_tokens(seed, 2000), 1) for seed in range(count))
