@@ -337,8 +337,9 @@ def plan(
     unless `routing` is given. The requests of one call stay on one server.
 
     A recording is replayed on its latest requests, as in `check`. A trace's requests run one at a
-    time. Priorities, adapters' limits and encoders are not replayed. Without tokens, a replay of
-    `--prefix-match-unit` guesses from the prompts' lengths which prompts share a partial block.
+    time. Priorities, adapters' limits and encoders are not replayed. If the engines have
+    `--prefix-match-unit` and the recording has no tokens, the replay guesses from the prompts'
+    lengths which prompts share a partial block.
     """
     paths = options.as_paths(inputs)
     question = options.as_question(servers, blocks, offload_blocks, routing, try_flags)
