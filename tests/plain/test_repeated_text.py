@@ -272,3 +272,41 @@ def test_a_tokenizer_names_the_app_and_shows_the_whole_line(cli, tmp_path):
     text = cli.text("check", path, "--since", "all", "--tokenizer", MODEL_DIR)
     assert "\x1b" not in text and "\N{REPLACEMENT CHARACTER}" not in text
     assert "support" not in cli.text("check", path, "--since", "all", "--json")
+
+
+@pytest.mark.parametrize("reply", [(7,), words("reply", tokens=80)], ids=["a label", "a summary"])
+def test_overlapping_chunks_of_a_text_get_no_line(checked, reply):
+    book = words("book", tokens=30_000)
+    chunks = (book[start : start + 800] for start in range(0, len(book) - 800, 600))
+    check = checked(served((flat(SYSTEM[:200], chunk, LEAD) for chunk in chunks), reply=reply))
+    assert (check.actions, check.healthy) == ([], True)
+
+
+def test_the_sessions_of_an_app_without_a_system_prompt_share_a_line(checked):
+    def completions(is_fixed):
+        for number in range(60):
+            file = words("file", number // 10, tokens=3000)
+            typed = words("typed", number // 10, tokens=90)[: 9 * (number % 10)]
+            before, after = flat(file[:2000], typed), file[2000:]
+            yield flat(after, before) if is_fixed else flat(before, after)
+
+    today, fixed = served(completions(False)), served(completions(True))
+    (action,) = checked(today).actions
+    gain = today.computed_tokens - fixed.computed_tokens
+    assert action.saved_tokens == pytest.approx(gain, rel=0.05)
+
+
+def test_instructions_that_always_hit_are_computed_once_the_document_is_first(checked):
+    def graded_essays(is_fixed):
+        cache = UnlimitedCache()
+        for number in range(200):
+            if number == 50:  # the input starts here
+                cache.updates, cache.computed_tokens = [], 0
+            parts = [words("rule", number % 5, tokens=200), words(number // 5, tokens=1200)]
+            cache.serve(flat(SYSTEM[:100], *(parts[::-1] if is_fixed else parts), LEAD))
+        return cache
+
+    today, fixed = graded_essays(False), graded_essays(True)
+    (action,) = checked(today).actions
+    gain = today.computed_tokens - fixed.computed_tokens
+    assert action.saved_tokens == pytest.approx(gain, rel=0.04)

@@ -32,6 +32,7 @@ _LONGEST_FIELD = 64
 _LONGEST_CLOCK = 8
 _LEAST_SHARE = 1 / 3  # of a retrieval app's conversations, for a fault
 _MOST_SHARE_OF_A_USER = 1 / 8  # of all requests
+_MOST_LIFETIME_OF_A_USER = 1 / 3  # as a share of all requests
 _LEAST_USERS = 3
 
 # No change gains the first two kinds. What a window or Mamba group keeps is left to the flags.
@@ -206,7 +207,7 @@ class PromptFix(Change):
         by_line: defaultdict[_Line, list[FoundBreak]] = defaultdict(list)
         for found in by_id.values():
             by_line[found.owner, found.kind if found.kind in _APART else None].append(found)
-        lines = list(_joined_lines(by_line, Counter(apps.values())))
+        lines = list(_joined_lines(by_line, _possible_users(apps)))
         lines.sort(key=lambda line: -sum(found.most_tokens for found in line[0]))
         fixes = []
         taken: set[int] = set()
@@ -310,8 +311,23 @@ class PromptFix(Change):
         return {found.id for found in self.breaks}
 
 
+def _possible_users(apps: Mapping[int, Owner]) -> set[Owner]:
+    """The apps that are too small, too short-lived or too little seen to be real apps for sure."""
+    positions: defaultdict[Owner, list[int]] = defaultdict(list)
+    for position, app in enumerate(apps.values()):
+        positions[app].append(position)
+    users = set()
+    for app, own in positions.items():
+        is_small = len(own) < _MOST_SHARE_OF_A_USER * len(apps)
+        is_short_lived = own[-1] - own[0] < _MOST_LIFETIME_OF_A_USER * len(apps)
+        is_unseen = isinstance(app, PromptApp) and not app.opening
+        if is_small or is_short_lived or is_unseen:
+            users.add(app)
+    return users
+
+
 def _joined_lines(
-    by_line: Mapping[_Line, list[FoundBreak]], requests_of: Counter[Owner]
+    by_line: Mapping[_Line, list[FoundBreak]], possible_users: set[Owner]
 ) -> Iterator[tuple[list[FoundBreak], frozenset[Owner | None]]]:
     """Each line's breaks and apps. What look like untagged apps may be the users of one app.
 
@@ -320,29 +336,20 @@ def _joined_lines(
     """
     lines = [line for line in by_line if not _is_by_chance(line[0], by_line[line])]
 
-    most_requests = _MOST_SHARE_OF_A_USER * requests_of.total()
-
     def place_of(line: _Line) -> Hashable:
         costliest = by_line[line][0]
         return _family_of(line[0]), costliest.kind, (costliest.token or 0) // FIELD
 
-    def may_be_a_user(owner: Owner | None) -> bool:
-        is_unseen = isinstance(owner, PromptApp) and not owner.opening
-        return is_unseen or (owner is not None and requests_of[owner] < most_requests)
-
     lines_at = Counter(map(place_of, lines))
     kinds_of = {line: {found.kind for found in by_line[line]} for line in lines}
-    users_with = Counter(
-        kind for line in lines if may_be_a_user(line[0]) for kind in kinds_of[line]
-    )
+    of_users = {line for line in lines if line[0] in possible_users}
+    users_with = Counter(kind for line in of_users for kind in kinds_of[line])
     joined: defaultdict[Hashable, list[_Line]] = defaultdict(list)
     for line in lines:
         owner, kind = line
         has_relatives = (_family_of(owner), kind) in by_line or lines_at[place_of(line)] > 1
-        is_one_of_many = (
-            may_be_a_user(owner)
-            and max(map(users_with.__getitem__, kinds_of[line])) >= _LEAST_USERS
-        )
+        users_alike = max(users_with[own_kind] for own_kind in kinds_of[line])
+        is_one_of_many = line in of_users and users_alike >= _LEAST_USERS
         if owner is not None and owner.tag is None and (has_relatives or is_one_of_many):
             joined[owner.model, kind, "users"].append(line)
         else:

@@ -37,8 +37,11 @@ def kind_of(edit: Edit, prompt: Request, found: Comparison) -> str | None:
     if not (is_history or turns or is_a_stub) and min(edit.added, edit.dropped) >= TEMPLATE:
         return "changing_text"  # of any length
     if _is_removal(edit) or (is_history and edit.dropped >= edit.added + TEMPLATE // 2):
-        is_large_step = turns >= _LARGE_STEP and edit.dropped >= found.matched - found.shared
-        return None if is_large_step else "trimmed_history"
+        kept_tokens = found.matched - found.shared
+        is_large_step = turns >= _LARGE_STEP and edit.dropped >= kept_tokens
+        # Overlapping chunks of a text keep a little of the last prompt, and none of its reply.
+        is_next_chunk = edit.dropped >= 2 * kept_tokens and found.ends[1] <= earlier.prompt_tokens
+        return None if is_large_step or (is_next_chunk and not edit.added) else "trimmed_history"
     if change_of(edit) == "inserted" and edit.added >= TEMPLATE // 2:
         return "added_text"
     return "rewritten_history" if is_history else "changing_text"

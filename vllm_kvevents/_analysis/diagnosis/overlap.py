@@ -46,6 +46,17 @@ class TextOverlap(NamedTuple):
         return length_of(self.moved)
 
     @property
+    def is_next_chunk(self) -> bool:
+        """Whether the prompt starts with the earlier prompt's end, as overlapping chunks do.
+
+        The shared text is first already. The earlier prompt has what it shares first, too.
+        """
+        edits = self.found.edits
+        if len(edits) != 1 or not self.found.lineage.is_suspect:
+            return False
+        return edits[0].added <= TEMPLATE and edits[0].matched < edits[0].dropped
+
+    @property
     def first_shared_token(self) -> int:
         """Where the first shared text after the common prefix starts in the prompt."""
         starts = [edit.end for edit in self.found.edits] + [start for start, _ in self.moved]
@@ -89,15 +100,9 @@ def overlap_of(prompt: Request, text: str, repeats: list[Repeat], found: Compari
         unshown_tokens = earlier_tokens - found.ends[1]
         if not found.continues and prompt.prompt_tokens - found.ends[0] > unshown_tokens + TEMPLATE:
             tokens += max(0, unshown_tokens)  # the prompt is long enough to be a next turn
-    # If the shared text came first, an instruction that the earlier request has hit would not.
-    lineage, earlier = found.lineage, found.earlier
-    is_first_use = lineage.conversation == earlier.order and not (
-        lineage.is_suspect or is_next_turn
+    tokens += _change_of_todays_hits(
+        prompt, found, has_moved=bool(moved), is_next_turn=is_next_turn
     )
-    if is_first_use and found.ends[1] > earlier.known_tokens:
-        tokens -= max(0, earlier.known_tokens - max(found.shared, earlier.hidden_tokens))
-    # A hit on unknown text would go on hitting, wherever that text stood.
-    tokens += max(0, prompt.hidden_tokens - found.shared)
 
     # What a next turn appends is history, even if it has been seen before.
     end = found.ends[0] if found.continues or not repeats else max(found.ends[0], repeats[-1].end)
@@ -105,7 +110,7 @@ def overlap_of(prompt: Request, text: str, repeats: list[Repeat], found: Compari
     repeated_tokens = length_of(list(intersection(repeated, varying)))
     foreign_tokens = repeated_tokens - length_of(list(intersection(moved, varying)))
     # The earlier request's unknown text may have any of those tokens.
-    foreign_tokens = max(0, foreign_tokens - max(0, earlier.hidden_tokens - found.shared))
+    foreign_tokens = max(0, foreign_tokens - max(0, found.earlier.hidden_tokens - found.shared))
     new_tokens = length_of(varying) - repeated_tokens
     return TextOverlap(found, tokens, moved, foreign_tokens, new_tokens, end, is_next_turn)
 
@@ -152,6 +157,26 @@ def intersection(ours: list[TokenRange], theirs: list[TokenRange]) -> Iterator[T
 def length_of(ranges: list[TokenRange]) -> int:
     """How many positions the ranges have."""
     return sum(end - start for start, end in ranges)
+
+
+def _change_of_todays_hits(
+    prompt: Request, found: Comparison, *, has_moved: bool, is_next_turn: bool
+) -> int:
+    """What the two requests' own hits add to an overlap, once the shared text comes first."""
+    earlier, lineage = found.earlier, found.lineage
+    # A first hit on unknown text may be a user's, whose request before the input had all the
+    # shared text too. That hit would stay, wherever the unknown text stood.
+    keeps_unknown_hits = prompt.holder is None or prompt.holder.number < 0
+    tokens = max(0, prompt.hidden_tokens - found.shared) if keeps_unknown_hits else 0
+
+    # If the earlier request was the first with the shared text, its instruction would not hit.
+    is_first_turn = lineage.conversation == earlier.order
+    shows_only_new_text = earlier.known_tokens <= earlier.hidden_tokens
+    shares_new_text = found.ends[1] > earlier.known_tokens or (has_moved and shows_only_new_text)
+    if is_first_turn and shares_new_text and not (lineage.is_suspect or is_next_turn):
+        kept_tokens = max(found.shared, earlier.hidden_tokens if keeps_unknown_hits else 0)
+        tokens -= max(0, earlier.known_tokens - kept_tokens)
+    return tokens
 
 
 def _has_reply_of(earlier: Request, text: str) -> bool:

@@ -324,6 +324,8 @@ def _verdict_on(suspect: Suspect, rule: _Rule) -> Verdict:
         is_moving = rule.is_moving and nearest.moved_tokens >= LEAST_RUN
         outcome = Outcome.MOVING if is_moving else Outcome.RECURRING
         return Verdict(suspect, outcome, nearest, nearest.tokens)
+    if nearest.is_next_chunk:
+        return Verdict(suspect, Outcome.RECURRING, nearest, nearest.tokens)
     if rule.shares_more:
         tokens = nearest.tokens + missed_ending(suspect.request, nearest)
         return Verdict(suspect, Outcome.NOT_FIRST, nearest, tokens)
