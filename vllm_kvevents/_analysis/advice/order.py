@@ -53,16 +53,18 @@ class FewerSessions(Change):
         next_turns = {last: turn for turn, last in self.last_turns.items()}
         waiting = deque(index for index in _counted(workload) if index not in self.last_turns)
         limit = max(1, self.sessions // workload.sample)
-        # The next request of each open session, after its time in requests since the start.
+        # Each open session's next request, after its time. Today, one request comes in each unit
+        # of time, and every session keeps its pauses.
         coming: list[tuple[int, int]] = []
         order: list[int] = []
+        now = 0
         while waiting or coming:
             while waiting and len(coming) < limit:
-                heapq.heappush(coming, (len(order), waiting.popleft()))
-            _, index = heapq.heappop(coming)
+                heapq.heappush(coming, (now, waiting.popleft()))
+            now, index = heapq.heappop(coming)
             order.append(index)
-            if index in next_turns:
-                heapq.heappush(coming, (len(order), next_turns[index]))
+            if (next_turn := next_turns.get(index)) is not None:
+                heapq.heappush(coming, (now + next_turn - index, next_turn))
         return _in_order(workload, order, self.last_turns)
 
 
