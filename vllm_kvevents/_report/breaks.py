@@ -289,7 +289,10 @@ def retention_fix(unretained: Unretained) -> str:
             "of full attention. Give the cache more memory, or a CPU tier."
         )
     if unretained.step_tokens is None:
-        return f"Serve with {_KEEP_ALL}, so that every window is kept. That takes more memory."
+        return (
+            f"Serve with {_KEEP_ALL}, so that every window is kept. That takes more memory, and "
+            "can lose in a full cache, so let `check` replay it first."
+        )
     flags = f"--max-num-batched-tokens {unretained.step_tokens}"
     if not unretained.keeps_all:
         flags = f"{_KEEP_ALL} {flags}"

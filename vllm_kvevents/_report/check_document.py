@@ -96,7 +96,8 @@ def _item(action: Action, check: Check, evidence: Document) -> RankedItem:
     details.append(action.how)
     if is_a_date(action.first_seen):
         details.append(f"First seen at {moment(action.first_seen):%Y-%m-%d %H:%M:%S} UTC.")
-    if then := action.then:
+    then, together = action.then, check.together
+    if then and not (together and together.saved_tokens == then.saved_tokens):
         details.append(f"After that: {in_lower_case(then.what)}. {_outcome(then, check)}")
     gist = f"{_outcome(action, check)} Concerns {action.whose}."
     return RankedItem(action.what, gist, details, evidence)
