@@ -1,6 +1,7 @@
 """Gains on servers that were warm when the input began. The truth is a change made long before."""
 
 import functools
+import re
 
 import pytest
 
@@ -172,3 +173,18 @@ def test_progress_never_goes_back(watched):
     assert shown == sorted(shown)
     assert len({round(fraction, 1) for fraction in shown}) > 8
     assert shown[-1] == 1
+
+
+def test_a_fix_is_made_in_the_history_before_the_part_that_counts_too(watched):
+    traffic, fleet = CLOCK._replace(system=(100, 120)), dict(servers=1, blocks=2500)
+    check = analysis.check(watched(traffic, 130, since=0, **fleet), since="100")
+    truth = true_gains(traffic, 30, since=100, **fleet)["Fix"]
+    assert gain(check, "Fix") == (pytest.approx(truth, abs=0.5), False)
+
+
+def test_a_limit_on_sessions_does_not_shorten_their_pauses(watched):
+    """Users with the same pauses lose their blocks almost as often, until far fewer are served."""
+    check = analysis.check(watched(Traffic(), 300, since=0, servers=1, blocks=2500))
+    (action,) = (one for one in check.actions if one.kind == "order")
+    limit, today = (int(re.search(r"\d+", text)[0]) for text in (action.what, action.how))
+    assert limit < 0.8 * today

@@ -206,7 +206,7 @@ class Surveyor:
         self._broken_prompts[finding.request.number] = broken_prompt_of(finding)
         if self._run.has_caches and len(self._broken_prompts) > _KEPT_PROMPTS:
             self._broken_prompts.popitem(last=False)
-        if self._detokenize is None:
+        if self._detokenize is None or not finding.request.counts:
             return
         for cause in finding.causes:
             self._examples[cause.break_id] = finding

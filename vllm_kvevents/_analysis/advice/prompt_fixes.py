@@ -79,7 +79,7 @@ class BrokenPrompt(msgspec.Struct, gc=False):
         session: the request's session.
         model: the request's model.
         is_next_turn: the earlier request is of the same conversation.
-        weight: how many requests the request stands for.
+        weight: how many requests the request stands for. 0 if the request does not count.
     """
 
     earlier: int
@@ -145,7 +145,7 @@ def broken_prompt_of(finding: Finding) -> BrokenPrompt:
         request.session,
         request.model,
         finding.is_next_turn,
-        request.weight,
+        request.weight if request.counts else 0,
     )
 
 
@@ -238,7 +238,7 @@ class PromptFix(Change):
 
     def concerns(self, workload: Workload) -> bool:
         """Whether any request of the workload has one of the breaks."""
-        numbers = (request.number for request in workload.requests)
+        numbers = (request.number for request in workload.requests if request.counts)
         prompts = filter(None, map(self.prompts.get, numbers))
         return any(map(self._own_effects, prompts))
 
@@ -257,7 +257,11 @@ class PromptFix(Change):
 
     def audience(self) -> Audience:
         """Whose requests have one of the breaks."""
-        prompts = [prompt for prompt in self.prompts.values() if self._own_effects(prompt)]
+        prompts = [
+            prompt
+            for prompt in self.prompts.values()
+            if prompt.weight and self._own_effects(prompt)
+        ]
         kept_requests = sum(prompt.weight for prompt in prompts)
         audience = Audience(max(kept_requests, *(found.requests for found in self.breaks)), {}, [])
         for by in AUDIENCES:
@@ -301,7 +305,8 @@ class PromptFix(Change):
         return {app: min(tokens) for app, tokens in shared_tokens.items()}
 
     def _lost_by(self, prompt: BrokenPrompt) -> int:
-        return sum(effect.lost_tokens for effect in self._own_effects(prompt))
+        effects = self._own_effects(prompt) if prompt.weight else ()
+        return sum(effect.lost_tokens for effect in effects)
 
     def _own_effects(self, prompt: BrokenPrompt) -> list[FixEffect]:
         return [effect for effect in prompt.effects if effect.break_id in self._ids]

@@ -102,7 +102,8 @@ class Diagnoser:
     Args:
         run: the input.
         detokenize: to say in which message or tool each break lies.
-        on_finding: is given each finding once it is final, which may be as late as `finish`.
+        on_finding: is given each finding once it is final, which may be as late as `finish`. That
+            includes requests that do not count, since a fix would have changed those too.
         timeline: is told when the cold tokens of each kind were computed.
 
     Attributes:
@@ -135,7 +136,7 @@ class Diagnoser:
         self._residency: dict[Request, Residency] = {}
 
     def add(self, step: Step) -> None:
-        """Take the run's next step. The requests of a step that does not count are only kept."""
+        """Take the run's next step. A request that does not count is in no sum."""
         layout = step.engine.layout if step.engine else None
         is_hybrid = layout is not None and len(layout.groups) > 1
         for span in step.spans:
@@ -222,7 +223,7 @@ class Diagnoser:
             self._apps.show_family(app.family, self._apps_with(sightings.repeats(text, 0)))
         self._apps.add(request, app, _totals_of(request, lineage, all_repeats))
 
-        if overlap is not None and request.counts:
+        if overlap is not None:
             owner = app if known_app or app.tag is not None else app.family
             with_latest_of = partial(self._overlap_with_latest, request, text, repeats, overlap)
             has_kin = owner is app.family and app.kin.is_established
@@ -239,9 +240,9 @@ class Diagnoser:
                 unseen_tokens=unseen_tokens,
             )
             self._shared_text.add(suspect, history.memory.generation)
-        elif found is not None and request.counts:
+        elif found is not None:
             finding = diagnose(request, found, unretained)
-            if finding is not None and not found.continues:
+            if finding is not None and request.counts and not found.continues:
                 self._shared_text.note_simple_fault(app, request.weight)
             self._count(finding, lineage, unseen_tokens)
         history.add_prompt(request, lineage._replace(is_suspect=overlap is not None))
@@ -329,7 +330,7 @@ class Diagnoser:
                     suspect.app.id == request.order and suspect.app.totals.requests > request.weight
                 )
             self._count(finding, suspect.lineage, suspect.unseen_tokens, suspect.owner)
-            if outcome is Outcome.UNEXPLAINED:
+            if outcome is Outcome.UNEXPLAINED and request.counts:
                 self._unexplained_tokens += request.weight * _unexplained_in(verdict)
                 self._leftover = max(verdict, self._leftover or verdict, key=_unexplained_in)
 
@@ -387,6 +388,12 @@ class Diagnoser:
             lineage.conversation == self._history.lineage_of(finding.earlier).conversation
         )
         self._grouping.name(finding, owner)
+        if finding.request.counts:
+            self._add_to_sums(finding)
+        if self._on_finding is not None:
+            self._on_finding(finding)
+
+    def _add_to_sums(self, finding: Finding) -> None:
         self._breaks.add(finding)
         seen_tokens, cold_tokens = finding.seen_tokens, finding.cold_tokens
         for cause in finding.causes:
@@ -394,8 +401,6 @@ class Diagnoser:
             self._name_cold(finding.request.seen_at, cause.reason, tokens)
             seen_tokens = max(0, seen_tokens - cause.lost_tokens)
             cold_tokens -= tokens
-        if self._on_finding is not None:
-            self._on_finding(finding)
 
     def _count_cold(self, request: Request, span: Span, end: int) -> None:
         start = end - span.tokens

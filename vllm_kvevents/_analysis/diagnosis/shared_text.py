@@ -188,6 +188,8 @@ class SharedText:
     def add(self, suspect: Suspect, generation: int) -> None:
         """Take a suspect. It waits for as long as the history has that generation."""
         self._waiting.append((generation, suspect))
+        if not suspect.request.counts:
+            return
         self._evidence.setdefault(suspect.owner, _Evidence()).add(suspect)
         self._of_all_members.setdefault(suspect.app.family, _Evidence()).add(suspect)
         if among_kin := suspect.among_kin():
@@ -202,7 +204,8 @@ class SharedText:
             return
         judge = _Judge(self._evidence, self._of_all_members)
         for suspect in suspects:
-            judge.join_family_if_faulty(suspect)
+            if suspect.request.counts:
+                judge.join_family_if_faulty(suspect)
         yield from map(judge.verdict_on, suspects)
 
 
@@ -213,7 +216,7 @@ class _Judge:
         self, of_owners: Mapping[Owner, _Evidence], of_all_members: Mapping[Family, _Evidence]
     ) -> None:
         self._of_owners = of_owners
-        self._own_rule = cache(lambda owner: _rule_for(owner, of_owners[owner]))
+        self._own_rule = cache(lambda owner: _rule_for(owner, of_owners.get(owner, _Evidence())))
         self._joint_rule = cache(
             lambda family: _rule_for(family, of_all_members.get(family, _Evidence()))
         )
