@@ -10,7 +10,7 @@ from .._requests.request import Request
 from .._requests.run import Needs, Run
 from .._requests.workload import Workload
 from .accounting import Accounts, Prompts, Tally, Timeline
-from .advice.prompt_fixes import BrokenPrompt, broken_prompt_of
+from .advice.fixed_prompts import BrokenPrompt, broken_prompt_of
 from .diagnosis.apps import Owner, PromptApp
 from .diagnosis.breaks import FoundBreak
 from .diagnosis.comparison import Lineage
