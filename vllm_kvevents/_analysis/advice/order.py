@@ -53,18 +53,22 @@ class FewerSessions(Change):
         next_turns = {last: turn for turn, last in self.last_turns.items()}
         waiting = deque(index for index in _counted(workload) if index not in self.last_turns)
         limit = max(1, self.sessions // workload.sample)
-        # Each open session's next request, after its time. Today, one request comes in each unit
-        # of time, and every session keeps its pauses.
+        # In a batch, the open sessions take turns. Otherwise every session keeps its own pauses.
+        longest_pause = max((turn - last for turn, last in self.last_turns.items()), default=0)
+        take_turns = longest_pause * workload.sample < 2 * self.sessions_today
+        # Each open session's next request, after its time. Today a request comes each unit of time.
         coming: list[tuple[int, int]] = []
         order: list[int] = []
         now = 0
         while waiting or coming:
             while waiting and len(coming) < limit:
                 heapq.heappush(coming, (now, waiting.popleft()))
-            now, index = heapq.heappop(coming)
+            due, index = heapq.heappop(coming)
             order.append(index)
+            now = len(order) if take_turns else due
             if (next_turn := next_turns.get(index)) is not None:
-                heapq.heappush(coming, (now + next_turn - index, next_turn))
+                pause = 0 if take_turns else next_turn - index
+                heapq.heappush(coming, (now + pause, next_turn))
         return _in_order(workload, order, self.last_turns)
 
 
