@@ -27,7 +27,6 @@ IN_PLACE = Label("PROMOTED", "IN_PLACE")
 LabelledSpan = tuple[Label, int, int]
 
 _is_null = attrgetter("is_null")
-_hash_of = attrgetter("block_hash")
 
 
 def label_full_blocks(
@@ -43,7 +42,7 @@ def label_full_blocks(
         return []
     load = current_load(request)
     to_cache = blocks[first:last]
-    has_null_or_cached = any(map(_is_null, to_cache)) or any(map(_hash_of, to_cache))
+    has_null_or_cached = any(block.is_null or block.block_hash for block in to_cache)
     if block_mask is None and load is None and not has_null_or_cached:  # the usual case
         return [(NEW, first * block_size, last * block_size)]
 
