@@ -176,9 +176,8 @@ def _gain_from(first: int, saved: Column, columns: Columns, onset: int) -> _Late
     earlier_gains = predictors[onset:first] @ factors
     # The fit says nothing of a request that is unlike all later ones, such as an app's first.
     later_shares = saved[first:][later_tokens > 0] / later_tokens[later_tokens > 0]
-    earlier_tokens = columns.prompt_tokens[onset:first]
-    limits = later_shares.min() * earlier_tokens, later_shares.max() * earlier_tokens
-    earlier_gain = earlier_gains.clip(*limits).sum()
+    most_gains = later_shares.max() * columns.prompt_tokens[onset:first]
+    earlier_gain = np.minimum(earlier_gains, most_gains).sum()
     spread = np.linalg.norm(saved[first:] - predictors[first:] @ factors)
     scale = columns.prompt_tokens.sum() / later_tokens.sum()
     error = float(scale * spread * math.sqrt(1 - 1 / scale))
