@@ -9,6 +9,7 @@ from .._analysis.diagnosis.diagnoser import Diagnosed
 from .._analysis.diagnosis.findings import Cause
 from .._analysis.diagnosis.places import Place
 from .._analysis.diagnosis.retention import Unretained
+from .numbers import count_of
 
 HASHING_BLINDS = "`other_server`, `other_tier` and `plan` cannot see across them."
 USE_TOKENS = "Record with --tokens to learn where prompts diverge, and from which request."
@@ -198,8 +199,8 @@ def diagnosis_of(diagnosed: Diagnosed) -> Diagnosis:
     notes = [USE_TOKENS] if diagnosed.needs_tokens else []
     if diagnosed.unrooted_requests:
         notes.append(
-            f"{diagnosed.unrooted_requests:,} requests were not diagnosed, because the recording "
-            "does not show how their prompts start."
+            f"{count_of(diagnosed.unrooted_requests, 'request')} could not be diagnosed, because "
+            "the input does not show the prompt's start."
         )
     if diagnosed.has_forgotten:
         notes.append(
