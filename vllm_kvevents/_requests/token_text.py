@@ -8,6 +8,7 @@ from array import array
 _decode_utf_32 = codecs.utf_32_le_decode if sys.byteorder == "little" else codecs.utf_32_be_decode
 _CHARACTERS = sys.maxunicode + 1
 _FIRST_STEP = 16
+_GROWTH = 16
 _PAST_VOCABULARIES = 0x100000
 
 
@@ -35,15 +36,15 @@ def common_run(one: str, one_start: int, other: str, other_start: int) -> int:
     """How many tokens are the same from these two positions on."""
     same = 0
     unsure = min(len(one) - one_start, len(other) - other_start)  # the tokens after `same`
-    step = min(unsure, _FIRST_STEP)  # most runs are either very short or very long
     while unsure > 0:
+        # A step copies its tokens, so no step is much longer than the run so far.
+        step = min((unsure + 1) // 2, _FIRST_STEP + _GROWTH * same)
         start = one_start + same
         if other.startswith(one[start : start + step], other_start + same):
             same += step
             unsure -= step
         else:
             unsure = step - 1
-        step = (unsure + 1) // 2
     return same
 
 

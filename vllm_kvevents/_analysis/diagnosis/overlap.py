@@ -15,6 +15,7 @@ TokenRange = tuple[int, int]
 
 _LONGEST_PHRASE = 3 * LEAST_RUN
 _MOST_SHORT_RUNS = 12
+_MOST_SEARCHES = 256  # for one overlap, since each search may read the whole earlier request
 _SEPARATOR = "\U0010fffe"  # no vocabulary has this token
 
 
@@ -76,7 +77,7 @@ def overlap_of(prompt: Request, text: str, repeats: list[Repeat], found: Compari
     repeated = list(intersection([repeat[:2] for repeat in repeats], unmatched))
     is_next_turn = found.continues or _has_reply_of(found.earlier, text)
     dropped = _dropped_text(found, with_reply=is_next_turn)
-    moved = [run for start, end in repeated for run in _runs_in(dropped, text, start, end)]
+    moved = list(_runs_in(dropped, text, repeated))
     fields = (edit for edit in found.edits if edit.size <= FIELD)
     # An edit's short runs may be among the moved runs too.
     counted_twice = sum(
@@ -195,17 +196,21 @@ def _dropped_text(found: Comparison, *, with_reply: bool) -> str:
     return _SEPARATOR.join([*parts, theirs[found.ends[1] :]])
 
 
-def _runs_in(dropped: str, text: str, start: int, end: int) -> Iterator[TokenRange]:
-    """The runs of `text` between two positions that `dropped` has, with ever longer strides."""
-    done = position = start
-    while position + LEAST_RUN <= end:
-        found = dropped.find(text[position : position + LEAST_RUN])
-        if found >= 0:
-            behind = common_run_back(text, position, dropped, found, min(position - done, found))
-            ahead = min(common_run(text, position, dropped, found), end - position)
-            yield position - behind, position + ahead
-            done = position = position + ahead
-        elif position + LEAST_RUN == end:
-            return
-        else:
-            position = min(position + max(LEAST_RUN, (position - done) // 2), end - LEAST_RUN)
+def _runs_in(dropped: str, text: str, ranges: list[TokenRange]) -> Iterator[TokenRange]:
+    """The runs within these ranges of `text` that `dropped` has, with ever longer strides."""
+    searches_left = _MOST_SEARCHES
+    for start, end in ranges:
+        done = position = start
+        while position + LEAST_RUN <= end and searches_left:
+            searches_left -= 1
+            found = dropped.find(text[position : position + LEAST_RUN])
+            if found >= 0:
+                room = min(position - done, found)
+                behind = common_run_back(text, position, dropped, found, room)
+                ahead = min(common_run(text, position, dropped, found), end - position)
+                yield position - behind, position + ahead
+                done = position = position + ahead
+            elif position + LEAST_RUN == end:
+                break
+            else:
+                position = min(position + max(LEAST_RUN, (position - done) // 2), end - LEAST_RUN)
