@@ -59,7 +59,8 @@ def use_each_extra(programs, folder):
     (folder / "log").write_text(
         2 * f'{{"messages": [{{"role": "user", "content": "{"a" * 40}"}}]}}\n'
     )
-    assert "48 of 116" in run(command, "report", folder / "log", "--tokenizer", MODEL_DIR)
+    report = run(command, "report", folder / "log", "--tokenizer", MODEL_DIR, "--block-size", "16")
+    assert "48 of 116" in report
     run(command, "report", path, "--parquet", folder / "table")
     assert (folder / "table").read_bytes().startswith(b"PAR1")
     assert "640" in run(command, "top", path)
