@@ -12,6 +12,7 @@ from ..replay.replayer import Problem, Replayer, Scenario, mismatch
 from .changes import LIKELY_CHANGES, Change, RoutingWith
 from .curves import SizeCurve
 from .flags import LIKELY_FLAGS, MatchUnit
+from .reuse import missed_tokens
 
 LEAST_GAIN_POINTS = 0.5
 _LEAST_PAIR_GAIN_POINTS = 3
@@ -125,13 +126,9 @@ class Study:
     @property
     def could_use_more_room(self) -> bool:
         """Whether the requests computed enough blocks again for a larger cache to matter."""
-        workload = self.workload
-        lost_tokens = 0
-        for request in workload.requests:
-            if request.counts:
-                could_hit = min(request.known_tokens, request.hittable_blocks * workload.block_size)
-                lost_tokens += max(0, could_hit - (request.hit_tokens or 0))
-        return lost_tokens >= least_gain(workload.prompt_tokens)
+        requests = self.workload.requests
+        lost_tokens = sum(missed_tokens(request, request.known_tokens) for request in requests)
+        return lost_tokens >= least_gain(self.workload.prompt_tokens)
 
     def gain_over_observed(self, scenario: Scenario) -> int:
         """A scenario's gain over today's replay, as far as the observed hits leave room for it.

@@ -31,9 +31,13 @@ class Reuse(NamedTuple):
     @property
     def lost_tokens(self) -> int:
         """The tokens that the request's server has had, and that the request did not hit."""
-        request = self.request
-        hittable_tokens = min(self.server_tokens, request.hittable_blocks * request.block_size)
-        return max(0, hittable_tokens - (request.hit_tokens or 0)) if request.counts else 0
+        return missed_tokens(self.request, self.server_tokens)
+
+
+def missed_tokens(request: Request, cached_tokens: int) -> int:
+    """How much more a request that counts would have hit, had its first tokens been cached."""
+    hittable_tokens = min(cached_tokens, request.hittable_blocks * request.block_size)
+    return max(0, hittable_tokens - (request.hit_tokens or 0)) if request.counts else 0
 
 
 def reuse_of(workload: Workload) -> list[Reuse]:
