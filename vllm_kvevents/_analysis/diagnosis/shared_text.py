@@ -335,10 +335,11 @@ def _verdict_on(suspect: Suspect, rule: _Rule) -> Verdict:
     if rule.common_tokens >= suspect.explained_tokens + LEAST_RUN:
         has_all = latest.tokens + LEAST_RUN >= rule.common_tokens or rule.is_mixed
         overlap = latest if has_all else nearest
-        tokens = min(overlap.tokens, rule.common_tokens + LEAST_RUN)
         if rule.is_mixed:  # today's hit on the first passages would go on hitting
-            tokens = min(tokens, rule.common_tokens)
-            tokens += max(0, suspect.request.known_tokens - rule.prefix_tokens)
+            hit_on_passages = max(0, suspect.request.known_tokens - rule.prefix_tokens)
+            tokens = min(overlap.tokens, rule.common_tokens) + hit_on_passages
+        else:
+            tokens = min(overlap.tokens, rule.common_tokens + LEAST_RUN)
         return Verdict(suspect, Outcome.NOT_FIRST, overlap, tokens)
     # An app's first request misses once, whatever the app shares with others.
     is_opener = isinstance(suspect.owner, Family)
