@@ -39,6 +39,16 @@ def test_text_repeats_across_tags_and_servers_but_not_across_models_or_adapters(
     assert app_figures(exporter, "repeated") == expected
 
 
+def test_a_repeated_text_adds_nothing_to_the_texts_that_are_digested_with_it():
+    updates = [request("first", [1, *TEXT], tag="first")]
+    for number in range(30):
+        updates.append(request(f"again{number}", [2 + number, *TEXT], tag="again"))
+        updates.append(request(f"new{number}", words(number, tokens=16), tag="new"))
+    repeated = app_figures(exporter_after(*updates), "repeated")
+    assert repeated["", "again"] == pytest.approx(30 * len(TEXT), rel=0.02)
+    assert repeated["", "first"] == repeated["", "new"] == 0
+
+
 def test_a_long_reply_counts_as_earlier_text_but_is_never_repeated_itself():
     reply = words("reply", tokens=3000)
     cache = UnlimitedCache()

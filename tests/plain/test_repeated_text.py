@@ -3,9 +3,11 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from tests.plain.agents import LEAD, SYSTEM, chats, flat, history, reminder, words
-from tests.plain.made_up import HOSTILE, record
+from tests.plain.made_up import HOSTILE, batch, record
+from tests.plain.prompts import request
 from tests.plain.unlimited import UnlimitedCache
 from vllm_kvevents import analysis
 from vllm_kvevents._sandbox.launch import MODEL_DIR
@@ -310,3 +312,22 @@ def test_instructions_that_always_hit_are_computed_once_the_document_is_first(ch
     (action,) = checked(today).actions
     gain = today.computed_tokens - fixed.computed_tokens
     assert action.saved_tokens == pytest.approx(gain, rel=0.04)
+
+
+def test_an_app_stays_one_when_a_prompt_comes_during_another_prompts_prefill(tmp_path):
+    def stamped(number, hit=16):
+        tokens = flat(SYSTEM[:20], words("time", number, tokens=6), SYSTEM[26:400])
+        return request(f"r{number}", tokens + words("chat", number, tokens=320), hit=hit)
+
+    def in_two_chunks(update):
+        reused, store, ending = update.batch.events
+        hashes, tokens = store.block_hashes, store.token_ids
+        first = replace(store, block_hashes=hashes[:30], token_ids=tokens[:480], extra_keys=None)
+        second = replace(first, block_hashes=hashes[30:], token_ids=tokens[480:])
+        return batch(reused, first), batch(replace(second, parent_block_hash=hashes[29]), ending)
+
+    first_chunk, second_chunk = in_two_chunks(stamped(10))
+    updates = [stamped(0, hit=0), *map(stamped, range(1, 10))]
+    updates += [first_chunk, stamped(11), second_chunk, *map(stamped, range(12, 20))]
+    check = analysis.check(record(tmp_path / "run", updates, tokens=True), since="all")
+    assert [app.requests for app in check.apps] == [20]

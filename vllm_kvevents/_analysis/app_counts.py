@@ -16,15 +16,7 @@ from .._requests.request import Request
 from .._requests.run import Step
 from .._requests.token_text import as_text
 from ..schema import BlockHash, BlockStored
-from .diagnosis.passages import (
-    LEAST_RUN,
-    PASSAGE_TOKENS,
-    Digests,
-    PassageTable,
-    Positions,
-    all_digests,
-    kept_passages,
-)
+from .diagnosis.passages import LEAST_RUN, PASSAGE_TOKENS, JoinedTexts, PassageTable, Positions
 
 MAX_APPS = 200
 OTHER = "(other)"
@@ -32,7 +24,7 @@ OTHER = "(other)"
 _TOKENS_PER_BLOCK = 16  # of a run's history
 _MAX_REMEMBERED_TOKENS = 1_000_000_000
 _MAX_HELD_REPLY_TOKENS = 1024
-_MAX_QUEUED_TOKENS = 8192  # numpy costs much for each call, so short texts go through together
+_MAX_QUEUED_TOKENS = 32_768  # numpy costs much for each call, so short texts go through together
 _MEDIA_SHIFTS = 1 << 19  # a shifted token is still a character
 
 
@@ -179,27 +171,16 @@ class AppCounts:
             return
         texts, scopes, counts, computed_starts, computed_ends = zip(*self._queue, strict=True)
         self._queue, self._queued_tokens = [], 0
-        text_starts = np.cumsum([0, *map(len, texts)])
-        starts, digests = kept_passages(all_digests("".join(texts)))
-        passages_by_text = np.diff(np.searchsorted(starts, text_starts))
-        digests ^= np.repeat(np.array(scopes, np.uint64), passages_by_text)
-        text_numbers = np.repeat(np.arange(1, len(texts) + 1), passages_by_text)
-        was_seen = self._exchange(digests, text_numbers)
-        computed = text_starts[:-1] + np.array([computed_starts, computed_ends])
-        before, up_to_end = _covered_before(computed, starts, was_seen, text_starts[-1])
-        for count, repeated in zip(counts, (up_to_end - before).tolist(), strict=True):
+        joined = JoinedTexts(texts, scopes)
+        was_seen = self._table.exchange(joined.kept, first_place=1) > 0
+        starts, ends, texts_of_runs = _repeated_runs(joined, was_seen)
+        computed = joined.borders[:-1] + np.array([computed_starts, computed_ends])
+        least, most = computed[:, texts_of_runs]
+        lengths = np.clip(ends, least, most) - np.clip(starts, least, most)
+        tokens_by_text = np.bincount(texts_of_runs, lengths, len(texts)).astype(int)
+        for count, repeated in zip(counts, tokens_by_text.tolist(), strict=True):
             if count is not None:
                 count.repeated_tokens = (count.repeated_tokens or 0) + repeated
-
-    def _exchange(self, digests: Digests, text_numbers: Positions) -> NDArray[np.bool_]:
-        """Note the passages. Returns whether each was in the table, or in an earlier text."""
-        # The last write to a slot stays. So going backwards leaves the number of the first text.
-        backwards = digests[::-1], text_numbers[::-1]
-        was_in_table = self._table.exchange(*backwards)[::-1] > 0
-        if not len(digests) or text_numbers[0] == text_numbers[-1]:
-            return was_in_table
-        first_texts = self._table.exchange(*backwards)[::-1]
-        return was_in_table | ((first_texts > 0) & (first_texts < text_numbers))
 
 
 def _is_counted(request: Request) -> bool:
@@ -236,28 +217,34 @@ def _checksum(names: object) -> int:
     return zlib.crc32(ascii(names).encode())
 
 
-def _covered_before(
-    positions: Positions, starts: Positions, was_seen: NDArray[np.bool_], length: int
-) -> Positions:
-    """Estimate how many tokens before each position lie in long enough runs of seen passages.
+def _repeated_runs(
+    joined: JoinedTexts, was_seen: NDArray[np.bool_]
+) -> tuple[Positions, Positions, Positions]:
+    """Estimate the long enough runs of seen passages: their starts, their ends and their texts.
 
-    The table keeps only some passages. Each other passage is taken to be like the nearest kept one.
+    The table keeps only some passages. Each other passage is taken to be like the nearest kept
+    passage of its text.
 
     Args:
-        positions: the positions in the text to count up to.
-        starts: where the text's kept passages start.
+        joined: the texts.
         was_seen: for each kept passage, whether the table had the passage.
-        length: the tokens in the text.
     """
-    midpoints = (starts[:-1] + starts[1:] + 1) // 2
-    borders = np.concatenate(([0], midpoints, [length - PASSAGE_TOKENS + 1]))
-    changes = borders[np.flatnonzero(np.diff(was_seen, prepend=False, append=False))]
-    firsts, ends = changes[::2], changes[1::2] + PASSAGE_TOKENS - 1
-    is_long = ends - firsts >= LEAST_RUN
-    # An empty run at the start gives every position a last run.
-    firsts, ends = np.append(0, firsts[is_long]), np.append(0, ends[is_long])
-    ends[:-1] = np.minimum(ends[:-1], firsts[1:])
-    last_runs = np.searchsorted(firsts, positions, side="right") - 1
-    overhangs = np.maximum(ends[last_runs] - positions, 0)
-    covered: Positions = np.cumsum(ends - firsts)[last_runs] - overhangs
-    return covered
+    kept_starts, _, texts = joined.kept
+    # Index i of these arrays is about the gap before passage i.
+    is_within_text = np.concatenate(([False], texts[:-1] == texts[1:], [False]))
+    is_within_run = is_within_text & np.concatenate(
+        ([False], was_seen[:-1] & was_seen[1:], [False])
+    )
+    midpoints = np.concatenate(([0], (kept_starts[:-1] + kept_starts[1:] + 1) // 2, [0]))
+
+    gaps_before = np.flatnonzero(was_seen & ~is_within_run[:-1])
+    gaps_after = np.flatnonzero(was_seen & ~is_within_run[1:]) + 1
+    texts = texts[gaps_before]
+    starts = np.where(is_within_text[gaps_before], midpoints[gaps_before], joined.borders[texts])
+    ends = midpoints[gaps_after] + PASSAGE_TOKENS - 1
+    ends = np.where(is_within_text[gaps_after], ends, joined.borders[texts + 1])
+
+    is_long = ends - starts >= LEAST_RUN
+    starts, ends = starts[is_long], ends[is_long]
+    ends[:-1] = np.minimum(ends[:-1], starts[1:])
+    return starts, ends, texts[is_long]

@@ -74,19 +74,20 @@ class Chain:
         if block_hash is None:
             return 0
         if block_hash == (self.own[-1] if self.own else self.at(self.start)):
-            return len(self)
+            return self.start + len(self.own)
         hashes = self.hashes()
         return hashes.index(block_hash) + 1 if block_hash in hashes else None
 
-    def hashes(self) -> list[BlockHash]:
-        """All hashes in order. The caller must not change the list."""
-        if self.parent is None:
-            return self.own
+    def hashes(self, skipped: int = 0) -> list[BlockHash]:
+        """The hashes after the first `skipped`, in order. The caller must not change the list."""
+        if skipped >= self.start:
+            return self.own[skipped - self.start :] if skipped else self.own
         parts = [self.own]
         chain = self
-        while chain.parent is not None:
-            parts.append(chain.parent.own[: chain.start - chain.parent.start])
-            chain = chain.parent
+        while chain.parent is not None and chain.start > skipped:
+            parent = chain.parent
+            parts.append(parent.own[max(0, skipped - parent.start) : chain.start - parent.start])
+            chain = parent
         hashes = parts.pop()
         for part in reversed(parts):
             hashes += part

@@ -187,7 +187,7 @@ class SamplingAssembler(GuessingAssembler):
         """All conversations are sampled so far, but a later sample may leave this one out."""
         assert request.admission is not None
         hit_blocks = request.reused_tokens // request.block_size
-        stored = request.chain.hashes()[hit_blocks : request.prompt_blocks]
+        stored = request.chain.hashes(hit_blocks)[: max(0, request.prompt_blocks - hit_blocks)]
         start = max(hit_blocks * request.block_size, request.hidden_tokens)
         find = self._conversations.find
         request.conversation = find(request.admission, stored, lambda: request.text[start:])

@@ -52,13 +52,13 @@ class KnownBlocks:
         request.chain = chain.continued(depth, [])
         if request.prefilled_step is None:
             request.known_tokens = depth * size
-            request.holder = holder
+            request.set_holder(holder)
         if self._has_tokens:
             _copy_tokens(holder, request, had_blocks * size, depth * size)
         # A hit keeps its blocks from being forgotten. They are walked once in a generation.
         is_fresh = last_hash in self._holders.recent or holder is None
         hashes = [last_hash] if is_fresh else request.chain.hashes()
-        self._remember(request, hashes, depth - had_blocks)
+        self._remember(request, hashes, depth - had_blocks, is_new=not had_blocks)
         return True
 
     def follow_hit(self, request: Request, hit_hash: BlockHash, depth: int) -> None:
@@ -110,15 +110,22 @@ class KnownBlocks:
             How many of the request's blocks come before the store's first block. None if the
             store does not follow on from any of the request's blocks.
         """
-        depth = request.chain.depth_of(store.parent_block_hash)
+        chain = request.chain
+        depth = chain.depth_of(store.parent_block_hash)
         if depth is None:
             return None
         # After a preemption, a request stores blocks again that its chain has.
-        repeated_blocks = len(request.chain) - depth
-        if repeated_blocks >= len(store.block_hashes):
+        skipped_blocks = len(chain) - depth
+        if skipped_blocks >= len(store.block_hashes):
             return depth
-        if store.origin != "REUSED" or not self._follow_reported_hit(request, store):
-            self._extend(request, store, repeated_blocks)
+        if store.origin == "REUSED" and self._follow_reported_hit(request, store):
+            return depth
+        if request.prefilled_step is None:
+            skipped_blocks += self._follow_known_blocks(
+                request, store.block_hashes[skipped_blocks:]
+            )
+        if skipped_blocks < len(store.block_hashes):
+            self._extend(request, store, skipped_blocks, depth + skipped_blocks)
         return depth
 
     def _old_chain(self, request: Request, last_hash: BlockHash, depth: int | None) -> Chain | None:
@@ -136,27 +143,43 @@ class KnownBlocks:
             return False
         return self.follow_to(request, store.block_hashes[-1], len(store.block_hashes))
 
-    def _extend(self, request: Request, store: BlockStored, skipped_blocks: int) -> None:
-        hashes = store.block_hashes[skipped_blocks:]
-        size = request.block_size
-        start = len(request.chain) * size
-        known_blocks = self._count_known(hashes)
-        holder = self._holders.get(hashes[known_blocks - 1]) if known_blocks else None
-        is_all_known = request.known_tokens == start and request.prefilled_step is None
-        if is_all_known and holder and holder.could_share_with(request):
-            request.known_tokens += known_blocks * size
-            request.holder = holder
+    def _follow_known_blocks(self, request: Request, hashes: list[BlockHash]) -> int:
+        """Count those of a prompt's next blocks that an earlier request had as known.
+
+        Returns:
+            How many of the blocks the request's chain now shares with that request, as after a
+            hit. Sharing is much quicker than listing each block again and converting its tokens.
+        """
+        had_blocks = len(request.chain)
+        if request.known_tokens != had_blocks * request.block_size:
+            return 0
+        blocks = self._count_known(hashes)
+        holder = self._holders.get(hashes[blocks - 1]) if blocks else None
+        if holder is None or not holder.could_share_with(request):
+            return 0
+        request.known_tokens += blocks * request.block_size
+        request.set_holder(holder)
+        # A store may show the tokens or the hashes that the holder has only stand-ins for.
+        is_whole = holder.chain.hashes(had_blocks)[:blocks] == hashes[:blocks]
+        if blocks < 2 or holder.hidden_tokens > request.hidden_tokens or not is_whole:
+            return 0
+        return blocks if self.follow_to(request, hashes[blocks - 1], had_blocks + blocks) else 0
+
+    def _extend(
+        self, request: Request, store: BlockStored, skipped_blocks: int, had_blocks: int
+    ) -> None:
+        hashes = store.block_hashes[skipped_blocks:] if skipped_blocks else store.block_hashes
         if self._has_tokens:
-            store_has_tokens = len(store.token_ids) == len(store.block_hashes) * size
-            # Copying an earlier request's text is much quicker than converting token ids.
-            can_copy = holder and known_blocks == len(hashes) > 1 and not holder.hidden_tokens
-            if store_has_tokens and not can_copy:
+            size = request.block_size
+            if len(store.token_ids) == len(store.block_hashes) * size:
                 _take_tokens(store, skipped_blocks, request)
             else:
-                _copy_tokens(holder, request, start, start + len(hashes) * size)
+                known_blocks = self._count_known(hashes)
+                holder = self._holders.get(hashes[known_blocks - 1]) if known_blocks else None
+                _copy_tokens(holder, request, had_blocks * size, (had_blocks + len(hashes)) * size)
         request.chain.own += hashes
         if request.is_rooted:
-            self._remember(request, hashes, len(hashes))
+            self._remember(request, hashes, len(hashes), is_new=not had_blocks)
             if self._stand_ins and not self._stand_ins.keys().isdisjoint(hashes):
                 self._replace_stand_ins(request.chain.hashes(), hashes)
 
@@ -167,8 +190,10 @@ class KnownBlocks:
             return 0
         return bisect_left(hashes, True, key=lambda block_hash: holder_of(block_hash) is None)
 
-    def _remember(self, request: Request, hashes: list[BlockHash], new_blocks: int) -> None:
-        weight = REQUEST_WEIGHT if new_blocks == len(request.chain) else 0
+    def _remember(
+        self, request: Request, hashes: list[BlockHash], new_blocks: int, *, is_new: bool
+    ) -> None:
+        weight = REQUEST_WEIGHT if is_new else 0
         if self._has_tokens:
             weight += new_blocks * request.block_size // TOKENS_PER_WEIGHT
         self.memory.add(self._holders, hashes, request, weight)
@@ -191,7 +216,7 @@ class KnownBlocks:
         if self._has_tokens and start < len(request.chain):
             size = request.block_size
             _copy_tokens(None, request, start * size, len(request.chain) * size)
-            self._remember(request, [], len(request.chain) - start)
+            self._remember(request, [], len(request.chain) - start, is_new=not start)
 
     def _replace_stand_ins(self, hashes: list[BlockHash], new_hashes: list[BlockHash]) -> None:
         """Blocks from before the input were computed again, so earlier hits on them are known."""
@@ -210,7 +235,8 @@ def _landmarks(request: Request) -> list[tuple[int, BlockHash]]:
 def _take_tokens(store: BlockStored, skipped_blocks: int, request: Request) -> None:
     """Give the request the store's tokens, salt and media."""
     size = request.block_size
-    request.later_text.append(as_text(store.token_ids[skipped_blocks * size :]))
+    token_ids = store.token_ids[skipped_blocks * size :] if skipped_blocks else store.token_ids
+    request.later_text.append(as_text(token_ids))
     keys_by_block = (store.extra_keys or [])[skipped_blocks:]
     if keys_by_block.count(None) == len(keys_by_block):
         return

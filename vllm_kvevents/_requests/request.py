@@ -127,6 +127,7 @@ class Request(RequestFacts, kw_only=True, eq=False, gc=True, weakref=True):
         known_tokens: the leading tokens whose blocks an earlier request or a cache had. A miss on
             these tokens is due to an eviction or to the routing, and not to the prompt.
         holder: while the prompt is computed, a recent request that had the known tokens.
+        had_holder: that holder was a request of the input, and no stand-in for a snapshot's blocks.
 
     Its tokens:
         text: the prompt's tokens as characters (see `as_text`), as far as full blocks show them.
@@ -175,6 +176,7 @@ class Request(RequestFacts, kw_only=True, eq=False, gc=True, weakref=True):
     scope: int = 0
     known_tokens: int = 0
     holder: "Request | None" = None
+    had_holder: bool = False
 
     text: str = ""
     later_text: list[str] = []
@@ -201,6 +203,11 @@ class Request(RequestFacts, kw_only=True, eq=False, gc=True, weakref=True):
     def facts(self) -> RequestFacts:
         """A copy that has neither hashes nor tokens."""
         return RequestFacts(**{key: getattr(self, key) for key in RequestFacts.__struct_fields__})
+
+    def set_holder(self, holder: "Request | None") -> None:
+        """Name a recent request that had the known tokens."""
+        self.holder = holder
+        self.had_holder = holder is not None and holder.number >= 0
 
     def without_tokens(self) -> "Request":
         """A copy that keeps no token alive, and no other request."""

@@ -221,8 +221,9 @@ def _find_holder(
     known_blocks = min(cached_blocks, request.prompt_blocks or len(numbers))
     if known_blocks:
         request.known_tokens = known_blocks * request.block_size
-        request.holder = holders[numbers[known_blocks - 1]]
-        request.chain = request.holder.chain.continued(known_blocks, hashes[known_blocks:])
+        holder = holders[numbers[known_blocks - 1]]
+        request.set_holder(holder)
+        request.chain = holder.chain.continued(known_blocks, hashes[known_blocks:])
     hit_blocks = (request.hit_tokens or 0) // request.block_size
     for number in numbers[max(0, hit_blocks - 1) : cached_blocks]:
         holders[number] = request

@@ -104,12 +104,14 @@ def _find_runs(text: str, earlier: str, shared: int) -> list[EqualRun]:
     position = shared  # in `text`
     solid_end = expected = shared  # where the last solid run ends, in `text` and in `earlier`
     last_position = len(text) - SEED
-    budget = _MAX_SCANS * (len(earlier) + _SEARCH_COST)
+    earlier_length = len(earlier)
+    budget = _MAX_SCANS * (earlier_length + _SEARCH_COST)
     while position <= last_position and budget > 0:
         seed = text[position : position + SEED]
+        gap = position - solid_end
         # Right after a run, a seed most likely holds changed tokens, which are nowhere.
-        reach = _NEAR if position - solid_end < SOLID and position < last_position else len(earlier)
-        found = expected + position - solid_end  # where the seed would be after a replacement
+        reach = _NEAR if gap < SOLID and position < last_position else earlier_length
+        found = expected + gap  # where the seed would be after a replacement
         if len(runs) > _MAX_PADDED and seed.count(seed[0]) == SEED:
             found = -1
         elif not earlier.startswith(seed, found):
@@ -118,10 +120,12 @@ def _find_runs(text: str, earlier: str, shared: int) -> list[EqualRun]:
         if found < 0:
             if position == last_position:
                 break
-            position = min(position + max(SEED, (position - solid_end) // 2), last_position)
+            position += gap // 2 if gap > 2 * SEED else SEED
+            if position > last_position:
+                position = last_position
             continue
         # The run may reach back over runs that were found in the wrong copy of some boilerplate.
-        room = min(position - solid_end, found - shared)
+        room = min(gap, found - shared)
         before = common_run_back(text, position, earlier, found, room)
         while runs and runs[-1].start >= position - before:
             runs.pop()
@@ -228,7 +232,7 @@ def _end_of_reordering(added: list[str], dropped: list[str], first: int) -> int 
         if index == first and len(ours) < _MIN_DISTINCT:
             continue
         if 4 * abs(surplus) <= total and (best is None or abs(surplus) <= best[0]):
-            unmatched = total - 2 * (ours & theirs).total()
+            unmatched = total - 2 * _count_common(ours, theirs)
             # Two long texts from few different tokens, such as digits, are this alike by chance.
             by_chance = isqrt(total * len(ours))
             most_unmatched = max(SOLID, min(total // 10, by_chance // _CHANCE_FACTOR))
@@ -238,6 +242,12 @@ def _end_of_reordering(added: list[str], dropped: list[str], first: int) -> int 
             if best is not None and (not best[0] or index > best[1] + _SAMPLES):
                 break
     return best and best[1]
+
+
+def _count_common(ours: Counter[str], theirs: Counter[str]) -> int:
+    """As `(ours & theirs).total()`, with the loop in C."""
+    tokens = ours.keys() & theirs.keys()
+    return sum(map(min, map(ours.__getitem__, tokens), map(theirs.__getitem__, tokens)))
 
 
 def _join_near(edits: list[Edit]) -> list[Edit]:

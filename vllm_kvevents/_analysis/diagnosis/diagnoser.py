@@ -15,7 +15,7 @@ from .breaks import Breaks, FoundBreak
 from .comparison import FIELD, Comparison, Lineage, compare
 from .findings import Finding, diagnose, sure_edits, with_shared_text_first
 from .grouping import Grouping
-from .history import History, Repeat
+from .history import History, NewText, Repeat, Sightings
 from .kinds import REASONS
 from .nearest import nearest
 from .overlap import (
@@ -28,11 +28,14 @@ from .overlap import (
 )
 from .passages import LEAST_RUN
 from .places import Detokenize, Place, opening_words, place_of
-from .retention import Residency
+from .retention import Residency, Unretained
 from .shared_text import Outcome, SharedText, Suspect, Verdict
 
 _MOST_OWNERS = 6  # of a prompt's repeated runs, to look for its nearest request among
 _MOST_APPS = 10
+# The history indexes many texts at once much more quickly, so the requests wait in a short queue.
+_MOST_QUEUED_TEXTS = 64
+_MOST_QUEUED_TOKENS = 32_768
 _KIND_OF_FAULT = {
     Outcome.NOT_FIRST: "changing_text",
     Outcome.MOVING: "moved_text",
@@ -96,6 +99,20 @@ class Diagnosed:
     hashes_differ: bool
 
 
+class _QueuedPrompt(NamedTuple):
+    """What was known of a request when its prompt became whole.
+
+    Attributes:
+        holder: a recent request that had the prompt's known tokens.
+        unseen_tokens: the prompt's tokens that no cache has had.
+        unretained: for a hybrid model, what the engine had not kept.
+    """
+
+    holder: Request | None
+    unseen_tokens: int
+    unretained: Unretained | None
+
+
 class Diagnoser:
     """Takes each step of a run that was read with spans, chains and tokens. Not thread-safe.
 
@@ -134,6 +151,8 @@ class Diagnoser:
         # Of each prompt that is not yet whole.
         self._unseen_tokens: defaultdict[Request, int] = defaultdict(int)
         self._residency: dict[Request, Residency] = {}
+        self._queue: list[tuple[NewText, _QueuedPrompt | None]] = []  # None for a reply
+        self._queued_tokens = 0
 
     def add(self, step: Step) -> None:
         """Take the run's next step. A request that does not count is in no sum."""
@@ -148,18 +167,20 @@ class Diagnoser:
             if span.cause == "cold" and span.start is not None and step.counts:
                 self._count_cold(request, span, span.start + span.blocks * span.block_size)
         for request in step.prefilled:
-            if request.is_rooted and not request.decodes:
-                self._diagnose(request)
+            if _is_diagnosed(request):
+                self._queue_prompt(request)
         for request in step.finished:
             self._unseen_tokens.pop(request, 0)
             self._residency.pop(request, None)
-            self._history.add_reply(request)
+            if request.text and any(request.later_text) and _is_diagnosed(request):
+                self._queue_text(NewText(request, request.content(), len(request.text)), None)
         for request in step.started:
             if request.counts and not request.is_rooted:
                 self._unrooted_requests += 1
 
     def finish(self) -> None:
         """The run is over. Decide the findings that were waiting for later requests."""
+        self._work_off_queue()
         self._decide_suspects(self._history.memory.generation + 1)
 
     def conclude(self, accounts: Accounts) -> Diagnosed:
@@ -195,24 +216,47 @@ class Diagnoser:
             hashes_differ="hashing" in self._breaks.reasons,
         )
 
-    def _diagnose(self, request: Request) -> None:
+    def _queue_prompt(self, request: Request) -> None:
         unseen_tokens = self._unseen_tokens.pop(request, 0)
         residency = self._residency.pop(request, None)
         unretained = residency.unretained() if residency else None
         if request.reads_cache and not (self._run.has_tokens or unretained):
             return
         text = request.content()[: len(request.text)] if request.media else request.text
-        history = self._history
+        holder = request.holder
         # After a late join, the text of known blocks may be seen only now.
-        shows_known_text = (
-            request.holder is None or request.holder.hidden_tokens > request.hidden_tokens
+        shows_known_text = holder is None or holder.hidden_tokens > request.hidden_tokens
+        new_text = NewText(request, text, 0 if shows_known_text else request.known_tokens)
+        self._queue_text(new_text, _QueuedPrompt(holder, unseen_tokens, unretained))
+
+    def _queue_text(self, new_text: NewText, prompt: _QueuedPrompt | None) -> None:
+        self._queue.append((new_text, prompt))
+        self._queued_tokens += len(new_text.text) - new_text.start
+        is_full = (
+            len(self._queue) >= _MOST_QUEUED_TEXTS or self._queued_tokens >= _MOST_QUEUED_TOKENS
         )
-        sightings = history.add_text(request, text, 0 if shows_known_text else request.known_tokens)
+        if is_full or new_text.request.is_guessed:  # a later batch may change a guessed request
+            self._work_off_queue()
+
+    def _work_off_queue(self) -> None:
+        if not self._queue:
+            return
+        queue, self._queue, self._queued_tokens = self._queue, [], 0
+        all_sightings = self._history.add_texts([new_text for new_text, _ in queue])
+        for (new_text, prompt), sightings in zip(queue, all_sightings, strict=True):
+            if prompt is not None:
+                self._diagnose(new_text.request, new_text.text, prompt, sightings)
+
+    def _diagnose(
+        self, request: Request, text: str, prompt: _QueuedPrompt, sightings: Sightings
+    ) -> None:
+        holder, unseen_tokens, unretained = prompt
+        history = self._history
         all_repeats = sightings.repeats(text, request.known_tokens)
         repeats = without_stock_phrases(all_repeats)
-        found = nearest(request, text, history, sightings, repeats)
+        found = nearest(request, text, holder, history, sightings, repeats)
         explained_tokens, overlap = self._unexplained_overlap(request, text, repeats, found)
-        known_app = self._known_app(request, found)
+        known_app = self._known_app(request, text, repeats, found)
         app = known_app or self._apps.new_app(request, _relative(found, overlap))
         lineage = Lineage(request.order, app)
         if found is not None and found.continues and found.lineage.app is not None:
@@ -303,16 +347,22 @@ class Diagnoser:
             return compare_by_hashes(request, earlier, lineage)
         return found
 
-    def _known_app(self, request: Request, found: Comparison | None) -> PromptApp | None:
+    def _known_app(
+        self, request: Request, text: str, repeats: list[Repeat], found: Comparison | None
+    ) -> PromptApp | None:
         """The app of the request's tag, of its last turn, or of prompts with its opening."""
-        app = found.lineage.app if found else None
-        if request.tag is not None or found is None or app is None or app.tag is not None:
+        if request.tag is not None:
             return self._apps.find(request)
-        if found.continues:
+        if found is not None and found.continues and (app := _untagged_app(found)):
             return app
-        fields = takewhile(lambda edit: edit.size <= FIELD or edit.is_reordering, found.edits)
-        alike_tokens = found.shared + sum(edit.same + edit.matched for edit in fields)
-        return self._apps.find(request) or (app if alike_tokens >= OPENING else None)
+        if app := self._apps.find(request) or _app_that_opens_alike(found):
+            return app
+        # The nearest request may be another app's, or have no app yet because it is being computed.
+        if repeats and repeats[0].start < OPENING:
+            earlier = repeats[0].owner
+            lineage = self._history.lineage_of(earlier)
+            return _app_that_opens_alike(compare(request, text, earlier, lineage))
+        return None
 
     def _decide_suspects(self, generation: int) -> None:
         for verdict in self._shared_text.verdicts(generation):
@@ -415,6 +465,24 @@ class Diagnoser:
         self._cold[kind] += tokens
         if tokens and self._timeline is not None:
             self._timeline.name_cold(time, kind, tokens)
+
+
+def _is_diagnosed(request: Request) -> bool:
+    return request.is_rooted and not request.decodes
+
+
+def _untagged_app(found: Comparison) -> PromptApp | None:
+    app = found.lineage.app
+    return app if app and app.tag is None else None
+
+
+def _app_that_opens_alike(found: Comparison | None) -> PromptApp | None:
+    """The earlier request's app, if the two prompts' openings differ only in fields."""
+    if found is None:
+        return None
+    fields = takewhile(lambda edit: edit.size <= FIELD or edit.is_reordering, found.edits)
+    alike_tokens = found.shared + sum(edit.same + edit.matched for edit in fields)
+    return _untagged_app(found) if alike_tokens >= OPENING else None
 
 
 def _relative(found: Comparison | None, overlap: TextOverlap | None) -> PromptApp | None:

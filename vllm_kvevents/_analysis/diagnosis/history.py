@@ -6,7 +6,8 @@ short matches.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,10 +22,10 @@ from .comparison import Lineage
 from .passages import (
     LEAST_RUN,
     PASSAGE_TOKENS,
+    JoinedTexts,
+    Passages,
     PassageTable,
     Positions,
-    all_digests,
-    kept_passages,
     scope_of,
 )
 
@@ -45,11 +46,19 @@ class Repeat(NamedTuple):
     owner: Request
 
 
+class NewText(NamedTuple):
+    """A request's text so far, which is new to the history from `start` on."""
+
+    request: Request
+    text: str
+    start: int
+
+
 class _Matches(NamedTuple):
     """The passages of one length that were seen before: their starts, and their earlier places."""
 
-    starts: list[int]
-    places: list[int]
+    starts: Sequence[int]
+    places: Sequence[int]
 
 
 class _Indexed(NamedTuple):
@@ -76,14 +85,24 @@ class History:
         """Where a request was placed. A request that was never diagnosed is in no conversation."""
         return self._lineages.get(request, _NOT_DIAGNOSED)
 
-    def add_text(self, request: Request, text: str, start: int) -> "Sightings":
-        """Index a request's text from `start` on. Returns where its passages were seen before."""
-        starts, places, short_count = self._index(request, text, start)
-        seen = (places >= self._first_places[0]).nonzero()[0]
-        seen_starts, seen_places = starts[seen].tolist(), places[seen].tolist()
-        split = int(seen.searchsorted(short_count))
-        short_matches = _Matches(seen_starts[:split], seen_places[:split])
-        return Sightings(self, short_matches, _Matches(seen_starts[split:], seen_places[split:]))
+    def add_texts(self, new_texts: Sequence[NewText]) -> list["Sightings"]:
+        """Index the texts in order. Returns where each text's passages were seen before."""
+        # A long passage may end in the new text, and start before it.
+        firsts = [max(start - LONG + 1, request.hidden_tokens) for request, _, start in new_texts]
+        parts = [new.text[first:] for new, first in zip(new_texts, firsts, strict=True)]
+        joined = JoinedTexts(parts, [scope_of(new.request.model) for new in new_texts])
+        first_place = self._next_place
+        self._forget_old_text()
+        for new, first, part in zip(new_texts, firsts, parts, strict=True):
+            offset = self._next_place - first
+            self._indexed.append(_Indexed(new.request, offset, self.memory.generation))
+            self._first_places.append(self._next_place)
+            self._next_place += len(part)
+            self.memory.add(self._last_of, (), new.request, len(part) // _TOKENS_PER_BLOCK)
+        shifts = firsts - joined.borders[:-1]
+        short = self._matches(joined.kept, first_place, shifts)
+        long = self._matches(_long_passages(joined), first_place, shifts)
+        return [Sightings(self, *matches) for matches in zip(short, long, strict=True)]
 
     def add_prompt(self, request: Request, lineage: Lineage) -> None:
         """Remember a prompt that has been diagnosed."""
@@ -98,15 +117,15 @@ class History:
         weight = REQUEST_WEIGHT + len(request.text) // TOKENS_PER_WEIGHT
         self.memory.add(self._last_of, groups, request, weight)
 
-    def add_reply(self, request: Request) -> None:
-        """Index the rest of a request that has ended."""
-        if request.text and any(request.later_text) and request in self._lineages:
-            self._index(request, request.content(), len(request.text))
-
     def owner_of(self, place: int) -> tuple[Request, int]:
         """The request whose text has this place, and the place's position in that request."""
         indexed = self._indexed[bisect_right(self._first_places, place) - 1]
         return indexed.request, place - indexed.offset
+
+    def owners_of(self, places: Sequence[int]) -> list[Request]:
+        """The request whose text has each of these places."""
+        indexed, first_places = self._indexed, self._first_places
+        return [indexed[bisect_right(first_places, place) - 1].request for place in places]
 
     def last_turn(self, request: Request) -> Request:
         """The latest request of this request's conversation."""
@@ -129,26 +148,19 @@ class History:
         has_keys = request.salt is not None or request.adapter is not None
         return self._last_of.get(_keys_of(request)) if has_keys else None
 
-    def _index(self, request: Request, text: str, start: int) -> tuple[Positions, Positions, int]:
-        """Returns the passages' starts, their earlier places, and how many are short.
-
-        The short passages come first.
-        """
-        first = max(start - LONG + 1, request.hidden_tokens)
-        digests = all_digests(text[first:], scope_of(request.model))
-        short_starts, short = kept_passages(digests)
-        is_end_of_long = (short & _ENDS_LONG).astype(bool)
-        is_end_of_long[: short_starts.searchsorted(LONG - PASSAGE_TOKENS)] = False
-        long_starts = short_starts[is_end_of_long] - (LONG - PASSAGE_TOKENS)
-        long = (short[is_end_of_long] + digests[long_starts]) * _LONG_FACTOR
-        starts = np.concatenate((short_starts, long_starts))
-        places = self._passages.exchange(np.concatenate((short, long)), starts + self._next_place)
-        self._forget_old_text()
-        self._indexed.append(_Indexed(request, self._next_place - first, self.memory.generation))
-        self._first_places.append(self._next_place)
-        self._next_place += len(digests) + 1
-        self.memory.add(self._last_of, (), request, len(digests) // _TOKENS_PER_BLOCK)
-        return starts + first, places, len(short)
+    def _matches(self, passages: Passages, first_place: int, shifts: Positions) -> list[_Matches]:
+        """Note the passages. A text's shift turns a passage's start into a request's position."""
+        places = self._passages.exchange(passages, first_place)
+        seen = np.flatnonzero(places >= self._first_places[0])
+        texts = passages.texts[seen]
+        # Few of the numbers are ever read, and a memoryview makes an object only for those.
+        seen_starts = (passages.starts[seen] + shifts[texts]).data
+        seen_places = places[seen].data
+        borders = texts.searchsorted(np.arange(len(shifts) + 1)).tolist()
+        return [
+            _Matches(seen_starts[start:end], seen_places[start:end])
+            for start, end in pairwise(borders)
+        ]
 
     def _forget_old_text(self) -> None:
         oldest_kept = self.memory.generation - 1
@@ -158,7 +170,7 @@ class History:
 
 
 class Sightings:
-    """Where the passages of one prompt were last seen. Use this before more text is indexed."""
+    """Where the passages of one prompt were last seen. Valid until the next `add_texts`."""
 
     def __init__(self, history: History, short: _Matches, long: _Matches) -> None:
         self._history = history
@@ -168,10 +180,13 @@ class Sightings:
     def __bool__(self) -> bool:
         return bool(self._short.starts)
 
-    def owners_near(self, end: int) -> tuple[list[Request], list[Request]]:
-        """The latest request with each long passage, and with each short one, just before `end`."""
-        long = self._owners(self._long, end - LONG)
-        return long, self._owners(self._short, end - PASSAGE_TOKENS)
+    def long_owners_near(self, end: int) -> list[Request]:
+        """The latest request with each long passage that ends just before `end`."""
+        return self._owners(self._long, end - LONG)
+
+    def short_owners_near(self, end: int) -> list[Request]:
+        """The same for the short passages."""
+        return self._owners(self._short, end - PASSAGE_TOKENS)
 
     def repeats(self, text: str, start: int) -> list[Repeat]:
         """The runs of `text` from `start` on that earlier requests had, in order."""
@@ -185,19 +200,31 @@ class Sightings:
             owner, owners_position = self._history.owner_of(places[index])
             theirs = contents.get(owner) or contents.setdefault(owner, owner.content())
             ahead = common_run(text, position, theirs, owners_position)
+            index += 1
+            if ahead < PASSAGE_TOKENS:
+                continue
             room = min(max(position - done, LEAST_RUN), position, owners_position)
             behind = common_run_back(text, position, theirs, owners_position, room)
-            index += 1
-            if ahead >= PASSAGE_TOKENS and behind + ahead >= LEAST_RUN:
+            if behind + ahead >= LEAST_RUN:
                 repeats.append(Repeat(max(done, position - behind), position + ahead, owner))
                 done = position + ahead
-                index = max(index, bisect_right(starts, done - PASSAGE_TOKENS))
+                index = bisect_right(starts, done - PASSAGE_TOKENS, index)
         return repeats
 
     def _owners(self, matches: _Matches, last_start: int) -> list[Request]:
         first = bisect_left(matches.starts, last_start - _NEAR)
         last = bisect_right(matches.starts, last_start)
-        return [self._history.owner_of(place)[0] for place in matches.places[first:last]]
+        return self._history.owners_of(matches.places[first:last]) if first < last else []
+
+
+def _long_passages(joined: JoinedTexts) -> Passages:
+    short = joined.kept
+    starts = short.starts - (LONG - PASSAGE_TOKENS)
+    is_in_one_text = starts >= joined.borders[short.texts]
+    chosen = np.flatnonzero((short.digests & _ENDS_LONG).astype(bool) & is_in_one_text)
+    starts = starts[chosen]
+    digests = (short.digests[chosen] + joined.digests[starts]) * _LONG_FACTOR
+    return Passages(starts, digests, short.texts[chosen])
 
 
 def _keys_of(request: Request) -> Hashable:

@@ -17,11 +17,19 @@ _order = attrgetter("order")
 
 
 def nearest(
-    prompt: Request, text: str, history: History, sightings: Sightings, repeats: list[Repeat]
+    prompt: Request,
+    text: str,
+    holder: Request | None,
+    history: History,
+    sightings: Sightings,
+    repeats: list[Repeat],
 ) -> Comparison | None:
-    """The last turn of the prompt's conversation, or else the request that has most of its text."""
+    """The last turn of the prompt's conversation, or else the request that has most of its text.
+
+    `holder` is a recent request that had the prompt's known tokens.
+    """
     search = _Search(prompt, text, history)
-    holder = prompt.holder if prompt.holder and prompt.holder.could_share_with(prompt) else None
+    holder = holder if holder and holder.could_share_with(prompt) else None
     for likely in (history.last_of_session(prompt), holder and history.last_turn(holder)):
         found = likely and search.compare(likely)
         if found and found.is_sure and not found.edits:
@@ -29,17 +37,18 @@ def nearest(
     for likely in filter(None, (holder, history.last_with_keys(prompt))):
         search.compare(likely)
 
-    with_short_passages = []
+    without_long_passages = []
     for end in _probes(prompt.known_tokens, len(text)) if sightings else ():
         if search.lacks(end - LONG, end):
-            long, short = sightings.owners_near(end)
-            search.compare_owners(long, end)
-            with_short_passages += [(short, end)] if short and not long else []
+            if owners := sightings.long_owners_near(end):
+                search.compare_owners(owners, end)
+            else:
+                without_long_passages.append(end)
     best = search.best
     if not (best and best.is_sure and best.added <= FIELD):
-        for short, end in with_short_passages:
+        for end in without_long_passages:
             if search.lacks(end - LEAST_RUN, end):
-                search.compare_owners(short, end)
+                search.compare_owners(sightings.short_owners_near(end), end)
         best = search.best
     # A short last turn may lie between two probes. With several edits, `best` may be a look-alike.
     is_next_turn = best is not None and best.continues

@@ -167,7 +167,7 @@ def _change_of_todays_hits(
     earlier, lineage = found.earlier, found.lineage
     # A first hit on unknown text may be a user's, whose request before the input had all the
     # shared text too. That hit would stay, wherever the unknown text stood.
-    keeps_unknown_hits = prompt.holder is None or prompt.holder.number < 0
+    keeps_unknown_hits = not prompt.had_holder
     tokens = max(0, prompt.hidden_tokens - found.shared) if keeps_unknown_hits else 0
 
     # If the earlier request was the first with the shared text, its instruction would not hit.

@@ -6,7 +6,9 @@ digests, from which no text can be read.
 """
 
 import zlib
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -29,10 +31,41 @@ Positions = NDArray[np.int64]
 
 
 class Passages(NamedTuple):
-    """The passages of a text: where each starts, and its digest."""
+    """Some passages of joined texts, in order.
+
+    Attributes:
+        starts: where each passage starts in the joined texts.
+        digests: each passage's digest.
+        texts: the index of each passage's text.
+    """
 
     starts: Positions
     digests: Digests
+    texts: Positions
+
+
+class JoinedTexts:
+    """Several texts, which are digested together because numpy costs much for each call.
+
+    Args:
+        texts: tokens as characters.
+        scopes: a number for each text. Texts of different scopes share no passage.
+
+    Attributes:
+        borders: where each text starts, and then where the last text ends.
+        digests: the digest of the passage at each position.
+        kept: the passages that a table keeps.
+    """
+
+    def __init__(self, texts: Sequence[str], scopes: Sequence[int]) -> None:
+        self.borders: Positions = np.cumsum([0, *map(len, texts)])
+        self.digests = _all_digests(texts, scopes)
+        is_kept = self.digests >= _LEAST_KEPT
+        for start, end in pairwise(self.borders.tolist()):  # no passage reaches into the next text
+            is_kept[max(start, end - PASSAGE_TOKENS + 1) : end] = False
+        starts = np.flatnonzero(is_kept)
+        text_indices = np.repeat(np.arange(len(texts)), np.diff(starts.searchsorted(self.borders)))
+        self.kept = Passages(starts, self.digests[starts], text_indices)
 
 
 @lru_cache(maxsize=64)
@@ -41,14 +74,12 @@ def scope_of(model: str | None) -> int:
     return zlib.crc32(repr(model).encode())
 
 
-def all_digests(text: str, scope: int = 0) -> Digests:
-    """The digest of the passage at each position. Texts of different scopes share none."""
-    tokens = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
-    if len(tokens) < PASSAGE_TOKENS:
-        return np.zeros(0, np.uint64)
+def _all_digests(texts: Sequence[str], scopes: Sequence[int]) -> Digests:
+    """The digest of the passage at each position of the joined texts."""
+    padded = "".join([*texts, " " * (PASSAGE_TOKENS - 1)])
+    tokens = np.frombuffer(padded.encode("utf-32-le", "surrogatepass"), np.uint32).astype(np.uint64)
     # The steps work in place, which takes a third of the time.
-    pairs = tokens[:-1].astype(np.uint64)
-    pairs *= _ODD[0]
+    pairs = tokens[:-1] * _ODD[0]
     pairs += tokens[1:]
     fours = pairs[:-2] * _ODD[1]
     fours += pairs[2:]
@@ -56,15 +87,9 @@ def all_digests(text: str, scope: int = 0) -> Digests:
     twelves += fours[4:-4]
     twelves *= _ODD[2]
     twelves += fours[8:]
-    twelves += np.uint64(scope % (1 << 64))
+    twelves += np.repeat(np.array(scopes, np.uint64), list(map(len, texts)))
     twelves *= _MIXER
     return twelves
-
-
-def kept_passages(digests: Digests) -> Passages:
-    """Those of a text's `all_digests` that a table keeps."""
-    starts = (digests >= _LEAST_KEPT).nonzero()[0]
-    return Passages(starts, digests[starts])
 
 
 class PassageTable:
@@ -78,11 +103,23 @@ class PassageTable:
         self._bits = max(12, (tokens // SPACING).bit_length())
         self._slots = np.zeros(1 << self._bits, np.uint64)
 
-    def exchange(self, digests: Digests, places: Positions) -> Positions:
-        """Note the passages' places, which count from 1. Returns the earlier places, or 0."""
-        slots = (digests >> np.uint64(62 - self._bits)).view(np.int64) & (len(self._slots) - 1)
+    def exchange(self, passages: Passages, first_place: int) -> Positions:
+        """Note the passages, text by text. Returns where each passage was last seen, or 0.
+
+        A passage's place is its start plus `first_place`, which is at least 1. A passage is found
+        in the earlier texts, but not in its own text.
+        """
+        starts, digests, texts = passages
+        table = self._slots
+        slots = (digests >> np.uint64(62 - self._bits)).view(np.int64) & (len(table) - 1)
         checks = digests >> np.uint64(10) << np.uint64(_PLACE_BITS)
-        earlier = self._slots[slots] ^ checks
-        self._slots[slots] = checks | places.view(np.uint64) & _PLACE_MASK
-        earlier[earlier > _PLACE_MASK] = 0
-        return np.asarray(earlier.view(np.int64))
+        entries = checks | (starts + first_place).view(np.uint64) & _PLACE_MASK
+        earlier: Digests = np.empty_like(entries)
+        later_texts = np.flatnonzero(texts[1:] != texts[:-1]) + 1
+        for start, end in pairwise([0, *later_texts.tolist(), len(slots)]):
+            own_slots = slots[start:end]
+            earlier[start:end] = table[own_slots]
+            table[own_slots] = entries[start:end]
+        earlier ^= checks
+        earlier *= earlier <= _PLACE_MASK  # otherwise the slot held another passage
+        return earlier.view(np.int64)
