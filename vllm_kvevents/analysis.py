@@ -38,7 +38,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from . import _options as options
-from ._analysis import watch as watching
 from ._analysis.accounting import GROUPINGS, Accounts, Timeline
 from ._analysis.check import Advice, advise
 from ._analysis.diagnosis.diagnoser import Diagnoser
@@ -65,7 +64,6 @@ from ._report.plan_document import plan_document
 from ._report.summary import Summary, summarize
 from ._report.summary_document import summary_document
 from ._requests.inputs import ReadOptions, open_run
-from ._requests.live import LiveRun
 from ._requests.logs.tokenizers import open_tokenizer
 from ._requests.recorded_workloads import NoRequestsError
 from ._requests.request import RequestFacts
@@ -135,7 +133,7 @@ def check(
     a short field stays the same, old messages are sent again unchanged, shared text comes first,
     and a selection has the whole set.
     """
-    seconds = watching.FIRST_WATCH_SECONDS if duration is None else options.as_seconds(duration)
+    seconds = None if duration is None else options.as_seconds(duration)
     limits = options.as_limits(min_hit_rate, max_drop, has_baseline=baseline is not None)
     rows = TraceOptions(block_size, turns, separate_ids)
     steady = SteadyProgress(progress)
@@ -172,8 +170,13 @@ def check(
             steady.begin_pass()
             advice = advice_for(survey, steady)
         else:
+            # Importing ZMQ, asyncio and HTTP takes longer than checking a small file.
+            from ._analysis.watch import FIRST_WATCH_SECONDS, Watch
+            from ._requests.live import LiveRun
+
+            seconds = FIRST_WATCH_SECONDS if seconds is None else seconds
             run = LiveRun(sources, seconds, history, counts_history=how.window != FROM_START)
-            watch = watching.Watch(run, surveyor_of(run), advice_for, steady)
+            watch = Watch(run, surveyor_of(run), advice_for, steady)
             if duration is None:
                 survey, advice = watch.until_settled(lambda look: first_answer(check_of(*look)))
             else:

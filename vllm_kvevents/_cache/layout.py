@@ -88,9 +88,11 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def finer_hit_unit(self) -> int:
         """A `--prefix-match-unit` that suits these groups. 0 unless they are a Mamba hybrid's."""
-        unit = math.gcd(_USUAL_MATCH_UNIT, *(group.block_size for group in self.groups))
         kinds = {group.kind for group in self.groups}
-        return unit if MAMBA in kinds and len(kinds) > 1 and unit >= _LEAST_MATCH_UNIT else 0
+        if MAMBA not in kinds or len(kinds) < 2:
+            return 0
+        unit = math.gcd(_USUAL_MATCH_UNIT, *(group.block_size for group in self.groups))
+        return unit if unit >= _LEAST_MATCH_UNIT else 0
 
     def is_consistent(self) -> bool:
         """Whether every block and every hit ends where a hash does."""

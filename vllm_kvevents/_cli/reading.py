@@ -1,6 +1,7 @@
 """What the commands that read streams or recordings have in common."""
 
 import argparse
+import atexit
 import contextlib
 import gc
 import inspect
@@ -23,7 +24,7 @@ from .notes import ProgressLine, log, note
 
 T = TypeVar("T")
 
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -94,6 +95,7 @@ def reading(activity: str = "reading", later: str | None = None) -> Iterator[Pro
     """Show the progress of a long pass over an input."""
     # Each collection walks every hash that has been kept, and reading makes next to no cycles.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # which spares the collections at exit
     with ProgressLine(activity, later) as progress:
         yield progress
 

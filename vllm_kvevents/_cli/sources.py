@@ -8,7 +8,6 @@ from .._errors import UserError
 from .._subscribe.addresses import DNS, FILE, split_addresses
 from .._subscribe.http_client import TOKEN_VARIABLE, authorization
 from .._subscribe.source import Source, is_list, is_url
-from .._subscribe.subscriber import Subscriber
 
 SOURCE_OPTIONS = ("replay", "snapshot", "topic", "bind", "bearer_token_file")
 
@@ -84,12 +83,6 @@ def parse_one_source(args: argparse.Namespace) -> Source:
     if others or is_list(first.address):
         raise UserError(f"{args.command} follows one server: run one beside each")
     return first
-
-
-def open_subscriber(args: argparse.Namespace, *, tokens: bool = False) -> Subscriber:
-    """Subscribe to the sources in `args`. Stores keep their token ids only with `tokens`."""
-    with as_user_error():
-        return Subscriber(parse_sources(args), tokens=tokens)
 
 
 @contextlib.contextmanager

@@ -11,12 +11,13 @@ from typing import Any
 import msgspec
 
 from .._recording.records import PROMPT_FIELDS
+from .._subscribe.subscriber import Subscriber
 from .._text import describe, describe_notice, is_about_blocks, printable
 from ..schema import BlockStored, Event, Origin
 from ..updates import Batch, Gap, Snapshot, StreamId, Trouble, Update
 from .notes import note
 from .reading import add_window_arguments, recording_paths, replayed, window_of
-from .sources import add_source_arguments, open_subscriber
+from .sources import add_source_arguments, as_user_error, parse_sources
 
 _QUIET_SECONDS = 8
 
@@ -76,7 +77,9 @@ def _updates(args: argparse.Namespace) -> Iterator[Update]:
     if paths:
         yield from replayed(paths, window_of(args), tokens=args.tokens)
         return
-    with open_subscriber(args, tokens=args.tokens) as subscriber:
+    with as_user_error():
+        subscriber = Subscriber(parse_sources(args), tokens=args.tokens)
+    with subscriber:
         deadline = time.monotonic() + _QUIET_SECONDS
         while True:
             update = subscriber.receive(deadline - time.monotonic())

@@ -20,7 +20,7 @@ from .reading import (
     reading,
     recording_paths,
 )
-from .sources import add_source_arguments, open_subscriber
+from .sources import add_source_arguments, as_user_error, parse_sources
 
 _FRAME_SECONDS = 1.0
 
@@ -52,7 +52,9 @@ def run(args: argparse.Namespace) -> int:
     streams = StreamRun(args.history, keeps_departed=False)
     backlog = Backlog(time.time())
     rates = screen.Rates()
-    with open_subscriber(args) as subscriber, contextlib.ExitStack() as stack:
+    with as_user_error():
+        subscriber = Subscriber(parse_sources(args), tokens=False)
+    with subscriber, contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.suppress(KeyboardInterrupt))
         live = None
         if console.is_terminal and not console.is_dumb_terminal:

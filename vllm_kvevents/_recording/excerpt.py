@@ -149,18 +149,24 @@ class Excerpt:
         # wait, and count only if a batch of that stream inside the window follows them.
         waiting: defaultdict[StreamId, list[Update]] = defaultdict(list)
         repeats = Repeats()
+        # The recorder flags each batch that predates its start. For `START`, that flag decides and
+        # not the time, so the result does not depend on how well the clocks agree.
+        is_since_start, is_until_start = (moment == START for moment in self._window)
         for recorded in self._merged():
             update = recorded.update
             is_repeat = repeats.is_repeat(update)
             if isinstance(update, Batch):
                 has_batches = True
-                predates = recorded.replayed and update.batch.ts < self._started
-                if update.stream in ended or self._is_after(update.batch.ts, predates):
+                time = update.batch.ts
+                predates = recorded.replayed and time < self._started
+                is_before = predates if is_since_start else time < self._since
+                is_after = not predates if is_until_start else time > self._until
+                if is_after or update.stream in ended:
                     ended.add(update.stream)
                     continue
                 if waiting:
                     yield from map(Item, waiting.pop(update.stream, ()))
-                counts = not (is_repeat or self._is_before(update.batch.ts, predates))
+                counts = not (is_repeat or is_before)
                 if counts:
                     has_counted = True
                 yield Item(update, counts, predates)
@@ -173,19 +179,6 @@ class Excerpt:
             elif not isinstance(update, Trouble) and update.stream not in ended:
                 waiting[update.stream].append(update)
         self._missed_all = has_batches and not has_counted
-
-    # The recorder flags each batch that predates its start. For `START`, the next two methods use
-    # that flag and not the time, so the result does not depend on how well the clocks agree.
-
-    def _is_before(self, time: float, predates: bool) -> bool:
-        if self._window.since == START:
-            return predates
-        return time < self._since
-
-    def _is_after(self, time: float, predates: bool) -> bool:
-        if self._window.until == START:
-            return not predates
-        return time > self._until
 
     def _resolve(self, window: Window) -> tuple[float, float]:
         """The window's two ends, as Unix times."""
@@ -215,10 +208,9 @@ class Excerpt:
             series.read(files) for series, files in zip(self._series, self._files, strict=True)
         ]
         if len(readings) == 1:
-            yield from readings[0]
-            return
+            return readings[0]
         self._merger = Merger()
-        yield from self._merger.merge(readings)
+        return self._merger.merge(readings)
 
     def _note_progress(self, fraction: float) -> None:
         if self._recordings:

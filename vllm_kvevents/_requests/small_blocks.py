@@ -95,6 +95,8 @@ class SmallBlocks:
 def _small_group(engine: Engine) -> CacheGroup | None:
     """Of the groups with smaller blocks, the finest of those with the longest window."""
     groups = engine.layout.groups if engine.layout else ()
+    if len(groups) < 2:
+        return None
     small = [group for group in groups if group.window and group.block_size < engine.block_size]
     return max(small, key=lambda group: (group.window, -group.block_size), default=None)
 

@@ -94,6 +94,10 @@ class Verb(IntEnum):
     FINISH = 6
 
 
+_WITH_REPLY = (Verb.ADMIT, Verb.REPLY, Verb.FINISH)
+_WITHOUT_REPLY = (Verb.ADMIT, Verb.FINISH)  # the reply fills no block
+
+
 class Operation(NamedTuple):
     """A verb, and the index of its request. A verb before `ADMIT` has the index of a server."""
 
@@ -219,9 +223,8 @@ class Workload:
     def operations_of(self, index: int) -> list[Operation]:
         """What happens to a request, in order."""
         request = self.requests[index]
-        if request.end == request.prompt_end:
-            return [Operation(Verb.ADMIT, index), Operation(Verb.FINISH, index)]
-        return [Operation(verb, index) for verb in (Verb.ADMIT, Verb.REPLY, Verb.FINISH)]
+        verbs = _WITHOUT_REPLY if request.end == request.prompt_end else _WITH_REPLY
+        return [Operation(verb, index) for verb in verbs]
 
     def straighten(self) -> None:
         """Make every path of the tree short, once all requests are there."""
@@ -315,8 +318,9 @@ class Workload:
     def last_moves(self) -> dict[int, Verb]:
         """Whether each server last joined or left, in the order of those last moves."""
         moves: dict[int, Verb] = {}
+        moving = (Verb.JOIN, Verb.LEAVE)
         for verb, server in self.operations:
-            if verb is Verb.JOIN or verb is Verb.LEAVE:
+            if verb in moving:
                 moves.pop(server, None)
                 moves[server] = verb
         return moves

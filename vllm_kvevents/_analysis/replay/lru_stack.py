@@ -87,24 +87,25 @@ class LruStack:
     @property
     def fills(self) -> int:
         """The largest cache that has been full so far."""
-        return max(self._most_cached, self._layers.total + self._held_blocks + self._reserved())
+        blocks = self._layers.total + self._held_blocks + self._reserved()
+        return blocks if blocks > self._most_cached else self._most_cached
 
     def look_up(self, path: list[Stretch], limit: int) -> list[StackRun]:
         """The prompt's first blocks, `limit` at most, as far as a cache of any size has them."""
         runs = self._held_runs(path, limit) if self._holds else []
-        first_free = self._held_blocks + self._reserved() + 1
         for branch, start, end in path:
             if end > limit:
                 end = limit
-            depth = start
-            if branch in self._holds and depth < end:
-                depth = min(end, self._holds[branch][-1])
-            for free_end, layer in reversed(self._free.get(branch, ())):
-                if depth >= end:
-                    break
-                reached = free_end if free_end < end else end
-                runs.append((first_free + self._layers.blocks_above(layer), reached - depth))
-                depth = reached
+            holds = self._holds.get(branch)
+            depth = holds[-1] if holds else start
+            if depth < end:
+                first_free = self._held_blocks + self._reserved() + 1
+                for free_end, layer in reversed(self._free.get(branch, ())):
+                    reached = free_end if free_end < end else end
+                    runs.append((first_free + self._layers.blocks_above(layer), reached - depth))
+                    depth = reached
+                    if depth == end:
+                        break
             if depth < end or end == limit:
                 break
         return runs
@@ -174,11 +175,15 @@ class LruStack:
         """
         held = 0
         for branch, _, end in path:
-            if branch not in self._holds:
+            holds = self._holds.get(branch)
+            if not holds:
                 break
-            held = min(end, limit, self._holds[branch][-1])
-            if held < end:
+            if holds[-1] < end:
+                held = holds[-1]
                 break
+            held = end
+        if held > limit:
+            held = limit
         if not held or self._by_admission is None:
             return [(1, held)] if held else []
         runs = []

@@ -163,6 +163,7 @@ class Replayer:
         self._unchanged = unchanged or self
         self._today: dict[bool, Replayed] = {}  # by whether the replay is on vLLM
         self._served: dict[Setup, Served] = {}
+        self._gains_of_smaller: dict[Setup, int] = {}  # most points of a curve ask for the same
         if unchanged is None:
             self._choose_back_end(wants_curves)
         elif unchanged.quick is not None:
@@ -403,8 +404,10 @@ class Replayer:
                 blocks=tuple(map(min, setup.blocks, gpus)),
                 offload_blocks=tuple(map(min, setup.offload_blocks, tiers)),
             )
-            gain = estimate_gain(self.quick.replay(smaller), today, _SIZE_TOLERANCE)
-            saved_tokens = max(saved_tokens, gain.saved_tokens)
+            if smaller not in self._gains_of_smaller:
+                gain = estimate_gain(self.quick.replay(smaller), today, _SIZE_TOLERANCE)
+                self._gains_of_smaller[smaller] = gain.saved_tokens
+            saved_tokens = max(saved_tokens, self._gains_of_smaller[smaller])
         return estimate._replace(saved_tokens=saved_tokens)
 
     def _estimate(self, setup: Setup, replayed: Replayed, today: Replayed) -> Estimate:
