@@ -184,7 +184,7 @@ class OriginBlockPool(BlockPool):
         description: Description | None,
         reuse_has_tokens: bool,
     ) -> None:
-        """Set up a new pool, or a stock pool whose class the plugin has just changed.
+        """Set up a pool on which `BlockPool.__init__` has run, and which has cached nothing yet.
 
         Args:
             queue_pools: all the pools that share this pool's event queue, including this pool.

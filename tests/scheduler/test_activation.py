@@ -1,5 +1,6 @@
 """When the labelling starts, when it leaves the stock events, and when it stops start-up."""
 
+import gc
 import subprocess
 import sys
 
@@ -9,10 +10,11 @@ import vllm
 from vllm.distributed import kv_events
 from vllm.v1.core import kv_cache_coordinator
 from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from tests.harness.connectors import scripted
+from tests.harness.connectors import OFFLOAD_CONNECTORS, scripted
 from tests.harness.engine import Engine, make_config
 from tests.harness.groups import full
 from tests.harness.producer import PATCHED, LabelledStored, LabellingPool, vllm_is_before
@@ -63,6 +65,35 @@ def test_one_line_says_that_it_is_active_and_how(start, log):
     assert len(log) == 1
     assert log[0].startswith("INFO kvevents is active")
     assert "report_reuse=all" in log[0]
+
+
+@plugin_only
+def test_the_pool_and_its_manager_keep_cpythons_fast_lookups(start):
+    """CPython drops them once an object has a `__dict__`: after a change of class, after a call
+    of `vars`, or at about the 30th attribute. Until then the object holds its values itself.
+    """
+    manager = start([full(4)]).scheduler.kv_cache_manager
+    pool = manager.block_pool
+    for owner, value in ((pool, pool.blocks), (manager, pool), (manager.coordinator, pool)):
+        assert any(held is value for held in gc.get_referents(owner)), owner
+
+
+def test_an_offload_connectors_own_pool_stays_stock(start):
+    engine = start([full(4)], connector=OFFLOAD_CONNECTORS["SimpleCPUOffloadConnector"])
+    assert type(engine.pools[0]) is LabellingPool
+    assert type(engine.scheduler.connector.scheduler_manager.cpu_block_pool) is BlockPool
+
+
+def test_a_scheduler_that_fails_to_build_leaves_vllms_names_as_they_were(start, monkeypatch):
+    def fail(*args, **kwargs):
+        raise MemoryError
+
+    init_manager = KVCacheManager.__init__
+    monkeypatch.setattr(BlockPool, "__init__", fail)
+    with pytest.raises(MemoryError):
+        start([full(4)])
+    assert kv_cache_coordinator.BlockPool is BlockPool
+    assert KVCacheManager.__init__ is init_manager
 
 
 def test_with_events_off_nothing_is_touched(start, log):

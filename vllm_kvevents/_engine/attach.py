@@ -3,6 +3,8 @@
 vLLM's modules are imported late and inside a `try`, because any release may have moved a name.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from . import releases
@@ -19,6 +21,24 @@ from .settings import (
 
 # The `patch` command copies this module into vLLM, and adds `origin` to vLLM's `BlockStored`.
 _IS_THE_PATCH = __name__.startswith("vllm.")
+
+
+@contextmanager
+def prepare_pool(config: Any) -> Iterator[None]:
+    """Within this context, a scheduler that will be labelled builds its pool as the subclass.
+
+    This step is optional, and only makes the pool faster. `attach` reports any obstacle.
+    """
+    with ExitStack() as stack:
+        with suppress(Exception):
+            from vllm import __version__ as version
+
+            is_tested = releases.untested(version) is None
+            if events_enabled(config) and is_tested and not _has_native_labels():
+                from .pool_upgrade import pool_built_as_subclass
+
+                stack.enter_context(pool_built_as_subclass())
+        yield
 
 
 def attach(scheduler: Any) -> None:
@@ -50,8 +70,6 @@ def _start(scheduler: Any, settings: Settings) -> None:
         log_inactive(too_old)
         return
 
-    from vllm.distributed.kv_events import BlockStored
-
     from .describe import Description
     from .fallback import Fallback
     from .loads import watch_loads
@@ -61,7 +79,7 @@ def _start(scheduler: Any, settings: Settings) -> None:
     from .records import report_requests
     from .resets import publish_resets
 
-    has_native_labels = "origin" in BlockStored.__struct_fields__ and not _IS_THE_PATCH
+    has_native_labels = _has_native_labels()
     description = Description(scheduler)
     fallback = Fallback(scheduler.kv_cache_manager.block_pool)
     hooks = Hooks(on_fault=fallback.take)
@@ -95,6 +113,12 @@ def _start(scheduler: Any, settings: Settings) -> None:
     untested = releases.untested(version)
     if untested is not None:
         logger.warning("%s Its start-up checks have passed.", untested)
+
+
+def _has_native_labels() -> bool:
+    from vllm.distributed.kv_events import BlockStored
+
+    return "origin" in BlockStored.__struct_fields__ and not _IS_THE_PATCH
 
 
 def _log_native_labels(config: Any, settings: Settings) -> None:

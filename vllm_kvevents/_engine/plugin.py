@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from .attach import attach
+from .attach import attach, prepare_pool
 from .settings import check_settings, log_inactive, logger
 
 _SCHEDULER_MODULE = "vllm.v1.core.sched.scheduler"
@@ -20,12 +20,12 @@ _SCHEDULER_MODULE = "vllm.v1.core.sched.scheduler"
 
 def register() -> None:
     """Arrange for each config to be checked, and each scheduler to be labelled."""
-    after_import("vllm.config", partial(_run_after, "VllmConfig", "__post_init__", _check_config))
-    after_import(_SCHEDULER_MODULE, partial(_run_after, "Scheduler", "__init__", _attach))
+    after_import("vllm.config", partial(_wrap, "VllmConfig", "__post_init__", _finish_config))
+    after_import(_SCHEDULER_MODULE, partial(_wrap, "Scheduler", "__init__", _build_scheduler))
 
 
-def _run_after(class_name: str, name: str, then: Callable[[Any], None], module: ModuleType) -> None:
-    """Call `then(self)` after each call of a method. A second `_run_after` does nothing."""
+def _wrap(class_name: str, name: str, around: Callable[..., None], module: ModuleType) -> None:
+    """Send each call of a method to `around(method, self, ...)`. A second `_wrap` does nothing."""
     owner: Any = getattr(module, class_name, None)
     if owner is None or not hasattr(owner, name):
         logger.warning("kvevents cannot watch %s.%s: this vLLM has none.", class_name, name)
@@ -36,14 +36,16 @@ def _run_after(class_name: str, name: str, then: Callable[[Any], None], module: 
 
     @wraps(method)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
-        method(self, *args, **kwargs)
-        then(self)
+        around(method, self, *args, **kwargs)
 
     setattr(owner, name, wrapper)
     setattr(owner, f"_kvevents{name}", method)
 
 
-def _check_config(config: Any) -> None:
+def _finish_config(
+    post_init: Callable[..., None], config: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    post_init(config, *args, **kwargs)
     if not _vllm_has_our_patch():
         check_settings(config)
     if getattr(config, "kv_events_config", None) is not None:
@@ -57,10 +59,16 @@ def _look_for_scheduler() -> None:
         log_inactive(f"this vLLM has no {_SCHEDULER_MODULE}")
 
 
-def _attach(scheduler: Any) -> None:
+def _build_scheduler(
+    init: Callable[..., None], scheduler: Any, /, *args: Any, **kwargs: Any
+) -> None:
     if _vllm_has_our_patch():
+        init(scheduler, *args, **kwargs)
         logger.info("The kvevents plugin steps aside: this vLLM has the kvevents patch.")
-    else:
+        return
+    config = args[0] if args else kwargs.get("vllm_config")
+    with prepare_pool(config):
+        init(scheduler, *args, **kwargs)
         attach(scheduler)
 
 

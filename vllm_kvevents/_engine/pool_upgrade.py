@@ -1,6 +1,15 @@
-"""Turns the stock block pools of a newly built scheduler into `OriginBlockPool`s."""
+"""Makes a scheduler's own block pools `OriginBlockPool`s, and leaves all other pools alone.
 
-from collections.abc import Sequence
+Rebinding the name `BlockPool` for good would also change the pools of offload connectors, and a
+subclass of the scheduler would use up `--scheduler-cls`. So `label_events` changes the class of
+each pool that the scheduler has built.
+
+CPython is slower to look up the attributes and methods of an object whose class has changed, and
+vLLM calls its pool for every block of a hit. `pool_built_as_subclass` avoids that change.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -15,26 +24,69 @@ from .hooks import Hooks, MismatchError
 from .settings import Settings
 
 
+@contextmanager
+def pool_built_as_subclass() -> Iterator[None]:
+    """Within this context, a `KVCacheManager` builds an `OriginBlockPool` that does not yet label.
+
+    On leaving the context, a pool that `label_events` has not started becomes a stock pool.
+    """
+    from vllm.v1.core import kv_cache_coordinator  # the labels must not depend on these names
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+
+    stock_class: Any = kv_cache_coordinator.BlockPool
+    labelling_class = _labelling_class(stock_class)
+    init_manager = KVCacheManager.__init__
+    built: list[OriginBlockPool] = []
+
+    def build_pool(*args: Any, **kwargs: Any) -> OriginBlockPool:
+        pool = object.__new__(labelling_class)
+        pool._labelling = False
+        pool._queue_pools = []
+        stock_class.__init__(pool, *args, **kwargs)
+        built.append(pool)
+        return pool
+
+    def build_manager(*args: Any, **kwargs: Any) -> None:
+        # An offload connector builds a coordinator of its own, but no manager.
+        with _replaced(kv_cache_coordinator, "BlockPool", build_pool):
+            init_manager(*args, **kwargs)
+
+    try:
+        with _replaced(KVCacheManager, "__init__", build_manager):
+            yield
+    finally:
+        for pool in built:
+            if type(pool) is labelling_class and not pool._labelling:
+                pool.__class__ = stock_class
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    old = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, old)
+
+
 def label_events(
     scheduler: Any, settings: Settings, description: Description, fallback: Fallback, hooks: Hooks
 ) -> None:
-    """Change the class of the scheduler's own pools, and report the hit of each admission.
-
-    The alternatives are worse. Rebinding the name `BlockPool` would also change the pools of
-    offload connectors, and a subclass of the scheduler would use up `--scheduler-cls`.
-    """
+    """Make the scheduler's own pools label their stores, and report the hit of each admission."""
     _report_hits(scheduler, hooks, reports_every_hit=settings.report_reuse != "requested")
     pools = vllm_internals.pools(scheduler)
     for pool in pools:
         # Stock vLLM reports reuse at every lookup. The plugin reports it once, on admission.
         hooks.replace(pool, "emit_cached_block_events", lambda *args, **kwargs: None)
         kind: type = type(pool)
-        hooks.replace(pool, "__class__", _labelling_class(kind))
+        if kind is not OriginBlockPool:
+            hooks.replace(pool, "__class__", _labelling_class(kind))
+            # A new __dict__ restores the speed of attributes, though not of methods.
+            pool.__dict__ = dict(vars(pool).items())
     reuse_has_tokens = settings.report_reuse != "hashes"
     for pool in pools:
         pool._start_labelling(pools, fallback, description, reuse_has_tokens)
-        # After a change of class, CPython reads attributes slowly until it gets a new __dict__.
-        pool.__dict__ = dict(vars(pool).items())
 
 
 @cache

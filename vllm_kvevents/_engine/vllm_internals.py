@@ -19,8 +19,9 @@ Connectors
 KVCacheManager
     `record_prefix_cache_stats` is called once for each admission, just after its blocks are
     allocated, also with statistics off. `prefix_cache_lookup_enabled` says whether a request
-    reads the cache.
+    reads the cache. `__init__` builds the coordinator.
 KVCacheCoordinator
+    `__init__` builds the pool by calling the name `BlockPool` of the coordinator's module.
     `allocate_new_computed_blocks` is called once for each admission with a hit or a load, when
     the admission can no longer fail and before any of its blocks is cached.
     `single_type_managers` each have `block_pool`, `block_size` and `req_to_blocks`.
