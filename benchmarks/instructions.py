@@ -26,6 +26,7 @@ from .workloads import (
 )
 
 _FOLDER = "KVEVENTS_COUNTS"  # is set once this runs under valgrind
+_NEVER_SECONDS = 1000
 VARIANTS: dict[str, dict[str, Any]] = {
     "events off": dict(events=False),
     "stock": dict(stock=True),
@@ -55,6 +56,12 @@ def count(work: Iterator[Work], cache_tokens: int, block_size: int) -> dict[str,
         # Every fork has every engine, so that all pay alike for building them.
         engines = {each: build(options) for each, options in VARIANTS.items()}
         engine = engines[name]
+        # Keep the count independent of the clock. An idle publisher polls ten times a second, and
+        # Python would interrupt a thread after a few milliseconds.
+        for other in engines.values():
+            if other is not engine:
+                other.scheduler.shutdown()
+        sys.setswitchinterval(_NEVER_SECONDS)
         gc.collect()
         gc.freeze()  # as the engine does after start-up
         while requests or engine.busy:
@@ -64,16 +71,17 @@ def count(work: Iterator[Work], cache_tokens: int, block_size: int) -> dict[str,
             if name != "events off":  # a forward pass would let the publisher run
                 engine.scheduler.kv_event_publisher._event_queue.join()
 
+    num_cores = len(os.sched_getaffinity(0))
     children: dict[int, str] = {}
     for name in VARIANTS:
-        if len(children) >= (os.cpu_count() or 1):
+        if len(children) >= num_cores:
             os.wait()
         pid = os.fork()
         if pid == 0:
             serve(name)
             os._exit(0)
         children[pid] = name
-    for _ in range(min(len(children), os.cpu_count() or 1)):
+    for _ in range(min(len(children), num_cores)):
         os.wait()
     files = {name: Path(os.environ[_FOLDER], str(pid)) for pid, name in children.items()}
     return {name: int(re.findall(r"summary: (\d+)", f.read_text())[0]) for name, f in files.items()}
