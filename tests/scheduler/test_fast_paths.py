@@ -25,7 +25,7 @@ def digests(count, size):
 
 
 @pytest.mark.parametrize("size", [16, 32])
-@pytest.mark.parametrize("count", [1, 2, 15, 16, 500])
+@pytest.mark.parametrize("count", [1, 2, 9, 10, 500])
 def test_hash_conversion(converter, count, size):
     hashes = digests(count, size)
     expected = list(map(helpers.maybe_convert_block_hash, hashes))
@@ -33,7 +33,7 @@ def test_hash_conversion(converter, count, size):
 
 
 @pytest.mark.parametrize("groups", [[0], [300], [2, 0, 70_000]])
-@pytest.mark.parametrize("count", [1, 2, 15, 16, 500])
+@pytest.mark.parametrize("count", [1, 2, 9, 10, 500])
 def test_key_conversion(converter, count, groups):
     keys, expected = [], {}
     for index, digest in enumerate(digests(count, 32)):

@@ -65,9 +65,13 @@ def argument_reader(owner: Any, name: str, *wanted: str, **optional: Any) -> Arg
     pick = _picker(*wanted, *optional)
 
     def read(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-        if not args and not vllm_names:  # as in vLLM's call for each new block
-            return pick({**defaults, **kwargs})
-        arguments = defaults | dict(zip(order, args, strict=False))
+        if not args:
+            try:
+                return pick(kwargs)  # vLLM's call for each new block names every argument
+            except KeyError:
+                pass
+        arguments = defaults.copy()
+        arguments.update(zip(order, args, strict=False))
         for new_name, vllm_name in vllm_names.items():
             if new_name in kwargs:
                 arguments[vllm_name] = kwargs[new_name]

@@ -42,8 +42,8 @@ def label_full_blocks(
         return []
     load = current_load(request)
     to_cache = blocks[first:last]
-    has_null_or_cached = any(block.is_null or block.block_hash for block in to_cache)
-    if block_mask is None and load is None and not has_null_or_cached:  # the usual case
+    null_or_cached = [block for block in to_cache if block.is_null or block.block_hash is not None]
+    if block_mask is None and load is None and not null_or_cached:  # the usual case
         return [(NEW, first * block_size, last * block_size)]
 
     labels = list(map(_label_unless_loaded, to_cache))

@@ -4,6 +4,7 @@ vLLM's helpers work block by block, which is most of what stock events cost. Tes
 shortcut here with the helper that the shortcut replaces.
 """
 
+import struct
 from typing import Any
 
 import msgspec
@@ -17,10 +18,14 @@ from .._cache.naming import MAX_NAME_BYTES, bounded
 from .hooks import MismatchError
 from .vllm_internals import GROUP_ID_BYTES, block_extra_keys, num_lookahead_tokens
 
-_INT_HASH_BYTES = 8  # an integer hash is the end of the digest, big-endian
-_LAST_BYTES = slice(-_INT_HASH_BYTES, None)
-_from_bytes = int.from_bytes
-_FEW = 16  # below this many hashes, numpy's set-up costs more than it saves
+# An integer hash is the last 8 bytes of a digest. A pool's key is a digest and a 4-byte group id.
+_HASH = np.dtype(">u8")
+_GROUP = np.dtype(">u4")
+_read_hash = struct.Struct(">Q").unpack_from
+_read_hash_and_group = struct.Struct(">QI").unpack_from
+_HASH_IN_DIGEST = -_HASH.itemsize
+_HASH_IN_KEY = -_HASH.itemsize - GROUP_ID_BYTES
+_FEW = 10  # below this many hashes, numpy's set-up costs more than it saves
 
 # The fields of vLLM's events that the pool fills in.
 _REMOVAL_FIELDS = {"block_hashes", "medium", "group_idx"}
@@ -59,32 +64,37 @@ class HashConverter:
 
     def one(self, digest: bytes) -> bytes | int:
         """One digest as a wire hash."""
-        return _from_bytes(digest[_LAST_BYTES]) if self._as_int else digest
+        return _read_hash(digest, _HASH_IN_DIGEST)[0] if self._as_int else digest
 
     def many(self, digests: list[bytes]) -> list[Any]:
         """Digests as wire hashes."""
-        if len(digests) < _FEW or not self._as_int:
-            return list(map(self.one, digests))
-        return _column(b"".join(digests), len(digests[0]), ">u8", _INT_HASH_BYTES).tolist()
+        if not self._as_int:
+            return digests
+        if len(digests) < _FEW:
+            return [_read_hash(digest, _HASH_IN_DIGEST)[0] for digest in digests]
+        return _column(b"".join(digests), len(digests[0]), _HASH, _HASH_IN_DIGEST).tolist()
 
     def by_group(self, keys: list[bytes]) -> dict[int, list[Any]]:
         """Convert pool keys to each group's wire hashes, keeping their order within the group."""
         if len(keys) < _FEW or not self._as_int:
             grouped: dict[int, list[Any]] = {}
             for key in keys:
-                group = grouped.setdefault(_from_bytes(key[-GROUP_ID_BYTES:]), [])
-                group.append(self.one(key[:-GROUP_ID_BYTES]))
+                int_hash, group = _read_hash_and_group(key, _HASH_IN_KEY)
+                wire_hash = int_hash if self._as_int else key[:-GROUP_ID_BYTES]
+                grouped.setdefault(group, []).append(wire_hash)
             return grouped
         rows = b"".join(keys)
         width = len(keys[0])
-        hashes = _column(rows, width, ">u8", _INT_HASH_BYTES + GROUP_ID_BYTES)
-        groups = _column(rows, width, ">u4", GROUP_ID_BYTES)
+        hashes = _column(rows, width, _HASH, _HASH_IN_KEY)
+        groups = _column(rows, width, _GROUP, -GROUP_ID_BYTES)
+        if not np.count_nonzero(groups):  # most models have only group 0
+            return {0: hashes.tolist()}
         return {group: hashes[groups == group].tolist() for group in set(groups.tolist())}
 
 
-def _column(rows: bytes, width: int, dtype: str, from_end: int) -> "np.ndarray[Any, Any]":
-    """A view of the number that starts `from_end` bytes before the end of each row."""
-    return np.ndarray((len(rows) // width,), dtype, rows, width - from_end, (width,))
+def _column(rows: bytes, width: int, dtype: "np.dtype[Any]", offset: int) -> "np.ndarray[Any, Any]":
+    """A view of one number in each row. The `offset` is negative, and counts from the row's end."""
+    return np.ndarray((len(rows) // width,), dtype, rows, width + offset, (width,))
 
 
 def extra_keys(
