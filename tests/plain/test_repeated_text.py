@@ -331,3 +331,29 @@ def test_an_app_stays_one_when_a_prompt_comes_during_another_prompts_prefill(tmp
     updates += [first_chunk, stamped(11), second_chunk, *map(stamped, range(12, 20))]
     check = analysis.check(record(tmp_path / "run", updates, tokens=True), since="all")
     assert [app.requests for app in check.apps] == [20]
+
+
+@pytest.mark.parametrize("apps", [2, 4])
+def test_apps_whose_prompts_open_with_a_session_have_a_line_each(checked, apps):
+    def prompt(number):
+        session = words("session", number, tokens=150)
+        return flat(
+            LEAD, session, words("app", number % apps, tokens=500), words(number, tokens=30)
+        )
+
+    check = checked(served(map(prompt, range(40 * apps))))
+    assert [action.whose for action in check.actions] == [f"39 of {40 * apps} requests"] * apps
+
+
+@pytest.mark.parametrize(("step", "lines"), [(300, 4), (0, 1)])
+def test_openings_that_always_hit_are_of_users_only_if_they_break_at_one_place(
+    checked, step, lines
+):
+    cache = UnlimitedCache()
+    for number in range(200):
+        if number == 40:  # the input starts here
+            cache.updates = []
+        opening = words("opening", number % 4, tokens=320 + step * (number % 4))
+        rest = words("rest", number % 4, tokens=600)
+        cache.serve(flat(opening, words("time", number, tokens=6), rest, words(number, tokens=30)))
+    assert len(checked(cache).actions) == lines

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 
-from ..diagnosis.apps import Owner, PromptApp
+from ..diagnosis.apps import Family, Owner, PromptApp
 from ..diagnosis.breaks import FoundBreak
 from ..diagnosis.comparison import FIELD
 
@@ -20,48 +20,97 @@ def joined_lines(
 ) -> Iterator[tuple[list[FoundBreak], frozenset[Owner | None]]]:
     """Each line's breaks and apps. What look like untagged apps may be the users of one app.
 
-    After a late join, the text that those users share may never have been seen. So all users of
-    one model share a line. `apps` has the app of each request.
+    `apps` has the app of each request.
     """
-    possible_users = _possible_users(apps)
-    lines = [line for line in by_line if not _is_by_chance(line[0], by_line[line])]
-
-    def place_of(line: Line) -> Hashable:
-        costliest = by_line[line][0]
-        return _family_of(line[0]), costliest.kind, (costliest.token or 0) // FIELD
-
-    lines_at = Counter(map(place_of, lines))
-    kinds_of = {line: {found.kind for found in by_line[line]} for line in lines}
-    of_users = {line for line in lines if line[0] in possible_users}
-    users_with = Counter(kind for line in of_users for kind in kinds_of[line])
-    joined: defaultdict[Hashable, list[Line]] = defaultdict(list)
-    for line in lines:
-        owner, kind = line
-        has_relatives = (_family_of(owner), kind) in by_line or lines_at[place_of(line)] > 1
-        users_alike = max(users_with[own_kind] for own_kind in kinds_of[line])
-        is_one_of_many = line in of_users and users_alike >= _LEAST_USERS
-        if owner is not None and owner.tag is None and (has_relatives or is_one_of_many):
-            joined[owner.model, kind, "users"].append(line)
-        else:
-            joined[line].append(line)
-    for group in joined.values():
+    by_line = {line: found for line, found in by_line.items() if not _is_by_chance(line[0], found)}
+    minor_apps = _minor_apps(apps)
+    groups = _join_relatives(by_line, minor_apps)
+    for group in _join_strangers(groups, by_line, minor_apps):
         owners = frozenset(owner for owner, kind in group if kind is None)
         yield [found for line in group for found in by_line[line]], owners
 
 
-def _possible_users(apps: Mapping[int, Owner]) -> set[Owner]:
-    """The apps that are too small, too short-lived or too little seen to be real apps for sure."""
+def _join_relatives(
+    by_line: Mapping[Line, list[FoundBreak]], minor_apps: set[Owner]
+) -> list[list[Line]]:
+    """Join the lines of one family's users."""
+    lines_at = Counter((_family_of(line[0]), _place_of(found)) for line, found in by_line.items())
+    kinds_of_users = {
+        line: {found.kind for found in breaks}
+        for line, breaks in by_line.items()
+        if line[0] in minor_apps or _is_unseen(line[0])
+    }
+    users_with = Counter(
+        (_family_of(line[0]), kind) for line, kinds in kinds_of_users.items() for kind in kinds
+    )
+    groups: defaultdict[Line, list[Line]] = defaultdict(list)
+    for line, breaks in by_line.items():
+        owner, kind_apart = line
+        family = _family_of(owner)
+        has_relatives = (family, kind_apart) in by_line or lines_at[family, _place_of(breaks)] > 1
+        users_alike = (users_with[family, kind] for kind in kinds_of_users.get(line, ()))
+        is_a_user = has_relatives or max(users_alike, default=0) >= _LEAST_USERS
+        groups[(family, kind_apart) if is_a_user else line].append(line)
+    return list(groups.values())
+
+
+def _join_strangers(
+    groups: list[list[Line]], by_line: Mapping[Line, list[FoundBreak]], minor_apps: set[Owner]
+) -> list[list[Line]]:
+    """After a late join, the text that an app's users share may never have been seen.
+
+    So several minor apps with one kind of break are taken for users. Any app's opening may always
+    hit, so larger apps whose openings are unseen are users only if they first break at one place.
+    Any family that first breaks where such users do is one of those users.
+    """
+    counts: Counter[Hashable] = Counter()  # of the groups that may be users, by kind and by place
+    signs_by_group = []
+    for group in groups:
+        own_signs: set[Hashable] = set()
+        signs_of_family: set[Hashable] = set()
+        for line in group:
+            owner, breaks = line[0], by_line[line]
+            if owner is None or owner.tag is not None:
+                continue
+            first_place = min(found.token or 0 for found in breaks) // FIELD
+            if owner in minor_apps:
+                own_signs.update(found.kind for found in breaks)
+            if owner in minor_apps or _is_unseen(owner):
+                own_signs.add(first_place)
+            if isinstance(owner, Family):
+                signs_of_family.add(first_place)
+        counts.update(own_signs)
+        signs_by_group.append(own_signs | signs_of_family)
+
+    joined: defaultdict[Hashable, list[Line]] = defaultdict(list)
+    for index, (group, signs) in enumerate(zip(groups, signs_by_group, strict=True)):
+        owner, kind_apart = group[0]
+        is_one_of_many = any(counts[sign] >= _LEAST_USERS for sign in signs)
+        joined[(owner.model, kind_apart) if owner and is_one_of_many else index] += group
+    return list(joined.values())
+
+
+def _place_of(breaks: list[FoundBreak]) -> Hashable:
+    costliest = breaks[0]
+    return costliest.kind, (costliest.token or 0) // FIELD
+
+
+def _is_unseen(owner: Owner | None) -> bool:
+    return owner is not None and not owner.opening
+
+
+def _minor_apps(apps: Mapping[int, Owner]) -> set[Owner]:
+    """The apps that are too small or too short-lived to be real apps for sure."""
     positions: defaultdict[Owner, list[int]] = defaultdict(list)
     for position, app in enumerate(apps.values()):
         positions[app].append(position)
-    users = set()
+    minor_apps = set()
     for app, own in positions.items():
         is_small = len(own) < _MOST_SHARE_OF_A_USER * len(apps)
         is_short_lived = own[-1] - own[0] < _MOST_LIFETIME_OF_A_USER * len(apps)
-        is_unseen = isinstance(app, PromptApp) and not app.opening
-        if is_small or is_short_lived or is_unseen:
-            users.add(app)
-    return users
+        if is_small or is_short_lived:
+            minor_apps.add(app)
+    return minor_apps
 
 
 def _family_of(owner: Owner | None) -> Owner | None:

@@ -20,7 +20,8 @@ _Side = tuple[Hashable, str]  # an app and a side of an edit, and the text there
 class Grouping:
     """Changing text is one break for each place, and any other kind one for each app.
 
-    Conversations that start like no other, as without a system prompt, count as one app.
+    Conversations that start like no other, as without a system prompt, count as one app: those
+    of one family, or else all those of a model that share no text with any other.
     """
 
     def __init__(self) -> None:
@@ -44,18 +45,27 @@ class Grouping:
             has_its_place = not cause.shares_all or cause.kind != "changing_text"
             if cause.edit is not None and has_its_place:
                 place = cause.edit.start // SOLID if cause.kind == "changing_text" else None
-                lone = request.model, cause.kind, place
+                of_model = request.model, cause.kind, place
+                of_family = app.family, cause.kind, place
                 if app.totals.conversations <= request.weight:
+                    has_relatives = app.family.totals.conversations > request.weight
+                    lone = of_family if has_relatives else of_model
                     break_id = break_id or self._id_of.get(lone)
                     keys.append(lone)
                     is_only = self._only_app.get(lone, app.id) == app.id
                     self._only_app.put(lone, app.id if is_only else None)
-                elif self._only_app.get(lone) == app.id:  # the app has a second conversation now
-                    del self._only_app[lone]
-                    self._id_of.pop(lone, None)
+                else:
+                    self._forget_if_only_of(app.id, of_model)
+                    self._forget_if_only_of(app.id, of_family)
             cause.break_id = break_id or next(self._ids)
             for key in (*keys, *map(_anchor, sides)):
                 self._id_of.put(key, cause.break_id)
+
+    def _forget_if_only_of(self, app_id: int, lone: Hashable) -> None:
+        """The app has a second conversation now, so other lone conversations are not the app's."""
+        if self._only_app.get(lone) == app_id:
+            del self._only_app[lone]
+            self._id_of.pop(lone, None)
 
     def _find(self, sides: list[_Side]) -> int | None:
         for side in sides:
