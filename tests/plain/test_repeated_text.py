@@ -357,3 +357,14 @@ def test_openings_that_always_hit_are_of_users_only_if_they_break_at_one_place(
         rest = words("rest", number % 4, tokens=600)
         cache.serve(flat(opening, words("time", number, tokens=6), rest, words(number, tokens=30)))
     assert len(checked(cache).actions) == lines
+
+
+def test_three_faulty_apps_among_twenty_have_a_line_each(checked):
+    def prompt(number):
+        app = number % 20
+        system = words("app", app, tokens=1500)
+        field = words(number if app < 3 else 0, tokens=5)
+        return flat(system[: 100 * app + 100], field, system[300:], words(number, tokens=30))
+
+    check = checked(served(map(prompt, range(300))))
+    assert [action.whose for action in check.actions] == ["14 of 300 requests"] * 3

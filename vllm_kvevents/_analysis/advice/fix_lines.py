@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
 
 from ..diagnosis.apps import Family, Owner, PromptApp
 from ..diagnosis.breaks import FoundBreak
@@ -11,6 +12,7 @@ _LEAST_SHARE = 1 / 3  # of a retrieval app's conversations, for a fault
 _MOST_SHARE_OF_A_USER = 1 / 8  # of all requests
 _MOST_LIFETIME_OF_A_USER = 1 / 3  # as a share of all requests
 _LEAST_USERS = 3
+_MANY_USERS = 6  # more than `check` lists fixes for
 
 Line = tuple[Owner | None, str | None]  # an app, and a kind of break that has a line of its own
 
@@ -57,37 +59,55 @@ def _join_relatives(
 def _join_strangers(
     groups: list[list[Line]], by_line: Mapping[Line, list[FoundBreak]], minor_apps: set[Owner]
 ) -> list[list[Line]]:
-    """After a late join, the text that an app's users share may never have been seen.
+    """Join users whose shared text was never seen, as may happen after a late join.
 
-    So several minor apps with one kind of break are taken for users. Any app's opening may always
-    hit, so larger apps whose openings are unseen are users only if they first break at one place.
-    Any family that first breaks where such users do is one of those users.
+    A fleet also has small apps, and apps whose openings always hit. Such apps are taken for users
+    only if several first break at one place, or if many have one kind of break.
     """
-    counts: Counter[Hashable] = Counter()  # of the groups that may be users, by kind and by place
-    signs_by_group = []
-    for group in groups:
-        own_signs: set[Hashable] = set()
-        signs_of_family: set[Hashable] = set()
-        for line in group:
-            owner, breaks = line[0], by_line[line]
-            if owner is None or owner.tag is not None:
-                continue
-            first_place = min(found.token or 0 for found in breaks) // FIELD
-            if owner in minor_apps:
-                own_signs.update(found.kind for found in breaks)
-            if owner in minor_apps or _is_unseen(owner):
-                own_signs.add(first_place)
-            if isinstance(owner, Family):
-                signs_of_family.add(first_place)
-        counts.update(own_signs)
-        signs_by_group.append(own_signs | signs_of_family)
-
+    all_signs = [_signs_of(group, by_line, minor_apps) for group in groups]
+    groups_at = Counter(place for signs in all_signs for place in signs.places_of_users)
+    groups_with = Counter(kind for signs in all_signs for kind in signs.kinds_of_minor_apps)
     joined: defaultdict[Hashable, list[Line]] = defaultdict(list)
-    for index, (group, signs) in enumerate(zip(groups, signs_by_group, strict=True)):
+    for index, (group, signs) in enumerate(zip(groups, all_signs, strict=True)):
         owner, kind_apart = group[0]
-        is_one_of_many = any(counts[sign] >= _LEAST_USERS for sign in signs)
-        joined[(owner.model, kind_apart) if owner and is_one_of_many else index] += group
+        places = signs.places_of_users | signs.places_of_families
+        is_among_users = any(groups_at[place] >= _LEAST_USERS for place in places)
+        is_one_of_many = any(groups_with[kind] >= _MANY_USERS for kind in signs.kinds_of_minor_apps)
+        is_a_user = is_among_users or is_one_of_many
+        joined[(owner.model, kind_apart) if owner and is_a_user else index] += group
     return list(joined.values())
+
+
+class _UserSigns(NamedTuple):
+    """What a group of lines may have in common with other users. A place is a first break's.
+
+    Attributes:
+        kinds_of_minor_apps: the kinds of those apps' breaks.
+        places_of_users: the places of the apps that are minor, or whose openings are unseen.
+        places_of_families: the places of whole families, which may be more users of the same app.
+    """
+
+    kinds_of_minor_apps: set[str]
+    places_of_users: set[int]
+    places_of_families: set[int]
+
+
+def _signs_of(
+    group: list[Line], by_line: Mapping[Line, list[FoundBreak]], minor_apps: set[Owner]
+) -> _UserSigns:
+    signs = _UserSigns(set(), set(), set())
+    for line in group:
+        owner, breaks = line[0], by_line[line]
+        if owner is None or owner.tag is not None:
+            continue
+        place = min(found.token or 0 for found in breaks) // FIELD
+        if owner in minor_apps:
+            signs.kinds_of_minor_apps.update(found.kind for found in breaks)
+        if owner in minor_apps or _is_unseen(owner):
+            signs.places_of_users.add(place)
+        if isinstance(owner, Family):
+            signs.places_of_families.add(place)
+    return signs
 
 
 def _place_of(breaks: list[FoundBreak]) -> Hashable:
