@@ -27,6 +27,7 @@ TOLERANCE_POINTS = 2
 LARGE_POINTS = 5
 APPS_OF_A_FLEET = 5
 FAULTY_APPS_OF_A_FLEET = 4
+LONG_HEADER = list(range(900, 970))  # a chat template with a system message of its own
 
 
 class Score(NamedTuple):
@@ -91,8 +92,10 @@ def score_fleet(seed: int, path: Path) -> list[tuple[float, float]]:
         App(APPS_OF_A_FLEET * seed + index, is_sound=index >= FAULTY_APPS_OF_A_FLEET)
         for index in range(APPS_OF_A_FLEET)
     ]
-    for app in apps:  # longer parts, for the larger blocks
-        app.parts = [
+    for app in apps:
+        if seed % 2:
+            app.header = LONG_HEADER
+        app.parts = [  # longer, for the larger blocks
             part._replace(tokens=3 * part.tokens) if part.tokens > 24 else part
             for part in app.parts
         ]

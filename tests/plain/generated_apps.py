@@ -43,6 +43,7 @@ class App:
     def __init__(self, seed, *, is_sound=False):
         pick = random.Random(f"app {seed}")
         self.seed = seed
+        self.header = _HEADER  # the chat template's
         self.parts = [Part("history", 0, 0, False)]
         for lifetime, (counts, least, most) in _PARTS.items():
             for _ in range(pick.choice(counts)):
@@ -87,7 +88,7 @@ class App:
             for number in pick.sample(range(self.passages), 3) if self.passages else ():
                 history = history + self._text(("passage", number), 150)
             history = history + self._text(owners["request"], pick.randint(15, 80))
-            prompt = list(_HEADER)
+            prompt = list(self.header)
             for part in self._best_order() if is_best else self.parts:
                 if part.lifetime == "history":
                     start = len(prompt)

@@ -368,3 +368,29 @@ def test_three_faulty_apps_among_twenty_have_a_line_each(checked):
 
     check = checked(served(map(prompt, range(300))))
     assert [action.whose for action in check.actions] == ["14 of 300 requests"] * 3
+
+
+@pytest.mark.parametrize("first_seen", [0, 30])
+@pytest.mark.parametrize(("header_tokens", "block_size"), [(40, 16), (70, 64)])
+def test_a_chat_templates_long_header_does_not_make_three_apps_one(
+    checked, header_tokens, block_size, first_seen
+):
+    def fleet(fixed_app=None):
+        cache = UnlimitedCache(block_size)
+        for number in range(180):
+            if number == first_seen:
+                cache.updates, cache.computed_tokens = [], 0
+            app = number % 3
+            parts = [words("app", app, tokens=600 + 400 * app), words("own", number, tokens=150)]
+            is_sound = app in (2, fixed_app)
+            header = words("header", tokens=header_tokens)
+            cache.serve(
+                flat(header, *(parts if is_sound else parts[::-1]), words(number, tokens=70))
+            )
+        return cache
+
+    today = fleet()
+    check = checked(today)
+    gains = [today.computed_tokens - fleet(app).computed_tokens for app in (1, 0)]
+    assert [action.saved_tokens for action in check.actions] == pytest.approx(gains, rel=0.05)
+    assert [app.requests for app in check.apps] == [(180 - first_seen) // 3] * 3

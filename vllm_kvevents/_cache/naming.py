@@ -9,7 +9,7 @@ _DIGEST_CHARS = 16
 
 # vLLM makes a request's id from the id of the client's call. In front it puts the sample's index.
 # Behind it puts the prompt's index or the beam's step, and then eight random hex digits.
-_SAMPLE = re.compile(r"^\d+_(?=.)|(?:-[0-9a-f]{16,32}-beam-\d+)?(?:-[0-9a-f]{8})?$")
+_SAMPLE = re.compile(r"^\d+_(?=.)|-(?:[0-9a-f]{16,32}-beam-\d+(?:-[0-9a-f]{8})?|[0-9a-f]{8})$")
 _PROMPT = re.compile(r"(cmpl-.+)-\d+|(chatcmpl-.+)_\d+", re.DOTALL)
 
 # 1 to 8, and then four to each doubling: 10, 12, 14, 16, 20, 24 and so on.

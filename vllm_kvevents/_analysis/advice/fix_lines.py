@@ -11,6 +11,7 @@ from ..diagnosis.comparison import FIELD
 _LEAST_SHARE = 1 / 3  # of a retrieval app's conversations, for a fault
 _MOST_SHARE_OF_A_USER = 1 / 8  # of all requests
 _MOST_LIFETIME_OF_A_USER = 1 / 3  # as a share of all requests
+_MOST_TOKENS_OF_A_USER = 512  # prompts that share more text are an app of their own
 _LEAST_USERS = 3
 _MANY_USERS = 6  # more than `check` lists fixes for
 
@@ -84,7 +85,7 @@ class _UserSigns(NamedTuple):
     Attributes:
         kinds_of_minor_apps: the kinds of those apps' breaks.
         places_of_users: the places of the apps that are minor, or whose openings are unseen.
-        places_of_families: the places of whole families, which may be more users of the same app.
+        places_of_families: the places of the families that share so little that they may be users.
     """
 
     kinds_of_minor_apps: set[str]
@@ -105,7 +106,7 @@ def _signs_of(
             signs.kinds_of_minor_apps.update(found.kind for found in breaks)
         if owner in minor_apps or _is_unseen(owner):
             signs.places_of_users.add(place)
-        if isinstance(owner, Family):
+        if isinstance(owner, Family) and breaks[0].matched_tokens <= _MOST_TOKENS_OF_A_USER:
             signs.places_of_families.add(place)
     return signs
 

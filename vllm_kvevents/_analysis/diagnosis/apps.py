@@ -9,7 +9,7 @@ from ..._requests.bounded import Latest
 from ..._requests.request import Request
 
 OPENING = 96  # tokens. A chat template's own header is shorter
-_FAMILY_OPENING = 32
+_KIN_OPENING = 32
 _MAX_APPS = 4096
 _LEAST_CONVERSATIONS = 3  # of an app that stands alone
 _MOST_SHARE_OF_FAMILY = 1 / 3  # an app with more is no mere user of its family
@@ -117,11 +117,10 @@ class Apps:
 
     def new_app(self, request: Request, relative: PromptApp | None) -> PromptApp:
         """An app for a request that fits no other. `relative` is an app with some of its text."""
-        alike = self._app_with(_openings_of(request, _FAMILY_OPENING))
-        kin = alike.kin if alike and request.tag is None else Family(request.model)
-        relative = alike or relative
         is_related = relative is not None and relative.tag is None and request.tag is None
         family = relative.family if relative and is_related else Family(request.model)
+        alike = self._app_with(_openings_of(request, _KIN_OPENING))
+        kin = alike.kin if alike and alike.family is family else Family(request.model)
         if not is_related and request.tag is None and request.known_tokens:
             family.unseen_apps = WeakSet()
         app = PromptApp(request.order, request.model, request.tag, family, kin)
@@ -142,7 +141,7 @@ class Apps:
         """Count a request of an app."""
         keys = _keys_of(request)
         if request.tag is None:
-            keys += _openings_of(request, _FAMILY_OPENING)
+            keys += _openings_of(request, _KIN_OPENING)
         for key in keys:
             self._by_key.put(key, app)
         if shows_opening(request):
@@ -181,7 +180,7 @@ class Apps:
 
 def shows_opening(request: Request) -> bool:
     """Whether the prompt's start is known, but for a chat template's header that always hits."""
-    return request.hidden_tokens < _FAMILY_OPENING
+    return request.hidden_tokens <= OPENING - _KIN_OPENING
 
 
 def _keys_of(request: Request) -> list[Hashable]:

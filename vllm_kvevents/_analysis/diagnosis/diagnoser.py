@@ -264,7 +264,8 @@ class Diagnoser:
             if found.edits:
                 self._shared_text.note_edited_turn(app)
         if app.family.unseen_apps is not None and shows_opening(request):
-            self._apps.show_family(app.family, self._apps_with(sightings.repeats(text, 0)))
+            runs = [run for run in sightings.repeats(text, 0) if not _may_be_header(run, request)]
+            self._apps.show_family(app.family, self._apps_with(runs))
         self._apps.add(request, app, _totals_of(request, lineage, all_repeats))
 
         if overlap is not None:
@@ -485,11 +486,18 @@ def _app_that_opens_alike(found: Comparison | None) -> PromptApp | None:
     return _untagged_app(found) if alike_tokens >= OPENING else None
 
 
+def _may_be_header(run: Repeat, request: Request) -> bool:
+    return run.start <= request.hidden_tokens and run.end <= OPENING
+
+
 def _relative(found: Comparison | None, overlap: TextOverlap | None) -> PromptApp | None:
-    """An app that shares text with a request that opens like no other."""
+    """An app that shares text with a request that opens like no other.
+
+    A common prefix does not count, because all apps have the chat template's header.
+    """
     if overlap is not None:
         return overlap.found.lineage.app
-    return found.lineage.app if found and found.matched >= FIELD else None
+    return found.lineage.app if found and found.matched - found.shared >= FIELD else None
 
 
 def _totals_of(request: Request, lineage: Lineage, repeats: list[Repeat]) -> Totals:
