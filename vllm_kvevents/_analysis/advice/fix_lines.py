@@ -27,7 +27,7 @@ def joined_lines(
     """
     by_line = {line: found for line, found in by_line.items() if not _is_by_chance(line[0], found)}
     minor_apps = _minor_apps(apps)
-    groups = _join_relatives(by_line, minor_apps)
+    groups = _join_older_conversations(_join_relatives(by_line, minor_apps), by_line, minor_apps)
     for group in _join_strangers(groups, by_line, minor_apps):
         owners = frozenset(owner for owner, kind in group if kind is None)
         yield [found for line in group for found in by_line[line]], owners
@@ -55,6 +55,32 @@ def _join_relatives(
         is_a_user = has_relatives or max(users_alike, default=0) >= _LEAST_USERS
         groups[(family, kind_apart) if is_a_user else line].append(line)
     return list(groups.values())
+
+
+def _join_older_conversations(
+    groups: list[list[Line]], by_line: Mapping[Line, list[FoundBreak]], minor_apps: set[Owner]
+) -> list[list[Line]]:
+    """A conversation from before a late join shows too little of its text to have a family.
+
+    Its line joins the costliest family that has its kind of break.
+    """
+    group_with: dict[Hashable, list[Line]] = {}  # by the model and the kind
+    for group in groups:
+        for owner, kind_apart in group:
+            for found in by_line[owner, kind_apart] if isinstance(owner, Family) else ():
+                group_with.setdefault((owner and owner.model, found.kind), group)
+    others = []
+    for group in groups:
+        owner = group[0][0]
+        family_group = group_with.get((owner and owner.model, by_line[group[0]][0].kind))
+        is_untagged_app = len(group) == 1 and isinstance(owner, PromptApp) and owner.tag is None
+        is_one_conversation = owner is not None and owner.totals.conversations < _LEAST_USERS
+        is_older = is_one_conversation and owner in minor_apps and _is_unseen(owner)
+        if family_group and is_untagged_app and is_older:
+            family_group += group
+        else:
+            others.append(group)
+    return others
 
 
 def _join_strangers(

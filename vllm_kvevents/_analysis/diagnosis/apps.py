@@ -110,16 +110,32 @@ class Apps:
         self._apps: OrderedDict[PromptApp, None] = OrderedDict()
         self._families: dict[Family, None] = {}  # with forgotten apps
         self._forgotten = Totals()  # of the apps that were alone in their families
+        self._header_tokens: Latest[str | None, int] = Latest()  # by model
 
     def find(self, request: Request) -> PromptApp | None:
         """The app with the request's tag, or with its opening."""
         return self._app_with(_keys_of(request))
 
+    def header_tokens(self, request: Request, shared_tokens: int | None) -> int:
+        """How many tokens all of the model's prompts open with, as with a chat template's header.
+
+        Args:
+            request: the next request.
+            shared_tokens: its common prefix with the nearest earlier request, if there is one.
+        """
+        tokens = self._header_tokens.get(request.model, OPENING)
+        if shared_tokens is not None and shared_tokens < tokens:
+            tokens = shared_tokens
+            self._header_tokens.put(request.model, tokens)
+        return tokens
+
     def new_app(self, request: Request, relative: PromptApp | None) -> PromptApp:
         """An app for a request that fits no other. `relative` is an app with some of its text."""
+        alike = self._app_with(_openings_of(request, _KIN_OPENING))
+        if alike and self._header_tokens.get(request.model, OPENING) < _KIN_OPENING:
+            relative = alike
         is_related = relative is not None and relative.tag is None and request.tag is None
         family = relative.family if relative and is_related else Family(request.model)
-        alike = self._app_with(_openings_of(request, _KIN_OPENING))
         kin = alike.kin if alike and alike.family is family else Family(request.model)
         if not is_related and request.tag is None and request.known_tokens:
             family.unseen_apps = WeakSet()

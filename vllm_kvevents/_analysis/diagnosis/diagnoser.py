@@ -257,7 +257,8 @@ class Diagnoser:
         found = nearest(request, text, holder, history, sightings, repeats)
         explained_tokens, overlap = self._unexplained_overlap(request, text, repeats, found)
         known_app = self._known_app(request, text, repeats, found)
-        app = known_app or self._apps.new_app(request, _relative(found, overlap))
+        header_tokens = self._apps.header_tokens(request, found.shared if found else None)
+        app = known_app or self._apps.new_app(request, _relative(found, overlap, header_tokens))
         lineage = Lineage(request.order, app)
         if found is not None and found.continues and found.lineage.app is not None:
             lineage = Lineage(found.lineage.conversation, app, found.replies())
@@ -490,14 +491,13 @@ def _may_be_header(run: Repeat, request: Request) -> bool:
     return run.start <= request.hidden_tokens and run.end <= OPENING
 
 
-def _relative(found: Comparison | None, overlap: TextOverlap | None) -> PromptApp | None:
-    """An app that shares text with a request that opens like no other.
-
-    A common prefix does not count, because all apps have the chat template's header.
-    """
+def _relative(
+    found: Comparison | None, overlap: TextOverlap | None, header_tokens: int
+) -> PromptApp | None:
+    """An app that shares more than the header with a request that opens like no other."""
     if overlap is not None:
         return overlap.found.lineage.app
-    return found.lineage.app if found and found.matched - found.shared >= FIELD else None
+    return found.lineage.app if found and found.matched - header_tokens >= FIELD else None
 
 
 def _totals_of(request: Request, lineage: Lineage, repeats: list[Repeat]) -> Totals:
