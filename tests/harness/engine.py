@@ -6,6 +6,7 @@ import os
 import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import zmq
 from vllm import config as configs
@@ -64,12 +65,8 @@ def _without_labels():
     else:
         owner, name = scheduler_module.Scheduler, "__init__"
         stock = getattr(owner.__init__, "__wrapped__", owner.__init__)  # plugins may be off
-    hooked = getattr(owner, name)
-    setattr(owner, name, stock)
-    try:
+    with mock.patch.object(owner, name, stock):
         yield
-    finally:
-        setattr(owner, name, hooked)
 
 
 def make_config(

@@ -125,7 +125,7 @@ class KnownBlocks:
                 request, store.block_hashes[skipped_blocks:]
             )
         if skipped_blocks < len(store.block_hashes):
-            self._extend(request, store, skipped_blocks, depth + skipped_blocks)
+            self._extend(request, store, skipped_blocks)
         return depth
 
     def _old_chain(self, request: Request, last_hash: BlockHash, depth: int | None) -> Chain | None:
@@ -165,9 +165,8 @@ class KnownBlocks:
             return 0
         return blocks if self.follow_to(request, hashes[blocks - 1], had_blocks + blocks) else 0
 
-    def _extend(
-        self, request: Request, store: BlockStored, skipped_blocks: int, had_blocks: int
-    ) -> None:
+    def _extend(self, request: Request, store: BlockStored, skipped_blocks: int) -> None:
+        had_blocks = len(request.chain)
         hashes = store.block_hashes[skipped_blocks:] if skipped_blocks else store.block_hashes
         if self._has_tokens:
             size = request.block_size

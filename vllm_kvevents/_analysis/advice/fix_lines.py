@@ -66,21 +66,28 @@ def _join_older_conversations(
     """
     group_with: dict[Hashable, list[Line]] = {}  # by the model and the kind
     for group in groups:
-        for owner, kind_apart in group:
-            for found in by_line[owner, kind_apart] if isinstance(owner, Family) else ():
-                group_with.setdefault((owner and owner.model, found.kind), group)
+        for line in group:
+            owner = line[0]
+            if isinstance(owner, Family):
+                for found in by_line[line]:
+                    group_with.setdefault((owner.model, found.kind), group)
     others = []
     for group in groups:
         owner = group[0][0]
-        family_group = group_with.get((owner and owner.model, by_line[group[0]][0].kind))
-        is_untagged_app = len(group) == 1 and isinstance(owner, PromptApp) and owner.tag is None
-        is_one_conversation = owner is not None and owner.totals.conversations < _LEAST_USERS
-        is_older = is_one_conversation and owner in minor_apps and _is_unseen(owner)
-        if family_group and is_untagged_app and is_older:
-            family_group += group
-        else:
+        family_group = None
+        if len(group) == 1 and owner is not None and _is_older_conversation(owner, minor_apps):
+            family_group = group_with.get((owner.model, by_line[group[0]][0].kind))
+        if family_group is None:
             others.append(group)
+        else:
+            family_group += group
     return others
+
+
+def _is_older_conversation(owner: Owner, minor_apps: set[Owner]) -> bool:
+    if not isinstance(owner, PromptApp) or owner.tag is not None:
+        return False
+    return owner.totals.conversations < _LEAST_USERS and owner in minor_apps and _is_unseen(owner)
 
 
 def _join_strangers(

@@ -232,7 +232,7 @@ def _end_of_reordering(added: list[str], dropped: list[str], first: int) -> int 
         if index == first and len(ours) < _MIN_DISTINCT:
             continue
         if 4 * abs(surplus) <= total and (best is None or abs(surplus) <= best[0]):
-            unmatched = total - 2 * _count_common(ours, theirs)
+            unmatched = total - 2 * count_common(ours, theirs)
             # Two long texts from few different tokens, such as digits, are this alike by chance.
             by_chance = isqrt(total * len(ours))
             most_unmatched = max(SOLID, min(total // 10, by_chance // _CHANCE_FACTOR))
@@ -244,7 +244,7 @@ def _end_of_reordering(added: list[str], dropped: list[str], first: int) -> int 
     return best and best[1]
 
 
-def _count_common(ours: Counter[str], theirs: Counter[str]) -> int:
+def count_common(ours: Counter[str], theirs: Counter[str]) -> int:
     """As `(ours & theirs).total()`, with the loop in C."""
     tokens = ours.keys() & theirs.keys()
     return sum(map(min, map(ours.__getitem__, tokens), map(theirs.__getitem__, tokens)))

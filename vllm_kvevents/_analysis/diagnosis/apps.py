@@ -116,23 +116,19 @@ class Apps:
         """The app with the request's tag, or with its opening."""
         return self._app_with(_keys_of(request))
 
-    def header_tokens(self, request: Request, shared_tokens: int | None) -> int:
-        """How many tokens all of the model's prompts open with, as with a chat template's header.
+    def header_tokens(self, model: str | None) -> int:
+        """How many tokens all of a model's prompts open with, as with a chat template's header."""
+        return self._header_tokens.get(model, OPENING)
 
-        Args:
-            request: the next request.
-            shared_tokens: its common prefix with the nearest earlier request, if there is one.
-        """
-        tokens = self._header_tokens.get(request.model, OPENING)
-        if shared_tokens is not None and shared_tokens < tokens:
-            tokens = shared_tokens
-            self._header_tokens.put(request.model, tokens)
-        return tokens
+    def note_common_prefix(self, model: str | None, tokens: int) -> None:
+        """Two of a model's prompts share only so many tokens, so the header is no longer."""
+        if tokens < self.header_tokens(model):
+            self._header_tokens.put(model, tokens)
 
     def new_app(self, request: Request, relative: PromptApp | None) -> PromptApp:
         """An app for a request that fits no other. `relative` is an app with some of its text."""
         alike = self._app_with(_openings_of(request, _KIN_OPENING))
-        if alike and self._header_tokens.get(request.model, OPENING) < _KIN_OPENING:
+        if alike and self.header_tokens(request.model) < _KIN_OPENING:
             relative = alike
         is_related = relative is not None and relative.tag is None and request.tag is None
         family = relative.family if relative and is_related else Family(request.model)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..._requests.request import Request
 from ..._requests.token_text import common_run
-from .alignment import SEED, SOLID, Edit, edits_after
+from .alignment import SEED, SOLID, Edit, count_common, edits_after
 from .apps import PromptApp
 
 # Between conversations, an edit counts only if enough matches after it. Less may be boilerplate.
@@ -240,7 +240,7 @@ def _with_reply(
 def _same_tokens(text: str, start: int, rest: str) -> tuple[int, int]:
     """How many tokens of `rest` come about as soon after `start`, and where the last one ends."""
     window = text[start : start + len(rest) + len(rest) // 3]
-    same = (Counter(window) & Counter(rest)).total()
+    same = count_common(Counter(window), Counter(rest))
     last = window.rfind(rest[-2:])
     return same, start + (last + 2 if last >= 0 else len(rest))
 

@@ -257,7 +257,9 @@ class Diagnoser:
         found = nearest(request, text, holder, history, sightings, repeats)
         explained_tokens, overlap = self._unexplained_overlap(request, text, repeats, found)
         known_app = self._known_app(request, text, repeats, found)
-        header_tokens = self._apps.header_tokens(request, found.shared if found else None)
+        if found is not None:
+            self._apps.note_common_prefix(request.model, found.shared)
+        header_tokens = self._apps.header_tokens(request.model)
         app = known_app or self._apps.new_app(request, _relative(found, overlap, header_tokens))
         lineage = Lineage(request.order, app)
         if found is not None and found.continues and found.lineage.app is not None:

@@ -214,7 +214,7 @@ class Sightings:
     def _owners(self, matches: _Matches, last_start: int) -> list[Request]:
         first = bisect_left(matches.starts, last_start - _NEAR)
         last = bisect_right(matches.starts, last_start)
-        return self._history.owners_of(matches.places[first:last]) if first < last else []
+        return self._history.owners_of(matches.places[first:last])
 
 
 def _long_passages(joined: JoinedTexts) -> Passages:
